@@ -1,0 +1,27 @@
+"""Tensor- and pipeline-parallel SFT and DPO on megatron-core.
+
+The names in `__all__` are the public API; every submodule is internal.
+"""
+
+from importlib import import_module
+from typing import Any
+
+from megatron_ext.errors import InputError, RunError
+
+__version__ = "0.1.0"
+
+# Loaded on first use, so that importing the package does not import torch.
+_COMMANDS = {
+    "preprocess": "megatron_ext.data.preprocess",
+    "inspect": "megatron_ext.data.inspection",
+    "train": "megatron_ext.training.train",
+    "verify": "megatron_ext.training.verify",
+}
+
+__all__ = ["InputError", "RunError", "inspect", "preprocess", "train", "verify"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _COMMANDS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_COMMANDS[name]), name)

@@ -1,0 +1,1 @@
+"""Weight tables and the Hugging Face, megatron-core and PEFT formats."""

@@ -1,0 +1,47 @@
+"""The `megatron-ext` command. Each subcommand's module has `add_arguments(parser)` and `run(values)`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from megatron_ext import __version__
+from megatron_ext.errors import InputError, RunError
+
+_COMMANDS = {
+    "preprocess": "turn data files into token shards",
+    "inspect": "show what a data file or shards will train on",
+    "train": "fine-tune a model with SFT or DPO",
+    "verify": "check a model, data and layout against plain Transformers",
+    "demo": "fine-tune a small model with SFT and then DPO",
+}
+
+
+def _parser(chosen: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="megatron-ext", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(
+            name, help=summary, description=summary, usage="%(prog)s [options]", allow_abbrev=False
+        )
+        if name == chosen:
+            import_module(f"megatron_ext.cli.{name}").add_arguments(command)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    values = vars(_parser(arguments[0] if arguments else None).parse_args(arguments))
+    try:
+        import_module(f"megatron_ext.cli.{values.pop('command')}").run(values)
+    except (InputError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except BrokenPipeError:  # `inspect --json | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    return 0

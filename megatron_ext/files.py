@@ -1,0 +1,70 @@
+"""Atomic writes: a reader sees the old content or the new, never a part."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from megatron_ext.errors import InputError
+
+
+def sync(path: Path) -> None:
+    """Flushes a file, or a folder's list of names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def publish(draft: Path, path: Path) -> None:
+    """Gives a finished file or folder its final name."""
+    for written in [*draft.rglob("*"), draft]:
+        sync(written)
+    replaced = path.with_name(f".{path.name}.replaced")
+    remove(replaced)
+    if path.is_dir():
+        path.rename(replaced)  # a folder cannot be renamed over
+    draft.replace(path)
+    sync(path.parent)
+    remove(replaced)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yields a hidden name for a file or folder, which becomes `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        yield draft
+        publish(draft, path)
+    finally:
+        remove(draft)
+
+
+def write_json(path: Path, content: Any) -> None:
+    with atomic(path) as draft:
+        draft.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Reads a file that must hold one JSON object."""
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON ({error}); restore it from its source") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold a JSON object, not a {type(content).__name__}")
+    return content

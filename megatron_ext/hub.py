@@ -1,0 +1,32 @@
+"""Turns a MODEL argument, a folder or a hub name, into a folder."""
+
+import re
+from pathlib import Path
+
+from megatron_ext.errors import InputError
+
+_METADATA = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_WEIGHTS = ["*.safetensors", "spk_dict.pt"]
+
+
+def model_folder(model: str | Path, *, weights: bool = True) -> Path:
+    """Downloads a hub model if need be; without `weights`, only its config and tokenizer."""
+    local = Path(model).expanduser()
+    if local.is_dir():
+        return local
+    if local.exists():
+        raise InputError(f"{model} is a file; give the folder that holds config.json")
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(model)):
+        raise InputError(f"model {str(model)!r} is neither a folder nor a hub name such as Qwen/Qwen2.5-0.5B")
+
+    from huggingface_hub import snapshot_download
+
+    patterns = _METADATA + (_WEIGHTS if weights else [])
+    try:
+        return Path(snapshot_download(str(model), allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise InputError(
+            f"model {str(model)!r} is not a folder and could not be downloaded ({cause}); "
+            "check the name, or download it and give its folder"
+        ) from None

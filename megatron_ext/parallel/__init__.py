@@ -1,0 +1,1 @@
+"""Launching ranks, process groups, and what adapts megatron-core to the machine."""

@@ -1,0 +1,52 @@
+"""Messages and progress for a person. All of it goes to standard error."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+_SECONDS_BETWEEN_LOG_LINES = 10.0
+_ticks = 0
+
+
+def tick() -> None:
+    """Notes that work advanced. Long loops call this so that the watchdog does not take them for a stall."""
+    global _ticks
+    _ticks += 1
+
+
+def ticks() -> int:
+    return _ticks
+
+
+def say(message: str) -> None:
+    console.print(message)
+
+
+def warn(message: str) -> None:
+    console.print(f"warning: {message}", style="yellow")
+
+
+@contextmanager
+def track(description: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+    """Yields `advance(amount)`. Shows a bar on a terminal, and a line every few seconds in a log."""
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
+    hidden = console.quiet or not console.is_terminal
+    done, last_line = 0, time.monotonic()
+    with Progress(*columns, TimeRemainingColumn(), console=console, transient=True, disable=hidden) as bar:
+        task = bar.add_task(description, total=total)
+
+        def advance(amount: int) -> None:
+            nonlocal done, last_line
+            tick()
+            done += amount
+            bar.update(task, completed=done)
+            if hidden and time.monotonic() - last_line > _SECONDS_BETWEEN_LOG_LINES:
+                last_line = time.monotonic()
+                say(f"{description}: {done:,}" + (f" of {total:,}" if total else ""))
+
+        yield advance

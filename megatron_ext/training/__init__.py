@@ -1,0 +1,1 @@
+"""The training loop, objectives, reference scores and metrics."""
