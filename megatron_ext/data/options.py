@@ -1,0 +1,104 @@
+"""Options of the commands that read data."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
+
+from megatron_ext.options import Options
+
+Overlong = Literal["cut", "drop", "error"]
+ShardLayout = Literal["sep", "concat", "marked", "text"]
+
+
+def _as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, os.PathLike) or type(value) is int else value
+
+
+def _as_list(value: Any) -> Any:
+    if isinstance(value, dict):
+        return [f"{key}={item}" for key, item in value.items()]
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Text = Annotated[str, BeforeValidator(_as_text)]
+Texts = Annotated[list[Text], BeforeValidator(_as_list), Field(min_length=1)]
+
+
+class EncodingOptions(Options):
+    """Reading and tokenizing data."""
+
+    max_length: Annotated[int, Field(ge=2, lt=2**31)] | None = None
+    """Most tokens in a sample, or in each side of a pair; training on plain text uses windows of this size.
+    Training defaults to the model's context length, and to 2048 for plain text."""
+    overlong: Overlong = "cut"
+    """What happens to a longer sample: keep its start, leave it out, or stop."""
+    chat_template: Text | None = None
+    """Replaces the model's template: chatml, llama3, plain, a Jinja file, or another model's folder."""
+    sep_token: Text | None = None
+    """Use no chat template, and train what follows this separator (a token, or its id)."""
+    train_header: bool = False
+    """Also train each assistant turn's header and the line break after it, as Pai-Megatron-Patch does."""
+    alpaca_join: str | None = None
+    """What goes between `instruction` and `input`: a line break by default, '' in Pai-Megatron-Patch."""
+    columns: Texts | None = None
+    """Names your columns, as FIELD=COLUMN: for example prompt=title response=body."""
+    skip_invalid: bool = False
+    """Leave out malformed rows with a warning instead of stopping."""
+    shard_layout: ShardLayout | None = None
+    """The layout of shards that Pai-Megatron-Patch or Megatron-LM wrote, if it is detected wrongly."""
+    workers: PositiveInt | None = None
+    """Processes that tokenize (default: one per core)."""
+
+
+class DataOptions(EncodingOptions):
+    """Data."""
+
+    data: Texts
+    """Data files, folders, globs or shard prefixes to train on."""
+    data_weights: Annotated[list[PositiveFloat], BeforeValidator(_as_list)] | None = None
+    """Each --data entry's share of an epoch's samples (default: every sample once)."""
+    eval_data: Texts | None = None
+    """Held-out data, in any form that --data takes."""
+    eval_split: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """The fraction of --data to hold out, chosen by --seed."""
+
+    @model_validator(mode="after")
+    def _check_sources(self) -> Self:
+        if self.data_weights is not None and len(self.data_weights) != len(self.data):
+            raise ValueError(
+                f"--data-weights has {len(self.data_weights)} values for {len(self.data)} --data entries; "
+                "give one weight for each"
+            )
+        if len(self.data) == 1:
+            self.refuse("data_weights", because="with one --data entry")
+        if self.eval_data:
+            self.refuse("eval_split", because="beside --eval-data")
+        return self
+
+
+class PreprocessOptions(EncodingOptions):
+    """Input and output."""
+
+    files: Texts
+    """Data files, folders or globs, or the prefixes of shards to rewrite."""
+    task: Literal["sft", "dpo", "pretrain"]
+    """What the shards will train."""
+    tokenizer: Text
+    """The model whose tokenizer and chat template to use: a folder or a hub name."""
+    output: Path
+    """The prefix of the files to write."""
+
+
+class InspectOptions(EncodingOptions):
+    """Input and output."""
+
+    files: Texts
+    """Data files, folders, globs or shard prefixes."""
+    task: Literal["sft", "dpo", "pretrain"] | None = None
+    """How to read the data (default: as its first rows suggest)."""
+    tokenizer: Text | None = None
+    """A model folder or hub name, to show tokens as text and to count a data file's tokens."""
+    samples: Annotated[int, Field(ge=0)] = 3
+    """How many samples to show."""

@@ -1,0 +1,47 @@
+"""Which samples form a step, and how they are divided. Every rank computes the same answer by itself."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron_ext.data import _indices
+
+_UINT64 = 2**64
+# Random streams: epochs count up from 0, and these count up from far above them.
+_SPLIT_STREAM, _BLEND_STREAM = 2**62, 2**63
+
+
+def epoch_order(count: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    """A permutation of `count` samples, the same on every platform."""
+    return _indices.shuffle(count, seed % _UINT64, epoch)
+
+
+def hold_out(count: int, held: int, seed: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The positions of `held` random samples and of the others, both in file order."""
+    return _indices.split(count, held, seed % _UINT64, _SPLIT_STREAM)
+
+
+def blend_order(sizes: list[int], quotas: list[int], seed: int) -> NDArray[np.int64]:
+    """Interleaved positions into the sources laid end to end, `quotas[k]` of them from source k.
+
+    A source is repeated whole as often as its quota allows, and a random choice of it fills the rest.
+    """
+    sources, draws = _indices.blend(quotas)
+    picks, first = [], 0
+    for source, (size, quota) in enumerate(zip(sizes, quotas, strict=True)):
+        picks += [np.arange(first, first + size) for _ in range(min(1, quota // size))] * (quota // size)
+        picks.append(first + _indices.split(size, quota % size, seed % _UINT64, _BLEND_STREAM + source)[0])
+        first += size
+    draws += np.cumsum([0, *quotas])[sources]
+    return np.concatenate(picks)[draws]
+
+
+def plan_microbatches(
+    lengths: NDArray[np.int64], replicas: int, token_budget: int
+) -> list[list[NDArray[np.int64]]]:
+    """Divides one global batch into `[replica][microbatch]` arrays of positions into `lengths`.
+
+    Replicas are balanced by tokens. Each one's microbatches are few, even, longest first, and hold at most
+    `token_budget` tokens unless a longer sample stands alone. With fewer samples than replicas, some get none.
+    """
+    plan = _indices.plan_microbatches(np.asarray(lengths).tolist(), replicas, token_budget)
+    return [[np.array(group, dtype=np.int64) for group in share] for share in plan]
