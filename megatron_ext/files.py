@@ -68,3 +68,8 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold a JSON object, not a {type(content).__name__}")
     return content
+
+
+def cache_folder() -> Path:
+    """Where results that can be rebuilt are kept."""
+    return Path(os.environ.get("MEGATRON_EXT_CACHE") or "~/.cache/megatron_ext").expanduser()

@@ -1,0 +1,25 @@
+"""`megatron-ext preprocess`."""
+
+import argparse
+from typing import Any
+
+from megatron_ext.cli.arguments import add_options
+from megatron_ext.data.options import PreprocessOptions
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s FILE... --task TASK --tokenizer MODEL --output PREFIX [options]"
+    parser.add_argument(
+        "files", nargs="+", metavar="FILE", help=PreprocessOptions.model_fields["files"].description
+    )
+    add_options(parser, PreprocessOptions, skip=["files"])
+
+
+def run(values: dict[str, Any]) -> None:
+    from megatron_ext.data.preprocess import preprocess
+
+    counts = preprocess(**values)
+    print(
+        "Wrote {samples:,} samples to {output}: {tokens:,} tokens, {trained_tokens:,} of them trained; "
+        "{cut:,} cut, {dropped:,} dropped, {skipped:,} skipped.".format(output=values["output"], **counts)
+    )

@@ -1,0 +1,179 @@
+"""Builds shards from data files or from Pai's shards."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from megatron_ext import progress
+from megatron_ext.data.dialects import Dialects
+from megatron_ext.data.documents import TRAINED, Document, cut, longest_side
+from megatron_ext.data.encoding import Encoder
+from megatron_ext.data.options import EncodingOptions
+from megatron_ext.data.pai import ForeignShards
+from megatron_ext.data.records import Batch, dialects_for, read_batches, records_in
+from megatron_ext.data.report import Report, UselessRow
+from megatron_ext.data.samples import Task
+from megatron_ext.data.shards import Chunk, Manifest, ShardWriter, writing_shards
+from megatron_ext.data.tokenizer import Tokenizer, check_embedded, special_tokens, vocabulary_fingerprint
+from megatron_ext.data.workers import map_in_order
+from megatron_ext.errors import InputError
+
+OVERLONG = "longer than --max-length"
+
+
+def overlong_error(place: str, length: int, max_length: int) -> InputError:
+    return InputError(
+        f"{place}: the sample has {length:,} tokens, and --max-length is {max_length:,}; "
+        "raise it, or use --overlong cut or drop"
+    )
+
+
+def _add_fitted(chunk: Chunk, document: Document, line: int, options: EncodingOptions) -> None:
+    if options.max_length and longest_side(document) > options.max_length:
+        place = f"{chunk.source}:{line}"
+        if options.overlong == "error":
+            raise overlong_error(place, longest_side(document), options.max_length)
+        try:
+            if options.overlong == "drop":
+                raise UselessRow(OVERLONG)
+            document = cut(document, options.max_length)
+        except UselessRow as problem:
+            chunk.report.reject(problem, place)
+            return
+        chunk.report.add("cut", OVERLONG, place)
+    chunk.add(document, line)
+
+
+def _check_batch(dialects: Dialects, batch: Batch) -> tuple[int, Report]:
+    report = Report()
+    for _ in records_in(batch, dialects, report):
+        pass
+    return len(batch.rows), report
+
+
+def check_rows(paths: list[Path], task: Task, options: EncodingOptions) -> int:
+    """Counts the rows and refuses malformed ones, in a small part of the time that tokenizing takes."""
+    dialects, report, rows = dialects_for(options, task), Report(), 0
+    batches = read_batches(paths, dialects.columns)
+    with progress.track("Checking rows") as advance:
+        for count, found in map_in_order(partial(_check_batch, dialects), batches, options.workers):
+            rows += count
+            report.merge(found)
+            advance(count)
+    if not options.skip_invalid:
+        report.refuse_invalid()
+    return rows
+
+
+def _encode_batch(dialects: Dialects, encoder: Encoder, options: EncodingOptions, batch: Batch) -> Chunk:
+    chunk = Chunk(str(batch.path), rows_read=len(batch.rows))
+    for line, document in encoder.encode(records_in(batch, dialects, chunk.report), batch.path, chunk.report):
+        _add_fitted(chunk, document, line, options)
+    return chunk
+
+
+def _fill(writer: ShardWriter, chunks: Iterable[Chunk], activity: str, rows: int) -> Report:
+    report = Report()
+    with progress.track(activity, rows) as advance:
+        for chunk in chunks:
+            report.merge(chunk.report)
+            writer.append(chunk)
+            advance(chunk.rows_read)
+    return report
+
+
+def _publish(writer: ShardWriter, report: Report, names: Iterable[object], **description: Any) -> Manifest:
+    if not writer.samples:
+        causes = report.warnings() or ["it has no rows"]
+        raise InputError(
+            "\n".join([f"{', '.join(map(str, names))} is empty of samples to train on:", *causes])
+        )
+    return writer.publish(report, **description)
+
+
+def build_from_files(
+    paths: list[Path],
+    prefix: Path,
+    *,
+    rows: int,
+    task: Task,
+    options: EncodingOptions,
+    encoder: Encoder,
+    embedding_rows: int | None,
+) -> Manifest:
+    """`rows` comes from `check_rows`."""
+    tokenizer, dialects = encoder.tokenizer, dialects_for(options, task)
+    user = "the chat template" if encoder.chat_template else "the separator or end of text"
+    check_embedded(max(encoder.own_ids), embedding_rows, tokenizer, user)
+    work = partial(_encode_batch, dialects, encoder, options)
+    largest_possible_id = max(*encoder.own_ids, *tokenizer.backend_tokenizer.get_vocab().values())
+    with writing_shards(prefix, largest_possible_id) as writer:
+        chunks = map_in_order(work, read_batches(paths, dialects.columns), options.workers)
+        report = _fill(writer, chunks, "Tokenizing", rows)
+        if not options.skip_invalid:
+            report.refuse_invalid()
+        check_embedded(writer.largest_id, embedding_rows, tokenizer, "the data")
+        return _publish(
+            writer,
+            report,
+            paths,
+            task=task,
+            tokenizer_fingerprint=vocabulary_fingerprint(tokenizer),
+            chat_template=encoder.chat_template,
+            sep_token_id=getattr(encoder, "separator", None),
+            stop_token_ids=[encoder.stop_id],
+        )
+
+
+def _answer_endings(document: Document) -> Iterator[int]:
+    end = 0
+    for length, mode in zip(document.lengths, document.modes, strict=True):
+        end += length
+        if mode == TRAINED:
+            yield from document.ids[end - min(length, 2) : end]  # Pai trains the line break after the end too
+
+
+def build_from_pai(
+    sources: list[ForeignShards],
+    prefix: Path,
+    *,
+    options: EncodingOptions,
+    tokenizer: Tokenizer,
+    embedding_rows: int | None,
+) -> Manifest:
+    """Unpacks and unpads SFT rows. The tokens and targets stay as Pai stored them."""
+    endings: Counter[int] = Counter()
+
+    def chunks() -> Iterator[Chunk]:
+        for shards in sources:
+            for first in range(0, len(shards.lengths), 256):
+                chunk = Chunk(str(shards.prefix), rows_read=min(256, len(shards.lengths) - first))
+                for row in range(first, first + chunk.rows_read):
+                    for document in shards.samples_in(row, chunk.report):
+                        endings.update(_answer_endings(document))
+                        _add_fitted(chunk, document, row + 1, options)
+                yield chunk
+
+    names = [shards.prefix for shards in sources]
+    with writing_shards(prefix, 2**31 - 1) as writer:
+        report = _fill(
+            writer, chunks(), "Reading Pai's shards", sum(len(shards.lengths) for shards in sources)
+        )
+        check_embedded(writer.largest_id, embedding_rows, tokenizer, names[0])
+        special = special_tokens(tokenizer)
+        stops = [token for token, _ in endings.most_common() if token in special][:1]
+        if not stops:
+            cause = "no answer ends in a special token; were these shards made with this model's tokenizer?"
+            report.add("noted", cause, str(names[0]), writer.samples)
+        return _publish(
+            writer,
+            report,
+            names,
+            task="sft",
+            tokenizer_fingerprint=vocabulary_fingerprint(tokenizer),
+            chat_template=None,
+            sep_token_id=sources[0].separator,
+            stop_token_ids=stops,
+        )

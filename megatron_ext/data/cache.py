@@ -1,0 +1,57 @@
+"""Keeps the shards that `train` builds, keyed by everything that decides their content."""
+
+import hashlib
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from megatron_ext import __version__, progress
+from megatron_ext.data.datasets import digest
+from megatron_ext.data.shards import FORMAT_VERSION, Shards
+from megatron_ext.errors import InputError
+from megatron_ext.files import cache_folder
+
+
+def file_digest(path: Path) -> str:
+    content = hashlib.sha256()
+    try:
+        with path.open("rb") as file:
+            for block in iter(partial(file.read, 1 << 22), b""):
+                content.update(block)
+                progress.tick()
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    return content.hexdigest()
+
+
+def cached_shards(paths: list[Path], settings: object, build: Callable[[Path], object]) -> Shards:
+    """Calls `build(prefix)` unless sound shards are there. Of several processes, one builds and the rest wait."""
+    # The names are part of the key because messages about a row quote them.
+    key = digest(__version__, FORMAT_VERSION, settings, [(str(path), file_digest(path)) for path in paths])
+    prefix = cache_folder().absolute() / "shards" / key / "data"
+    try:
+        return Shards(prefix)
+    except InputError:
+        pass
+    lock = FileLock(prefix.with_name("lock"))
+    try:
+        prefix.parent.mkdir(parents=True, exist_ok=True)
+        while not lock.is_locked:
+            try:
+                lock.acquire(timeout=1)
+            except Timeout:
+                progress.tick()
+    except OSError as error:
+        raise InputError(
+            f"cannot write to {cache_folder()} ({error.strerror}); set MEGATRON_EXT_CACHE to a writable folder"
+        ) from None
+    try:
+        try:
+            return Shards(prefix)
+        except InputError:
+            build(prefix)
+            return Shards(prefix)
+    finally:
+        lock.release()

@@ -1,0 +1,69 @@
+"""Puts a row's images, sounds and videos where its messages refer to them."""
+
+import os
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from megatron_ext.data.messages import MEDIA_KINDS, Message, join_parts, media_path
+from megatron_ext.data.report import InvalidRow, count_of, quote
+
+
+def _parts(message: Message) -> list[dict[str, Any]]:
+    content = message["content"]
+    return content if isinstance(content, list) else [{"type": "text", "text": content}]
+
+
+def _mark_placeholders(message: Message, kinds: list[str]) -> None:
+    parts = []
+    for part in _parts(message):
+        if part["type"] != "text":
+            parts.append(part)
+            continue
+        for position, piece in enumerate(re.split(f"<({'|'.join(kinds)})>", part["text"])):
+            parts.append({"type": piece, "path": None} if position % 2 else {"type": "text", "text": piece})
+    message["content"] = join_parts(parts)
+
+
+def _check_file(kind: str, path: str, folder: Path) -> None:
+    if re.match(r"(https?|s3|gs|oss|ftp)://|data:", path):
+        raise InvalidRow(f"{kind} {quote(path)} is a URL, which is never fetched; save it and give its path")
+    if not os.path.isfile(folder / path.removeprefix("file://")):
+        raise InvalidRow(f"{kind} file {path} does not exist; paths start from the data file's folder")
+
+
+def attach_media(messages: list[Message], columns: dict[str, Any], folder: Path) -> None:
+    """Fills placeholders from `columns`, in order. In a row with no images, `<image>` is ordinary text."""
+    listed = {
+        kind: [media_path(item, kind) for item in (value if isinstance(value, list) else [value])]
+        for kind in MEDIA_KINDS
+        if (value := columns.get(kind))
+    }
+    if not listed and all(isinstance(message["content"], str) for message in messages):
+        return
+    if listed:
+        for message in messages:
+            if message["role"] != "assistant":
+                _mark_placeholders(message, list(listed))
+    media = [part for message in messages for part in _parts(message) if part["type"] != "text"]
+    wanted = Counter(part["type"] for part in media if part["path"] is None)
+    leading = []
+    for kind in MEDIA_KINDS:
+        paths = listed.get(kind, [])
+        own = [part["path"] for part in media if part["type"] == kind]
+        if not own:
+            leading += [{"type": kind, "path": path} for path in paths]
+        elif wanted[kind] != len(paths) and own != paths:
+            raise InvalidRow(
+                f"{count_of(wanted[kind], f'<{kind}> placeholder')} but {count_of(len(paths), kind)}"
+            )
+    for part in media:
+        part["path"] = part["path"] or listed[part["type"]].pop(0)
+    if leading:
+        first_user = next((message for message in messages if message["role"] == "user"), None)
+        if first_user is None:
+            raise InvalidRow("the row has media but no user turn to hold it")
+        first_user["content"] = join_parts(leading + _parts(first_user))
+    for part in leading + media:
+        _check_file(part["type"], part["path"], folder)

@@ -1,0 +1,79 @@
+"""The `preprocess` command."""
+
+import os
+from typing import Any
+
+from megatron_ext import progress
+from megatron_ext.data.building import build_from_files, build_from_pai, check_rows
+from megatron_ext.data.encoding import encoder_for
+from megatron_ext.data.options import PreprocessOptions
+from megatron_ext.data.pai import ForeignShards
+from megatron_ext.data.relevance import refuse_ineffective
+from megatron_ext.data.shards import Manifest, is_ours
+from megatron_ext.data.sources import Source, find_sources, part
+from megatron_ext.data.tokenizer import decoder_setting, load_tokenizer
+from megatron_ext.errors import InputError
+from megatron_ext.hub import model_folder
+
+
+def _check(options: PreprocessOptions, sources: list[Source]) -> None:
+    refuse_ineffective(options, options.task, sources)
+    if options.task == "pretrain":
+        options.refuse("max_length", because="here: plain text is stored whole, and `train` cuts the windows")
+    if options.max_length is None:
+        options.refuse("overlong", because="without --max-length")
+    output = options.output
+    if output.name in ("", "..") or os.path.isdir(output):
+        raise InputError(
+            f"--output {output} is a folder; give a prefix for the files, such as {output / 'data'}"
+        )
+    if not is_ours(output) and any(os.path.exists(part(output, suffix)) for suffix in (".bin", ".idx")):
+        if not os.path.isdir(
+            output.with_name(f".{output.name}.partial")
+        ):  # left by a run killed while publishing
+            raise InputError(
+                f"{output}.bin or .idx exists, and preprocess did not write it; choose another --output"
+            )
+    if len({source.is_shards for source in sources}) > 1:
+        raise InputError("the inputs mix data files and shards; preprocess them apart, and give `train` both")
+
+
+def build_shards(options: PreprocessOptions, sources: list[Source]) -> Manifest:
+    paths, from_shards = [source.path for source in sources], sources[0].is_shards
+    rows = 0 if from_shards else check_rows(paths, options.task, options)  # before the slow imports
+    folder = model_folder(options.tokenizer, weights=False)
+    tokenizer = load_tokenizer(folder, options.chat_template)
+    embedding_rows = decoder_setting(folder, "vocab_size")
+    if not from_shards:
+        return build_from_files(
+            paths,
+            options.output,
+            rows=rows,
+            task=options.task,
+            options=options,
+            encoder=encoder_for(options, options.task, tokenizer),
+            embedding_rows=embedding_rows,
+        )
+    options.refuse("chat_template", because="on shards, which are already tokenized")
+    foreign = []
+    for path in paths:
+        if is_ours(path) or (shards := ForeignShards(path, options, tokenizer)).task == "pretrain":
+            raise InputError(f"{path} needs no preprocessing; give it to `train --data`")
+        if options.task != "sft":
+            raise InputError(f"{path} holds sft data, and --task is {options.task}; change one of them")
+        foreign.append(shards)
+    return build_from_pai(
+        foreign, options.output, options=options, tokenizer=tokenizer, embedding_rows=embedding_rows
+    )
+
+
+def preprocess(files: Any = None, **keywords: Any) -> dict[str, int]:
+    """Writes token shards. Takes the command's options as keywords, and returns the manifest's counts."""
+    options = PreprocessOptions.parse(keywords if files is None else {"files": files, **keywords})
+    options = options.model_copy(update={"output": options.output.expanduser()})
+    sources = find_sources(options.files)
+    _check(options, sources)
+    manifest = build_shards(options, sources)
+    for line in manifest.warnings:
+        progress.warn(line)
+    return manifest.counts

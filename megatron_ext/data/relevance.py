@@ -1,0 +1,21 @@
+"""Refuses the data options that the chosen task and inputs would ignore."""
+
+from megatron_ext.data.options import EncodingOptions
+from megatron_ext.data.samples import Task
+from megatron_ext.data.shards import is_ours
+from megatron_ext.data.sources import Source
+
+
+def refuse_ineffective(options: EncodingOptions, task: Task | None, sources: list[Source]) -> None:
+    if task == "pretrain":
+        chat_only = "chat_template", "sep_token", "train_header", "alpaca_join", "overlong"
+        options.refuse(*chat_only, because="on plain text (--task pretrain)")
+    if all(source.is_shards for source in sources):
+        files_only = "train_header", "alpaca_join", "columns", "skip_invalid", "workers"
+        options.refuse(*files_only, because="on shards, which are already tokenized")
+    elif options.sep_token is not None:
+        options.refuse("chat_template", "train_header", because="with --sep-token, which uses no template")
+    if all(is_ours(source.path) for source in sources if source.is_shards):
+        options.refuse("shard_layout", because="without shards from Pai-Megatron-Patch or Megatron-LM")
+    elif options.shard_layout not in (None, "sep") and all(source.is_shards for source in sources):
+        options.refuse("sep_token", because=f"with --shard-layout {options.shard_layout}")

@@ -1,0 +1,84 @@
+"""What was wrong with the rows of a source, counted and located."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal
+
+from megatron_ext import progress
+from megatron_ext.errors import InputError
+
+Kind = Literal["invalid", "dropped", "cut", "noted"]
+_LISTED = 20
+
+
+class InvalidRow(Exception):
+    """A malformed row. The message is the cause; whoever catches it knows the file and line."""
+
+
+class UselessRow(Exception):
+    """A well-formed row that teaches nothing. The message is a fixed phrase, so that rows can be counted."""
+
+
+def quote(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def count_of(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + "s" * (count != 1)
+
+
+@dataclass
+class Report:
+    """Keeps every count but only the first places, so its size does not grow with the data."""
+
+    counts: Counter[tuple[Kind, str]] = field(default_factory=Counter)
+    places: dict[tuple[Kind, str], list[str]] = field(default_factory=dict)
+
+    def add(self, kind: Kind, cause: str, place: str, count: int = 1) -> None:
+        if kind == "invalid":  # causes quote the row, so they are listed and not grouped
+            cause, place = "", f"{place}: {cause}"
+        self._extend((kind, cause), [place], count)
+
+    def reject(self, problem: InvalidRow | UselessRow, place: str) -> None:
+        self.add("invalid" if isinstance(problem, InvalidRow) else "dropped", str(problem), place)
+
+    def merge(self, other: "Report") -> None:
+        for key, count in other.counts.items():
+            self._extend(key, other.places[key], count)
+
+    def _extend(self, key: tuple[Kind, str], places: list[str], count: int) -> None:
+        self.counts[key] += count
+        known = self.places.setdefault(key, [])
+        known += places[: _LISTED - len(known)]
+
+    def total(self, kind: Kind) -> int:
+        return sum(count for key, count in self.counts.items() if key[0] == kind)
+
+    def _invalid_rows(self) -> str:
+        count = self.total("invalid")
+        heading = count_of(count, "malformed row") + (f" (the first {_LISTED} follow)" * (count > _LISTED))
+        return "\n".join([heading + ":", *self.places["invalid", ""]])
+
+    def refuse_invalid(self) -> None:
+        if self.total("invalid"):
+            raise InputError(
+                f"{self._invalid_rows()}\nFix the data, or pass --skip-invalid to go on without it."
+            )
+
+    def warnings(self) -> list[str]:
+        lines = []
+        for (kind, cause), count in sorted(self.counts.items()):
+            if kind == "invalid":
+                lines.append(f"skipped {self._invalid_rows()}")
+                continue
+            places = self.places[kind, cause][:5]
+            where = ", ".join(places) + ", ..." * (count > len(places))
+            lines.append(
+                f"{'' if kind == 'noted' else kind + ' '}{count_of(count, 'row')} ({where}): {cause}"
+            )
+        return lines
+
+    def warn(self) -> None:
+        for line in self.warnings():
+            progress.warn(line)

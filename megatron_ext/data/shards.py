@@ -1,0 +1,185 @@
+"""This project's shards: a Megatron .bin/.idx pair, source lines, and a manifest (docs/formats.md)."""
+
+import hashlib
+import os
+from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, ValidationError
+
+from megatron_ext import files
+from megatron_ext.data import _indices
+from megatron_ext.data.documents import REJECTED, TRAINED, Document, as_sample
+from megatron_ext.data.indexed import REBUILD, IndexedTokens, map_bytes, spot_check
+from megatron_ext.data.report import Report
+from megatron_ext.data.samples import Pair, Sample, Task
+from megatron_ext.data.sources import MANIFEST_SUFFIX, part
+from megatron_ext.errors import InputError
+
+FORMAT_VERSION = 1
+_PARTS = (".bin", ".lines", MANIFEST_SUFFIX, ".idx")  # in publishing order: nothing opens without the index
+
+
+class Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    task: Task
+    tokenizer_fingerprint: str
+    chat_template: str | None
+    sep_token_id: int | None
+    stop_token_ids: list[int]
+    largest_id: int
+    counts: dict[str, int]
+    sources: list[tuple[str, int]]  # each input, and how many samples it gave
+    warnings: list[str]
+    content_digest: str
+    spot_checks: dict[str, str]
+
+
+@dataclass
+class Chunk:
+    """Documents from one source, packed for the trip from a worker to the writer."""
+
+    source: str
+    report: Report = field(default_factory=Report)
+    rows_read: int = 0
+    ids: array = field(default_factory=lambda: array("i"))
+    lengths: array = field(default_factory=lambda: array("i"))
+    modes: array = field(default_factory=lambda: array("b"))
+    span_counts: array = field(default_factory=lambda: array("i"))
+    lines: array = field(default_factory=lambda: array("q"))
+
+    def add(self, document: Document, line: int) -> None:
+        self.ids.fromlist(document.ids)
+        self.lengths.fromlist(document.lengths)
+        self.modes.fromlist(document.modes)
+        self.span_counts.append(len(document.lengths))
+        self.lines.append(line)
+
+
+class ShardWriter:
+    """Fills a hidden folder beside the prefix. Use `writing_shards`."""
+
+    def __init__(self, prefix: Path, drafts: Path, dtype: type[np.integer]) -> None:
+        self._prefix, self._draft, self._dtype = prefix, drafts / "draft", dtype
+        self._index = _indices.IndexWriter(os.fsencode(part(self._draft, ".idx")), np.dtype(dtype).itemsize)
+        self._digests = [hashlib.sha256() for _ in range(4)]  # one per table, so chunk edges do not matter
+        self._sources: list[tuple[str, int]] = []
+        self.samples = self.tokens = self.trained_tokens = self.largest_id = 0
+
+    def append(self, chunk: Chunk) -> None:
+        if not chunk.lines:
+            return
+        ids, lengths, modes, span_counts = map(
+            np.asarray, (chunk.ids, chunk.lengths, chunk.modes, chunk.span_counts)
+        )
+        self._index.append(lengths, modes, span_counts)
+        for suffix, table in ((".bin", ids.astype(self._dtype)), (".lines", chunk.lines)):
+            with part(self._draft, suffix).open("ab") as file:
+                file.write(table)
+        for digest, table in zip(self._digests, (ids, lengths, modes, span_counts), strict=True):
+            digest.update(table)
+        earlier = self._sources.pop()[1] if self._sources and self._sources[-1][0] == chunk.source else 0
+        self._sources.append((chunk.source, earlier + len(span_counts)))
+        self.samples += len(span_counts)
+        self.tokens += len(ids)
+        self.trained_tokens += int(lengths[(modes == TRAINED) | (modes == REJECTED)].sum())
+        self.largest_id = max(self.largest_id, int(ids.max()))
+
+    def publish(self, report: Report, **description: Any) -> Manifest:
+        self._index.finish()
+        counts = {"samples": self.samples, "tokens": self.tokens, "trained_tokens": self.trained_tokens}
+        counts |= {
+            "cut": report.total("cut"),
+            "dropped": report.total("dropped"),
+            "skipped": report.total("invalid"),
+        }
+        manifest = Manifest(
+            largest_id=self.largest_id,
+            counts=counts,
+            sources=self._sources,
+            warnings=report.warnings(),
+            content_digest=hashlib.sha256(b"".join(digest.digest() for digest in self._digests)).hexdigest()[
+                :32
+            ],
+            spot_checks={suffix: spot_check(part(self._draft, suffix)) for suffix in (".bin", ".idx")},
+            **description,
+        )
+        files.write_json(part(self._draft, MANIFEST_SUFFIX), manifest.model_dump())
+        part(self._prefix, ".idx").unlink(missing_ok=True)
+        for suffix in _PARTS:
+            files.publish(part(self._draft, suffix), part(self._prefix, suffix))
+        return manifest
+
+
+@contextmanager
+def writing_shards(prefix: Path, largest_possible_id: int) -> Iterator[ShardWriter]:
+    """Leaves `prefix` as it was unless the block calls `publish`. Clears what a killed run left."""
+    drafts = prefix.with_name(f".{prefix.name}.partial")
+    try:
+        drafts.mkdir(parents=True, exist_ok=True)
+        with FileLock(drafts / "lock", blocking=False):
+            try:
+                for stale in drafts.glob("*draft*"):
+                    stale.unlink()
+                yield ShardWriter(prefix, drafts, np.uint16 if largest_possible_id < 65_500 else np.int32)
+            finally:
+                files.remove(drafts)
+    except Timeout:
+        raise InputError(
+            f"another process is writing {prefix}; wait for it, or choose another --output"
+        ) from None
+    except OSError as error:
+        raise InputError(f"cannot write {prefix}: {error.strerror or error}") from None
+
+
+def is_ours(prefix: Path) -> bool:
+    return part(prefix, MANIFEST_SUFFIX).exists()
+
+
+def _read_manifest(path: Path) -> Manifest:
+    content = files.read_json(path)
+    version = content.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}; "
+            "upgrade megatron-ext, or run preprocess again"
+        )
+    try:
+        return Manifest.model_validate(content)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(f"{path} is damaged ({problem['loc'][0]}: {problem['msg']}); {REBUILD}") from None
+
+
+class Shards(IndexedTokens):
+    def __init__(self, prefix: Path) -> None:
+        self.manifest = _read_manifest(part(prefix, MANIFEST_SUFFIX))
+        super().__init__(prefix)
+        for suffix in (".idx", ".bin"):
+            if spot_check(part(prefix, suffix)) != self.manifest.spot_checks.get(suffix):
+                raise InputError(
+                    f"{prefix}{suffix} is mismatched: it is damaged, or not the file that "
+                    f"{prefix.name}{MANIFEST_SUFFIX} describes; {REBUILD}"
+                )
+
+    def sample(self, document: int, max_length: int | None = None) -> Sample | Pair:
+        assert self.modes is not None
+        first, last = self.boundaries[document : document + 2]
+        return as_sample(
+            self.sequences(first, last), self.lengths[first:last], self.modes[first:last], max_length
+        )
+
+    def locate(self, document: int) -> str:
+        path, remaining = part(self.prefix, ".lines"), document
+        if path.is_file() and path.stat().st_size == 8 * self.documents:
+            for source, samples in self.manifest.sources:
+                if remaining < samples:
+                    return f"{source}:{map_bytes(path).view('<i8')[document]}"
+                remaining -= samples
+        return f"{self.prefix}, sample {document + 1}"

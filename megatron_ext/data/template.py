@@ -1,0 +1,108 @@
+"""Renders a chat template, and learns from probe conversations how it frames an assistant turn."""
+
+import re
+from os.path import commonprefix
+from typing import Any
+
+from megatron_ext.data.messages import Message
+from megatron_ext.data.report import InvalidRow
+from megatron_ext.data.tokenizer import Tokenizer, special_tokens
+from megatron_ext.errors import InputError
+
+_CONTROL_SPELLING = re.compile(r"<[|｜][^|｜<>\s]+[|｜]>")
+_CHOOSE = "choose another with --chat-template (chatml, llama3, plain, or a Jinja file)"
+
+
+def _turns(*contents: str) -> list[Message]:
+    return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(contents)]
+
+
+class ChatTemplate:
+    """An assistant turn renders as `header`, perhaps `filler`, the content, `end` and `tail`.
+
+    The filler is what the template itself puts before an answer, such as Qwen3's empty thinking block.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        if not tokenizer.chat_template:
+            raise InputError(
+                "this model has no chat template, as is usual for base models; "
+                "pass --chat-template chatml, llama3, plain, or a Jinja file"
+            )
+        self._render, self._variables = render_jinja_template, tokenizer.special_tokens_map
+        try:
+            self.text: str = tokenizer.get_chat_template()
+            self._text_with_tools = tokenizer.get_chat_template(tools=[{}])
+            self._learn_frame(tokenizer)
+        except InputError:
+            raise
+        except (InvalidRow, ValueError) as error:
+            raise InputError(f"{error}; {_CHOOSE}") from None
+        call = {"type": "function", "function": {"name": "probe_call", "arguments": {"x": 1}}}
+        tool = {"name": "probe_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
+        tools = [{"type": "function", "function": tool}]
+        self.shows_tools = self._shows("probe_tool", {}, tools)
+        self.shows_calls = self._shows("probe_call", {"content": "", "tool_calls": [call]}, tools)
+        self.shows_reasoning = self._shows("Probe thought", {"reasoning_content": "Probe thought"}, None)
+
+    def render(self, messages: list[Message], tools: list[Any] | None = None, *, prompt: bool = False) -> str:
+        """The text that `apply_chat_template` tokenizes. Transformers runs the template in Jinja's sandbox."""
+        text = self._text_with_tools if tools else self.text
+        try:
+            return self._render(
+                [messages], tools=tools, chat_template=text, add_generation_prompt=prompt, **self._variables
+            )[0][0]
+        except Exception as error:  # a template can raise anything
+            raise InvalidRow(f"the chat template failed ({type(error).__name__}: {error})") from None
+
+    def _shows(self, needle: str, answer: Message, tools: list[Any] | None) -> bool:
+        question, plain = _turns("Question", "Answer")
+        try:
+            return needle in self.render([question, plain | answer], tools)
+        except InvalidRow:
+            return True  # the rows that it fails on will say why
+
+    def _learn_frame(self, tokenizer: Tokenizer) -> None:
+        probe = self.render(_turns("Probe1", "Probe2", "Probe3", "Probe4"))
+        pieces = re.split(r"Probe\d", probe)
+        if len(pieces) != 5:
+            raise InvalidRow("the chat template does not show each turn's text exactly once")
+        _, before_earlier, after_earlier, before_last, after_last = pieces
+
+        def encode(text: str) -> list[int]:
+            return tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids
+
+        self.ids = encode("".join(pieces))
+        for spelling in _CONTROL_SPELLING.findall(probe):
+            if tokenizer.backend_tokenizer.token_to_id(spelling) not in self.ids:
+                raise InvalidRow(f"the chat template uses {spelling}, which is not a token of this tokenizer")
+        controls = special_tokens(tokenizer) | {
+            tokenizer.backend_tokenizer.token_to_id(spelling): spelling
+            for spelling in _CONTROL_SPELLING.findall(probe)
+        }
+        self.controls = controls
+        end_id = next((token for token in encode(after_last) if token in controls), None)
+        if end_id is None or controls[end_id] not in after_earlier:
+            raise InvalidRow(
+                "the chat template ends an answer with no special token, so a model could not stop"
+            )
+        self.end_id, self.end = end_id, controls[end_id]
+        self.tail = after_last.partition(self.end)[2]
+        self.tail = commonprefix([self.tail, after_earlier.partition(self.end)[2]])
+
+        asked, prompted = (
+            self.render(_turns("Probe1"), prompt=p).partition("Probe1")[2] for p in (False, True)
+        )
+        opening = commonprefix([before_earlier, before_last] + [prompted] * (prompted != asked))
+        self.filler = before_last.removeprefix(opening)
+        # The opening starts with the end of the user's turn. Some templates make the header part of that end.
+        headers = (
+            opening.removeprefix(commonprefix([opening, asked])),
+            opening.removeprefix(self.end + self.tail),
+        )
+        self.header = next((header for header in headers if header.strip()), "")
+        if not self.header or probe.count(self.header) != 2:
+            raise InvalidRow("the chat template has no header that marks where an answer starts")
+        self.header_ids, self.filler_ids, self.tail_ids = map(encode, (self.header, self.filler, self.tail))

@@ -1,0 +1,71 @@
+"""An ordered, bounded map over worker processes."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from itertools import chain, islice
+from typing import Any, TypeVar
+
+from megatron_ext.errors import RunError
+
+Item, Result = TypeVar("Item"), TypeVar("Result")
+
+_work: Callable[[Any], Any]
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _start(work: Callable[[Any], Any]) -> None:
+    global _work
+    _work = work
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _run(item: Any) -> Any:
+    return _work(item)
+
+
+def map_in_order(
+    work: Callable[[Item], Result], items: Iterable[Item], workers: int | None
+) -> Iterator[Result]:
+    """Forks, so that workers share the loaded tokenizer and callers need no `__main__` guard."""
+    items, workers = iter(items), workers or core_count()
+    first = list(islice(items, workers))
+    if len(first) < 2 or multiprocessing.current_process().daemon:  # a daemon may not have children
+        yield from map(work, chain(first, items))
+        return
+    pool = ProcessPoolExecutor(len(first), multiprocessing.get_context("fork"), _start, (work,))
+    try:
+        with warnings.catch_warnings():  # the workers take none of the locks that our other threads hold
+            warnings.filterwarnings("ignore", ".*multi-threaded.*", DeprecationWarning)
+            pending: deque[Future[Result]] = deque(pool.submit(_run, item) for item in first)
+        for item in items:
+            pending.append(pool.submit(_run, item))
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    except BrokenProcessPool:
+        raise RunError(
+            "a preprocessing worker was killed, probably for lack of memory; lower --workers"
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
