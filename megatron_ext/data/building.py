@@ -30,27 +30,33 @@ def overlong_error(place: str, length: int, max_length: int) -> InputError:
     )
 
 
+def fitted(document: Document, options: EncodingOptions, report: Report, place: str) -> Document | None:
+    """Applies the over-long policy. None if the sample is dropped."""
+    if not options.max_length or longest_side(document) <= options.max_length:
+        return document
+    if options.overlong == "error":
+        raise overlong_error(place, longest_side(document), options.max_length)
+    try:
+        if options.overlong == "drop":
+            raise UselessRow(OVERLONG)
+        document = cut(document, options.max_length)
+    except UselessRow as problem:
+        report.reject(problem, place)
+        return None
+    report.add("cut", OVERLONG, place)
+    return document
+
+
 def _add_fitted(chunk: Chunk, document: Document, line: int, options: EncodingOptions) -> None:
-    if options.max_length and longest_side(document) > options.max_length:
-        place = f"{chunk.source}:{line}"
-        if options.overlong == "error":
-            raise overlong_error(place, longest_side(document), options.max_length)
-        try:
-            if options.overlong == "drop":
-                raise UselessRow(OVERLONG)
-            document = cut(document, options.max_length)
-        except UselessRow as problem:
-            chunk.report.reject(problem, place)
-            return
-        chunk.report.add("cut", OVERLONG, place)
-    chunk.add(document, line)
+    if kept := fitted(document, options, chunk.report, f"{chunk.source}:{line}"):
+        chunk.add(kept, line)
 
 
-def _check_batch(dialects: Dialects, batch: Batch) -> tuple[int, Report]:
+def _check_batch(dialects: Dialects, batch: Batch) -> tuple[int, Report, set[str]]:
     report = Report()
     for _ in records_in(batch, dialects, report):
         pass
-    return len(batch.rows), report
+    return len(batch.rows), report, dialects.columns.met
 
 
 def check_rows(paths: list[Path], task: Task, options: EncodingOptions) -> int:
@@ -58,10 +64,16 @@ def check_rows(paths: list[Path], task: Task, options: EncodingOptions) -> int:
     dialects, report, rows = dialects_for(options, task), Report(), 0
     batches = read_batches(paths, dialects.columns)
     with progress.track("Checking rows") as advance:
-        for count, found in map_in_order(partial(_check_batch, dialects), batches, options.workers):
+        for count, found, met in map_in_order(partial(_check_batch, dialects), batches, options.workers):
             rows += count
             report.merge(found)
+            dialects.columns.met.update(met)
             advance(count)
+    for column, field in dialects.columns.chosen.items():
+        if column not in dialects.columns.met and rows > report.total("invalid"):
+            raise InputError(
+                f"--columns {field}={column}: no row of {paths[0]} has that column; check its spelling"
+            )
     if not options.skip_invalid:
         report.refuse_invalid()
     return rows
@@ -86,10 +98,7 @@ def _fill(writer: ShardWriter, chunks: Iterable[Chunk], activity: str, rows: int
 
 def _publish(writer: ShardWriter, report: Report, names: Iterable[object], **description: Any) -> Manifest:
     if not writer.samples:
-        causes = report.warnings() or ["it has no rows"]
-        raise InputError(
-            "\n".join([f"{', '.join(map(str, names))} is empty of samples to train on:", *causes])
-        )
+        raise report.nothing_left(names)
     return writer.publish(report, **description)
 
 

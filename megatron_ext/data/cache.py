@@ -27,7 +27,7 @@ def file_digest(path: Path) -> str:
 
 
 def cached_shards(paths: list[Path], settings: object, build: Callable[[Path], object]) -> Shards:
-    """Calls `build(prefix)` unless sound shards are there. Of several processes, one builds and the rest wait."""
+    """Calls `build(prefix)` unless sound shards are there. One process builds, and any others wait."""
     # The names are part of the key because messages about a row quote them.
     key = digest(__version__, FORMAT_VERSION, settings, [(str(path), file_digest(path)) for path in paths])
     prefix = cache_folder().absolute() / "shards" / key / "data"
@@ -45,7 +45,7 @@ def cached_shards(paths: list[Path], settings: object, build: Callable[[Path], o
                 progress.tick()
     except OSError as error:
         raise InputError(
-            f"cannot write to {cache_folder()} ({error.strerror}); set MEGATRON_EXT_CACHE to a writable folder"
+            f"cannot write to {cache_folder()} ({error.strerror}); set MEGATRON_EXT_CACHE to another folder"
         ) from None
     try:
         try:

@@ -82,7 +82,7 @@ class ChatEncoder:
                 elif template.filler.strip() and not self._has_own_filler(answer):
                     if ids[start : start + len(template.filler_ids)] == template.filler_ids:
                         start += len(template.filler_ids)
-                    elif answer is chat.answers[-1] and template.header + template.filler in chat.text:
+                    elif ids[start] == template.filler_ids[0]:
                         return None
                 ranges.append((start, end))
         except ValueError:

@@ -63,29 +63,39 @@ class Columns:
     """The usual column names, overridden by `--columns FIELD=COLUMN`."""
 
     def __init__(self, assignments: Iterable[str] = ()) -> None:
-        self.chosen: dict[str, str] = {}
+        self.chosen: dict[str, str] = {}  # field by column
+        self.met: set[str] = set()  # the chosen columns that some row has had
+        self._overridden: set[str] = set()
         self._layouts: dict[tuple[str, ...], dict[str, list[str]]] = {}
         for assignment in (piece for text in assignments for piece in text.split(",")):
-            alias, _, column = assignment.partition("=")
+            alias, equals, column = assignment.partition("=")
             field = _FIELD_OF.get(_plain(alias))
-            if field is None or not column:
+            if field is None or not equals:
                 raise InputError(
-                    f"--columns {assignment!r} must be FIELD=COLUMN, where FIELD is one of {', '.join(FIELDS)}"
+                    f"--columns {assignment!r} must be FIELD=COLUMN; fields are {', '.join(FIELDS)}"
                 )
-            if _plain(column) in self.chosen or field in self.chosen.values():
+            if _plain(column) in self.chosen or field in self._overridden:
                 raise InputError(f"--columns {assignment!r} repeats a field or a column; name each once")
-            self.chosen[_plain(column)] = field
+            self._overridden.add(field)
+            if column:  # `FIELD=` turns the field off
+                self.chosen[_plain(column)] = field
+        named = set(self.chosen.values())
+        if {"prompt", "response"} <= named:
+            self._overridden.add("messages")
+        elif "messages" in named:
+            self._overridden.add("prompt")
 
     def field_of(self, column: str) -> str | None:
         name = _plain(column)
         usual = _FIELD_OF.get(name)
-        return self.chosen.get(name) or (None if usual in self.chosen.values() else usual)
+        return self.chosen.get(name) or (None if usual in self._overridden else usual)
 
     def of(self, row: dict[str, Any]) -> Fields:
         keys = tuple(row)
         names = self._layouts.get(keys)
         if names is None:
             names = {}
+            self.met |= self.chosen.keys() & map(_plain, keys)
             for key in keys:
                 if field := self.field_of(key):
                     names.setdefault(field, []).append(key)

@@ -19,7 +19,7 @@ from megatron_ext.data.building import OVERLONG, overlong_error
 from megatron_ext.data.documents import NOTHING_FITS, SAME_WHEN_CUT
 from megatron_ext.data.indexed import REBUILD, IndexedTokens
 from megatron_ext.data.options import Overlong
-from megatron_ext.data.report import Kind, Report
+from megatron_ext.data.report import PLACES_SHOWN, Kind, Report
 from megatron_ext.data.samples import Dataset, Pair, Sample
 from megatron_ext.data.sampling import blend_order, hold_out
 from megatron_ext.data.shards import Shards
@@ -65,8 +65,9 @@ class Conversations(_Recipe):
             raise InputError(f"{self.prefix}.idx {error}; {REBUILD}") from None
 
         def count(kind: Kind, cause: str, documents: NDArray[np.int64]) -> None:
-            for shown, document in enumerate(documents[:5].tolist()):
-                report.add(kind, cause, shards.locate(document), 1 if shown else max(1, len(documents) - 4))
+            for document in documents[:PLACES_SHOWN].tolist():
+                report.add(kind, cause, shards.locate(document))
+                report.counts[kind, cause] = len(documents)
 
         long = np.flatnonzero(fits != _FITS)
         if len(long) and self.overlong == "error":
@@ -81,7 +82,9 @@ class Conversations(_Recipe):
         else:
             count("dropped", NOTHING_FITS, np.flatnonzero(fits == _NOTHING_LEFT))
             if shards.manifest.task == "dpo":
-                same = np.array([i for i in np.flatnonzero(fits == _CUT) if self._sides_match(i)], np.int64)
+                same = np.array(
+                    [i for i in np.flatnonzero(fits == _CUT) if self._sides_match(int(i))], np.int64
+                )
                 count("dropped", SAME_WHEN_CUT, same)
                 tokens[same] = 0
             count("cut", OVERLONG, long[tokens[long] > 0])

@@ -65,6 +65,16 @@ def _with_system(messages: list[Message], fields: Fields) -> list[Message]:
     return messages
 
 
+def _refuse_rival_answer(messages: list[Message], fields: Fields) -> None:
+    answers = [fields.row[name] for name in fields.names["response"] if fields.row[name] not in (None, "")]
+    if answers and not any(answer in ([messages[-1]], messages[-1]["content"]) for answer in answers):
+        turns, prompt, response = (fields.names[name][0] for name in ("messages", "prompt", "response"))
+        raise InvalidRow(
+            f"`{turns}` and `{response}` hold different answers; choose with "
+            f"--columns messages={turns} or --columns prompt={prompt} response={response}"
+        )
+
+
 @dataclass(frozen=True)
 class Dialects:
     """Reads rows for one task. With `separated`, an SFT row may be plain text that holds a separator."""
@@ -166,9 +176,14 @@ class Dialects:
                 name = "response" if "response" in fields else "text"  # Pai also calls the answer `content`
                 if name not in fields or (name == "text" and fields.names[name] != ["content"]):
                     raise _unknown_shape(fields, "answer", "response=body")
-                messages += _turns(fields.get(name), "assistant", f"the answer ({fields.name(name)})")
+                answer = _turns(fields.get(name), "assistant", f"the answer ({fields.name(name)})")
+                messages = (
+                    answer if messages[-1] in answer[:-1] else messages + answer
+                )  # it may repeat the prompt
         elif not finished and fields.get("response") is not None:
             messages += _turns(fields.get("response"), "assistant", fields.name("response"))
+        elif "prompt" in fields and "response" in fields:
+            _refuse_rival_answer(messages, fields)
 
         if fields.get("label") is False and (
             fields.names["label"] == ["kto_tag"] or "completion" in fields.row

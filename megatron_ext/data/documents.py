@@ -68,7 +68,7 @@ def from_answers(
 
 
 def after_separators(ids: list[int], separator: int) -> list[Range]:
-    """Separators alternate between starting an answer and starting a prompt. A leading one starts a prompt."""
+    """Separators start an answer and a prompt by turns. One at the very start opens the first prompt."""
     edges = [position for position, token in enumerate(ids) if token == separator and position > 0]
     if not edges:
         raise UselessRow("no separator follows the prompt")
@@ -83,7 +83,7 @@ def longest_side(document: Document) -> int:
 
 
 def cut(document: Document, max_length: int) -> Document:
-    """Keeps the first `max_length` tokens of each side, and adds nothing: a cut answer does not end its turn."""
+    """Keeps the first `max_length` tokens of each side, and adds no end-of-turn token."""
     kept = Document([], [], [])
     start, room = 0, [max_length, max_length - document.lengths[0]]  # on the chosen side, and the rejected
     for length, mode in zip(document.lengths, document.modes, strict=True):

@@ -17,7 +17,7 @@ from megatron_ext.data.tokenizer import Tokenizer, end_of_text_id, separator_id
 Note = Callable[[str], None]
 
 _SPELLED = "the text spells a special token or a turn's header; it is tokenized as written and moves no mask"
-_HIDDEN_CALLS = "the chat template leaves out tool calls, so those turns are not trained; --chat-template chatml shows them"
+_HIDDEN_CALLS = "the chat template omits tool calls, so those turns are untrained; try --chat-template chatml"
 
 
 def _conversations(record: Record) -> list[list[Message]]:
@@ -53,7 +53,8 @@ class Encoder:
     def encode(
         self, records: Iterable[tuple[int, Record]], path: Path, report: Report
     ) -> Iterator[tuple[int, Document]]:
-        pending, texts = [], []
+        pending = []
+        texts: list[str] = []
         for line, record in records:
             notes: list[str] = []
             try:
@@ -137,7 +138,7 @@ class SeparatorEncoder(Encoder):
         for messages in _conversations(record):
             if "tools" in record or any("tool_calls" in message for message in messages):
                 raise InvalidRow("tools need a chat template; remove --sep-token")
-            prompt = []
+            prompt: list[str] = []
             trained.append([is_trained(message) for message in messages if message["role"] == "assistant"])
             for message in messages:
                 if message["role"] == "assistant":

@@ -49,17 +49,20 @@ def parse_values(raw: bytes, *, spelled: bool = True) -> list[Any]:
     too_deep = f"the row is nested more than {MAX_NESTING} levels deep"
     if scan_json(raw, 0)[1] > MAX_NESTING:
         raise InvalidRow(too_deep)
-    values, position = [], 0
+    values: list[Any] = []
+    end = 0
     try:
-        while (position := _TEXT_GAP.match(text, position).end()) < len(text):  # type: ignore[union-attr]
-            if values and scan_json(text[position:].encode(), 0)[1] > MAX_NESTING:
+        while (start := _TEXT_GAP.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+            value, end = (_DECODER if spelled else _PLAIN_DECODER).raw_decode(text, start)
+            if values and scan_json(text[start:end].encode(), 0)[1] > MAX_NESTING:
                 raise InvalidRow(too_deep)
-            value, position = (_DECODER if spelled else _PLAIN_DECODER).raw_decode(text, position)
             values.append(value)
         if _SURROGATE_ESCAPE.search(text):
             json.dumps(values, ensure_ascii=False).encode()
     except json.JSONDecodeError as error:
         raise InvalidRow(_explain(error)) from None
+    except RecursionError:
+        raise InvalidRow(too_deep) from None
     except UnicodeEncodeError:
         raise InvalidRow("a string holds half of a surrogate pair, such as an emoji cut in two") from None
     except ValueError:

@@ -25,7 +25,6 @@ from megatron_ext.data.tokenizer import (
     decoder_setting,
     load_tokenizer,
     separator_id,
-    vocabulary_fingerprint,
 )
 from megatron_ext.errors import InputError
 
@@ -47,7 +46,6 @@ class _Loader:
     def __init__(self, options: DataOptions, task: Task, model: Path, embedding_rows: int) -> None:
         self.options, self.task, self.embedding_rows = options, task, embedding_rows
         self.tokenizer = load_tokenizer(model, options.chat_template)
-        self.fingerprint = vocabulary_fingerprint(self.tokenizer)
         context = decoder_setting(model, "max_position_embeddings") or NO_LIMIT
         self.max_length = options.max_length or (
             min(DEFAULT_WINDOW, context) if task == "pretrain" else context
@@ -91,11 +89,7 @@ class _Loader:
 
     def _check_made_alike(self, shards: Shards) -> None:
         manifest, options = shards.manifest, self.options
-        if manifest.tokenizer_fingerprint != self.fingerprint:
-            raise InputError(
-                f"{shards.prefix} was made with another tokenizer (fingerprint {manifest.tokenizer_fingerprint}, "
-                f"and the model's is {self.fingerprint}); run preprocess again with this model's"
-            )
+        shards.check_tokenizer(self.tokenizer)
         because = f"on {shards.prefix}, which was tokenized another way"
         if manifest.chat_template != self.tokenizer.chat_template:
             options.refuse("chat_template", because=because)
@@ -154,7 +148,7 @@ class _Loader:
                         f"{shards.prefix} holds negative ids, so it is not text; set --shard-layout"
                     )
                 check_embedded(int(block.max()), self.embedding_rows, self.tokenizer, shards.prefix)
-                content.update(block)
+                content.update(block.data)
                 advance(len(block))
         if shards.tokens[-1] == self.tokenizer.eos_token_id:
             self.stop_ids.append(self.tokenizer.eos_token_id)

@@ -34,11 +34,11 @@ def _check_file(kind: str, path: str, folder: Path) -> None:
 
 
 def attach_media(messages: list[Message], columns: dict[str, Any], folder: Path) -> None:
-    """Fills placeholders from `columns`, in order. In a row with no images, `<image>` is ordinary text."""
+    """Fills placeholders from `columns`, in order. Without an image column, `<image>` is ordinary text."""
     listed = {
         kind: [media_path(item, kind) for item in (value if isinstance(value, list) else [value])]
         for kind in MEDIA_KINDS
-        if (value := columns.get(kind))
+        if (value := columns.get(kind)) not in (None, "")
     }
     if not listed and all(isinstance(message["content"], str) for message in messages):
         return

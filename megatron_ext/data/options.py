@@ -100,5 +100,3 @@ class InspectOptions(EncodingOptions):
     """How to read the data (default: as its first rows suggest)."""
     tokenizer: Text | None = None
     """A model folder or hub name, to show tokens as text and to count a data file's tokens."""
-    samples: Annotated[int, Field(ge=0)] = 3
-    """How many samples to show."""

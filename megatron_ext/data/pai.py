@@ -71,12 +71,13 @@ class ForeignShards(IndexedTokens):
         return "sep" if has_separator or (padded and opens_alike and recurs) else "text"
 
     def _find_padding(self, rows: list[Tokens]) -> tuple[int | None, bool]:
-        """The padding id, and whether it is also the end-of-text token, so that its first copy is a target."""
+        """The padding id, and whether it is the end-of-text token too, making its first copy a target."""
         endings = Counter(int(row[-1]) for row in rows if len(row) > 1 and row[-1] == row[-2])
         if not endings:
             return None, False
         padding = endings.most_common(1)[0][0]
-        if any(not np.isin(row[1:][row[:-1] == padding], (padding, self.separator)).all() for row in rows):
+        followers = {token for row in rows for token in row[1:][row[:-1] == padding].tolist()}
+        if not followers <= {padding, self.separator}:
             return None, False  # text follows it somewhere, so it is an ordinary token
         before = {int(token) for row in rows if row[-1] == padding for token in row[row != padding][-1:]}
         return padding, len(before) > 1

@@ -9,7 +9,7 @@ from megatron_ext.data.encoding import encoder_for
 from megatron_ext.data.options import PreprocessOptions
 from megatron_ext.data.pai import ForeignShards
 from megatron_ext.data.relevance import refuse_ineffective
-from megatron_ext.data.shards import Manifest, is_ours
+from megatron_ext.data.shards import Manifest, drafts_folder, is_ours
 from megatron_ext.data.sources import Source, find_sources, part
 from megatron_ext.data.tokenizer import decoder_setting, load_tokenizer
 from megatron_ext.errors import InputError
@@ -18,22 +18,14 @@ from megatron_ext.hub import model_folder
 
 def _check(options: PreprocessOptions, sources: list[Source]) -> None:
     refuse_ineffective(options, options.task, sources)
-    if options.task == "pretrain":
-        options.refuse("max_length", because="here: plain text is stored whole, and `train` cuts the windows")
-    if options.max_length is None:
-        options.refuse("overlong", because="without --max-length")
     output = options.output
     if output.name in ("", "..") or os.path.isdir(output):
         raise InputError(
             f"--output {output} is a folder; give a prefix for the files, such as {output / 'data'}"
         )
-    if not is_ours(output) and any(os.path.exists(part(output, suffix)) for suffix in (".bin", ".idx")):
-        if not os.path.isdir(
-            output.with_name(f".{output.name}.partial")
-        ):  # left by a run killed while publishing
-            raise InputError(
-                f"{output}.bin or .idx exists, and preprocess did not write it; choose another --output"
-            )
+    taken = any(os.path.exists(part(output, suffix)) for suffix in (".bin", ".idx"))
+    if taken and not is_ours(output) and not os.path.isdir(drafts_folder(output)):  # a killed run's are ours
+        raise InputError(f"{output}.bin or .idx exists and is not from preprocess; choose another --output")
     if len({source.is_shards for source in sources}) > 1:
         raise InputError("the inputs mix data files and shards; preprocess them apart, and give `train` both")
 

@@ -1,6 +1,6 @@
 """Refuses the data options that the chosen task and inputs would ignore."""
 
-from megatron_ext.data.options import EncodingOptions
+from megatron_ext.data.options import DataOptions, EncodingOptions
 from megatron_ext.data.samples import Task
 from megatron_ext.data.shards import is_ours
 from megatron_ext.data.sources import Source
@@ -10,6 +10,10 @@ def refuse_ineffective(options: EncodingOptions, task: Task | None, sources: lis
     if task == "pretrain":
         chat_only = "chat_template", "sep_token", "train_header", "alpaca_join", "overlong"
         options.refuse(*chat_only, because="on plain text (--task pretrain)")
+    if options.max_length is None and not isinstance(options, DataOptions):  # training has a default limit
+        options.refuse("overlong", because="without --max-length")
+    if task == "pretrain" and not isinstance(options, DataOptions):
+        options.refuse("max_length", because="here: plain text is stored whole, and `train` cuts the windows")
     if all(source.is_shards for source in sources):
         files_only = "train_header", "alpaca_join", "columns", "skip_invalid", "workers"
         options.refuse(*files_only, because="on shards, which are already tokenized")

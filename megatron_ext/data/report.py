@@ -1,6 +1,7 @@
 """What was wrong with the rows of a source, counted and located."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -9,6 +10,7 @@ from megatron_ext.errors import InputError
 
 Kind = Literal["invalid", "dropped", "cut", "noted"]
 _LISTED = 20
+PLACES_SHOWN = 3
 
 
 class InvalidRow(Exception):
@@ -66,17 +68,20 @@ class Report:
                 f"{self._invalid_rows()}\nFix the data, or pass --skip-invalid to go on without it."
             )
 
+    def nothing_left(self, names: Iterable[object]) -> InputError:
+        heading = f"{', '.join(map(str, names))} is empty of samples to train on:"
+        return InputError("\n".join([heading, *(self.warnings() or ["it has no rows"])]))
+
     def warnings(self) -> list[str]:
         lines = []
         for (kind, cause), count in sorted(self.counts.items()):
             if kind == "invalid":
                 lines.append(f"skipped {self._invalid_rows()}")
                 continue
-            places = self.places[kind, cause][:5]
+            places = self.places[kind, cause][:PLACES_SHOWN]
             where = ", ".join(places) + ", ..." * (count > len(places))
-            lines.append(
-                f"{'' if kind == 'noted' else kind + ' '}{count_of(count, 'row')} ({where}): {cause}"
-            )
+            rows = count_of(count, "row") if kind == "noted" else f"{kind} {count_of(count, 'row')}"
+            lines.append(f"{rows}: {cause} ({where})")
         return lines
 
     def warn(self) -> None:

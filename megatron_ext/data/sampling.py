@@ -28,7 +28,8 @@ def blend_order(sizes: list[int], quotas: list[int], seed: int) -> NDArray[np.in
     sources, draws = _indices.blend(quotas)
     picks, first = [], 0
     for source, (size, quota) in enumerate(zip(sizes, quotas, strict=True)):
-        picks += [np.arange(first, first + size) for _ in range(min(1, quota // size))] * (quota // size)
+        if quota >= size:
+            picks += [np.arange(first, first + size)] * (quota // size)
         picks.append(first + _indices.split(size, quota % size, seed % _UINT64, _BLEND_STREAM + source)[0])
         first += size
     draws += np.cumsum([0, *quotas])[sources]
@@ -41,7 +42,7 @@ def plan_microbatches(
     """Divides one global batch into `[replica][microbatch]` arrays of positions into `lengths`.
 
     Replicas are balanced by tokens. Each one's microbatches are few, even, longest first, and hold at most
-    `token_budget` tokens unless a longer sample stands alone. With fewer samples than replicas, some get none.
+    `token_budget` tokens unless a longer sample stands alone. A replica may get none.
     """
     plan = _indices.plan_microbatches(np.asarray(lengths).tolist(), replicas, token_budget)
     return [[np.array(group, dtype=np.int64) for group in share] for share in plan]

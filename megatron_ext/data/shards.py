@@ -6,11 +6,13 @@ from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from filelock import FileLock, Timeout
+from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
 from megatron_ext import files
@@ -20,6 +22,7 @@ from megatron_ext.data.indexed import REBUILD, IndexedTokens, map_bytes, spot_ch
 from megatron_ext.data.report import Report
 from megatron_ext.data.samples import Pair, Sample, Task
 from megatron_ext.data.sources import MANIFEST_SUFFIX, part
+from megatron_ext.data.tokenizer import Tokenizer, vocabulary_fingerprint
 from megatron_ext.errors import InputError
 
 FORMAT_VERSION = 1
@@ -79,11 +82,11 @@ class ShardWriter:
             np.asarray, (chunk.ids, chunk.lengths, chunk.modes, chunk.span_counts)
         )
         self._index.append(lengths, modes, span_counts)
-        for suffix, table in ((".bin", ids.astype(self._dtype)), (".lines", chunk.lines)):
+        for suffix, table in ((".bin", ids.astype(self._dtype)), (".lines", np.asarray(chunk.lines))):
             with part(self._draft, suffix).open("ab") as file:
-                file.write(table)
+                file.write(table.data)
         for digest, table in zip(self._digests, (ids, lengths, modes, span_counts), strict=True):
-            digest.update(table)
+            digest.update(table.data)
         earlier = self._sources.pop()[1] if self._sources and self._sources[-1][0] == chunk.source else 0
         self._sources.append((chunk.source, earlier + len(span_counts)))
         self.samples += len(span_counts)
@@ -117,10 +120,14 @@ class ShardWriter:
         return manifest
 
 
+def drafts_folder(prefix: Path) -> Path:
+    return prefix.with_name(f".{prefix.name}.partial")
+
+
 @contextmanager
 def writing_shards(prefix: Path, largest_possible_id: int) -> Iterator[ShardWriter]:
     """Leaves `prefix` as it was unless the block calls `publish`. Clears what a killed run left."""
-    drafts = prefix.with_name(f".{prefix.name}.partial")
+    drafts = drafts_folder(prefix)
     try:
         drafts.mkdir(parents=True, exist_ok=True)
         with FileLock(drafts / "lock", blocking=False):
@@ -161,12 +168,30 @@ class Shards(IndexedTokens):
     def __init__(self, prefix: Path) -> None:
         self.manifest = _read_manifest(part(prefix, MANIFEST_SUFFIX))
         super().__init__(prefix)
+        self.task = self.manifest.task
         for suffix in (".idx", ".bin"):
             if spot_check(part(prefix, suffix)) != self.manifest.spot_checks.get(suffix):
                 raise InputError(
                     f"{prefix}{suffix} is mismatched: it is damaged, or not the file that "
                     f"{prefix.name}{MANIFEST_SUFFIX} describes; {REBUILD}"
                 )
+
+    def check_tokenizer(self, tokenizer: Tokenizer) -> None:
+        stored, found = self.manifest.tokenizer_fingerprint, vocabulary_fingerprint(tokenizer)
+        if stored != found:
+            raise InputError(
+                f"{self.prefix} was made with another tokenizer (fingerprint {stored}, and this model's is "
+                f"{found}); run preprocess again with this model's"
+            )
+
+    @cached_property
+    def _lines(self) -> NDArray[np.int64] | None:
+        path = part(self.prefix, ".lines")
+        return (
+            map_bytes(path).view("<i8")
+            if path.is_file() and path.stat().st_size == 8 * self.documents
+            else None
+        )
 
     def sample(self, document: int, max_length: int | None = None) -> Sample | Pair:
         assert self.modes is not None
@@ -176,10 +201,9 @@ class Shards(IndexedTokens):
         )
 
     def locate(self, document: int) -> str:
-        path, remaining = part(self.prefix, ".lines"), document
-        if path.is_file() and path.stat().st_size == 8 * self.documents:
-            for source, samples in self.manifest.sources:
-                if remaining < samples:
-                    return f"{source}:{map_bytes(path).view('<i8')[document]}"
-                remaining -= samples
+        remaining = document
+        for source, samples in self.manifest.sources:
+            if remaining < samples and self._lines is not None:
+                return f"{source}:{self._lines[document]}"
+            remaining -= samples
         return f"{self.prefix}, sample {document + 1}"

@@ -62,7 +62,7 @@ def _plain_blocks(file: BinaryIO) -> Iterator[bytes]:
     if magic.startswith(b"\x1f\x8b"):
         read = gzip.GzipFile(fileobj=file).read
     elif magic.startswith(b"\xfd7zXZ\x00"):
-        read = lzma.LZMAFile(file).read
+        read = lzma.LZMAFile(file).read  # noqa: SIM115 (the caller closes the file)
     elif magic.startswith(b"BZh") and magic[4:] == b"1AY&SY":
         read = bz2.BZ2File(file).read
     yield from iter(partial(read, BLOCK_BYTES), b"")

@@ -1,7 +1,7 @@
 """Renders a chat template, and learns from probe conversations how it frames an assistant turn."""
 
 import re
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any
 
 from megatron_ext.data.messages import Message
@@ -11,6 +11,11 @@ from megatron_ext.errors import InputError
 
 _CONTROL_SPELLING = re.compile(r"<[|｜][^|｜<>\s]+[|｜]>")
 _CHOOSE = "choose another with --chat-template (chatml, llama3, plain, or a Jinja file)"
+
+
+def _shared_start(texts: list[str]) -> str:
+    columns = takewhile(lambda letters: len(set(letters)) == 1, zip(*texts, strict=False))
+    return "".join(letters[0] for letters in columns)
 
 
 def _turns(*contents: str) -> list[Message]:
@@ -48,7 +53,7 @@ class ChatTemplate:
         self.shows_reasoning = self._shows("Probe thought", {"reasoning_content": "Probe thought"}, None)
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, *, prompt: bool = False) -> str:
-        """The text that `apply_chat_template` tokenizes. Transformers runs the template in Jinja's sandbox."""
+        """The text that `apply_chat_template` tokenizes. The template runs in Jinja's sandbox."""
         text = self._text_with_tools if tools else self.text
         try:
             return self._render(
@@ -90,16 +95,16 @@ class ChatTemplate:
             )
         self.end_id, self.end = end_id, controls[end_id]
         self.tail = after_last.partition(self.end)[2]
-        self.tail = commonprefix([self.tail, after_earlier.partition(self.end)[2]])
+        self.tail = _shared_start([self.tail, after_earlier.partition(self.end)[2]])
 
         asked, prompted = (
             self.render(_turns("Probe1"), prompt=p).partition("Probe1")[2] for p in (False, True)
         )
-        opening = commonprefix([before_earlier, before_last] + [prompted] * (prompted != asked))
+        opening = _shared_start([before_earlier, before_last] + [prompted] * (prompted != asked))
         self.filler = before_last.removeprefix(opening)
         # The opening starts with the end of the user's turn. Some templates make the header part of that end.
         headers = (
-            opening.removeprefix(commonprefix([opening, asked])),
+            opening.removeprefix(_shared_start([opening, asked])),
             opening.removeprefix(self.end + self.tail),
         )
         self.header = next((header for header in headers if header.strip()), "")

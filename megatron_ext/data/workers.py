@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 
 from megatron_ext.errors import RunError
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 _work: Callable[[Any], Any]
 

@@ -1,0 +1,43 @@
+"""`megatron-ext inspect`."""
+
+import argparse
+import json
+import sys
+from typing import Any
+
+from megatron_ext.cli.arguments import add_options
+from megatron_ext.data.options import InspectOptions
+from megatron_ext.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s FILE|PREFIX... [options]"
+    parser.add_argument(
+        "files", nargs="+", metavar="FILE", help=InspectOptions.model_fields["files"].description
+    )
+    output = parser.add_mutually_exclusive_group()
+    output.add_argument("--json", action="store_true", help="Print every sample as a line of JSON.")
+    output.add_argument("--samples", type=int, default=3, metavar="N", help="Samples to show. (default: 3)")
+    add_options(parser, InspectOptions, skip=["files"])
+
+
+def run(values: dict[str, Any]) -> None:
+    from rich.console import Console
+
+    from megatron_ext.data.display import describe
+    from megatron_ext.data.inspection import Inspection, inspect
+
+    as_json, count = values.pop("json"), values.pop("samples")
+    if count < 0:
+        raise InputError(f"--samples {count}: it must be 0 or more")
+    if as_json:
+        escaped = (sys.stdout.encoding or "").lower() != "utf-8"
+        for record in inspect(**values):
+            # Line separators are escaped so that no reader takes one record for two.
+            line = json.dumps(record, ensure_ascii=escaped)
+            print(line.replace("\u2028", "\\u2028").replace("\u2029", "\\u2029").replace("\x85", "\\u0085"))
+        sys.stdout.flush()
+        return
+    console = Console(highlight=False, soft_wrap=True)
+    for text in describe(Inspection(InspectOptions.parse(values)), count):
+        console.print(text)
