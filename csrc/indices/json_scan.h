@@ -3,24 +3,43 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <string>
 #include <string_view>
 #include <utility>
 
 namespace indices {
 
-// Returns one past the bracket that closes the one at `start` (-1 if `text` ends first), and the deepest nesting.
+// Returns the end of the value at `start` (-1 if `text` ends first), and its deepest nesting.
+// A value that lacks a quote or a bracket is ended as early as possible, to spare the rows after it.
 inline std::pair<int64_t, int64_t> scan_json(std::string_view text, size_t start) {
-  int64_t depth = 0, deepest = 0;
+  std::string open;  // the brackets not yet closed
+  size_t deepest = 0, arrays = 0;
+  char previous = 0;
+  bool starts_line = false;
   for (size_t i = start; i < text.size(); ++i) {
     const char c = text[i];
+    if (c == ' ' || c == '\t' || c == '\r' || c == '\n') {
+      starts_line |= c == '\n';
+      continue;
+    }
     if (c == '"') {
-      // No valid string holds a line break, so stopping at one confines a missing quote to its line.
+      // No valid string holds a line break.
       for (++i; i < text.size() && text[i] != '"' && text[i] != '\n'; ++i) i += text[i] == '\\';
     } else if (c == '{' || c == '[') {
-      deepest = std::max(deepest, ++depth);
-    } else if ((c == '}' || c == ']') && --depth <= 0) {
-      return {i + 1, deepest};
+      const bool wants_key = !open.empty() && open.back() == '{' && previous != ':';
+      if (c == '{' && starts_line && wants_key) return {i, deepest};  // this is the next row
+      open.push_back(c);
+      arrays += c == '[';
+      deepest = std::max(deepest, open.size());
+    } else if (c == ']' ? arrays > 0 : c == '}' && open.size() > arrays) {
+      for (char closed = 0; closed != (c == ']' ? '[' : '{'); open.pop_back()) {
+        closed = open.back();
+        arrays -= closed == '[';
+      }
+      if (open.empty()) return {i + 1, deepest};
     }
+    previous = c;
+    starts_line = i < text.size() && text[i] == '\n';
   }
   return {-1, deepest};
 }

@@ -114,9 +114,10 @@ def decoder_setting(folder: Path, name: str) -> int | None:
 
 def check_embedded(token_id: int, embedding_rows: int | None, tokenizer: Tokenizer, user: object) -> None:
     if embedding_rows is not None and token_id >= embedding_rows:
-        token = tokenizer.backend_tokenizer.id_to_token(token_id)
+        token = tokenizer.backend_tokenizer.id_to_token(token_id) if token_id < 2**31 else None
+        spelling = f" ({token!r})" if token else ""
         raise InputError(
-            f"{user} uses token id {token_id}{f' ({token!r})' if token else ''}, but the model's embedding has "
+            f"{user} uses token id {token_id}{spelling}, but the model's embedding has "
             f"only {embedding_rows} rows; use the model's own tokenizer and a template that fits it "
             "(--chat-template plain fits any), or resize the embedding"
         )

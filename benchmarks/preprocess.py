@@ -1,0 +1,133 @@
+"""Times `preprocess` beside the tokenizer's bare batch encoding, and at ten times the rows.
+
+    python benchmarks/preprocess.py alpaca_en_demo.json
+
+The file's rows are repeated to the sizes needed. Exits with 1 if a target is missed.
+"""
+
+import argparse
+import json
+import multiprocessing
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import cycle, islice
+from pathlib import Path
+
+import psutil
+
+import megatron_ext
+from megatron_ext.data.tokenizer import load_tokenizer
+from megatron_ext.data.workers import core_count
+from megatron_ext.hub import model_folder
+
+LEAST_RATE, MOST_TIME_GROWTH, MOST_MEMORY_GROWTH = 0.8, 11, 1.3
+
+
+def cpu_seconds() -> float:
+    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return sum(usage.ru_utime + usage.ru_stime for usage in usages)
+
+
+def tree_memory(root: psutil.Process) -> int:
+    """What the processes hold that this one does not, so that shared libraries cannot hide growth."""
+    try:
+        return sum(process.memory_full_info().uss for process in [root, *root.children(recursive=True)])
+    except psutil.Error:  # a worker has just finished
+        return 0
+
+
+def measure(work: Callable[[], int]) -> dict[str, float]:
+    """Runs `work`, which returns its tokens, in a fresh fork that already has the imports."""
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+
+    def timed() -> None:
+        start, cpu = time.perf_counter(), cpu_seconds()
+        tokens = work()
+        sender.send({"tokens": tokens, "seconds": time.perf_counter() - start, "cpu": cpu_seconds() - cpu})
+
+    child = multiprocessing.get_context("fork").Process(target=timed)
+    child.start()
+    sender.close()
+    process, peak = psutil.Process(child.pid), 0
+    while not receiver.poll(0.25):
+        peak = max(peak, tree_memory(process))
+    result = receiver.recv()
+    child.join()
+    return result | {"memory": peak, "rate": result["tokens"] / result["seconds"]}
+
+
+def show(name: str, result: dict[str, float]) -> None:
+    print(
+        f"{name:<44}{result['seconds']:7.1f} s {result['rate'] / 1e3:7.0f}k tokens/s "
+        f"{result['tokens'] / result['cpu'] / 1e3:6.0f}k per CPU second {result['memory'] / 2**20:6.0f} MiB",
+        flush=True,
+    )
+
+
+def bare_encoding(encode: Callable, texts: list[str], batch: int) -> int:
+    batches = (texts[start : start + batch] for start in range(0, len(texts), batch))
+    return sum(sum(map(len, encode(part, add_special_tokens=False))) for part in batches)
+
+
+def write_rows(path: Path, rows: list[str], count: int) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        start, between, end = ("", "\n", "\n") if path.suffix == ".jsonl" else ("[", ",", "]")
+        for number, row in enumerate(islice(cycle(rows), count)):
+            file.write((between if number else start) + row)
+        file.write(end)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data", type=Path, help="a JSON array of SFT rows")
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--rows", type=int, default=100_000, help="the larger size")
+    arguments = parser.parse_args()
+
+    folder = model_folder(arguments.tokenizer, weights=False)
+    tokenizer = load_tokenizer(folder)
+    rows = [json.dumps(row, ensure_ascii=False) for row in json.loads(arguments.data.read_bytes())]
+    rendered = [
+        tokenizer.apply_chat_template(record["messages"], tools=record.get("tools"), tokenize=False)
+        for record in megatron_ext.inspect(arguments.data, task="sft", workers=1)
+    ]
+    texts = list(islice(cycle(rendered), arguments.rows // 4))
+    print(f"{core_count()} cores. Times leave out imports; ours include loading the tokenizer.")
+    peers = []
+    for method, batch in [
+        ("encode_batch", 1024),
+        *(("encode_batch_fast", size) for size in (128, 1024, 8192)),
+    ]:
+        peers.append(
+            measure(partial(bare_encoding, getattr(tokenizer.backend_tokenizer, method), texts, batch))
+        )
+        show(f"bare {method}, batches of {batch}", peers[-1])
+
+    def preprocess(path: Path) -> int:
+        return megatron_ext.preprocess(path, task="sft", tokenizer=folder, output=f"{path}.out")["tokens"]
+
+    met = True
+    for name in ("rows.jsonl", "array.json"):
+        results = []
+        for count in (arguments.rows // 10, arguments.rows):
+            with tempfile.TemporaryDirectory() as scratch:
+                write_rows(Path(scratch, name), rows, count)
+                results.append(measure(partial(preprocess, Path(scratch, name))))
+            show(f"preprocess {name}, {count:,} rows", results[-1])
+        small, large = results
+        rate = large["rate"] / max(peer["rate"] for peer in peers)
+        seconds, memory = (large[key] / small[key] for key in ("seconds", "memory"))
+        print(
+            f"  {rate:.0%} of the best bare rate (target {LEAST_RATE:.0%}); at 10x the rows, {seconds:.1f}x the "
+            f"time (at most {MOST_TIME_GROWTH}) and {memory:.2f}x the memory (at most {MOST_MEMORY_GROWTH})"
+        )
+        met &= rate >= LEAST_RATE and seconds <= MOST_TIME_GROWTH and memory <= MOST_MEMORY_GROWTH
+    return 0 if met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
