@@ -1,0 +1,124 @@
+"""The mask builder: turns samples into tokens, positions, targets, and who may attend to whom.
+
+Both forms feed the model only what a target needs: nothing after an answer's last trained token.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron_ext.data.samples import Pair, Sample
+
+Form = Literal["packed", "stacked"]
+Ints = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Microbatch:
+    """B rows of S tokens. Packed, B is 1 and a pair is `prompt | chosen | rejected`.
+
+    Stacked, there is a row per answer, all chosen over all rejected, padded on the right.
+    """
+
+    tokens: Ints  # [B, S]
+    positions: Ints  # [B, S]
+    # [B, S]: names a token within its step, the same in either form and any microbatch
+    identities: Ints
+    # Packed only, [segments, 4]: start, length, prefix start, prefix length. A segment's tokens see the
+    # whole prefix, and each other causally.
+    segments: Ints | None
+    # [targets] each: the token s * B + b whose hidden state predicts a target, answer by answer
+    sources: Ints
+    targets: Ints
+    answer_lengths: Ints  # [samples, 1 or 2]: the number of targets, chosen then rejected
+    slots: Ints  # [samples]: places in the global batch
+
+    def attention_mask(self) -> NDArray[np.bool_]:
+        """[B, 1, S, S], True where a query (row) sees a key. A read-only view, whatever B is."""
+        rows, length = self.tokens.shape
+        if self.segments is None:
+            mask = np.tri(length, dtype=bool)  # padding is on the right, so no real token sees it
+        else:
+            mask = np.zeros((length, length), dtype=bool)
+            for start, size, prefix_start, prefix_size in self.segments:
+                mask[start : start + size, start : start + size] = np.tri(size, dtype=bool)
+                mask[start : start + size, prefix_start : prefix_start + prefix_size] = True
+        return np.broadcast_to(mask, (rows, 1, length, length))
+
+
+@dataclass(frozen=True)
+class _Answer:
+    tokens: Ints  # the conversation up to the token that predicts its last target
+    identities: Ints
+    sources: Ints
+    targets: Ints
+    shared: int  # leading tokens that the chosen answer already holds
+
+
+def answers_of(sample: Sample | Pair) -> tuple[Sample, ...]:
+    return (sample.chosen, sample.rejected) if isinstance(sample, Pair) else (sample,)
+
+
+def _answers(sample: Sample | Pair, slot: int) -> list[_Answer]:
+    answers = []
+    for side, conversation in enumerate(answers_of(sample)):
+        trained = np.flatnonzero(conversation.trained)
+        shared = sample.prompt_length if side and isinstance(sample, Pair) else 0
+        identities = np.arange(trained[-1]) + (slot << 32)
+        identities[shared:] += side << 31
+        tokens, targets = conversation.ids[: trained[-1]], conversation.ids[trained]
+        answers.append(_Answer(tokens, identities, trained - 1, targets, shared))
+    return answers
+
+
+def _lay_out(answers: list[list[_Answer]], form: Form) -> tuple[list[tuple[int, int, int]], Ints | None]:
+    """Each answer's (row, column of its token 0, tokens left out), and the segments of the packed form."""
+    if form == "stacked":
+        sides = range(len(answers[0]))
+        return [(side * len(answers) + index, 0, 0) for index in range(len(answers)) for side in sides], None
+    places, segments, end = [], [], 0
+    for sample in answers:
+        start = end
+        for answer in sample:
+            places.append((0, end - answer.shared, answer.shared))
+            if own := len(answer.tokens) - answer.shared:
+                segments.append((end, own, start, answer.shared))
+                end += own
+    return places, np.array(segments, dtype=np.int64)
+
+
+def build_microbatch(
+    samples: Sequence[Sample | Pair], slots: Sequence[int] | Ints, form: Form = "packed", multiple: int = 1
+) -> Microbatch:
+    """`multiple` divides S, for sequence parallelism; the padding it adds is never a source."""
+    by_sample = [_answers(sample, int(slot)) for sample, slot in zip(samples, slots, strict=True)]
+    places, segments = _lay_out(by_sample, form)
+    answers = [answer for sample in by_sample for answer in sample]
+    used = max(column + len(answer.tokens) for answer, (_, column, _) in zip(answers, places, strict=True))
+    rows, length = 1 if form == "packed" else len(answers), used + -used % multiple
+    if segments is not None and length > used:
+        segments = np.vstack([segments, [used, length - used, used, 0]])
+
+    tokens, positions, identities = np.zeros((3, rows, length), dtype=np.int64)
+    sources, prompt_column = [], 0
+    for answer, (row, column, skipped) in zip(answers, places, strict=True):
+        own = slice(column + skipped, column + len(answer.tokens))
+        tokens[row, own] = answer.tokens[skipped:]
+        positions[row, own] = np.arange(skipped, len(answer.tokens))
+        identities[row, own] = answer.identities[skipped:]
+        prompt_column = prompt_column if skipped else column
+        columns = answer.sources + np.where(answer.sources < skipped, prompt_column, column)
+        sources.append(columns * rows + row)
+    return Microbatch(
+        tokens=tokens,
+        positions=positions,
+        identities=identities,
+        segments=segments,
+        sources=np.concatenate(sources),
+        targets=np.concatenate([answer.targets for answer in answers]).astype(np.int64),
+        answer_lengths=np.array([[len(answer.targets) for answer in sample] for sample in by_sample]),
+        slots=np.asarray(slots, dtype=np.int64),
+    )
