@@ -1,0 +1,6 @@
+#include "kernels.h"
+
+constexpr int LANES = 4;
+#include "table.h"
+
+const InstructionSet portable{table<float>, table<BFloat16>};

@@ -1,0 +1,213 @@
+"""The fused, vocabulary-parallel head: log-probs of targets and their gradients, one tile of rows at a time.
+
+Each tile takes three products: logits, hidden gradient, weight gradient. Both gradients are formed while
+the tile is live, so nothing is computed twice and nothing of size tokens x vocabulary is kept.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+from torch import Tensor
+
+from megatron_ext.kernels import _cpu, native
+from megatron_ext.kernels.attention import to_device
+from megatron_ext.kernels.matmul import add_product, product
+
+# (which pairs, their answers' summed log-probs [pairs, 2]) -> d loss / d those sums
+Slopes = Callable[[slice, Tensor], Tensor]
+
+
+def tile_rows(vocabulary: int, on_gpu: bool) -> int:
+    """Enough rows for the products to run at full speed, in about 128 MB on a CPU and 512 MB on a GPU."""
+    return int(np.clip((1 << 28 if on_gpu else 1 << 25) // vocabulary, 192, 4096))
+
+
+def answer_sums(log_probs: Tensor, lengths: NDArray[np.int64]) -> Tensor:
+    """Sums in fp64, since a preference loss takes small differences of these. Shaped like `lengths`."""
+    return torch.stack([run.sum() for run in log_probs.double().split(lengths.ravel().tolist())]).view(
+        lengths.shape
+    )
+
+
+def _exp_rows(logits: Tensor, targets: Tensor) -> Tensor:
+    stats = logits.new_empty(len(logits), 3, dtype=torch.float32)
+    if logits.is_cuda:
+        from megatron_ext.kernels import triton_rows
+
+        triton_rows.exp_rows(logits, targets, stats)
+    elif native.supports(logits):
+        native.call(_cpu.exp_rows, logits, targets, stats)
+    else:
+        wide = logits.float()
+        native.call(_cpu.exp_rows, wide, targets, stats)
+        logits.copy_(wide)
+    return stats
+
+
+@dataclass(frozen=True)
+class _Tile:
+    """d log p / d logits is `miss` at `column`, and `-scale * others` everywhere else on this rank.
+
+    Keeping the target apart avoids the cancellation in 1 - p, and scaling the narrow side of each product
+    avoids a second pass over the tile.
+    """
+
+    hidden: Tensor  # [rows, H]
+    log_probs: Tensor  # [rows]
+    others: Tensor  # [rows, local vocabulary]
+    scale: Tensor  # [rows, 1]
+    column: Tensor  # [rows]
+    miss: Tensor  # [rows, 1]: 1 - p, or 0 where another rank holds the target
+
+    def hidden_gradient(self, weight: Tensor) -> Tensor:
+        return self.miss * weight[self.column] - self.scale * product(self.others, weight)
+
+    def add_weight_gradient(self, total: Tensor, slopes: Tensor | float) -> None:
+        scaled = self.hidden.float() * slopes
+        add_product(total, self.others.t(), (scaled * -self.scale).to(self.others.dtype))
+        if total.is_cuda:  # each device's deterministic way to add rows
+            total.index_put_((self.column,), scaled * self.miss, accumulate=True)
+        else:
+            total.index_add_(0, self.column, scaled * self.miss)
+
+
+class FusedHead:
+    """`weight` holds this rank's real vocabulary rows, from `first_id` on.
+
+    Training adds the weight's gradient to the fp32 `weight_gradient` (None for a frozen head), and returns
+    the log-probs and this rank's term of the hidden gradient.
+    """
+
+    def __init__(
+        self,
+        weight: Tensor,
+        weight_gradient: Tensor | None = None,
+        first_id: int = 0,
+        group: dist.ProcessGroup | None = None,
+        rows: int | None = None,
+    ) -> None:
+        self.weight, self.weight_gradient, self.first_id = weight.detach(), weight_gradient, first_id
+        self.group = group if group is not None and group.size() > 1 else None
+        self.rows = rows or tile_rows(len(weight), weight.is_cuda)  # must be equal on all ranks of `group`
+
+    @torch.no_grad()
+    def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        return torch.cat(
+            [self._tile(hidden[rows], targets[rows]).log_probs for rows in self._split(0, len(targets))]
+        )
+
+    @torch.no_grad()
+    def train_tokens(self, hidden: Tensor, targets: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
+        """For a loss whose slope in each target's log-prob is known beforehand."""
+        work = _Pass(self, hidden, targets)
+        for rows in self._split(0, len(targets)):
+            work.advance(rows, self.weight_gradient, slopes[rows, None])
+        return work.finish(slopes)
+
+    @torch.no_grad()
+    def train_pairs(
+        self,
+        hidden: Tensor,
+        targets: Tensor,
+        lengths: NDArray[np.int64],
+        slopes: Slopes,
+        ratios: NDArray[np.float64] | None,
+    ) -> tuple[Tensor, Tensor]:
+        """For a loss over pairs of summed log-probs, whose slopes are known only once a pair is scored.
+
+        `ratios` is each pair's rejected slope over its chosen slope, if the loss fixes that beforehand.
+        """
+        work, bounds = _Pass(self, hidden, targets), np.r_[0, lengths.sum(1).cumsum()]
+        answer_of_row = to_device(np.repeat(np.arange(lengths.size), lengths.ravel()), hidden.device)
+        answer_slopes = hidden.new_zeros(lengths.shape, dtype=torch.float32)
+        for pairs in self._rounds(bounds):
+            start, stop = int(bounds[pairs.start]), int(bounds[pairs.stop])
+            held, terms = [], []
+            if self.weight_gradient is None:
+                for rows in self._split(start, stop):
+                    work.advance(rows)
+            elif stop - start <= self.rows + hidden.shape[1]:  # holding the tiles is smaller than a term
+                held = [(rows, work.score(rows)) for rows in self._split(start, stop)]
+            else:
+                ratio = None if ratios is None else float(ratios[pairs.start])
+                terms = self._unscaled_terms(work, start, start + int(lengths[pairs.start, 0]), stop, ratio)
+            answer_slopes[pairs] = slopes(pairs, answer_sums(work.log_probs[start:stop], lengths[pairs]))
+            if self.weight_gradient is not None:
+                while held:
+                    rows = held[-1][0]
+                    row_slopes = answer_slopes.view(-1)[answer_of_row[rows], None]
+                    held.pop()[1].add_weight_gradient(self.weight_gradient, row_slopes)
+                while terms:
+                    slope = answer_slopes[pairs.start, len(terms) - 1]
+                    self.weight_gradient.addcmul_(terms.pop(), slope)
+        return work.finish(answer_slopes.view(-1)[answer_of_row])
+
+    def _unscaled_terms(
+        self, work: "_Pass", start: int, middle: int, stop: int, ratio: float | None
+    ) -> list[Tensor]:
+        """One long pair's weight gradient, to be scaled by the chosen slope (and a second, by the rejected)."""
+        terms = [torch.zeros_like(self.weight, dtype=torch.float32) for _ in range(2 if ratio is None else 1)]
+        for rows in self._split(start, middle):
+            work.advance(rows, terms[0], 1.0)
+        for rows in self._split(middle, stop):
+            work.advance(rows, terms[-1], 1.0 if ratio is None else ratio)
+        return terms
+
+    def _rounds(self, bounds: NDArray[np.int64]) -> Iterator[slice]:
+        """Runs of pairs that fit one tile together, or a longer pair alone."""
+        first = 0
+        while first < len(bounds) - 1:
+            stop = max(first + 1, int(np.searchsorted(bounds, bounds[first] + self.rows, side="right")) - 1)
+            yield slice(first, stop)
+            first = stop
+
+    def _split(self, start: int, stop: int) -> list[slice]:
+        count = -(-(stop - start) // self.rows)
+        return [
+            slice(start + (stop - start) * i // count, start + (stop - start) * (i + 1) // count)
+            for i in range(count)
+        ]
+
+    def _tile(self, hidden: Tensor, targets: Tensor) -> _Tile:
+        column, others = targets - self.first_id, product(hidden, self.weight.t())
+        stats = _exp_rows(others, column)
+        everyone = stats[None]
+        if self.group is not None:  # the one collective: three numbers a row
+            everyone = stats.new_empty(self.group.size(), *stats.shape)
+            dist.all_gather(list(everyone.unbind()), stats, group=self.group)
+        tops, sums, picked = everyone.unbind(-1)
+        top = tops.amax(0)
+        log_total = (sums * (tops - top).exp()).sum(0).log()
+        log_probs = picked.sum(0) - top - log_total
+        here = (column >= 0) & (column < len(self.weight))
+        scale, miss = (stats[:, 0] - top - log_total).exp(), -log_probs.expm1() * here
+        return _Tile(hidden, log_probs, others, scale[:, None], column * here, miss[:, None])
+
+
+class _Pass:
+    """Collects each row's log-prob and its unscaled hidden gradient."""
+
+    def __init__(self, head: FusedHead, hidden: Tensor, targets: Tensor) -> None:
+        self.head, self.hidden, self.targets = head, hidden, targets
+        self.log_probs = hidden.new_empty(len(targets), dtype=torch.float32)
+        self.gradient = torch.empty_like(hidden, dtype=torch.float32)
+
+    def score(self, rows: slice) -> _Tile:
+        tile = self.head._tile(self.hidden[rows], self.targets[rows])
+        self.log_probs[rows], self.gradient[rows] = tile.log_probs, tile.hidden_gradient(self.head.weight)
+        return tile
+
+    def advance(
+        self, rows: slice, weight_gradient: Tensor | None = None, slopes: Tensor | float = 1.0
+    ) -> None:
+        """Scores a tile and lets it go before the next is made."""
+        tile = self.score(rows)
+        if weight_gradient is not None:
+            tile.add_weight_gradient(weight_gradient, slopes)
+
+    def finish(self, slopes: Tensor) -> tuple[Tensor, Tensor]:
+        return self.log_probs, self.gradient.mul_(slopes[:, None]).to(self.hidden.dtype)

@@ -1,0 +1,20 @@
+"""Calls the C++ kernels, which take plain buffers, with tensors."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+def supports(tensor: Tensor) -> bool:
+    return tensor.device.type == "cpu" and tensor.dtype in (torch.float32, torch.bfloat16)
+
+
+def call(kernel: Callable[..., None], *arguments: Tensor | float) -> None:
+    """Tensors must be contiguous; the kernel writes its results into some of them."""
+    kernel(*(_buffer(a) if isinstance(a, Tensor) else a for a in arguments), torch.get_num_threads())
+
+
+def _buffer(tensor: Tensor) -> object:
+    plain = tensor.detach()
+    return (plain.view(torch.int16) if plain.dtype == torch.bfloat16 else plain).numpy()
