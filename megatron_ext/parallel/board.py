@@ -1,0 +1,94 @@
+"""What ranks tell each other through the rendezvous store, which keeps working when collectives do not."""
+
+import json
+import time
+from dataclasses import asdict
+from typing import Any
+
+import torch.distributed as dist
+
+from megatron_ext.errors import InputError
+from megatron_ext.parallel.diagnosis import Note, Report, diagnose
+
+BEAT_SECONDS = 0.25
+_ANSWER_SECONDS = 4.0  # how long a live rank may take to answer the alarm
+
+
+class Board:
+    def __init__(self, store: dist.Store, ranks: int, ranks_per_node: int, timeout: float) -> None:
+        self.store, self.ranks, self.ranks_per_node, self.timeout = store, ranks, ranks_per_node, timeout
+        self._progress, self._idle = 0, Stopwatch()
+
+    def _write(self, key: str, value: Any) -> None:
+        self.store.set(key, json.dumps(value))
+
+    def _read(self, key: str) -> Any:
+        return json.loads(self.store.get(key)) if self.store.check([key]) else None
+
+    def post(self, note: Note) -> None:
+        self._write(f"note/{note.rank}", asdict(note))
+
+    def note(self, rank: int) -> Note | None:
+        fields = self._read(f"note/{rank}")
+        return Note(**fields) if fields else None
+
+    def stalled(self, advanced: bool = False) -> bool:
+        """Whether the whole job, not just the caller, has gone `timeout` seconds without progress."""
+        progress = self.store.add("progress", int(advanced))
+        if progress != self._progress or progress == 0:
+            self._progress, self._idle = progress, Stopwatch()
+        return self._idle.read() > self.timeout
+
+    def alarmed(self) -> bool:
+        return self.store.check(["alarm"])
+
+    def record_exits(self, exit_codes: dict[int, int]) -> None:
+        self._write("exits", list(exit_codes.items()))
+
+    def investigate(self) -> Report:
+        """Raises the alarm and waits for answers. Every caller gets the report of the first to finish."""
+        self._write("alarm", True)
+        deadline = time.monotonic() + _ANSWER_SECONDS
+        while not self.store.check(["report"]):
+            notes = [self.note(rank) for rank in range(self.ranks)]
+            exits = dict(self._read("exits") or [])
+            heard = all(rank in exits or (n and (n.answered or n.finished)) for rank, n in enumerate(notes))
+            if heard or time.monotonic() > deadline:
+                report = diagnose(notes, exits, self.ranks_per_node, self.timeout)
+                self.store.compare_set("report", "", json.dumps(asdict(report)))
+            else:
+                time.sleep(BEAT_SECONDS)
+        return Report(**self._read("report"))
+
+    def claim(self, duty: str) -> bool:
+        """True for the first caller only."""
+        return self.store.add(f"duty/{duty}", 1) == 1
+
+    def agree(self, rank: int, identity: dict[str, Any]) -> None:
+        """Refuses to go on unless this rank describes the job exactly as rank 0 does."""
+        self._write(f"identity/{rank}", identity)
+        while (first := self._read("identity/0")) is None:
+            time.sleep(0.02)
+        own = json.loads(json.dumps(identity))
+        if differing := [key for key in first | own if first.get(key) != own.get(key)]:
+            details = "; ".join(
+                f"{key} is {own.get(key)!r} here but {first.get(key)!r} on rank 0" for key in differing
+            )
+            raise InputError(
+                f"ranks disagree: {details}. Give every node the same command, files and packages"
+            )
+        self.store.add("agreed", 1)
+        while self.store.add("agreed", 0) < self.ranks:
+            time.sleep(0.02)
+
+
+class Stopwatch:
+    """Counts only time in which it is being read, so suspending and continuing a whole job is no stall."""
+
+    def __init__(self) -> None:
+        self._last, self._seconds = time.monotonic(), 0.0
+
+    def read(self) -> float:
+        now = time.monotonic()
+        self._last, self._seconds = now, self._seconds + min(now - self._last, 2.0)
+        return self._seconds

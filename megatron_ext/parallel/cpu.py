@@ -1,0 +1,96 @@
+"""Lets stock megatron-core run on a CPU, so that tests exercise the production code.
+
+Only rank processes call this. Inside megatron-core's modules the name `torch` becomes a stand-in whose
+"cuda" is the CPU; of torch itself, only `Tensor.cuda` and `Tensor.type` change.
+"""
+
+import ctypes
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from functools import cache
+from typing import Any
+
+import torch
+
+from megatron_ext.parallel import mcore
+
+_CPU = torch.device("cpu")
+
+
+class _StandIn:
+    def __init__(self, module: Any, **replacements: Any) -> None:
+        vars(self).update(replacements, _module=module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+class _Stream:
+    def __init__(self, *_: Any, **__: Any) -> None: ...
+
+    def wait_stream(self, other: Any) -> None: ...
+
+    def synchronize(self) -> None: ...
+
+
+def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def make(*arguments: Any, **keywords: Any) -> torch.Tensor:
+        if str(keywords.get("device")).startswith("cuda"):
+            keywords["device"] = _CPU
+        return factory(*arguments, **keywords)
+
+    return make
+
+
+def _torch_without_cuda() -> _StandIn:
+    # The "CUDA" generator is a private one: nothing in the model draws from it.
+    generator = torch.Generator()
+    cuda = _StandIn(
+        torch.cuda,
+        current_device=lambda: _CPU,
+        synchronize=lambda *_: None,
+        manual_seed=generator.manual_seed,
+        get_rng_state=lambda *_: generator.get_state(),
+        is_current_stream_capturing=lambda: False,
+        Stream=_Stream,
+        current_stream=_Stream,
+        default_stream=_Stream,
+        stream=nullcontext,
+    )
+    random = mcore.tensor_parallel.random
+    random._get_cuda_rng_state = lambda *_, **__: generator.get_state()
+    random._set_cuda_rng_state = lambda state, *_, **__: generator.set_state(state)
+    factories = {name: _on_cpu(getattr(torch, name)) for name in ("empty", "zeros", "ones", "full", "tensor")}
+    return _StandIn(torch, cuda=cuda, **factories)
+
+
+@cache
+def adapt_megatron_core() -> None:
+    stand_in = _torch_without_cuda()
+    for name, module in list(sys.modules.items()):
+        if name.startswith("megatron.core") and vars(module).get("torch") is torch:
+            vars(module)["torch"] = stand_in
+
+    plain_type = torch.Tensor.type
+
+    def cuda_type(tensor: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
+        result = plain_type(tensor, *arguments, **keywords)
+        asked_by_megatron = sys._getframe(1).f_globals["__name__"].startswith("megatron.core")
+        return (
+            result.replace("torch.", "torch.cuda.")
+            if asked_by_megatron and isinstance(result, str)
+            else result
+        )
+
+    torch.Tensor.type = cuda_type  # type: ignore[method-assign,assignment]
+    torch.Tensor.cuda = lambda tensor, *_, **__: tensor  # type: ignore[method-assign]
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from unmapping every freed activation, which the next one would fault in page by page."""
+    trim_threshold, mmap_max = -1, -4
+    with suppress(AttributeError, OSError):  # another C library
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_max, 0)
+        mallopt(trim_threshold, 2**31 - 1)

@@ -1,0 +1,80 @@
+"""Process groups: NCCL on CUDA, gloo on a CPU."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megatron_ext.parallel import cpu, mcore, status
+from megatron_ext.parallel.launch import Rank
+from megatron_ext.parallel.layout import Layout
+
+_NEVER = timedelta(days=7)  # the watchdog ends a stalled job; a collective's own timeout would only say less
+
+
+@dataclass(frozen=True)
+class Groups:
+    layout: Layout
+    device: torch.device
+    collection: Any  # megatron-core's ProcessGroupCollection
+
+    @property
+    def tp(self) -> dist.ProcessGroup:
+        return self.collection.tp
+
+    @property
+    def pp(self) -> dist.ProcessGroup:
+        return self.collection.pp
+
+    @property
+    def dp(self) -> dist.ProcessGroup:
+        return self.collection.dp
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _start(store: dist.Store, rank: int, layout: Layout, threads: int | None) -> Groups:
+    if torch.cuda.is_available():
+        device, backend = torch.device("cuda", int(os.environ["LOCAL_RANK"])), "nccl"
+        torch.cuda.set_device(device)
+    else:
+        device, backend = torch.device("cpu"), "gloo"
+        cpu.adapt_megatron_core()
+        cpu.keep_freed_memory()
+    torch.set_num_threads(threads or max(1, _cores() // int(os.environ["LOCAL_WORLD_SIZE"])))
+    dist.init_process_group(backend, store=store, rank=rank, world_size=layout.ranks, timeout=_NEVER)
+    mcore.parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=layout.tp,
+        pipeline_model_parallel_size=layout.pp,
+        virtual_pipeline_model_parallel_size=layout.virtual_stages if layout.virtual_stages > 1 else None,
+        distributed_timeout_minutes=_NEVER // timedelta(minutes=1),
+    )
+    mcore.tensor_parallel.model_parallel_cuda_manual_seed(0)  # the block forks this state, but never draws
+    groups = Groups(layout, device, mcore.ProcessGroupCollection.use_mpu_process_groups())
+    for group in (None, groups.pp):  # NCCL needs a collective on a group before sends between some members
+        dist.all_reduce(torch.zeros(1, device=device), group=group)
+    return groups
+
+
+@contextmanager
+def joined_groups(
+    rank: Rank, layout: Layout, identity: dict[str, Any], threads: int | None = None
+) -> Iterator[Groups]:
+    """Ranks first compare `identity`, so none waits on a peer that runs another job.
+
+    After an exception the groups stay up: taking them down would make the peers fail as well, and hide it.
+    """
+    status.current.place = layout.place(rank.number)
+    status.enter("start-up")
+    rank.board.agree(rank.number, identity)
+    yield _start(rank.store, rank.number, layout, threads)
+    dist.barrier()
+    mcore.parallel_state.destroy_model_parallel()
+    dist.destroy_process_group()

@@ -1,0 +1,218 @@
+"""Starts ranks on this machine, or joins those that torchrun started."""
+
+import faulthandler
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+from importlib import import_module
+from multiprocessing import connection, forkserver
+from multiprocessing.process import BaseProcess
+from types import ModuleType
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from megatron_ext import progress
+from megatron_ext.errors import InputError, RunError
+from megatron_ext.parallel import status
+from megatron_ext.parallel.board import BEAT_SECONDS, Board
+from megatron_ext.parallel.watchdog import Watchdog
+
+_LOOPBACK = "127.0.0.1"
+_STORE_TIMEOUT = timedelta(days=7)  # the watchdog decides when waiting is over
+
+
+@dataclass(frozen=True)
+class Rank:
+    """What a rank's work is given: its number, and its own connection to the rendezvous store."""
+
+    number: int
+    board: Board
+
+    @property
+    def store(self) -> dist.Store:
+        return dist.PrefixStore("groups", self.board.store)
+
+
+Work = Callable[[Rank], None]
+Prepared = TypeVar("Prepared", bound=tuple[Any, ...])
+
+
+def torchrun_ranks() -> int | None:
+    """The job's size, if torchrun (or anything that sets its variables) started this process."""
+    needed = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+    return int(os.environ["WORLD_SIZE"]) if all(name in os.environ for name in needed) else None
+
+
+@contextmanager
+def _on_signals(handler: Callable[[], None], *numbers: signal.Signals) -> Iterator[None]:
+    numbers = numbers if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, lambda *_: handler()) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, action in previous.items():
+            signal.signal(number, action)
+
+
+def _run_watched(work: Work, number: int, connect: Callable[[], Board], *, supervised: bool) -> None:
+    status.current = status.Status()
+    faulthandler.enable(sys.__stderr__ or sys.stderr)  # a crash in native code still shows the Python stack
+    progress.console.quiet = number != 0
+    with _on_signals(lambda: setattr(status.current, "stop_requested", True), signal.SIGTERM):
+        watchdog = Watchdog(connect(), number, supervised=supervised)
+        try:
+            work(Rank(number, connect()))
+        except BaseException as error:
+            watchdog.fail(error)
+        watchdog.finish()
+
+
+def _join(work: Work, timeout: float) -> None:
+    """Runs `work` as this process's rank of a torchrun job. A failure anywhere ends the process."""
+    number, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    per_node = int(os.environ.setdefault("LOCAL_WORLD_SIZE", "1"))
+    host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    hosts_store = number == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    try:
+        first = dist.TCPStore(
+            host, port, None, hosts_store, timedelta(seconds=timeout), wait_for_workers=False
+        )
+    except RuntimeError:
+        raise RunError(
+            f"node 0 never joined: nothing answered at {host}:{port} within --timeout {timeout:g} s"
+        ) from None
+    # The store outlives a restart, so each attempt has keys of its own.
+    prefix = f"megatron_ext/{first.add(f'megatron_ext/starts/{number}', 1)}"
+
+    def connect() -> Board:
+        store = dist.TCPStore(host, port, timeout=_STORE_TIMEOUT)
+        return Board(dist.PrefixStore(prefix, store), ranks, per_node, timeout)
+
+    _run_watched(work, number, connect, supervised=False)
+
+
+def _exit_with_launcher() -> None:
+    launcher = multiprocessing.parent_process()
+    assert launcher is not None
+    launcher.join()
+    os._exit(1)
+
+
+def _child(
+    work: Work, number: int, ranks: int, port: int, timeout: float, environment: dict[str, str]
+) -> None:
+    os.environ.clear()
+    os.environ.update(environment, LOCAL_RANK=str(number), LOCAL_WORLD_SIZE=str(ranks))
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher decides what Ctrl-C means
+    threading.Thread(target=_exit_with_launcher, daemon=True).start()
+
+    def connect() -> Board:
+        return Board(dist.TCPStore(_LOOPBACK, port, timeout=_STORE_TIMEOUT), ranks, ranks, timeout)
+
+    _run_watched(work, number, connect, supervised=True)
+
+
+@contextmanager
+def _hidden_main() -> Iterator[None]:
+    """Keeps children from importing the caller's script, so that it needs no `__main__` guard."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+
+
+def _preload(module: str) -> None:
+    """On a CPU, imports `module` once in the background, for all ranks to fork from. CUDA cannot fork."""
+    if not torch.cuda.is_available():
+        multiprocessing.set_forkserver_preload([module])
+        with _hidden_main():
+            forkserver.ensure_running()
+
+
+def _supervise(board: Board, processes: list[BaseProcess]) -> None:
+    while running := [process.sentinel for process in processes if process.exitcode is None]:
+        connection.wait(running, BEAT_SECONDS)
+        if any(process.exitcode for process in processes) or board.alarmed() or board.stalled():
+            break
+    exits = {number: process.exitcode for number, process in enumerate(processes) if process.exitcode}
+    if exits or any(process.exitcode is None for process in processes):
+        board.record_exits(exits)
+        report = board.investigate()
+        raise (InputError if report.bad_input else RunError)(report.text)
+
+
+def _launch(work: Work, ranks: int, timeout: float) -> None:
+    listener = socket.create_server((_LOOPBACK, 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(
+        _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    context: Any = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+    processes: list[BaseProcess] = []
+    stopping = False
+
+    def request_stop() -> None:
+        nonlocal stopping
+        if stopping:
+            raise KeyboardInterrupt
+        stopping = True
+        progress.say("stopping after this step; signal again to stop at once")
+        for process in processes:
+            process.terminate()
+
+    try:
+        with _hidden_main():
+            for number in range(ranks):
+                process = context.Process(
+                    target=_child, args=(work, number, ranks, port, timeout, dict(os.environ))
+                )
+                process.start()
+                processes.append(process)
+        with _on_signals(request_stop, signal.SIGTERM, signal.SIGINT):
+            _supervise(Board(store, ranks, ranks, timeout), processes)
+    finally:
+        for process in processes:
+            process.kill()
+        for process in processes:
+            process.join()
+
+
+def _call(module: str, function: str, arguments: tuple[Any, ...], rank: Rank) -> None:
+    getattr(import_module(module), function)(*arguments, rank)
+
+
+def run_ranks(entry: str, prepare: Callable[[], tuple[int, Prepared]], timeout: float) -> Prepared:
+    """Calls `entry` ("module:function") with what `prepare` returns and a `Rank`, on every rank.
+
+    `prepare` gives the number of ranks and a picklable tuple. It runs before ranks start, which then leave
+    no process behind and fail with one report. Under torchrun it runs on each rank, and a failure anywhere
+    ends this process. The entry goes by name so that only ranks pay for importing megatron-core.
+    """
+    module, function = entry.split(":")
+    if torchrun_ranks() is None:
+        _preload(module)
+        ranks, prepared = prepare()
+        _launch(partial(_call, module, function, prepared), ranks, timeout)
+        return prepared
+
+    import_module(module)  # before the watchdog's clock starts
+    results = []
+
+    def work(rank: Rank) -> None:
+        results.append(prepare()[1])
+        _call(module, function, results[0], rank)
+
+    _join(work, timeout)
+    return results[0]

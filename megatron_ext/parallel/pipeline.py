@@ -1,0 +1,61 @@
+"""megatron-core's pipeline schedules, over microbatches of unequal and known shapes."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from megatron_ext.parallel import mcore
+from megatron_ext.parallel.groups import Groups
+
+# (microbatch, stage) -> the shape of the tensor that enters that stage
+BoundaryShape = Callable[[int, int], tuple[int, int, int]]
+
+
+class _KnownShapes(mcore.P2PCommunicator):
+    """Every rank holds the microbatches, so shapes need no message.
+
+    The stock exchange makes the host wait for the GPU at every send, and at PP2 with virtual stages its two
+    directions can cross.
+    """
+
+    def __init__(self, groups: Groups, config: Any, count: int, shape: BoundaryShape) -> None:
+        super().__init__(pp_group=groups.pp, config=config)
+        layout, rank = groups.layout, groups.pp.rank()
+        order = mcore.get_schedule_table(count, layout.virtual_stages, layout.pp)
+        forward = [(index, chunk * layout.pp + rank) for index, chunk in order]
+        backward = [
+            (index, (layout.virtual_stages - 1 - chunk) * layout.pp + rank + 1) for index, chunk in order
+        ]
+        self.activations = deque(shape(index, stage) for index, stage in forward if stage > 0)
+        self.gradients = deque(shape(index, stage) for index, stage in backward if stage < layout.stages)
+
+    def _communicate_shapes(self, to_next: Any, to_previous: Any, recv_prev: bool, recv_next: bool) -> Any:
+        return (
+            self.activations.popleft() if recv_prev else None,
+            self.gradients.popleft() if recv_next else None,
+        )
+
+
+def run_schedule(
+    groups: Groups,
+    config: Any,
+    chunks: Sequence[Any],
+    forward: Callable[..., Any],
+    count: int,
+    shape: BoundaryShape,
+    *,
+    train: bool,
+) -> None:
+    """Calls `forward(indices, chunk)` for each microbatch and chunk; `next(indices)` is the microbatch."""
+    communicator = _KnownShapes(groups, config, count, shape) if groups.layout.pp > 1 else None
+    mcore.get_forward_backward_func()(
+        forward_step_func=forward,
+        data_iterator=[iter(range(count)) for _ in chunks],
+        model=list(chunks),
+        num_microbatches=count,
+        seq_length=groups.layout.tp,  # both sizes are placeholders: see _KnownShapes
+        micro_batch_size=1,
+        forward_only=not train,
+        p2p_communicator=communicator,
+        pg_collection=groups.collection,
+    )
