@@ -1,0 +1,75 @@
+"""The weights that a run starts from: the base model's, and a new or stored adapter's."""
+
+import zlib
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_ext import progress
+from megatron_ext.checkpoint.peft import StoredAdapter
+from megatron_ext.checkpoint.tensors import TensorSource
+from megatron_ext.checkpoint.transfer import load
+from megatron_ext.models.lora_spec import LoraSpec
+from megatron_ext.models.model import Model
+from megatron_ext.models.weights import Part
+
+
+def random_factors(part: Part, rank: int, seed: int) -> tuple[Tensor, Tensor]:
+    """PEFT's distribution, drawn whole from the seed and the name, so that the layout cannot matter."""
+    outputs, inputs = part.shape
+    generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {part.name}".encode()))
+    bound = inputs**-0.5
+    return torch.empty(rank, inputs).uniform_(-bound, bound, generator=generator), torch.zeros(outputs, rank)
+
+
+def principal_factors(weight: Tensor, rank: int, scale: float) -> tuple[Tensor, Tensor]:
+    """PiSSA: scale * B A is the weight's best rank-`rank` approximation, shared evenly between A and B."""
+    tall = weight.shape[0] >= weight.shape[1]
+    matrix = (weight if tall else weight.t()).double()
+    # In fp64 the smaller Gram matrix gives the leading vectors exactly, at a fraction of an SVD's cost.
+    squares, vectors = torch.linalg.eigh(matrix.t() @ matrix)
+    right = vectors[:, -rank:].flip(1)
+    right = right * right.gather(0, right.abs().argmax(0, keepdim=True)).sign()  # one sign on every machine
+    root = squares[-rank:].flip(0).clamp_min(1e-30) ** 0.25
+    left, right = (matrix @ right / root / scale**0.5).float(), (right * root / scale**0.5).float()
+    return (right.t(), left) if tall else (left.t(), right)
+
+
+@torch.no_grad()
+def _start_adapters(model: Model, lora: LoraSpec, base: TensorSource, seed: int) -> None:
+    groups, bindings = model.groups, {binding.weight.name: binding for binding in model.bindings}
+    for name in model.adapters:
+        weight = bindings[name].weight
+        for part in lora.adapted(weight):
+            if lora.init == "pissa":
+                factors = principal_factors(base.read(part.name).to(groups.device), lora.rank, lora.scale)
+                factors = factors[0].contiguous(), factors[1].contiguous()
+                for factor in factors:  # copies must be bit-equal, even on unlike machines
+                    for group in (groups.tp, groups.dp):
+                        dist.broadcast(factor, group=group, group_src=0)
+            else:
+                factors = random_factors(part, lora.rank, seed)
+            for row, whole in zip(lora.factors(weight, part), factors, strict=True):
+                (piece,), local = bindings[row.name].slices, bindings[row.name].parameter
+                piece.write(local, whole.narrow(piece.axis, piece.start, piece.stop - piece.start))
+            progress.tick()
+        if lora.init == "pissa":
+            residual = bindings[name].parameter
+            residual.copy_(residual.float() - model.adapters[name].update())
+
+
+def load_initial(
+    model: Model, base: TensorSource, adapter: StoredAdapter | None, seed: int
+) -> dict[str, Tensor]:
+    """Returns PiSSA's starting factors by weight name, which an export must subtract; otherwise nothing."""
+    own = {weight.name for weight in model.spec.weights}
+    load((binding for binding in model.bindings if binding.weight.name in own), base)
+    if model.lora is None:
+        return {}
+    if adapter is not None:
+        load(model.trained, adapter)
+        return {}
+    _start_adapters(model, model.lora, base, seed)
+    factors = [b for b in model.bindings if b.weight.name not in own and model.lora.init == "pissa"]
+    return {binding.weight.name: binding.parameter.detach().clone() for binding in factors}

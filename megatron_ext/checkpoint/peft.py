@@ -1,0 +1,123 @@
+"""PEFT's adapter format: `adapter_config.json` and `adapter_model.safetensors`."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_ext.checkpoint.safetensors_files import Safetensors
+from megatron_ext.checkpoint.tensors import check_tensors
+from megatron_ext.errors import InputError
+from megatron_ext.files import read_json
+from megatron_ext.models.lora_spec import LoraSpec
+from megatron_ext.models.spec import ModelSpec
+from megatron_ext.models.weights import Part
+
+CONFIG, STEM = "adapter_config.json", "adapter_model"
+VOCABULARY_MODULES = ("embed_tokens", "lm_head")
+
+# Settings that are read here, or that leave a stored adapter's arithmetic alone. Any other must be off.
+_UNDERSTOOD = re.compile(
+    "r|lora_alpha|lora_dropout|use_rslora|init_lora_weights|modules_to_save|ensure_weight_tying|bias|peft_.*|"
+    "task_type|inference_mode|base_model_name_or_path|revision|auto_mapping|megatron_core|qalora_group_size|"
+    "target_modules|exclude_modules|layers_to_transform|layers_pattern|eva_config|loraplus_.*"
+)
+_KEEPS_BASE_WEIGHTS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+def stored_name(name: str) -> str:
+    return f"base_model.model.{name}"
+
+
+def adapter_config(lora: LoraSpec, model: ModelSpec, base_model: str) -> dict[str, Any]:
+    linear = [part.module for weight in model.weights if weight.role == "linear" for part in weight.parts]
+    adapted = {part.module for weight in model.weights for part in lora.adapted(weight)}
+    short = {module.rpartition(".")[2] for module in adapted}
+    short_names_suffice = adapted == {module for module in linear if module.rpartition(".")[2] in short}
+    tied = model.decoder.tied and bool(lora.also_train)
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base_model,
+        "inference_mode": True,
+        "r": lora.rank,
+        "lora_alpha": lora.alpha,
+        "lora_dropout": lora.dropout,
+        "use_rslora": lora.rank_stabilised,
+        "bias": "none",
+        "target_modules": sorted(short if short_names_suffice else adapted),
+        "modules_to_save": list(VOCABULARY_MODULES if tied else lora.also_train) or None,
+        **({"ensure_weight_tying": True} if tied else {}),
+    }
+
+
+class StoredAdapter:
+    """A PEFT adapter folder, as a `TensorSource` under the weight table's names."""
+
+    def __init__(self, folder: Path, model: ModelSpec) -> None:
+        if not (folder / CONFIG).exists():
+            raise InputError(f"{folder} has no {CONFIG}; --adapter takes a PEFT LoRA folder")
+        self._stored = Safetensors(folder, STEM)
+        self.files = [*self._stored.files, folder / CONFIG]
+        self._names = {name.removeprefix(stored_name("")): name for name in self._stored.shapes}
+        self.shapes = {name: self._stored.shapes[stored] for name, stored in self._names.items()}
+        self.lora = self._settings(folder / CONFIG)
+        self.lora.check(model)
+        spare = self._tied_head(folder, model)
+        parts = [part for weight in self.lora.trained_weights(model) for part in weight.parts]
+        check_tensors(self, parts, folder, spare)
+
+    def _settings(self, path: Path) -> LoraSpec:
+        config = read_json(path)
+        if config.get("peft_type") != "LORA":
+            raise InputError(f"{path}: peft_type {config.get('peft_type')!r} is not supported; only LORA is")
+        unsupported = [key for key, value in config.items() if value and not _UNDERSTOOD.fullmatch(key)]
+        unsupported += ["bias"] * (config.get("bias", "none") != "none")
+        unsupported += ["init_lora_weights"] * (
+            config.get("init_lora_weights", True) not in _KEEPS_BASE_WEIGHTS
+        )
+        if unsupported:
+            raise InputError(
+                f"{path}: {unsupported[0]}={config[unsupported[0]]!r} is not implemented; merge the adapter "
+                "with PEFT and give the result as --model"
+            )
+        targets = tuple(
+            name.removesuffix(".lora_A.weight") for name in self.shapes if name.endswith(".lora_A.weight")
+        )
+        rank, alpha, dropout = config.get("r"), config.get("lora_alpha"), config.get("lora_dropout") or 0.0
+        if not (targets and isinstance(rank, int) and isinstance(alpha, int | float) and rank > 0):
+            raise InputError(
+                f"{path.parent} needs numbers for r and lora_alpha, and at least one lora_A tensor"
+            )
+        trained = tuple(
+            m for m in VOCABULARY_MODULES if any(name.endswith(f"{m}.weight") for name in self.shapes)
+        )
+        return LoraSpec(rank, alpha, dropout, targets, bool(config.get("use_rslora")), also_train=trained)
+
+    def _tied_head(self, folder: Path, model: ModelSpec) -> list[str]:
+        if not (model.decoder.tied and self.lora.also_train):
+            return []
+        both = [
+            name for name in self.shapes if name.endswith(tuple(f"{m}.weight" for m in VOCABULARY_MODULES))
+        ]
+        if len(both) != 2 or not torch.equal(self.read(both[0]), self.read(both[1])):
+            raise InputError(
+                f"{folder} trains embed_tokens and lm_head apart, but the model ties them; merge the adapter "
+                "with PEFT and give the result as --model"
+            )
+        return [model.head_name]
+
+    def read(self, name: str, axis: int = 0, start: int = 0, stop: int | None = None) -> Tensor:
+        return self._stored.read(self._names[name], axis, start, stop)
+
+
+def doubled(lora: LoraSpec) -> LoraSpec:
+    """Twice the rank at the same scale: PiSSA's change to the original weights is BA - B0 A0."""
+    return replace(lora, rank=2 * lora.rank, alpha=lora.alpha * (2**0.5 if lora.rank_stabilised else 2))
+
+
+def stored_part(part: Part) -> Part:
+    return replace(part, name=stored_name(part.name))

@@ -1,0 +1,43 @@
+"""The one way weights are read, whatever format holds them: by Hugging Face name, a slice at a time."""
+
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Protocol
+
+from torch import Tensor
+
+from megatron_ext.errors import InputError
+from megatron_ext.models.weights import Part
+
+
+class TensorSource(Protocol):
+    """Picklable, and holds no tensors."""
+
+    @property
+    def shapes(self) -> Mapping[str, tuple[int, ...]]: ...
+
+    @property
+    def files(self) -> list[Path]:
+        """Everything that the tensors are read from."""
+
+    def read(self, name: str, axis: int = 0, start: int = 0, stop: int | None = None) -> Tensor:
+        """Indices [start, stop) along `axis`, on the CPU and in the stored dtype."""
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def check_tensors(
+    source: TensorSource, parts: Iterable[Part], where: object, spare: Collection[str] = ()
+) -> None:
+    """Accounts for every tensor. `spare` are stored names that the model knowingly does not use."""
+    expected, stored = {part.name: part.shape for part in parts}, source.shapes
+    advice = "the weights and the config must describe the same model"
+    if missing := [name for name in expected if name not in stored]:
+        raise InputError(f"{where} lacks {_listed(missing)}; {advice}")
+    if unused := [name for name in stored if name not in expected and name not in spare]:
+        raise InputError(f"{where} holds {_listed(unused)}, which the model would not use; {advice}")
+    for name, shape in expected.items():
+        if stored[name] != shape:
+            raise InputError(f"{where}: {name} has shape {list(stored[name])}, not {list(shape)}; {advice}")

@@ -1,0 +1,83 @@
+"""Which weights LoRA adapts, and the table rows of the adapters themselves."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from megatron_ext.errors import InputError
+from megatron_ext.models.spec import ModelSpec
+from megatron_ext.models.weights import Part, Weight
+
+ALL_LINEAR = "all-linear"
+
+
+def _matches(module: str, names: tuple[str, ...]) -> bool:
+    """As in PEFT: a name matches a module's whole path or its end."""
+    return any(module == name or module.endswith(f".{name}") for name in names)
+
+
+@dataclass(frozen=True)
+class LoraSpec:
+    rank: int
+    alpha: float
+    dropout: float = 0.0
+    targets: tuple[str, ...] = (ALL_LINEAR,)
+    rank_stabilised: bool = False
+    init: Literal["default", "pissa"] = "default"
+    also_train: tuple[str, ...] = ()  # embed_tokens and lm_head, trained in full
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / (self.rank**0.5 if self.rank_stabilised else self.rank)
+
+    def adapted(self, weight: Weight) -> list[Part]:
+        """The parts of `weight` that get an adapter."""
+        if weight.role != "linear":
+            return []
+        return [
+            part for part in weight.parts if ALL_LINEAR in self.targets or _matches(part.module, self.targets)
+        ]
+
+    def trains_fully(self, weight: Weight, model: ModelSpec) -> bool:
+        if weight.role != "vocabulary" or not self.also_train:
+            return False
+        return model.decoder.tied or _matches(weight.parts[0].module, self.also_train)
+
+    def factors(self, weight: Weight, part: Part) -> tuple[Weight, Weight]:
+        """A is [rank, in] and B is [out, rank]. TP splits the one that touches the base weight's split axis."""
+        (outputs, inputs), short = part.shape, part.module.rpartition(".")[2]
+        prefix = weight.name.removesuffix("weight") + "adapter"
+        a = Part(f"{part.module}.lora_A.weight", (self.rank, inputs))
+        b = Part(f"{part.module}.lora_B.weight", (outputs, self.rank))
+        return (
+            Weight(f"{prefix}.a.{short}", (a,), 1 if weight.axis == 1 else None),
+            Weight(f"{prefix}.b.{short}", (b,), 0 if weight.axis == 0 else None),
+        )
+
+    def weights(self, model: ModelSpec) -> Iterator[Weight]:
+        for weight in model.weights:
+            for part in self.adapted(weight):
+                yield from self.factors(weight, part)
+
+    def trained_weights(self, model: ModelSpec) -> list[Weight]:
+        """The table rows that train, which are those that an adapter file holds."""
+        return [
+            *self.weights(model),
+            *(weight for weight in model.weights if self.trains_fully(weight, model)),
+        ]
+
+    def check(self, model: ModelSpec) -> None:
+        linear = [part for weight in model.weights if weight.role == "linear" for part in weight.parts]
+        for target in self.targets:
+            if target != ALL_LINEAR and not any(_matches(part.module, (target,)) for part in linear):
+                known = ", ".join(dict.fromkeys(part.module.rpartition(".")[2] for part in linear))
+                raise InputError(
+                    f"LoRA target {target!r} matches no linear layer; use {ALL_LINEAR} or any of {known} "
+                    "(--lora-also-train is for embed_tokens and lm_head)"
+                )
+        narrowest = min(min(part.shape) for weight in model.weights for part in self.adapted(weight))
+        if self.init == "pissa" and self.rank > narrowest:
+            raise InputError(
+                f"--lora-rank {self.rank} is above the {narrowest} singular values of the narrowest target, "
+                "which PiSSA starts from; lower it"
+            )

@@ -1,0 +1,192 @@
+"""One pipeline stage: a run of layers, with the embedding if it is first and the head if it is last."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megatron_ext.data.microbatch import Microbatch
+from megatron_ext.kernels.attention import Geometry, to_device
+from megatron_ext.kernels.head import FusedHead, tile_rows
+from megatron_ext.kernels.matmul import gradient_placeholder
+from megatron_ext.models.decoder import Context, build_block
+from megatron_ext.models.layers import ColumnLinear
+from megatron_ext.models.lora import dropout_keys
+from megatron_ext.models.spec import DecoderSpec
+from megatron_ext.parallel import mcore
+from megatron_ext.parallel.groups import Groups
+from megatron_ext.parallel.layout import Layout
+from megatron_ext.parallel.mcore import tensor_parallel
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    dtype: torch.dtype = torch.float32
+    recompute: bool = False
+    transformer_engine: bool = False
+    fp8: bool = False
+
+    def token_multiple(self, layout: Layout) -> int:
+        """Sequence parallelism splits tokens evenly over TP, and FP8 products take rows in sixteens."""
+        return (layout.tp if layout.sequence_parallel else 1) * (16 if self.fp8 else 1)
+
+
+def transformer_config(decoder: DecoderSpec, groups: Groups, arithmetic: Arithmetic) -> Any:
+    layout, dtype = groups.layout, arithmetic.dtype
+    recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    return mcore.TransformerConfig(
+        # Stages are given their own layer counts; this number only has to pass a divisibility check.
+        num_layers=decoder.layers + -decoder.layers % layout.stages,
+        hidden_size=decoder.hidden,
+        num_attention_heads=decoder.heads,
+        num_query_groups=decoder.kv_heads,
+        kv_channels=decoder.head_width,
+        ffn_hidden_size=decoder.mlp_width,
+        gated_linear_unit=True,
+        activation_func=F.silu,
+        normalization="RMSNorm",
+        layernorm_epsilon=decoder.norm_eps,
+        add_bias_linear=False,
+        add_qkv_bias=decoder.qkv_bias,
+        qk_layernorm=decoder.qk_norm,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        tensor_model_parallel_size=layout.tp,
+        pipeline_model_parallel_size=layout.pp,
+        virtual_pipeline_model_parallel_size=layout.virtual_stages if layout.virtual_stages > 1 else None,
+        sequence_parallel=layout.sequence_parallel,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        bf16=dtype == torch.bfloat16,
+        fp16=dtype == torch.float16,
+        fp8="hybrid" if arithmetic.fp8 else None,
+        fp8_recipe="tensorwise",  # scales come from each tensor, so checkpoints need no FP8 state
+        transformer_impl="transformer_engine" if arithmetic.transformer_engine else "local",
+        use_cpu_initialization=groups.device.type != "cuda",
+        perform_initialization=False,
+        calculate_per_token_loss=True,  # DDP then sums gradients; the objective has already normalised them
+        variable_seq_lengths=True,
+        moe_token_dispatcher_type="alltoall",  # demanded with variable lengths, even of dense models
+        batch_p2p_comm=layout.virtual_stages == 1,  # batched sends cross at PP2 with virtual stages
+        batch_p2p_sync=False,
+        **(recompute if arithmetic.recompute else {}),
+    )
+
+
+class _GivenGradient(torch.autograd.Function):
+    """A scalar whose backward delivers the hidden gradient that the fused head has already formed."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, gradient: Tensor) -> Tensor:
+        ctx.save_for_backward(gradient)
+        ctx.weight = weight
+        return hidden.new_zeros((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        return ctx.saved_tensors[0], gradient_placeholder(ctx.weight), None
+
+
+class Stage(mcore.LanguageModule):
+    """Parameter names are those of megatron-core's `GPTModel`."""
+
+    model_type = mcore.ModelType.encoder_or_decoder
+
+    def __init__(
+        self, config: Any, spec: DecoderSpec, groups: Groups, index: int, layers: range, multiple: int
+    ) -> None:
+        super().__init__(config=config, pg_collection=groups.collection)
+        layout = groups.layout
+        self.spec, self.layers, self.multiple, self.device = spec, layers, multiple, groups.device
+        self.pre_process, self.post_process = index == 0, index == layout.stages - 1
+        self.vp_stage = index // layout.pp if layout.virtual_stages > 1 else None
+        self.share_embeddings_and_output_weights = spec.tied
+        self.frequencies = torch.tensor(spec.frequencies, device=groups.device)
+        self.received: Tensor | None = None
+
+        vocabulary = spec.vocabulary + -spec.vocabulary % layout.tp
+        shared = {"config": config, "init_method": config.init_method, "tp_group": groups.tp}
+        if self.pre_process:
+            self.embedding = nn.Module()
+            self.embedding.word_embeddings = tensor_parallel.VocabParallelEmbedding(
+                vocabulary, spec.hidden, reduce_scatter_embeddings=layout.sequence_parallel, **shared
+            )
+        self.decoder = build_block(
+            config, groups.collection, len(layers), last=self.post_process, vp_stage=self.vp_stage
+        )
+        if self.post_process:
+            borrowed = spec.tied and self.pre_process
+            self.output_layer = ColumnLinear(
+                spec.hidden, vocabulary, bias=False, skip_weight_param_allocation=borrowed, **shared
+            )
+        self.setup_embeddings_and_output_layer()
+
+    def named_weights(self) -> dict[str, nn.Parameter]:
+        """Parameters under their names in the whole model."""
+
+        def renumber(match: re.Match[str]) -> str:
+            return str(self.layers[int(match[0])])
+
+        return {
+            re.sub(r"(?<=^decoder\.layers\.)\d+", renumber, name): p for name, p in self.named_parameters()
+        }
+
+    def set_input_tensor(self, received: list[Tensor | None]) -> None:
+        self.received = received[0]
+
+    def forward(self, batch: Microbatch, dropout_seed: tuple[int, int] | None = None) -> Tensor:
+        """Hidden states for the next stage; from the last, [targets, H] on every TP rank."""
+        x, self.received = self._embed(batch) if self.pre_process else self.received, None
+        assert x is not None
+        if self.training and self.config.recompute_granularity and not x.requires_grad:
+            x.requires_grad_()  # or recomputed layers above a frozen embedding would get no gradient
+        x = self.decoder(
+            hidden_states=x, attention_mask=None, packed_seq_params=self._context(batch, dropout_seed)
+        )
+        if not self.post_process:
+            return x
+        # Backward sums the TP ranks' terms of the head's hidden gradient.
+        if self.config.sequence_parallel:
+            x = tensor_parallel.gather_from_sequence_parallel_region(x, group=self.pg_collection.tp)
+        else:
+            x = tensor_parallel.copy_to_tensor_model_parallel_region(x, group=self.pg_collection.tp)
+        return x[: len(batch.targets), 0]
+
+    def _embed(self, batch: Microbatch) -> Tensor:
+        x = self.embedding.word_embeddings(to_device(batch.tokens, self.device))
+        return x if self.config.sequence_parallel else x.transpose(0, 1).contiguous()
+
+    def _context(self, batch: Microbatch, dropout_seed: tuple[int, int] | None) -> Context:
+        angles = to_device(batch.positions.T.copy(), self.device).float()[..., None] * self.frequencies
+        cos, sin = angles.cos() * self.spec.rotary_scale, angles.sin() * self.spec.rotary_scale
+        mask = None
+        if batch.segments is None:
+            mask = to_device(batch.attention_mask()[:1].copy(), self.device).expand(
+                len(batch.tokens), -1, -1, -1
+            )
+        sources = to_device(np.pad(batch.sources, (0, -len(batch.sources) % self.multiple)), self.device)
+        keys = (
+            None
+            if dropout_seed is None
+            else to_device(dropout_keys(batch.identities.T, *dropout_seed), self.device)
+        )
+        return Context(Geometry(cos, sin, batch.segments, mask), sources, keys)
+
+    @property
+    def head_weight(self) -> Any:
+        return self.shared_embedding_or_output_weight() if self.spec.tied else self.output_layer.weight
+
+    def head(self) -> FusedHead:
+        """Over this rank's real vocabulary rows: the padding that TP needs never enters the softmax."""
+        weight, group = self.head_weight, self.pg_collection.tp
+        first_id = group.rank() * len(weight)
+        real = slice(0, self.spec.vocabulary - first_id)
+        gradient = weight.main_grad[real] if hasattr(weight, "main_grad") else None
+        return FusedHead(weight[real], gradient, first_id, group, tile_rows(len(weight), weight.is_cuda))
+
+    def backward_root(self, hidden: Tensor, gradient: Tensor) -> Tensor:
+        return _GivenGradient.apply(hidden, self.head_weight, gradient)

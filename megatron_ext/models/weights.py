@@ -1,0 +1,88 @@
+"""The weight table's rows: how Hugging Face tensors sit inside megatron-core's sharded parameters."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Role = Literal["linear", "vocabulary", "other"]
+
+
+@dataclass(frozen=True)
+class Part:
+    """A whole Hugging Face tensor."""
+
+    name: str
+    shape: tuple[int, ...]
+
+    @property
+    def module(self) -> str:
+        return self.name.rpartition(".")[0]
+
+
+@dataclass(frozen=True)
+class Slice:
+    """Indices [start, stop) along `axis` of a part, and where one TP rank keeps them."""
+
+    part: Part
+    axis: int
+    start: int
+    stop: int
+    groups: int  # the rank's rows repeat this many times: each time, a run from every part in turn
+    offset: int  # of this part's run, within a group
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(
+            self.stop - self.start if a == self.axis else size for a, size in enumerate(self.part.shape)
+        )
+
+    def within(self, local: "Tensor") -> "Tensor":
+        """A view of the rank's tensor, with this slice's elements in their order."""
+        if self.axis != 0:
+            return local
+        run = (self.stop - self.start) // self.groups
+        return local.unflatten(0, (self.groups, -1))[:, self.offset : self.offset + run]
+
+    def read(self, local: "Tensor") -> "Tensor":
+        return self.within(local).reshape(self.shape)
+
+    def write(self, local: "Tensor", values: "Tensor") -> None:
+        view = self.within(local)
+        view.copy_(values.reshape(view.shape))
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One megatron-core parameter. Several parts are fused along axis 0."""
+
+    name: str  # with the layer's number in the whole model
+    parts: tuple[Part, ...]
+    axis: int | None = None  # the axis that TP splits; None if every rank holds it all
+    role: Role = "other"  # a vocabulary is padded with zero rows until TP divides it
+    groups: int | None = None  # parts are interleaved this many times (KV heads); None: once on each rank
+
+    @property
+    def size(self) -> int:
+        return sum(prod(part.shape) for part in self.parts)
+
+    def local_shape(self, tp: int) -> tuple[int, ...]:
+        shape = [sum(part.shape[0] for part in self.parts), *self.parts[0].shape[1:]]
+        if self.axis is not None:
+            shape[self.axis] = -(-shape[self.axis] // tp)
+        return tuple(shape)
+
+    def slices(self, rank: int, tp: int) -> list[Slice]:
+        rank, tp = (0, 1) if self.axis is None else (rank, tp)
+        axis, groups = self.axis or 0, (self.groups or tp) // tp
+        slices, offset = [], 0
+        for part in self.parts:
+            size = part.shape[axis]
+            share = -(-size // tp)
+            slices.append(
+                Slice(part, axis, min(rank * share, size), min((rank + 1) * share, size), groups, offset)
+            )
+            offset += share // groups
+        return slices
