@@ -15,7 +15,7 @@ _COMMANDS = {
     "preprocess": "megatron_ext.data.preprocess",
     "inspect": "megatron_ext.data.inspection",
     "train": "megatron_ext.training.train",
-    "verify": "megatron_ext.training.verify",
+    "verify": "megatron_ext.verification.verify",
 }
 
 __all__ = ["InputError", "RunError", "inspect", "preprocess", "train", "verify"]

@@ -1,0 +1,21 @@
+"""`megatron-ext verify`."""
+
+import argparse
+from typing import Any
+
+from megatron_ext.cli import train
+from megatron_ext.errors import RunError
+from megatron_ext.verification.options import VerifyOptions
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    train.add_arguments(parser, VerifyOptions)
+
+
+def run(values: dict[str, Any]) -> None:
+    from megatron_ext.verification.verify import verify
+
+    if verdict := verify(**values):
+        print(verdict)
+        if not verdict.passed:
+            raise RunError("this layout does not give Transformers' result; do not train with it")

@@ -1,0 +1,1 @@
+"""`demo`: SFT and then DPO on bundled, model-written sample data."""

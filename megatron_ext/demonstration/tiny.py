@@ -1,0 +1,49 @@
+"""A tiny random Qwen2 with a tokenizer of its own, made without any download."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+
+from megatron_ext.data.tokenizer import template_text
+
+
+def chatml_tokenizer(texts: Iterable[str], size: int) -> Any:
+    """A byte-level BPE learnt from `texts`. As in Qwen's base models, text ends at <|endoftext|>."""
+    learner = Tokenizer(models.BPE())
+    learner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    learner.train_from_iterator(
+        texts, trainers.BpeTrainer(vocab_size=size - 3, initial_alphabet=alphabet, show_progress=False)
+    )
+    learnt = json.loads(learner.to_str())["model"]
+    vocabulary = learnt["vocab"] | {"<|endoftext|>": len(learnt["vocab"])}
+    tokenizer = transformers.Qwen2Tokenizer(
+        vocab=vocabulary, merges=[tuple(pair) for pair in learnt["merges"]]
+    )
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<|im_start|>", "<|im_end|>"]})
+    tokenizer.chat_template = template_text("chatml")
+    return tokenizer
+
+
+def write_tiny_qwen2(folder: Path, texts: Iterable[str]) -> None:
+    tokenizer = chatml_tokenizer(texts, 1024)
+    config = transformers.Qwen2Config(
+        vocab_size=len(tokenizer),
+        hidden_size=128,
+        intermediate_size=256,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        tie_word_embeddings=True,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    transformers.logging.disable_progress_bar()
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        transformers.Qwen2ForCausalLM(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)

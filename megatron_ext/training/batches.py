@@ -1,0 +1,83 @@
+"""A step's samples, divided into this replica's microbatches. Every rank works this out by itself."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron_ext.data.microbatch import Ints, Microbatch, answers_of, build_microbatch
+from megatron_ext.data.samples import Dataset, Pair, Sample
+from megatron_ext.data.sampling import plan_microbatches
+from megatron_ext.parallel.layout import Layout
+from megatron_ext.training.options import JobOptions
+
+FILLER = -1  # the slot of a microbatch that only keeps a schedule in step, and weighs nothing
+_FEWEST_TOKENS = 256  # below this, smaller microbatches lose more in the products than they save in bubbles
+_STUB = Sample(np.zeros(2, dtype=np.int64), np.array([False, True]))
+
+
+@dataclass(frozen=True)
+class Batch:
+    dataset: Dataset
+    indices: Ints  # [samples] of the whole global batch; a sample's slot is its place here
+    lengths: Ints  # [samples]
+    answer_lengths: Ints  # [samples, 1 or 2]
+    microbatches: list[Microbatch]  # this replica's
+
+    def locate(self, chosen: NDArray[np.bool_]) -> str:
+        places = [self.dataset.locate(int(index)) for index in self.indices[chosen][:10]]
+        return ", ".join(places) + (
+            f" and {chosen.sum() - len(places)} more" if chosen.sum() > len(places) else ""
+        )
+
+
+def divide(lengths: Ints, options: JobOptions, layout: Layout, on_gpu: bool) -> list[list[Ints]]:
+    """[replica][microbatch] slots, longest microbatch first."""
+    if size := options.micro_batch_size:
+        shares = plan_microbatches(lengths, layout.dp, int(lengths.sum()))
+        ranked = [
+            share[0][np.argsort(-lengths[share[0]], kind="stable")] if share else [] for share in shares
+        ]
+        counts = [-(-len(slots) // size) for slots in ranked]
+        return [
+            [np.asarray(slots[i::count]) for i in range(count)]
+            for slots, count in zip(ranked, counts, strict=True)
+        ]
+    budget = options.micro_batch_tokens or (4096 if on_gpu else 1024)
+    if layout.pp > 1 and not options.micro_batch_tokens:  # aim at a bubble of an eighth
+        budget = min(budget, max(_FEWEST_TOKENS, int(lengths.sum()) // (8 * layout.dp * (layout.pp - 1))))
+    return plan_microbatches(lengths, layout.dp, budget)
+
+
+def pipeline_order(longest_first: list[Ints]) -> list[Ints]:
+    """Rising, then falling: the pipeline fills and drains on short microbatches, and neighbours stay alike."""
+    return [*reversed(longest_first[1::2]), *longest_first[::2]]
+
+
+@dataclass(frozen=True)
+class Batcher:
+    options: JobOptions
+    layout: Layout
+    replica: int
+    token_multiple: int
+    on_gpu: bool
+
+    def __call__(self, dataset: Dataset, indices: Ints, share: list[Ints] | None = None) -> Batch:
+        """`share` overrides which slots form this replica's microbatches."""
+        samples, lengths = [dataset[int(index)] for index in indices], dataset.lengths(indices)
+        if share is None:
+            share = divide(lengths, self.options, self.layout, self.on_gpu)[self.replica]
+        form, multiple = self.options.batch_form, self.token_multiple
+        microbatches = [
+            build_microbatch([samples[slot] for slot in slots], slots, form, multiple)
+            for slots in (pipeline_order(share) if self.layout.pp > 1 else share)
+        ]
+        # A schedule needs one microbatch at least; an interleaved one, a multiple of PP.
+        unit = self.layout.pp if self.layout.virtual_stages > 1 else 1
+        stub = Pair(_STUB, _STUB, 1) if isinstance(samples[0], Pair) else _STUB
+        while not microbatches or len(microbatches) % unit:
+            microbatches.append(build_microbatch([stub], [FILLER], form, multiple))
+        answer_lengths = np.array(
+            [[answer.trained.sum() for answer in answers_of(sample)] for sample in samples]
+        )
+        return Batch(dataset, indices, lengths, answer_lengths, microbatches)

@@ -1,0 +1,128 @@
+"""Runs a global batch through the sharded model. A step ends in one collective, which all ranks share."""
+
+import resource
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_ext.checkpoint.initial import load_initial
+from megatron_ext.kernels.attention import to_device
+from megatron_ext.kernels.head import answer_sums
+from megatron_ext.models.model import Model
+from megatron_ext.models.stage import Arithmetic
+from megatron_ext.parallel import status
+from megatron_ext.parallel.groups import Groups
+from megatron_ext.parallel.pipeline import run_schedule
+from megatron_ext.training.batches import FILLER, Batch, Batcher
+from megatron_ext.training.job import DTYPES, Job
+from megatron_ext.training.objectives import Objective
+from megatron_ext.training.optimizer import Optimizer
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The same on every rank, so that all take the same decision."""
+
+    sums: Tensor  # [samples, 1 or 2]: each answer's log-prob, fp64 on the CPU
+    gradient_norm: float | None  # None without gradients, or if fp16 overflowed
+    stop_requested: bool
+    peak_bytes: int  # of the fullest rank
+
+
+def _peak_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+class Engine:
+    def __init__(self, job: Job, groups: Groups) -> None:
+        options = job.options
+        status.enter("loading")
+        arithmetic = Arithmetic(DTYPES[job.dtype], options.recompute, options.transformer_engine, options.fp8)
+        self.job, self.groups = job, groups
+        self.model = Model(job.spec, groups, job.stage_layers, arithmetic, job.lora)
+        self.pissa_start = load_initial(self.model, job.weights, job.adapter, options.seed)
+        self.optimizer = Optimizer(self.model, options)
+        on_gpu = groups.device.type == "cuda"
+        self.batch = Batcher(options, job.layout, groups.dp.rank(), self.model.token_multiple, on_gpu)
+
+    @torch.no_grad()
+    def score(self, batch: Batch, phase: str) -> Outcome:
+        return self._share(self._run(batch, phase, None, 0), None)
+
+    def differentiate(self, batch: Batch, objective: Objective, step: int) -> Outcome:
+        """Leaves the gradients in the optimizer."""
+        sums = self.accumulate(batch, objective, step)
+        status.enter("gradient reduction")
+        return self._share(
+            sums, self.optimizer.squared_norm() if self.optimizer.collect_gradients() else None
+        )
+
+    def accumulate(self, batch: Batch, objective: Objective, step: int) -> Tensor:
+        self.optimizer.zero_grad()
+        return self._run(batch, "forward", objective, step)
+
+    def _run(self, batch: Batch, phase: str, objective: Objective | None, step: int) -> Tensor:
+        """Returns sums for this replica's samples, on the last stage. Nothing here waits for a GPU."""
+        model, device, lora = self.model, self.groups.device, self.job.lora
+        dropout_seed = (self.job.options.seed, step) if objective and lora and lora.dropout else None
+        sums = torch.zeros(batch.answer_lengths.shape, dtype=torch.float64, device=device)
+        no_count = torch.zeros((), dtype=torch.int)
+
+        def forward(indices: Iterator[int], chunk: Any) -> tuple[Tensor, Any]:
+            index = next(indices)
+            microbatch, stage = batch.microbatches[index], chunk.module
+            status.enter(phase, index + 1)
+            output = chunk(microbatch, dropout_seed)
+            if stage.post_process:
+                targets, real = to_device(microbatch.targets, device), microbatch.slots[0] != FILLER
+                if objective is None:
+                    log_probs = stage.head().log_probs(output, targets)
+                else:
+                    scale = self.optimizer.loss_scale * float(real)
+                    log_probs, gradient = objective.train(stage.head(), output, targets, microbatch, scale)
+                    output = stage.backward_root(output, gradient)
+                if real:
+                    sums[to_device(microbatch.slots, device)] = answer_sums(
+                        log_probs, microbatch.answer_lengths
+                    )
+            if output.requires_grad:
+                output.register_hook(lambda _: status.enter("backward", index + 1))
+            return output, lambda root: (root, no_count, None)
+
+        for chunk in self.optimizer.chunks:
+            chunk.train(objective is not None)
+        status.enter(phase)
+        run_schedule(
+            self.groups,
+            model.config,
+            self.optimizer.chunks,
+            forward,
+            len(batch.microbatches),
+            lambda index, stage: model.boundary_shape(batch.microbatches[index], stage),
+            train=objective is not None,
+        )
+        return sums
+
+    def _share(self, sums: Tensor, squared_norm: Tensor | None) -> Outcome:
+        groups = self.groups
+        facts = torch.zeros(2 + groups.layout.ranks, dtype=torch.float64)
+        facts[1], facts[2 + dist.get_rank()] = status.current.stop_requested, _peak_bytes(groups.device)
+        message = torch.cat(
+            [
+                facts.to(groups.device),
+                sums.flatten() if groups.tp.rank() == 0 else torch.zeros_like(sums).flatten(),
+            ]
+        )
+        if squared_norm is not None:
+            message[0] = squared_norm
+        dist.all_reduce(message)
+        facts, everyone = message.cpu().split([len(facts), sums.numel()])
+        norm = None if squared_norm is None else facts[0].sqrt().item()
+        return Outcome(everyone.view(sums.shape), norm, bool(facts[1]), int(facts[2:].max()))

@@ -1,0 +1,196 @@
+"""Resolves options into a job, and refuses whatever would fail later. No rank has started yet."""
+
+import os
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from megatron_ext import __version__, progress
+from megatron_ext.checkpoint.formats import open_weights
+from megatron_ext.checkpoint.huggingface import stop_ids
+from megatron_ext.checkpoint.peft import StoredAdapter
+from megatron_ext.checkpoint.tensors import TensorSource
+from megatron_ext.data.loading import TrainingData, prepare_data
+from megatron_ext.data.microbatch import answers_of
+from megatron_ext.data.samples import Dataset
+from megatron_ext.digests import digest, files_digest
+from megatron_ext.errors import InputError
+from megatron_ext.hub import model_folder
+from megatron_ext.models.cuts import layer_costs, stage_layers
+from megatron_ext.models.families import read_model
+from megatron_ext.models.lora_spec import ALL_LINEAR, LoraSpec
+from megatron_ext.models.spec import ModelSpec
+from megatron_ext.parallel.launch import torchrun_ranks
+from megatron_ext.parallel.layout import Layout
+from megatron_ext.training.options import JobOptions
+from megatron_ext.training.schedule import Schedule
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_PATHS = {"model", "data", "eval_data", "adapter", "output", "chat_template"}  # compared by content instead
+_PER_NODE = {"nproc", "threads", "workers", "resume"}
+
+
+@dataclass(frozen=True)
+class Job:
+    options: JobOptions
+    folder: Path  # of the starting model
+    spec: ModelSpec
+    weights: TensorSource
+    adapter: StoredAdapter | None
+    lora: LoraSpec | None
+    model_digest: str  # of the starting weights, config and adapter
+    data: TrainingData
+    layout: Layout
+    stage_layers: tuple[range, ...]
+    dtype: str
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(self.options, len(self.data.train))
+
+    def identity(self) -> dict[str, Any]:
+        """What all ranks must have in common."""
+        held_out = self.data.held_out
+        return {
+            **{
+                f"the version of {name}": version(name) for name in ("megatron-core", "torch", "transformers")
+            },
+            "the version of megatron-ext": __version__,
+            "CUDA": torch.cuda.is_available(),
+            "the model's fingerprint": self.model_digest,
+            "the data's fingerprint": self.data.train.fingerprint,
+            "the held-out data's fingerprint": held_out.fingerprint if held_out else None,
+            **self.options.model_dump(mode="json", exclude=_PATHS | _PER_NODE),
+            "dtype": self.dtype,
+        }
+
+
+def check_layout(options: JobOptions, spec: ModelSpec, ranks: int) -> Layout:
+    spec.check_tp(options.tp)
+    replica = options.tp * options.pp
+    if ranks % replica:
+        raise InputError(
+            f"--tp {options.tp} x --pp {options.pp} needs a multiple of {replica} ranks, not {ranks}; "
+            "change one of them or --nproc"
+        )
+    layout = Layout(
+        options.tp, options.pp, ranks // replica, options.virtual_stages, options.sequence_parallel
+    )
+    batch, micro = options.global_batch_size, options.micro_batch_size or 1
+    if batch < layout.dp * micro:
+        raise InputError(
+            f"--global-batch-size {batch} cannot give each of {layout.dp} DP replicas a microbatch of {micro}; "
+            f"raise it to {layout.dp * micro} or more, or lower --micro-batch-size or --nproc"
+        )
+    stage_layers([1.0] * spec.decoder.layers, layout.stages, options.pipeline_cuts)
+    return layout
+
+
+def _ranks(options: JobOptions) -> int:
+    gpus, joined = torch.cuda.device_count(), torchrun_ranks()
+    if joined:
+        options.refuse("nproc", because="under torchrun, which starts the ranks")
+    local = int(os.environ["LOCAL_RANK"]) + 1 if joined else options.nproc or gpus or options.tp * options.pp
+    if gpus and local > gpus:
+        raise InputError(f"{local} ranks need a GPU each, but this machine shows {gpus}; start fewer")
+    return joined or local
+
+
+def _check_packages(options: JobOptions, dtype: str) -> None:
+    cuda = torch.cuda.is_available()
+    needs = [
+        (
+            options.transformer_engine,
+            "--transformer-engine",
+            "transformer_engine",
+            "pip install 'transformer-engine[pytorch]'",
+        ),
+        (
+            options.optimizer == "apex",
+            "--optimizer apex",
+            "amp_C",
+            "build it from github.com/NVIDIA/apex (not PyPI's apex)",
+        ),
+    ]
+    for asked, option, module, fix in needs:
+        if asked and not (cuda and find_spec(module)):
+            lacks = f"is not installed; {fix}" if cuda else "needs a CUDA GPU"
+            raise InputError(
+                f"{option}: {'Apex' if module == 'amp_C' else 'Transformer Engine'} {lacks}, or drop the option"
+            )
+    if options.fp8 and (dtype != "bf16" or torch.cuda.get_device_capability() < (8, 9)):
+        raise InputError("--fp8 needs --dtype bf16 and an Ada, Hopper or newer GPU")
+    if options.wandb and not find_spec("wandb"):
+        raise InputError("--wandb needs the wandb package; install the `wandb` extra, or drop the option")
+
+
+def default_dtype() -> str:
+    if not torch.cuda.is_available():
+        return "fp32"
+    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
+def resolve_lora(options: JobOptions, spec: ModelSpec) -> tuple[LoraSpec | None, StoredAdapter | None]:
+    if options.adapter:
+        adapter = StoredAdapter(model_folder(options.adapter), spec)
+        inherited = (
+            0.0 if options.task == "dpo" else adapter.lora.dropout
+        )  # it would pull DPO off its reference
+        dropout = inherited if options.lora_dropout is None else options.lora_dropout
+        return replace(adapter.lora, dropout=dropout), adapter
+    if not options.lora_rank:
+        return None, None
+    lora = LoraSpec(
+        rank=options.lora_rank,
+        alpha=options.lora_alpha or options.lora_rank * (1.0 if options.lora_init == "pissa" else 2.0),
+        dropout=options.lora_dropout or 0.0,
+        targets=tuple(name for entry in options.lora_targets or [ALL_LINEAR] for name in entry.split(",")),
+        rank_stabilised=options.rslora,
+        init=options.lora_init,
+        also_train=tuple(sorted(set(options.lora_also_train or ()))),
+    )
+    lora.check(spec)
+    return lora, None
+
+
+def data_profile(dataset: Dataset) -> tuple[float, float]:
+    """From a spread of samples: the share of tokens that is trained, and the keys that a query sees."""
+    indices = np.unique(np.linspace(0, len(dataset) - 1, 256).astype(np.int64))
+    answers = [answer for index in indices for answer in answers_of(dataset[int(index)])]
+    lengths = np.array([len(answer.ids) for answer in answers], dtype=np.float64)
+    trained = sum(int(answer.trained.sum()) for answer in answers)
+    return trained / int(dataset.lengths(indices).sum()), float((lengths**2).sum() / lengths.sum() / 2)
+
+
+def _warn_if_unable_to_stop(job: Job) -> None:
+    new = set(job.data.stop_token_ids) - set(stop_ids(job.folder))
+    trains_head = job.lora is None or any(
+        job.lora.trains_fully(weight, job.spec) for weight in job.spec.weights
+    )
+    if new and not trains_head and job.adapter is None:
+        progress.warn(
+            f"answers end with token {min(new)}, at which this model has not been trained to stop, and LoRA "
+            "alone may not teach it; add --lora-also-train embed_tokens lm_head"
+        )
+
+
+def prepare_job(options: JobOptions) -> Job:
+    """The cheap checks come first, so that a wrong layout is refused before any download or tokenizing."""
+    spec = read_model(model_folder(options.model, weights=False))
+    layout, dtype = check_layout(options, spec, _ranks(options)), options.dtype or default_dtype()
+    _check_packages(options, dtype)
+    lora, adapter = resolve_lora(options, spec)
+    folder = model_folder(options.model).absolute()
+    weights = open_weights(folder, spec)
+    rows = spec.decoder.vocabulary
+    data = prepare_data(options, task=options.task, model=folder, embedding_rows=rows, seed=options.seed)
+    layers = stage_layers(layer_costs(spec, *data_profile(data.train)), layout.stages, options.pipeline_cuts)
+    model_digest = digest([spec.config, files_digest([*weights.files, *(adapter.files if adapter else [])])])
+    job = Job(options, folder, spec, weights, adapter, lora, model_digest, data, layout, layers, dtype)
+    _warn_if_unable_to_stop(job)
+    return job

@@ -1,0 +1,157 @@
+"""megatron-core's DDP and mixed-precision optimizer over a model, with its state reachable by weight."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_ext.models.model import Binding, Model
+from megatron_ext.parallel import mcore
+from megatron_ext.training.options import JobOptions
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+_NORM_BLOCK = 1 << 16  # a CPU sums fp32 squares in order, which loses digits over a whole embedding
+
+
+@dataclass(frozen=True)
+class _Shard:
+    master: Tensor  # fp32
+    elements: slice  # of the flattened parameter
+
+
+def _wrap(model: Model, options: JobOptions, sharded: bool) -> list[Any]:
+    groups, config = model.groups, model.config
+    wanted = {"on": True, "off": False, "auto": groups.device.type == "cuda"}[options.overlap_grad_reduce]
+    overlap = wanted and groups.layout.dp > 1
+    settings = mcore.DistributedDataParallelConfig(
+        grad_reduce_in_fp32=True, overlap_grad_reduce=overlap, use_distributed_optimizer=sharded
+    )
+    chunks = [mcore.DistributedDataParallel(config, settings, stage) for stage in model.stages]
+    for binding in model.trained:
+        vars(binding.parameter)["reduces_early"] = overlap
+    if overlap:
+        config.no_sync_func = [chunk.no_sync for chunk in chunks] if len(chunks) > 1 else chunks[0].no_sync
+    # Without a token count: the objective has already normalised the gradients.
+    config.finalize_model_grads_func = lambda stages, _, **rest: mcore.finalize_model_grads(
+        stages, None, **rest
+    )
+    return chunks
+
+
+def _fused_adamw(groups: list[dict[str, Any]], options: JobOptions) -> torch.optim.Optimizer:
+    """Replaces megatron-core's choice, which depends on what is installed and is unfused without it."""
+    empty = [{"params": [], "weight_decay": options.weight_decay * group["wd_mult"]} for group in groups]
+    betas = options.adam_beta1, options.adam_beta2
+    if options.optimizer == "apex":
+        from apex.optimizers import FusedAdam
+
+        adamw = FusedAdam(empty, betas=betas, eps=options.adam_eps, adam_w_mode=True)
+    else:
+        adamw = torch.optim.AdamW(empty, betas=betas, eps=options.adam_eps, fused=True)
+    for ours, theirs in zip(adamw.param_groups, groups, strict=True):
+        ours["params"] = theirs["params"]  # afterwards, as the constructor refuses shards that are views
+    return adamw
+
+
+class Optimizer:
+    def __init__(self, model: Model, options: JobOptions) -> None:
+        self.groups, self.clip = model.groups, options.clip_grad
+        self.sharded = options.distributed_optimizer and self.groups.layout.dp > 1
+        self.chunks = _wrap(model, options, self.sharded)
+        config = mcore.OptimizerConfig(
+            lr=options.peak_lr,
+            bf16=model.config.bf16,
+            fp16=model.config.fp16,
+            params_dtype=model.dtype,
+            use_distributed_optimizer=self.sharded,
+            initial_loss_scale=2.0**16,
+            hysteresis=1,
+        )
+        (self._mixed,) = mcore.get_megatron_optimizer(config, self.chunks).chained_optimizers
+        self._adamw = self._mixed.optimizer = _fused_adamw(self._mixed.optimizer.param_groups, options)
+        self._scaler = getattr(self._mixed, "grad_scaler", None)
+        found = {binding: mcore.optimizer_shard(self._mixed, binding.parameter) for binding in model.trained}
+        self._shards = {binding: _Shard(*shard) for binding, shard in found.items() if shard}
+        for shard in self._shards.values():  # now, so that too little memory shows before the first step
+            self._adamw.state[shard.master] = {name: torch.zeros_like(shard.master) for name in MOMENTS}
+        self._count_updates(0)
+
+    def _count_updates(self, updates: int) -> None:
+        self.updates = updates
+        for group in self._adamw.param_groups:  # Apex counts by group, torch by parameter
+            group["step"] = updates
+        for state in self._adamw.state.values():
+            state["step"] = torch.tensor(float(updates), device=self.groups.device)
+
+    @property
+    def loss_scale(self) -> Tensor:
+        return self._mixed.get_loss_scale()
+
+    def zero_grad(self) -> None:
+        for chunk in self.chunks:
+            chunk.zero_grad_buffer()
+        self._mixed.zero_grad()
+
+    def collect_gradients(self) -> bool:
+        """Unscales the reduced gradients. False if fp16 overflowed, which lowers the scale for the next step."""
+        overflowed = self._mixed.prepare_grads()
+        return not overflowed or (self.loss_scale.item() <= self._scaler.min_scale.item())
+
+    def squared_norm(self) -> Tensor:
+        """This rank's term of the squared gradient norm: over all ranks, each element is counted once."""
+        counted = [s.master.grad for b, s in self._shards.items() if b.primary and s.master.grad is not None]
+        if not counted or (self.groups.dp.rank() > 0 and not self.sharded):
+            return torch.zeros((), dtype=torch.float64, device=self.groups.device)
+        if self.groups.device.type == "cpu":
+            counted = [block for gradient in counted for block in gradient.view(-1).split(_NORM_BLOCK)]
+        return torch.stack(torch._foreach_norm(counted)).double().square().sum()
+
+    def step(self, lr: float, gradient_norm: float) -> None:
+        gradients = [shard.master.grad for shard in self._shards.values() if shard.master.grad is not None]
+        if gradients and 0 < self.clip < gradient_norm + 1e-6:
+            torch._foreach_mul_(gradients, self.clip / (gradient_norm + 1e-6))
+        for group in self._adamw.param_groups:
+            group["lr"] = lr
+        self._mixed.step_with_ready_grads()
+        self.updates += 1
+
+    def _tensor(self, shard: _Shard, kind: str) -> Tensor:
+        if kind in MOMENTS:
+            return self._adamw.state[shard.master][kind]
+        return shard.master.data if kind == "weight" else getattr(shard.master, kind)
+
+    def whole(self, binding: Binding, kind: str) -> Tensor:
+        """The fp32 "weight", "grad" or a moment, shaped like the parameter. All DP replicas must call it."""
+        if not self.sharded:
+            return self._tensor(self._shards[binding], kind)
+        whole = torch.zeros_like(binding.parameter, dtype=torch.float32)
+        if shard := self._shards.get(binding):
+            whole.view(-1)[shard.elements] = self._tensor(shard, kind)
+        dist.all_reduce(whole, group=self.groups.dp)
+        return whole
+
+    @torch.no_grad()
+    def restore(self, binding: Binding, read: Callable[[str], Tensor]) -> None:
+        """`read(kind)` gives what `whole` gave, in this layout."""
+        weight = read("weight")
+        binding.parameter.copy_(weight)
+        if shard := self._shards.get(binding):
+            for kind in ("weight", *MOMENTS):
+                values = weight if kind == "weight" else read(kind)
+                self._tensor(shard, kind).view(-1).copy_(values.view(-1)[shard.elements])
+
+    def counters(self) -> dict[str, Any]:
+        scaler = (
+            {key: float(value) for key, value in self._scaler.state_dict().items()} if self._scaler else None
+        )
+        return {"updates": self.updates, "loss_scaler": scaler}
+
+    def restore_counters(self, counters: dict[str, Any]) -> None:
+        self._count_updates(counters["updates"])
+        if self._scaler:
+            saved = counters["loss_scaler"]
+            scale = torch.tensor([saved["scale"]], device=self.groups.device)
+            self._scaler.load_state_dict({key: int(value) for key, value in saved.items()} | {"scale": scale})

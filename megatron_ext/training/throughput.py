@@ -1,0 +1,44 @@
+"""Model FLOP utilisation: the arithmetic that a step needs, against what the ranks could do in its time."""
+
+import time
+
+import torch
+
+from megatron_ext.kernels.matmul import product
+from megatron_ext.training.batches import Batch
+from megatron_ext.training.job import Job
+
+# Dense bf16 rates from NVIDIA's data sheets; the first name that matches counts.
+_GPU_FLOPS = {
+    "H100 PCIe": 756e12,
+    "H100": 989e12,
+    "H200": 989e12,
+    "H800": 989e12,
+    "A100": 312e12,
+    "A800": 312e12,
+}
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """One rank's rate: the data sheet's for a known GPU, otherwise the best of a few timed products."""
+    on_gpu = device.type == "cuda"
+    if on_gpu and dtype != torch.float32:
+        name = torch.cuda.get_device_name(device)
+        if rate := next((rate for known, rate in _GPU_FLOPS.items() if known in name), None):
+            return rate
+    size, seconds = 4096 if on_gpu else 512, []
+    matrix = torch.ones(size, size, dtype=dtype, device=device)
+    for _ in range(5):
+        start = time.perf_counter()
+        product(matrix, matrix)[0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)
+
+
+def step_flops(job: Job, batch: Batch, context: float) -> float:
+    """Forward and backward through the decoder and head, without recomputation. `context` is keys per query."""
+    d, tokens, targets = job.spec.decoder, int(batch.lengths.sum()), int(batch.answer_lengths.sum())
+    skipped = max(0, tokens - targets) * 3 * d.hidden * d.mlp_width  # the last MLP, at untrained positions
+    linear = tokens * d.layers * d.layer_matmul_size - skipped + targets * d.hidden * d.vocabulary
+    attention = tokens * d.layers * 2 * d.heads * d.head_width * context
+    return 2 * ((2 if job.lora else 3) * linear + 3 * attention)

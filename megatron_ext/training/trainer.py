@@ -1,0 +1,107 @@
+"""One rank's training steps: the engine, with the job's data, objective and schedule."""
+
+import math
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from megatron_ext.data.microbatch import Ints
+from megatron_ext.errors import RunError
+from megatron_ext.parallel import status
+from megatron_ext.parallel.groups import Groups
+from megatron_ext.training.batches import Batch, divide
+from megatron_ext.training.engine import Engine, Outcome
+from megatron_ext.training.job import Job
+from megatron_ext.training.objectives import objective_for
+from megatron_ext.training.reference import Table, score_reference
+
+_STEPS_SEARCHED = 2000  # for the largest microbatch, besides the step that holds the longest sample
+
+
+class Trainer:
+    def __init__(self, job: Job, groups: Groups, steps: range) -> None:
+        self.job, self.steps, self.engine = job, steps, Engine(job, groups)
+        self.reference: Table | None = None
+        self.held_out_reference: Table | None = None
+
+    def _held_out_batches(self) -> list[Ints]:
+        size, count = self.job.options.global_batch_size, len(self.job.data.held_out or ())
+        return [np.arange(start, min(start + size, count)) for start in range(0, count, size)]
+
+    def _distinct_batches(self) -> Iterator[Ints]:
+        """Enough of the coming steps to hold every sample that the run will use."""
+        return map(self.job.schedule.indices, self.steps[: 2 * self.job.schedule.steps_per_epoch])
+
+    def rehearse(self) -> None:
+        """Runs the largest microbatch to come, as many deep as the pipeline holds, and discards the result."""
+        job, engine = self.job, self.engine
+        dataset, largest, tokens = job.data.train, np.zeros(0, dtype=np.int64), 0
+        for number, indices in enumerate(self._distinct_batches()):
+            status.enter("rehearsal")
+            lengths = dataset.lengths(indices)
+            if number < _STEPS_SEARCHED or lengths.max() > tokens:
+                shares = divide(lengths, job.options, job.layout, engine.batch.on_gpu)
+                slots = max(
+                    (slots for share in shares for slots in share), key=lambda slots: lengths[slots].sum()
+                )
+                if lengths[slots].sum() > tokens:
+                    largest, tokens = indices[slots], lengths[slots].sum()
+        batch = engine.batch(dataset, largest, [np.arange(len(largest))] * job.layout.pp)
+        engine.accumulate(batch, objective_for(job.options, batch.answer_lengths), 0)
+
+    def score_references(self, folders: Sequence[Path]) -> None:
+        """Must come before any update or checkpoint is applied."""
+        if self.job.options.needs_reference and self.steps:
+            data = self.job.data
+            self.reference = score_reference(self.engine, data.train, self._distinct_batches(), folders)
+            if data.held_out is not None:
+                self.held_out_reference = score_reference(
+                    self.engine, data.held_out, self._held_out_batches(), folders
+                )
+
+    def batches(self) -> Iterator[tuple[int, Batch]]:
+        """Each step's batch, built in a thread while the step before it runs."""
+
+        def build(step: int) -> Batch:
+            return self.engine.batch(self.job.data.train, self.job.schedule.indices(step))
+
+        with ThreadPoolExecutor(1) as pool:
+            coming = [pool.submit(build, step) for step in self.steps[:1]]
+            for step in self.steps:
+                status.current.step = step
+                status.enter("reading data")
+                if step + 1 in self.steps:
+                    coming.append(pool.submit(build, step + 1))
+                yield step, coming.pop(0).result()
+
+    def differentiate(self, step: int, batch: Batch) -> tuple[Outcome, dict[str, float]]:
+        reference = None if self.reference is None else self.reference[batch.indices]
+        objective = objective_for(self.job.options, batch.answer_lengths, reference)
+        outcome = self.engine.differentiate(batch, objective, step)
+        bad = ~outcome.sums.isfinite().all(1).numpy()
+        if bad.any() or not math.isfinite(outcome.gradient_norm or 0.0):
+            what = "loss" if bad.any() else "gradient"
+            raise RunError(
+                f"step {step}: the {what} is not finite. Its rows: {batch.locate(bad if bad.any() else ~bad)}. "
+                "The step was not applied. Check those rows, lower --lr, or use a wider --dtype"
+            )
+        return outcome, objective.metrics(outcome.sums)
+
+    def update(self, step: int, outcome: Outcome) -> None:
+        status.enter("optimizer step")
+        if outcome.gradient_norm is not None:
+            self.engine.optimizer.step(self.job.schedule.lr(step), outcome.gradient_norm)
+
+    def evaluate(self) -> dict[str, float]:
+        """The training objective, with all of the held-out data as one batch."""
+        assert self.job.data.held_out is not None
+        sums, lengths = [], []
+        for indices in self._held_out_batches():
+            batch = self.engine.batch(self.job.data.held_out, indices)
+            sums.append(self.engine.score(batch, "evaluation").sums)
+            lengths.append(batch.answer_lengths)
+        objective = objective_for(self.job.options, np.concatenate(lengths), self.held_out_reference)
+        return {f"eval_{name}": value for name, value in objective.metrics(torch.cat(sums)).items()}

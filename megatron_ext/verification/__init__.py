@@ -1,0 +1,1 @@
+"""`verify`: a few steps of the user's job beside plain Transformers."""

@@ -1,0 +1,53 @@
+import json
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+SHARED = Path(__file__).parents[2] / "shared"
+
+
+def read_metrics(output):
+    return [json.loads(line) for line in (Path(output) / "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("MEGATRON_EXT_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """`tiny_model(family)` is a folder with a random five-layer model and its tokenizer."""
+    from tests import tiny
+
+    return cache(lambda family="qwen2": tiny.write_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def tiny_data(tmp_path_factory):
+    """`tiny_data(task)` is a JSONL file."""
+    from tests import tiny
+
+    def write(task, count=19, seed=0):
+        return tiny.write_data(tmp_path_factory.mktemp(task) / "data.jsonl", task, count, seed)
+
+    return cache(write)
+
+
+@pytest.fixture
+def job(tiny_model, tiny_data):
+    """`job(task, family, **options)` is the keywords of `train` or `verify` for a tiny job."""
+
+    def options(task="sft", family="qwen2", **overrides):
+        base = {
+            "task": task,
+            "model": tiny_model(family),
+            "data": tiny_data(task),
+            "dtype": "fp32",
+            "timeout": 120,
+        }
+        ranks = overrides.get("tp", 1) * overrides.get("pp", 1)
+        return base | {"global_batch_size": 8, "lr": 1e-3, "weight_decay": 0.1, "nproc": ranks} | overrides
+
+    return options

@@ -1,0 +1,122 @@
+"""Tiny random models and model-written data with very unequal lengths."""
+
+import json
+import random
+from functools import cache
+
+import torch
+import transformers
+
+from megatron_ext.demonstration.tiny import chatml_tokenizer
+
+WORDS = [
+    "the",
+    "river",
+    "stone",
+    "lamp",
+    "north",
+    "seven",
+    "quiet",
+    "basket",
+    "copper",
+    "window",
+    "garden",
+    "slowly",
+    "under",
+    "bright",
+    "paper",
+]
+VOCABULARY = 317  # a prime, and more than the tokenizer has
+
+FAMILIES = {
+    "qwen2": (transformers.Qwen2Config, {}),
+    "qwen2-tied": (transformers.Qwen2Config, {"tie_word_embeddings": True}),
+    "qwen2-yarn": (
+        transformers.Qwen2Config,
+        {
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "rope_theta": 100.0,
+                "factor": 4.0,
+                "original_max_position_embeddings": 128,
+            }
+        },
+    ),
+    "qwen3": (transformers.Qwen3Config, {"head_dim": 24}),
+    "llama3": (
+        transformers.LlamaConfig,
+        {
+            "rope_parameters": {
+                "rope_type": "llama3",
+                "rope_theta": 500.0,
+                "factor": 8.0,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+                "original_max_position_embeddings": 32,
+            }
+        },
+    ),
+}
+
+
+@cache
+def tokenizer():
+    return chatml_tokenizer([" ".join(WORDS)] * 4, 310)
+
+
+@torch.no_grad()
+def randomise(model):
+    """Zero biases, unit norms and near-uniform attention would hide mapping mistakes."""
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.add_(0.1 * torch.randn_like(parameter))
+        else:
+            parameter.normal_(std=parameter[0].numel() ** -0.5)
+
+
+def write_model(folder, family="qwen2", seed=0, **overrides):
+    config_class, settings = FAMILIES[family]
+    sizes = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 64,
+        "intermediate_size": 88,
+        "num_hidden_layers": 5,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 512,
+        "rms_norm_eps": 1e-3,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 100.0},
+        "tie_word_embeddings": False,
+        "eos_token_id": tokenizer().eos_token_id,
+    }
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(config_class(**sizes | settings | overrides))
+    randomise(model)
+    model.save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def rows(task, count, seed=0):
+    draw = random.Random(seed)
+
+    def text():
+        return " ".join(draw.choices(WORDS, k=draw.choice([1, 1, 2, 5, 9, 23])))
+
+    def turn(role):
+        return {"role": role, "content": text()}
+
+    for _ in range(count):
+        prompt = [turn(role) for role in ["user", "assistant"] * draw.choice([0, 0, 1])] + [turn("user")]
+        if task == "pretrain":
+            yield {"text": text() + " " + text()}
+        elif task == "sft":
+            yield {"messages": [*prompt, turn("assistant")]}
+        else:
+            rejected = {"role": "assistant", "content": "no " + text()}
+            yield {"prompt": prompt, "chosen": [turn("assistant")], "rejected": [rejected]}
+
+
+def write_data(path, task, count=19, seed=0):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows(task, count, seed)))
+    return path
