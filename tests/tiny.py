@@ -9,7 +9,7 @@ import transformers
 
 from megatron_ext.demonstration.tiny import chatml_tokenizer
 
-WORDS = [
+WORDS = ["the", "river", "stone", "lamp", "north", "seven", "quiet", "basket", "copper", "window", "garden"]
     "the",
     "river",
     "stone",

@@ -113,7 +113,7 @@ def write_safetensors(
         if groups[-1] and sum(map(_bytes, groups[-1])) + _bytes(entry) > file_bytes:
             groups.append([])
         groups[-1].append(entry)
-    homes = {}
+    homes: dict[str, str] = {}
     for number, group in enumerate(groups, 1):
         name = (
             f"{stem}-{number:05d}-of-{len(groups):05d}.safetensors"

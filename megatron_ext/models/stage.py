@@ -111,7 +111,7 @@ class Stage(mcore.LanguageModule):
         vocabulary = spec.vocabulary + -spec.vocabulary % layout.tp
         shared = {"config": config, "init_method": config.init_method, "tp_group": groups.tp}
         if self.pre_process:
-            self.embedding = nn.Module()
+            self.embedding: Any = nn.Module()
             self.embedding.word_embeddings = tensor_parallel.VocabParallelEmbedding(
                 vocabulary, spec.hidden, reduce_scatter_embeddings=layout.sequence_parallel, **shared
             )

@@ -8,6 +8,7 @@ from typing import Any
 
 # It warns about each optional accelerator that is missing, on import and again on use.
 warnings.filterwarnings("ignore", module=r"megatron\..*")
+warnings.filterwarnings("ignore", message=r"`torch\.distributed\.\w+` is deprecated")  # its calls, not ours
 logging.getLogger("megatron").setLevel(logging.ERROR)
 
 with warnings.catch_warnings():

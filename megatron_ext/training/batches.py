@@ -35,14 +35,10 @@ def divide(lengths: Ints, options: JobOptions, layout: Layout, on_gpu: bool) -> 
     """[replica][microbatch] slots, longest microbatch first."""
     if size := options.micro_batch_size:
         shares = plan_microbatches(lengths, layout.dp, int(lengths.sum()))
-        ranked = [
-            share[0][np.argsort(-lengths[share[0]], kind="stable")] if share else [] for share in shares
-        ]
+        whole = [share[0] if share else np.zeros(0, dtype=np.int64) for share in shares]
+        ranked = [slots[np.argsort(-lengths[slots], kind="stable")] for slots in whole]
         counts = [-(-len(slots) // size) for slots in ranked]
-        return [
-            [np.asarray(slots[i::count]) for i in range(count)]
-            for slots, count in zip(ranked, counts, strict=True)
-        ]
+        return [[slots[i::count] for i in range(count)] for slots, count in zip(ranked, counts, strict=True)]
     budget = options.micro_batch_tokens or (4096 if on_gpu else 1024)
     if layout.pp > 1 and not options.micro_batch_tokens:  # aim at a bubble of an eighth
         budget = min(budget, max(_FEWEST_TOKENS, int(lengths.sum()) // (8 * layout.dp * (layout.pp - 1))))

@@ -72,7 +72,7 @@ class Optimizer:
         )
         (self._mixed,) = mcore.get_megatron_optimizer(config, self.chunks).chained_optimizers
         self._adamw = self._mixed.optimizer = _fused_adamw(self._mixed.optimizer.param_groups, options)
-        self._scaler = getattr(self._mixed, "grad_scaler", None)
+        self._scaler: Any = getattr(self._mixed, "grad_scaler", None)
         found = {binding: mcore.optimizer_shard(self._mixed, binding.parameter) for binding in model.trained}
         self._shards = {binding: _Shard(*shard) for binding, shard in found.items() if shard}
         for shard in self._shards.values():  # now, so that too little memory shows before the first step

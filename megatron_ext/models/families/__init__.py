@@ -46,7 +46,7 @@ def read_model(folder: Path) -> ModelSpec:
 
 def first_layers(spec: ModelSpec, layers: int) -> ModelSpec:
     """The same model with only its first decoder layers."""
-    config = spec.config | {"num_hidden_layers": layers}
+    config: dict[str, Any] = spec.config | {"num_hidden_layers": layers}
     if config.get("layer_types"):
         config["layer_types"] = config["layer_types"][:layers]
     return describe_model(config)
