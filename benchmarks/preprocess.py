@@ -2,7 +2,8 @@
 
     python benchmarks/preprocess.py alpaca_en_demo.json
 
-The file's rows are repeated to the sizes needed. Exits with 1 if a target is missed.
+The file's rows are repeated to the sizes needed. That would flatter our word cache, so it is emptied after
+every batch of 512 rows, and the file should hold more rows than that. Exits with 1 if a target is missed.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from pathlib import Path
 import psutil
 
 import megatron_ext
+from megatron_ext.data import words
 from megatron_ext.data.tokenizer import load_tokenizer
 from megatron_ext.data.workers import core_count
 from megatron_ext.hub import model_folder
@@ -88,6 +90,7 @@ def main() -> int:
     parser.add_argument("--rows", type=int, default=100_000, help="the larger size")
     arguments = parser.parse_args()
 
+    words.WORDS_KEPT = 0
     folder = model_folder(arguments.tokenizer, weights=False)
     tokenizer = load_tokenizer(folder)
     rows = [json.dumps(row, ensure_ascii=False) for row in json.loads(arguments.data.read_bytes())]
@@ -121,10 +124,9 @@ def main() -> int:
         small, large = results
         rate = large["rate"] / max(peer["rate"] for peer in peers)
         seconds, memory = (large[key] / small[key] for key in ("seconds", "memory"))
-        print(
-            f"  {rate:.0%} of the best bare rate (target {LEAST_RATE:.0%}); at 10x the rows, {seconds:.1f}x the "
-            f"time (at most {MOST_TIME_GROWTH}) and {memory:.2f}x the memory (at most {MOST_MEMORY_GROWTH})"
-        )
+        print(f"  rate: {rate:.0%} of the best bare rate (at least {LEAST_RATE:.0%})")
+        print(f"  time at ten times the rows: {seconds:.1f}x (at most {MOST_TIME_GROWTH}x)")
+        print(f"  memory at ten times the rows: {memory:.2f}x (at most {MOST_MEMORY_GROWTH}x)")
         met &= rate >= LEAST_RATE and seconds <= MOST_TIME_GROWTH and memory <= MOST_MEMORY_GROWTH
     return 0 if met else 1
 

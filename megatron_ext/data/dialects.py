@@ -112,7 +112,7 @@ class Dialects:
         if self.task == "pretrain" or (self.separated and self.task == "sft" and self._is_plain_text(fields)):
             return self._text(fields)
         record = self._pair(fields) if self.task == "dpo" else self._conversation(fields)
-        media = {kind: fields.get(kind) for kind in MEDIA_KINDS if kind in fields}
+        media = {kind: fields.get(kind) for kind in MEDIA_KINDS if kind in fields.names}
         attach_media([message for turns in record.values() for message in turns], media, folder)
         if "tools" in fields and (tools := tools_of(fields.get("tools"))):
             record["tools"] = tools

@@ -13,6 +13,7 @@ from megatron_ext.data.options import EncodingOptions
 from megatron_ext.data.report import InvalidRow, Report, UselessRow
 from megatron_ext.data.samples import Task
 from megatron_ext.data.tokenizer import Tokenizer, end_of_text_id, separator_id
+from megatron_ext.data.words import WordCache
 
 Note = Callable[[str], None]
 
@@ -41,7 +42,9 @@ class Encoder:
     own_ids: list[int]  # what it adds to the rows' own tokens
     stop_id: int
     chat_template: str | None = None
-    adds_special_tokens = False
+
+    def __post_init__(self) -> None:
+        self._words = WordCache(self.tokenizer)
 
     def texts(self, record: Record, note: Note) -> tuple[list[str], Any]:
         """The texts to tokenize, and whatever `document` needs beside their ids."""
@@ -66,25 +69,27 @@ class Encoder:
                 report.add("noted", note, f"{path}:{line}")
             pending.append((line, state, slice(len(texts), len(texts) + len(own))))
             texts += own
-        backend = self.tokenizer.backend_tokenizer
-        encodings = backend.encode_batch_fast(texts, add_special_tokens=self.adds_special_tokens)
+        ids = self._words.encode(texts)
         for line, state, place in pending:
             try:
-                yield line, self.document(state, [encoding.ids for encoding in encodings[place]])
+                yield line, self.document(state, ids[place])
             except (InvalidRow, UselessRow) as problem:
                 report.reject(problem, f"{path}:{line}")
 
 
 class TextEncoder(Encoder):
-    """A document is the tokenizer's own encoding, with its beginning-of-text token if it has one."""
+    """A document opens with whatever token the tokenizer itself puts first, and ends with end-of-text."""
 
-    adds_special_tokens = True
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        probe, stop_id = tokenizer.backend_tokenizer.encode("a"), end_of_text_id(tokenizer)
+        self._opening = probe.ids[: probe.special_tokens_mask.index(0)]
+        super().__init__(tokenizer, [*self._opening, stop_id], stop_id)
 
     def texts(self, record: Record, note: Note) -> tuple[list[str], None]:
         return [record["text"]], None
 
     def document(self, state: None, ids: list[list[int]]) -> Document:
-        tokens = ids[0] if ids[0][-1:] == [self.stop_id] else [*ids[0], self.stop_id]
+        tokens = self._opening + ids[0] + [self.stop_id] * (ids[0][-1:] != [self.stop_id])
         return Document(tokens, [len(tokens)], [TRAINED])
 
 
@@ -175,7 +180,7 @@ class SeparatorEncoder(Encoder):
 
 def encoder_for(options: EncodingOptions, task: Task, tokenizer: Tokenizer) -> Encoder:
     if task == "pretrain":
-        return TextEncoder(tokenizer, [end_of_text_id(tokenizer)], end_of_text_id(tokenizer))
+        return TextEncoder(tokenizer)
     if options.sep_token is not None:
         return SeparatorEncoder(tokenizer, separator_id(options.sep_token, tokenizer))
     return TemplateEncoder(tokenizer, options.train_header)

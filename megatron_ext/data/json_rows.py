@@ -40,6 +40,11 @@ def _explain(error: json.JSONDecodeError) -> str:
     return f"not valid JSON: {error.msg.removesuffix(' at').lower()} at {where}"
 
 
+def _is_too_deep(text: str, start: int, end: int) -> bool:
+    brackets = text.count("[", start, end) + text.count("{", start, end)
+    return brackets > MAX_NESTING and scan_json(text[start:end].encode(), 0)[1] > MAX_NESTING
+
+
 def parse_values(raw: bytes, *, spelled: bool = True) -> list[Any]:
     """The JSON values in one row's bytes: nearly always one."""
     try:
@@ -47,14 +52,12 @@ def parse_values(raw: bytes, *, spelled: bool = True) -> list[Any]:
     except UnicodeDecodeError as error:
         raise InvalidRow(f"byte {error.start + 1} is not valid UTF-8; save the file as UTF-8") from None
     too_deep = f"the row is nested more than {MAX_NESTING} levels deep"
-    if scan_json(raw, 0)[1] > MAX_NESTING:
-        raise InvalidRow(too_deep)
     values: list[Any] = []
     end = 0
     try:
         while (start := _TEXT_GAP.match(text, end).end()) < len(text):  # type: ignore[union-attr]
             value, end = (_DECODER if spelled else _PLAIN_DECODER).raw_decode(text, start)
-            if values and scan_json(text[start:end].encode(), 0)[1] > MAX_NESTING:
+            if _is_too_deep(text, start, end):
                 raise InvalidRow(too_deep)
             values.append(value)
         if _SURROGATE_ESCAPE.search(text):

@@ -1,8 +1,12 @@
 """Renders a chat template, and learns from probe conversations how it frames an assistant turn."""
 
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from itertools import takewhile
 from typing import Any
+
+from jinja2 import Template
 
 from megatron_ext.data.messages import Message
 from megatron_ext.data.report import InvalidRow
@@ -22,6 +26,26 @@ def _turns(*contents: str) -> list[Message]:
     return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(contents)]
 
 
+def _direct_renderer(compiled: Template, variables: dict[str, Any]) -> Callable[[list[Message]], str]:
+    """Renders turns of only a role and text. The usual set-up costs more than the render itself."""
+    sandbox = compiled.environment
+    fixed = {
+        **compiled.globals,
+        **variables,
+        "tools": None,
+        "documents": None,
+        "add_generation_prompt": False,
+    }
+
+    def render(messages: list[Message]) -> str:
+        context = sandbox.context_class(
+            sandbox, {**fixed, "messages": messages}, compiled.name, compiled.blocks
+        )
+        return "".join(compiled.root_render_func(context))
+
+    return render
+
+
 class ChatTemplate:
     """An assistant turn renders as `header`, perhaps `filler`, the content, `end` and `tail`.
 
@@ -29,14 +53,18 @@ class ChatTemplate:
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        from transformers.utils.chat_template_utils import render_jinja_template
+        from transformers.utils import chat_template_utils
 
         if not tokenizer.chat_template:
             raise InputError(
                 "this model has no chat template, as is usual for base models; "
                 "pass --chat-template chatml, llama3, plain, or a Jinja file"
             )
-        self._render, self._variables = render_jinja_template, tokenizer.special_tokens_map
+        self._render, self._variables = (
+            chat_template_utils.render_jinja_template,
+            tokenizer.special_tokens_map,
+        )
+        self._shortcut: Callable[[list[Message]], str] | None = None
         try:
             self.text: str = tokenizer.get_chat_template()
             self._text_with_tools = tokenizer.get_chat_template(tools=[{}])
@@ -51,11 +79,19 @@ class ChatTemplate:
         self.shows_tools = self._shows("probe_tool", {}, tools)
         self.shows_calls = self._shows("probe_call", {"content": "", "tool_calls": [call]}, tools)
         self.shows_reasoning = self._shows("Probe thought", {"reasoning_content": "Probe thought"}, None)
+        with suppress(AttributeError, TypeError):  # it relies on a private function, so it must prove itself
+            shortcut = _direct_renderer(
+                chat_template_utils._compile_jinja_template(self.text), self._variables
+            )
+            if shortcut(_turns("Question", "Answer")) == self.render(_turns("Question", "Answer")):
+                self._shortcut = shortcut
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, *, prompt: bool = False) -> str:
         """The text that `apply_chat_template` tokenizes. The template runs in Jinja's sandbox."""
         text = self._text_with_tools if tools else self.text
         try:
+            if self._shortcut and not tools and not prompt and sum(map(len, messages)) == 2 * len(messages):
+                return self._shortcut(messages)
             return self._render(
                 [messages], tools=tools, chat_template=text, add_generation_prompt=prompt, **self._variables
             )[0][0]

@@ -1,5 +1,6 @@
 """An ordered, bounded map over worker processes."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -34,6 +35,8 @@ def _exit_with_parent() -> None:
 def _start(work: Callable[[Any], Any]) -> None:
     global _work
     _work = work
+    gc.freeze()  # collecting would write to every inherited object, and so copy the parent's memory
+    gc.set_threshold(100_000)  # a batch makes many lists and almost no cycles
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
