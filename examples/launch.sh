@@ -1,0 +1,104 @@
+#!/usr/bin/env bash
+# The launcher behind every script in examples/. Run it with --help for its settings.
+set -euo pipefail
+
+usage() {
+    cat <<'END'
+usage: DATA=FILE SCRIPT sft|dpo|pretrain [flags of `megatron-ext train`]
+
+Settings are environment variables. A flag overrides the setting of the same name.
+  MODEL              a folder or hub name
+  DATA               a data file, folder, glob or shard prefix
+  OUTPUT             default: runs/MODEL-TASK
+  TP, PP             default: the script's layout, or 1
+  SEQUENCE_PARALLEL  default: 1, which takes effect with TP above 1
+  MAX_LENGTH         default: 4096
+  GLOBAL_BATCH_SIZE, MICRO_BATCH_SIZE, LR, EPOCHS, STEPS, LORA_RANK
+                     default: those of `megatron-ext train`
+  GPUS_PER_NODE      ranks on each node; default: every GPU
+  NNODES             above 1, run the script on each node with NODE_RANK (from 0) and MASTER_ADDR (node 0)
+  MASTER_PORT        default: 29500
+  MAX_RESTARTS       how often a failed run starts again from its newest checkpoint; default: 0
+  VERIFY=1           check this job against Transformers instead of training
+  DRY_RUN=1          print the command and stop
+END
+}
+
+fail() {
+    echo "error: $1" >&2
+    exit 2
+}
+
+whole_number() { # NAME LEAST
+    if ! [[ ${!1} =~ ^(0|[1-9][0-9]*)$ ]] || ((${!1} < $2)); then
+        fail "$1 must be a whole number from $2, not '${!1}'"
+    fi
+}
+
+switched_on() { # NAME
+    case ${!1:-0} in
+        1 | true) return 0 ;;
+        0 | false) return 1 ;;
+        *) fail "$1 must be 1 or 0, not '${!1}'" ;;
+    esac
+}
+
+case ${1:-} in
+    sft | dpo | pretrain) task=$1 ;;
+    -h | --help) usage && exit ;;
+    *) usage >&2 && fail "the first argument must be sft, dpo or pretrain, not '${1:-}'" ;;
+esac
+shift
+
+given=" " previous=
+for word in "$@"; do
+    [[ $word != --* ]] || given+="${word%%=*} "
+    case $previous=$word in
+        --tp=* | *=--tp=*) TP=${word#--tp=} ;;
+        --model=* | *=--model=*) MODEL=${word#--model=} ;;
+    esac
+    previous=$word
+done
+has_flag() { [[ $given == *" $1 "* ]]; }
+
+[[ -n ${MODEL:-} ]] || fail "set MODEL to a model folder or a hub name"
+[[ -n ${DATA:-} ]] || has_flag --data || fail "set DATA to a data file or a shard prefix"
+: "${OUTPUT:=runs/$(basename "$MODEL")-$task}" "${TP:=1}" "${PP:=1}" "${MAX_LENGTH:=4096}"
+: "${NNODES:=1}" "${MASTER_PORT:=29500}" "${MAX_RESTARTS:=0}"
+whole_number TP 1
+whole_number NNODES 1
+whole_number MAX_RESTARTS 0
+[[ -z ${GPUS_PER_NODE:-} ]] || whole_number GPUS_PER_NODE 1
+
+action=train
+if switched_on VERIFY; then action=verify; fi
+options=(--task "$task")
+for name in MODEL DATA OUTPUT TP PP MAX_LENGTH GLOBAL_BATCH_SIZE MICRO_BATCH_SIZE LR EPOCHS STEPS LORA_RANK; do
+    flag=--$(tr 'A-Z_' 'a-z-' <<<"$name")
+    if [[ -n ${!name:-} ]] && ! has_flag "$flag"; then options+=("$flag" "${!name}"); fi
+done
+if ((TP > 1)) && SEQUENCE_PARALLEL=${SEQUENCE_PARALLEL:-1} switched_on SEQUENCE_PARALLEL; then
+    options+=(--sequence-parallel)
+fi
+
+if ((NNODES == 1 && MAX_RESTARTS == 0)); then
+    command=(megatron-ext "$action")
+    [[ -z ${GPUS_PER_NODE:-} ]] || options+=(--nproc "$GPUS_PER_NODE")
+else
+    if ((NNODES == 1)); then NODE_RANK=0 MASTER_ADDR=127.0.0.1; fi
+    [[ -n ${MASTER_ADDR:-} && -n ${NODE_RANK:-} ]] ||
+        fail "NNODES is $NNODES: set MASTER_ADDR to node 0's address and NODE_RANK to this node's number"
+    whole_number NODE_RANK 0
+    whole_number MASTER_PORT 1
+    ((NODE_RANK < NNODES)) || fail "NODE_RANK is $NODE_RANK, but $NNODES nodes are numbered 0 to $((NNODES - 1))"
+    # The variable lets ranks start before every node has joined, so that they can name one that never does.
+    command=(env TORCH_ELASTIC_WORKER_IDENTICAL=1 torchrun --nnodes "$NNODES" --node-rank "$NODE_RANK"
+        --nproc-per-node "${GPUS_PER_NODE:-gpu}" --master-addr "$MASTER_ADDR" --master-port "$MASTER_PORT"
+        --max-restarts "$MAX_RESTARTS" -m megatron_ext "$action")
+    ((MAX_RESTARTS == 0)) || options+=(--resume)
+fi
+command+=("${options[@]}" "$@")
+
+printf -v line '%q ' "${command[@]}"
+echo "${line% }"
+switched_on DRY_RUN || exec "${command[@]}"
