@@ -102,6 +102,8 @@ class TemplateEncoder(Encoder):
     def texts(self, record: Record, note: Note) -> tuple[list[str], list[Chat]]:
         template, tools = self.chats.template, record.get("tools")
         chats = [self.chats.render(messages, tools) for messages in _conversations(record)]
+        if {"role": "user", "content": ""} in record["messages" if "messages" in record else "prompt"]:
+            note("a user turn is empty")
         if tools and not template.shows_tools:
             note("the chat template leaves out `tools`; --chat-template chatml shows them")
         for chat in chats:

@@ -94,7 +94,9 @@ def separator_id(token: str, tokenizer: Tokenizer | None) -> int:
     number = tokenizer.backend_tokenizer.token_to_id(token)
     if number is None:
         spare = ", ".join(list(special_tokens(tokenizer).values())[-3:])
-        raise InputError(f"--sep-token {token!r} is not one token of this tokenizer; try one such as {spare}")
+        raise InputError(
+            f"--sep-token {token!r} is not one token here; give an id, or a token such as {spare}"
+        )
     return number
 
 

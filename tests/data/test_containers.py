@@ -195,6 +195,12 @@ def test_parquet_and_arrow(tmp_path):
     assert read(tmp_path) == rows * 3
 
 
+def test_spaces_after_commas_are_layout_only_if_the_header_has_them(tmp_path):
+    (tmp_path / "a.csv").write_text('prompt, response\nq, "a, b"\n')
+    (tmp_path / "b.csv").write_text("prompt,response\nq,  indented\n")
+    assert read(tmp_path) == [chat("q", "a, b"), chat("q", "  indented")]
+
+
 def test_cells_may_hold_turns_as_json(tmp_path):
     with (tmp_path / "rows.tsv").open("w", newline="") as file:
         csv.writer(file, "excel-tab").writerows([["messages"], [json.dumps(chat("q", "a")["messages"])]])

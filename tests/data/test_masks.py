@@ -176,6 +176,11 @@ def test_calls_that_a_template_omits_are_not_trained_as_empty_answers(small, enc
     assert trained_texts(encode(rows)[0], small.tokenizer)[0] == call
 
 
+def test_an_empty_prompt_is_kept_and_reported(encode, capsys):
+    assert len(encode([chat("", "a")])) == 1
+    assert "1 row: a user turn is empty" in capsys.readouterr().err
+
+
 def test_train_header(small, encode):
     (sample,) = encode([chat("q", "a", "r", "b")], train_header=True)
     assert trained_texts(sample, small.tokenizer) == [f"<|im_start|>assistant\n{x}<|im_end|>\n" for x in "ab"]
@@ -253,7 +258,11 @@ def test_sentencepiece_base_model(encode, tmp_path):
     )
     folder.mkdir()
     (folder / "tokenizer.model").write_bytes(model.getvalue())
-    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    (folder / "tokenizer_config.json").write_text(
+        '{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}'
+    )
+    (text,) = encode([{"text": "A line."}], task="pretrain", tokenizer=folder)
+    assert text["input_ids"] == [*load_tokenizer(folder).encode("A line."), 2] and text["input_ids"][0] == 1
     row = chat("Name the file.", "The record.", "And 字?", "A line.")
     with pytest.raises(InputError, match=r"no chat template.*--chat-template"):
         encode([row], tokenizer=folder)
