@@ -15,10 +15,11 @@ _COMMANDS = {
     "preprocess": "megatron_ext.data.preprocess",
     "inspect": "megatron_ext.data.inspection",
     "train": "megatron_ext.training.train",
+    "demo": "megatron_ext.demonstration.demo",
     "verify": "megatron_ext.verification.verify",
 }
 
-__all__ = ["InputError", "RunError", "inspect", "preprocess", "train", "verify"]
+__all__ = ["InputError", "RunError", "demo", "inspect", "preprocess", "train", "verify"]
 
 
 def __getattr__(name: str) -> Any:

@@ -11,6 +11,15 @@ def read_metrics(output):
     return [json.loads(line) for line in (Path(output) / "metrics.jsonl").read_text().splitlines()]
 
 
+def flags(options):
+    """Keywords as command-line arguments."""
+    arguments = []
+    for name, value in options.items():
+        values = [] if isinstance(value, bool) else value if isinstance(value, list) else [value]
+        arguments += ["--" + "no-" * (value is False) + name.replace("_", "-"), *map(str, values)]
+    return arguments
+
+
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("MEGATRON_EXT_CACHE", str(tmp_path / "cache"))
@@ -35,8 +44,16 @@ def tiny_data(tmp_path_factory):
     return cache(write)
 
 
+@pytest.fixture(scope="session")
+def fork_server():
+    """One server starts the ranks of every test, so it imports what any of them needs."""
+    from megatron_ext.parallel import launch
+
+    launch._preload("tests.ranks")
+
+
 @pytest.fixture
-def job(tiny_model, tiny_data):
+def job(tiny_model, tiny_data, fork_server):
     """`job(task, family, **options)` is the keywords of `train` or `verify` for a tiny job."""
 
     def options(task="sft", family="qwen2", **overrides):

@@ -10,22 +10,6 @@ import transformers
 from megatron_ext.demonstration.tiny import chatml_tokenizer
 
 WORDS = ["the", "river", "stone", "lamp", "north", "seven", "quiet", "basket", "copper", "window", "garden"]
-    "the",
-    "river",
-    "stone",
-    "lamp",
-    "north",
-    "seven",
-    "quiet",
-    "basket",
-    "copper",
-    "window",
-    "garden",
-    "slowly",
-    "under",
-    "bright",
-    "paper",
-]
 VOCABULARY = 317  # a prime, and more than the tokenizer has
 
 FAMILIES = {

@@ -4,10 +4,9 @@ Only rank processes call this. Inside megatron-core's modules the name `torch` b
 "cuda" is the CPU; of torch itself, only `Tensor.cuda` and `Tensor.type` change.
 """
 
-import ctypes
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -85,12 +84,3 @@ def adapt_megatron_core() -> None:
 
     torch.Tensor.type = cuda_type  # type: ignore[method-assign,assignment]
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor  # type: ignore[method-assign]
-
-
-def keep_freed_memory() -> None:
-    """Stops glibc from unmapping every freed activation, which the next one would fault in page by page."""
-    trim_threshold, mmap_max = -1, -4
-    with suppress(AttributeError, OSError):  # another C library
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_max, 0)
-        mallopt(trim_threshold, 2**31 - 1)

@@ -53,6 +53,11 @@ def torchrun_ranks() -> int | None:
     return int(os.environ["WORLD_SIZE"]) if all(name in os.environ for name in needed) else None
 
 
+def is_first_process() -> bool:
+    """Whether this process speaks for the job: it is the launcher, or torchrun's rank 0."""
+    return torchrun_ranks() is None or os.environ["RANK"] == "0"
+
+
 @contextmanager
 def _on_signals(handler: Callable[[], None], *numbers: signal.Signals) -> Iterator[None]:
     numbers = numbers if threading.current_thread() is threading.main_thread() else ()

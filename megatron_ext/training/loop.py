@@ -34,7 +34,10 @@ def _profiled(path: Path) -> Iterator[None]:
         profile.export_chrome_trace(str(draft))
 
 
-def _run_steps(trainer: Trainer, output: Output, recorder: Recorder | None, describe: Describe) -> None:
+def _run_steps(
+    trainer: Trainer, output: Output, recorder: Recorder | None, describe: Describe, once: Metrics
+) -> None:
+    """`once` goes into the first step's metrics."""
     job, engine = trainer.job, trainer.engine
     options, schedule = job.options, job.schedule
     capacity = peak_flops(engine.groups.device, engine.model.dtype) * job.layout.ranks
@@ -58,6 +61,7 @@ def _run_steps(trainer: Trainer, output: Output, recorder: Recorder | None, desc
             "tokens_per_second": tokens / seconds,
             "mfu": step_flops(job, batch, context) / seconds / capacity,
             "peak_memory_mb": outcome.peak_bytes / 2**20,
+            **(once if step == trainer.steps[0] else {}),
         }
         if job.data.held_out is not None and (
             last or step % (options.eval_every or schedule.steps_per_epoch) == 0
@@ -102,7 +106,9 @@ def _train(job: Job, output: Output, done: int, groups: Groups, stack: ExitStack
     trainer = Trainer(job, groups, steps)
     if len(steps) > _SHORT_RUN:
         trainer.rehearse()
+    began = time.perf_counter()
     trainer.score_references([cache_folder() / "reference", output.folder / "reference"])
+    once = {"reference_seconds": time.perf_counter() - began} if job.options.needs_reference else {}
     if done:
         load_checkpoint(trainer.engine, output.checkpoint(done))
         progress.say(f"Resumed after step {done}")
@@ -113,7 +119,7 @@ def _train(job: Job, output: Output, done: int, groups: Groups, stack: ExitStack
         )
 
     with recording(job, output, done + 1) if leads else nullcontext() as recorder:
-        _run_steps(trainer, output, recorder, describe)
+        _run_steps(trainer, output, recorder, describe, once)
     _export(trainer, output, describe)
 
 

@@ -6,7 +6,7 @@ import os
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TextIO
 
@@ -18,6 +18,7 @@ from megatron_ext import progress
 from megatron_ext.digests import digest
 from megatron_ext.training.job import Job
 from megatron_ext.training.output import Output
+from megatron_ext.training.report import write_report
 
 Metrics = dict[str, Any]
 _SHOWN = {
@@ -72,11 +73,17 @@ class Recorder:
         self.board.flush()
 
 
+def _report_if_possible(output: Output) -> None:
+    with suppress(OSError, ValueError):  # a full disk must not hide the error that is being raised
+        write_report(output.folder)
+
+
 @contextmanager
 def recording(job: Job, output: Output, first_step: int) -> Iterator[Recorder]:
     with ExitStack() as stack:
         file = stack.enter_context(output.metrics.open("a"))
         board = stack.enter_context(SummaryWriter(output.folder / "tensorboard", purge_step=first_step))
+        stack.callback(_report_if_possible, output)  # a failed run has a report too
         run = live = None
         if job.options.wandb:
             import wandb

@@ -1,0 +1,88 @@
+"""Answers to `--sample-prompts` from the starting and the finished model, in one process."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from megatron_ext import progress
+from megatron_ext.checkpoint.formats import open_weights
+from megatron_ext.checkpoint.huggingface import stop_ids
+from megatron_ext.checkpoint.peft import StoredAdapter
+from megatron_ext.checkpoint.tensors import TensorSource
+from megatron_ext.checkpoint.transformers_model import load_transformers
+from megatron_ext.data.tokenizer import load_tokenizer
+from megatron_ext.errors import InputError
+from megatron_ext.files import write_json
+from megatron_ext.training.job import Job
+
+NEW_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class _Merged:
+    """A `TensorSource` of base weights with an adapter folded in."""
+
+    base: TensorSource
+    adapter: StoredAdapter
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return dict(self.base.shapes)
+
+    @property
+    def files(self) -> list[Path]:
+        return [*self.base.files, *self.adapter.files]
+
+    def read(self, name: str, axis: int = 0, start: int = 0, stop: int | None = None) -> Tensor:
+        whole = (self.adapter if name in self.adapter.shapes else self.base).read(name)
+        a, b = (name.removesuffix("weight") + f"lora_{factor}.weight" for factor in "AB")
+        if a in self.adapter.shapes:
+            whole = (
+                whole.float()
+                + self.adapter.lora.scale * self.adapter.read(b).float() @ self.adapter.read(a).float()
+            )
+        return whole[(*[slice(None)] * axis, slice(start, stop))]
+
+
+def check_fits(job: Job) -> None:
+    needed, memory = 2 * 4 * job.spec.size, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if job.options.sample_prompts and needed > memory:
+        raise InputError(
+            f"--sample-prompts loads the whole model in one process, which needs about {needed / 1e9:.0f} GB, "
+            f"and this machine has {memory / 1e9:.0f} GB; drop the option"
+        )
+
+
+@torch.no_grad()
+def _answers(job: Job, weights: TensorSource, adapter: StoredAdapter | None) -> list[str]:
+    model = load_transformers(job.spec, weights if adapter is None else _Merged(weights, adapter))
+    tokenizer = load_tokenizer(job.folder, job.data.chat_template)
+    stops = [*job.data.stop_token_ids, *stop_ids(job.folder)]
+    answers = []
+    for prompt in job.options.sample_prompts or []:
+        if job.data.chat_template:
+            turn = [{"role": "user", "content": prompt}]
+            inputs = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")
+        else:
+            inputs = tokenizer(prompt, return_tensors="pt")
+        ids = model.generate(
+            **inputs, max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=stops or None, pad_token_id=0
+        )
+        answers.append(tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
+    return answers
+
+
+def write_samples(job: Job, output: Path) -> None:
+    """Greedy, so that any difference comes from training."""
+    progress.say("Answering the sample prompts")
+    before = _answers(job, job.weights, job.adapter)
+    if job.lora:
+        after = _answers(job, job.weights, StoredAdapter(output / "adapter", job.spec))
+    else:
+        after = _answers(job, open_weights(output / "model", job.spec), None)
+    rows = zip(job.options.sample_prompts or [], before, after, strict=True)
+    samples = [{"prompt": prompt, "before": first, "after": second} for prompt, first, second in rows]
+    write_json(output / "samples.json", {"samples": samples})

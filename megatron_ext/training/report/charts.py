@@ -1,0 +1,61 @@
+"""Scales curves to the report's SVG coordinates."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+LEFT, RIGHT, TOP, BOTTOM = 52, 388, 10, 176  # the plot's edges in a 400 x 200 view
+_MOST_POINTS = 400  # longer curves are averaged in runs of steps
+
+Point = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Chart:
+    curves: dict[str, list[Point]]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    edges: tuple[int, int, int, int] = (LEFT, RIGHT, TOP, BOTTOM)
+
+
+def _ticks(low: float, high: float, smallest_gap: float = 0.0) -> list[float]:
+    """Two to six round numbers that span [low, high]."""
+    if high - low <= 1e-9 * abs(high):
+        low, high = low - (abs(low) / 10 or 1), high + (abs(high) / 10 or 1)
+    power = 10 ** math.floor(math.log10((high - low) / 4))
+    gap = max(
+        smallest_gap, next(power * factor for factor in (1, 2, 5, 10) if power * factor >= (high - low) / 4)
+    )
+    return [gap * n for n in range(math.floor(low / gap + 1e-9), math.ceil(high / gap - 1e-9) + 1)]
+
+
+def _label(value: float) -> str:
+    for size, suffix in ((1e6, "M"), (1e3, "k")):
+        if size <= abs(value) < 1e9:
+            return f"{value / size:g}{suffix}"
+    return f"{value:.4g}"
+
+
+def chart(curves: dict[str, list[Point]]) -> Chart:
+    drawn = {
+        label: np.array(
+            [run.mean(0) for run in np.array_split(np.array(points), min(len(points), _MOST_POINTS))]
+        )
+        for label, points in curves.items()
+        if points
+    }
+    everything = np.concatenate(list(drawn.values()))
+    xs, ys = _ticks(0, everything[:, 0].max(), 1), _ticks(everything[:, 1].min(), everything[:, 1].max())
+
+    def x(value: float) -> float:
+        return round(float(np.interp(value, (xs[0], xs[-1]), (LEFT, RIGHT))), 1)
+
+    def y(value: float) -> float:
+        return round(float(np.interp(value, (ys[0], ys[-1]), (BOTTOM, TOP))), 1)
+
+    return Chart(
+        {label: [(x(step), y(value)) for step, value in points] for label, points in drawn.items()},
+        [(x(tick), _label(tick)) for tick in xs],
+        [(y(tick), _label(tick)) for tick in ys],
+    )
