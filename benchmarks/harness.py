@@ -1,0 +1,71 @@
+"""Runs contenders in fresh processes, in turn, and reports medians."""
+
+import json
+import os
+import platform
+import resource
+import statistics
+import subprocess
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import torch
+
+Figures = dict[str, float]
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def synchronize() -> None:
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+
+
+def peak_mb() -> float:
+    if DEVICE.type == "cuda":
+        return torch.cuda.max_memory_allocated() / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+
+
+def process_mb(field: str) -> float:
+    """A line of /proc/self/status, such as VmRSS."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 2**10
+
+
+def hand_back(figures: Figures) -> None:
+    print("\n" + json.dumps(figures))
+
+
+def alternate(
+    script: str, names: Sequence[str], repeats: int, arguments: Sequence[str]
+) -> dict[str, Figures]:
+    """Runs `script --contender NAME ARGUMENTS` for each name, `repeats` times over."""
+    runs: dict[str, list[Figures]] = {name: [] for name in names}
+    for name in list(names) * repeats:
+        done = subprocess.run(
+            [sys.executable, script, "--contender", name, *arguments], capture_output=True, text=True
+        )
+        if done.returncode:
+            sys.exit(f"{name} failed:\n{done.stderr[-3000:]}")
+        runs[name].append(json.loads(done.stdout.splitlines()[-1]))
+        print(
+            name, {key: round(value, 4) for key, value in runs[name][-1].items()}, file=sys.stderr, flush=True
+        )
+    return {
+        name: {key: statistics.median(run[key] for run in found) for key in found[0]}
+        for name, found in runs.items()
+    }
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    hardware = (
+        torch.cuda.get_device_name()
+        if DEVICE.type == "cuda"
+        else f"{os.cpu_count()} {platform.machine()} cores"
+    )
+    print(f"\n{hardware}, {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}\n")
+    for row in [header, ["---"] * len(header), *rows]:
+        print(
+            "| " + " | ".join(f"{cell:,.2f}" if isinstance(cell, float) else str(cell) for cell in row) + " |"
+        )
