@@ -1,8 +1,14 @@
 import json
+import os
 from functools import cache
 from pathlib import Path
 
 import pytest
+
+from megatron_ext import InputError
+
+# Tiny models gain nothing from threads, and idle ones spin on the cores that the ranks need.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 SHARED = Path(__file__).parents[2] / "shared"
 
@@ -63,8 +69,20 @@ def job(tiny_model, tiny_data, fork_server):
             "data": tiny_data(task),
             "dtype": "fp32",
             "timeout": 120,
+            "threads": 1,
         }
         ranks = overrides.get("tp", 1) * overrides.get("pp", 1)
         return base | {"global_batch_size": 8, "lr": 1e-3, "weight_decay": 0.1, "nproc": ranks} | overrides
 
     return options
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """On a machine with GPUs, a layout that needs more of them is skipped."""
+    try:
+        return (yield)
+    except InputError as error:
+        if "need a GPU each" in str(error):
+            pytest.skip(str(error))
+        raise
