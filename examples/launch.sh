@@ -53,9 +53,9 @@ shift
 given=" " previous=
 for word in "$@"; do
     [[ $word != --* ]] || given+="${word%%=*} "
-    case $previous=$word in
-        --tp=* | *=--tp=*) TP=${word#--tp=} ;;
-        --model=* | *=--model=*) MODEL=${word#--model=} ;;
+    case "$previous $word" in
+        "--tp "* | *" --tp="*) TP=${word#--tp=} ;;
+        "--model "* | *" --model="*) MODEL=${word#--model=} ;;
     esac
     previous=$word
 done
