@@ -17,9 +17,10 @@ _COMMANDS = {
     "train": "megatron_ext.training.train",
     "demo": "megatron_ext.demonstration.demo",
     "verify": "megatron_ext.verification.verify",
+    "convert": "megatron_ext.checkpoint.convert",
 }
 
-__all__ = ["InputError", "RunError", "demo", "inspect", "preprocess", "train", "verify"]
+__all__ = ["InputError", "RunError", "convert", "demo", "inspect", "preprocess", "train", "verify"]
 
 
 def __getattr__(name: str) -> Any:

@@ -5,15 +5,27 @@ from pathlib import Path
 
 from megatron_ext.errors import InputError
 
+TRACKER = "latest_checkpointed_iteration.txt"  # in the root of a Megatron checkpoint
+TRAINING_STATE = "training.json"  # in each checkpoint that `train` writes
 _METADATA = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _WEIGHTS = ["*.safetensors", "spk_dict.pt"]
+
+
+def _local_model(folder: Path) -> Path:
+    """A run's `checkpoints` folder stands for the newest one in it."""
+    if (folder / "config.json").exists() or (folder / TRACKER).exists():
+        return folder
+    if (folder / "run.json").exists():
+        raise InputError(f"{folder} is a run's output; give {folder / 'model'} or {folder / 'checkpoints'}")
+    saved = [state.parent for state in folder.glob(f"iter_*/{TRAINING_STATE}")]
+    return max(saved, key=lambda path: (len(path.name), path.name), default=folder)
 
 
 def model_folder(model: str | Path, *, weights: bool = True) -> Path:
     """Downloads a hub model if need be; without `weights`, only its config and tokenizer."""
     local = Path(model).expanduser()
     if local.is_dir():
-        return local
+        return _local_model(local)
     if local.exists():
         raise InputError(f"{model} is a file; give the folder that holds config.json")
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(model)):

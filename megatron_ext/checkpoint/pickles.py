@@ -1,4 +1,4 @@
-"""Reads pickles without running them: only plain data is rebuilt."""
+"""Reads pickles without running them: only plain data is rebuilt, and nothing is imported."""
 
 import pickle
 from collections import OrderedDict
@@ -18,11 +18,23 @@ _ALLOWED = {
 class Record:
     """Stands in for any class or function that is not on the allow-list. It keeps the data and does nothing."""
 
+    arguments: tuple[Any, ...] = ()
+
     def __init__(self, *arguments: Any, **_: Any) -> None:
         self.arguments = arguments
 
     def __setstate__(self, state: Any) -> None:
         vars(self).update(state if isinstance(state, dict) else {"state": state})
+
+    # The class that this stands for may be a mapping or a list, and the object may be a bound method.
+    def __setitem__(self, key: Any, value: Any) -> None: ...
+
+    def extend(self, values: Any) -> None: ...
+
+    def append(self, value: Any) -> None: ...
+
+    def __call__(self, *arguments: Any) -> "Record":
+        return Record(*arguments)
 
 
 class Unpickler(pickle.Unpickler):

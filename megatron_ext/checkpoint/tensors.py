@@ -1,6 +1,7 @@
 """The one way weights are read, whatever format holds them: by Hugging Face name, a slice at a time."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from math import prod
 from pathlib import Path
 from typing import Protocol
 
@@ -22,6 +23,13 @@ class TensorSource(Protocol):
 
     def read(self, name: str, axis: int = 0, start: int = 0, stop: int | None = None) -> Tensor:
         """Indices [start, stop) along `axis`, on the CPU and in the stored dtype."""
+
+
+def row_ranges(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
+    """Cuts axis 0 into ranges of a few million elements, so that a vocabulary need not be held whole."""
+    rows = shape[0] if shape else 1
+    step = max(1, 2**22 // max(1, prod(shape[1:])))
+    return ((start, min(start + step, rows)) for start in range(0, rows, step))
 
 
 def _listed(names: list[str]) -> str:

@@ -18,24 +18,20 @@ from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from megatron_ext import progress
+from megatron_ext.checkpoint.archives import Shape, Stored, read_archive, stored_tensor
+from megatron_ext.checkpoint.mosaic import Box, Mosaic
 from megatron_ext.checkpoint.pickles import Unpickler
 from megatron_ext.errors import InputError
 from megatron_ext.files import write_json
 
 METADATA = ".metadata"
-Shape = tuple[int, ...]
+_EMPTY_OBJECTS = "__objects.distcp"
 
 
 @dataclass(frozen=True)
-class Block:
-    """A box within a named tensor, and where its bytes are."""
+class Block(Box):
+    """A box, and where its archive is within the file."""
 
-    name: str
-    whole: Shape
-    dtype: torch.dtype
-    offsets: Shape
-    sizes: Shape
-    file: str
     position: int
     length: int
 
@@ -46,10 +42,9 @@ def write_blocks(folder: Path, rank: int, boxes: Iterable[tuple[str, Shape, Shap
     path = folder / f"__{rank}_0.distcp"
     with path.open("wb") as file:
         for name, whole, offsets, values in boxes:
-            stream = io.BytesIO()
             # A copy, or torch would save all of the storage that the box is a view of.
-            torch.save(values.detach().to("cpu", copy=True, memory_format=torch.contiguous_format), stream)
-            place = path.name, file.tell(), file.write(stream.getbuffer())
+            saved = _saved(values.detach().to("cpu", copy=True, memory_format=torch.contiguous_format))
+            place = path.name, file.tell(), file.write(saved)
             blocks.append(Block(name, whole, values.dtype, offsets, tuple(values.shape), *place))
             progress.tick()
         file.flush()
@@ -57,8 +52,17 @@ def write_blocks(folder: Path, rank: int, boxes: Iterable[tuple[str, Shape, Shap
     return blocks
 
 
-def write_index(folder: Path, blocks: Iterable[Block], common: Mapping[str, Any]) -> None:
-    """Completes a checkpoint from the blocks of all ranks."""
+def _saved(value: Any) -> bytes:
+    """Through memory, because torch turns a full disk into an error that does not say so."""
+    stream = io.BytesIO()
+    torch.save(value, stream)
+    return stream.getvalue()
+
+
+def write_index(
+    folder: Path, blocks: Iterable[Block], common: Mapping[str, Any], empty_objects: Iterable[str] = ()
+) -> None:
+    """Completes a checkpoint from the blocks of all ranks. `empty_objects` are sharded objects that hold None."""
     tensors: dict[str, Any] = {}
     storage = {}
     for block in blocks:
@@ -67,12 +71,26 @@ def write_index(folder: Path, blocks: Iterable[Block], common: Mapping[str, Any]
         place = _StorageInfo(block.file, block.position, block.length)
         storage[dcp.MetadataIndex(block.name, block.offsets, len(chunks))] = place
         chunks.append(dcp.ChunkStorageMetadata(torch.Size(block.offsets), torch.Size(block.sizes)))
+    if names := list(empty_objects):
+        place = _StorageInfo(_EMPTY_OBJECTS, 0, (folder / _EMPTY_OBJECTS).write_bytes(_saved([None])))
+        tensors |= {name: dcp.BytesStorageMetadata() for name in names}
+        storage |= {dcp.MetadataIndex(name): place for name in names}
     (folder / METADATA).write_bytes(pickle.dumps(dcp.Metadata(tensors, {}, storage)))
-    stream = io.BytesIO()
-    torch.save(dict(common), stream)
-    (folder / "common.pt").write_bytes(stream.getbuffer())
+    (folder / "common.pt").write_bytes(_saved(dict(common)))
     backends = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
     write_json(folder / "metadata.json", backends | {"common_backend": "torch", "common_backend_version": 1})
+
+
+def _checked(block: Block) -> Block:
+    numbers = (*block.whole, *block.offsets, *block.sizes, block.position, block.length)
+    if not (
+        isinstance(block.name, str)
+        and isinstance(block.dtype, torch.dtype)
+        and len(block.whole) == len(block.offsets) == len(block.sizes)
+        and all(isinstance(number, int) and number >= 0 for number in numbers)
+    ):
+        raise ValueError(f"{block.name} has no valid place")
+    return block
 
 
 def _read_index(folder: Path) -> dict[str, list[Block]]:
@@ -85,63 +103,32 @@ def _read_index(folder: Path) -> dict[str, list[Block]]:
     blocks: dict[str, list[Block]] = {}
     for name, tensor in metadata.state_dict_metadata.items():
         for chunk in getattr(tensor, "chunks", ()):  # entries without chunks are pickled objects, not tensors
-            place, dtype = places[name, tuple(chunk.offsets)], tensor.properties.state[0]
+            place, properties = places[name, tuple(chunk.offsets)], tensor.properties
+            dtype = getattr(properties, "dtype", None) or properties.state[0]  # by PyTorch's release
             box = tuple(tensor.size), dtype, tuple(chunk.offsets), tuple(chunk.sizes)
             stored = Path(place.relative_path).name, place.offset, place.length
-            blocks.setdefault(name, []).append(Block(name, *box, *stored))
+            blocks.setdefault(name, []).append(_checked(Block(name, *box, *stored)))
     return blocks
 
 
-class TorchDist:
-    """A `TensorSource` over the stored names, whatever layout wrote them."""
-
+class TorchDist(Mosaic[Block]):
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
         try:
-            self.blocks = _read_index(folder)
+            blocks = _read_index(folder)
         except Exception as error:  # a damaged pickle can fail in any way
             raise InputError(
                 f"{folder / METADATA} is missing or damaged ({error!r}); use another checkpoint"
             ) from None
-        self.shapes = {name: blocks[0].whole for name, blocks in self.blocks.items()}
         ends: dict[str, int] = {}
-        for block in (block for blocks in self.blocks.values() for block in blocks):
+        for block in (block for boxes in blocks.values() for block in boxes):
             ends[block.file] = max(ends.get(block.file, 0), block.position + block.length)
         for name, end in ends.items():
             if not (folder / name).is_file() or (folder / name).stat().st_size < end:
                 raise InputError(f"{folder / name} is missing or cut short; use another checkpoint")
-        self.files = [folder / name for name in [METADATA, *sorted(ends)]]
+        super().__init__(folder, blocks, [folder / name for name in [METADATA, *sorted(ends)]])
 
-    def _values(self, block: Block) -> Tensor:
-        with (self.folder / block.file).open("rb") as file:
-            file.seek(block.position)
-            stream = io.BytesIO(file.read(block.length))
-        try:
-            return torch.load(stream, map_location="cpu", weights_only=True).reshape(block.sizes)
-        except Exception:
-            raise InputError(
-                f"{self.folder / block.file}: {block.name} is damaged; use another checkpoint"
-            ) from None
-
-    def read_box(self, name: str, ranges: Mapping[int, tuple[int, int]]) -> Tensor:
-        """`ranges` maps an axis to [start, stop); other axes are read whole."""
-        box = [ranges.get(axis, (0, size)) for axis, size in enumerate(self.shapes[name])]
-        result, filled = (
-            torch.empty([stop - start for start, stop in box], dtype=self.blocks[name][0].dtype),
-            0,
-        )
-        for block in self.blocks[name]:
-            edges = list(zip(box, block.offsets, block.sizes, strict=True))
-            common = [(max(start, at), min(stop, at + size), start, at) for (start, stop), at, size in edges]
-            if all(low < high for low, high, _, _ in common):
-                target = result[tuple(slice(low - start, high - start) for low, high, start, _ in common)]
-                target.copy_(
-                    self._values(block)[tuple(slice(low - at, high - at) for low, high, _, at in common)]
-                )
-                filled += target.numel()
-        if filled != result.numel():
-            raise InputError(f"{self.folder} holds only a part of {name}; use another checkpoint")
-        return result
-
-    def read(self, name: str, axis: int = 0, start: int = 0, stop: int | None = None) -> Tensor:
-        return self.read_box(name, {axis: (start, self.shapes[name][axis] if stop is None else stop)})
+    def _find(self, block: Block) -> Stored:
+        tensor = stored_tensor(read_archive(self.folder / block.file, block.position + block.length))
+        if tensor is None or tensor.storage.position < block.position:
+            raise ValueError("it is not a plain tensor")
+        return tensor

@@ -13,6 +13,7 @@ _COMMANDS = {
     "preprocess": "turn data files into token shards",
     "inspect": "show what a data file or shards will train on",
     "train": "fine-tune a model with SFT or DPO",
+    "convert": "move weights between Hugging Face and megatron-core formats",
     "verify": "check a model, data and layout against plain Transformers",
     "demo": "fine-tune a small model with SFT and then DPO",
 }

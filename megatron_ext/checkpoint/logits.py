@@ -1,0 +1,104 @@
+"""A model's fp32 logits for a few tokens, computed in two independent ways with one tensor loaded at a time.
+
+A round trip cannot show a fault that reader and writer share. Running the fused parameters as megatron-core
+does, beside Transformers on the Hugging Face tensors, can.
+"""
+
+from collections.abc import Callable
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megatron_ext import progress
+from megatron_ext.checkpoint.mcore_layout import FINAL_NORM, LAYERS
+from megatron_ext.checkpoint.tensors import TensorSource, row_ranges
+from megatron_ext.models.spec import EMBEDDING, HEAD, DecoderSpec, ModelSpec
+
+Read = Callable[..., Tensor]  # `TensorSource.read`, in fp32
+_TOKENS = 16
+
+
+def _reader(source: TensorSource, rounded_to: torch.dtype | None) -> Read:
+    def read(name: str, *span: int) -> Tensor:
+        progress.tick()
+        tensor = source.read(name, *span)
+        return tensor.to(rounded_to or tensor.dtype).float()
+
+    return read
+
+
+def _embedded(read: Read, name: str, d: DecoderSpec) -> Tensor:
+    """[tokens, H], for ids from the first to the last of the vocabulary."""
+    ids = [n * (d.vocabulary - 1) // (_TOKENS - 1) for n in range(_TOKENS)]
+    return torch.cat([read(name, 0, token, token + 1) for token in ids])
+
+
+def _projected(read: Read, name: str, d: DecoderSpec, x: Tensor) -> Tensor:
+    return torch.cat([x @ read(name, 0, *span).T for span in row_ranges((d.vocabulary, d.hidden))], 1)
+
+
+def _fused_layer(read: Read, prefix: str, d: DecoderSpec, x: Tensor) -> Tensor:
+    def normed(x: Tensor, module: str) -> Tensor:
+        return F.rms_norm(x, x.shape[-1:], read(f"{prefix}{module}.weight"), d.norm_eps)
+
+    def linear(x: Tensor, module: str) -> Tensor:
+        return x @ read(f"{prefix}{module}.weight").T
+
+    def rotated(x: Tensor) -> Tensor:  # [heads, tokens, width]
+        angles = torch.arange(_TOKENS)[:, None] * torch.tensor(d.frequencies)
+        (low, high), cos, sin = x.chunk(2, -1), angles.cos(), angles.sin()
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], -1) * d.rotary_scale
+
+    qkv = linear(normed(x, "input_layernorm"), "self_attention.linear_qkv")
+    if d.qkv_bias:
+        qkv += read(f"{prefix}self_attention.linear_qkv.bias")
+    groups = qkv.view(_TOKENS, d.kv_heads, -1, d.head_width)  # each: its query heads, its key, its value
+    q, k, v = (t.flatten(1, 2).transpose(0, 1) for t in groups.split([d.heads // d.kv_heads, 1, 1], 2))
+    if d.qk_norm:
+        q, k = normed(q, "self_attention.q_layernorm"), normed(k, "self_attention.k_layernorm")
+    mixed = F.scaled_dot_product_attention(rotated(q), rotated(k), v, is_causal=True, enable_gqa=True)
+    x = x + linear(mixed.transpose(0, 1).flatten(1), "self_attention.linear_proj")
+    gate, up = linear(normed(x, "pre_mlp_layernorm"), "mlp.linear_fc1").chunk(2, -1)
+    return x + linear(F.silu(gate) * up, "mlp.linear_fc2")
+
+
+def fused_logits(spec: ModelSpec, parameters: TensorSource, rounded_to: torch.dtype | None) -> Tensor:
+    """From megatron-core's parameters, as its `GPTModel` reads them."""
+    d, read = spec.decoder, _reader(parameters, rounded_to)
+    x = _embedded(read, EMBEDDING, d)
+    for layer in range(d.layers):
+        x = _fused_layer(read, f"{LAYERS}{layer}.", d, x)
+    x = F.rms_norm(x, (d.hidden,), read(FINAL_NORM), d.norm_eps)
+    return _projected(read, EMBEDDING if d.tied else HEAD, d, x)
+
+
+def _load_module(read: Read, prefix: str, module: nn.Module, _: Any) -> None:
+    for name in dict(module.named_parameters(recurse=False)):
+        setattr(module, name, nn.Parameter(read(f"{prefix}.{name}")))
+
+
+def _unload_module(module: nn.Module, *_: Any) -> None:
+    module.to_empty(device="meta")
+
+
+@torch.no_grad()
+def transformers_logits(spec: ModelSpec, weights: TensorSource, rounded_to: torch.dtype | None) -> Tensor:
+    """From Hugging Face tensors. Each module holds its weights only while it runs."""
+    import transformers
+
+    d, read = spec.decoder, _reader(weights, rounded_to)
+    config = transformers.CONFIG_MAPPING[spec.config["model_type"]].from_dict(deepcopy(spec.config))
+    with torch.device("meta"):
+        body = transformers.AutoModel.from_config(config, dtype=torch.float32).eval()
+    body.rotary_emb = type(body.rotary_emb)(body.config)  # its frequencies are computed, not stored
+    embedding = next(weight.parts[0].name for weight in spec.weights if weight.name == EMBEDDING)
+    for name, module in body.named_modules(prefix=embedding.removesuffix(".embed_tokens.weight")):
+        if dict(module.named_parameters(recurse=False)):
+            module.register_forward_pre_hook(partial(_load_module, read, name))
+            module.register_forward_hook(_unload_module)
+    x = body(inputs_embeds=_embedded(read, embedding, d)[None], use_cache=False).last_hidden_state[0]
+    return _projected(read, embedding if d.tied else spec.head_name, d, x)

@@ -1,0 +1,71 @@
+"""How megatron-core names the rows of the weight table, and how a layout deals them to its ranks."""
+
+import re
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+from megatron_ext.models.spec import HEAD, ModelSpec
+from megatron_ext.models.weights import Weight
+
+LAYERS = "decoder.layers."
+FINAL_NORM = "decoder.final_layernorm.weight"
+# Transformer Engine fuses each norm into the linear layer that follows it.
+_ENGINE_NAMES = {
+    "input_layernorm.weight": "self_attention.linear_qkv.layer_norm_weight",
+    "pre_mlp_layernorm.weight": "mlp.linear_fc1.layer_norm_weight",
+}
+_LOCAL_NAMES = {engine: local for local, engine in _ENGINE_NAMES.items()}
+
+
+class Name(NamedTuple):
+    """A parameter's name, with its decoder layer's number apart."""
+
+    layer: int | None
+    rest: str
+
+    @classmethod
+    def parse(cls, name: str) -> "Name":
+        """Takes local or Transformer Engine names, and gives the local one."""
+        match = re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)", name)
+        return cls(int(match[1]), _LOCAL_NAMES.get(match[2], match[2])) if match else cls(None, name)
+
+    def spelt(self, first_layer: int = 0, *, engine: bool = False) -> str:
+        """With layers numbered from `first_layer`, as a pipeline stage has them."""
+        if self.layer is None:
+            return self.rest
+        return f"{LAYERS}{self.layer - first_layer}.{_ENGINE_NAMES.get(self.rest, self.rest) if engine else self.rest}"
+
+    @property
+    def stacked(self) -> str:
+        """The `torch_dist` key: one tensor holds every layer, under Transformer Engine's name."""
+        return self.rest if self.layer is None else LAYERS + _ENGINE_NAMES.get(self.rest, self.rest)
+
+
+def pipeline_stages(spec: ModelSpec, pp: int) -> list[range]:
+    """Megatron-LM can be told the size of the first and the last stage only, so those take what is left over."""
+    share, extra = divmod(spec.decoder.layers, pp)
+    cuts = [stage * share + -(-extra // 2) for stage in range(1, pp)]
+    return [range(*bounds) for bounds in pairwise([0, *cuts, spec.decoder.layers])]
+
+
+def stage_weights(spec: ModelSpec, layers: range) -> Iterator[Weight]:
+    """The head and its norm are on the last stage, and all else that is not a decoder layer on the first."""
+    for weight in spec.weights:
+        layer = Name.parse(weight.name).layer
+        outer = spec.decoder.layers - 1 if weight.name in (HEAD, FINAL_NORM) else 0
+        if (outer if layer is None else layer) in layers:
+            yield weight
+
+
+def shard_runs(weight: Weight, length: int, rank: int, tp: int) -> Iterator[tuple[int, int, int]]:
+    """(start in the shard, start in the whole, size) along the TP axis, for a shard that is `length` long.
+
+    A shard is one run of the whole parameter, unless it has a slice of each part in turn (gate, then up).
+    """
+    total = sum(part.shape[0] for part in weight.parts)
+    by_part = len(weight.parts) > 1 and weight.groups is None and length * tp == total
+    start = 0
+    for size in [part.shape[0] // tp for part in weight.parts] if by_part else [length]:
+        yield start, start * tp + rank * size, size
+        start += size
