@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
 # The launcher behind every script in examples/. Run it with --help for its settings.
 set -euo pipefail
+# shellcheck source=../toolkits/shell.sh
+source "$(dirname "$0")/../toolkits/shell.sh"
 
 usage() {
     cat <<'END'
@@ -22,25 +24,6 @@ Settings are environment variables. A flag overrides the setting of the same nam
   VERIFY=1           check this job against Transformers instead of training
   DRY_RUN=1          print the command and stop
 END
-}
-
-fail() {
-    echo "error: $1" >&2
-    exit 2
-}
-
-whole_number() { # NAME LEAST
-    if ! [[ ${!1} =~ ^(0|[1-9][0-9]*)$ ]] || ((${!1} < $2)); then
-        fail "$1 must be a whole number from $2, not '${!1}'"
-    fi
-}
-
-switched_on() { # NAME
-    case ${!1:-0} in
-        1 | true) return 0 ;;
-        0 | false) return 1 ;;
-        *) fail "$1 must be 1 or 0, not '${!1}'" ;;
-    esac
 }
 
 case ${1:-} in
@@ -71,15 +54,13 @@ whole_number MAX_RESTARTS 0
 [[ -z ${GPUS_PER_NODE:-} ]] || whole_number GPUS_PER_NODE 1
 
 action=train
-if switched_on VERIFY; then action=verify; fi
+if switched_on VERIFY 0; then action=verify; fi
 options=(--task "$task")
 for name in MODEL DATA OUTPUT TP PP MAX_LENGTH GLOBAL_BATCH_SIZE MICRO_BATCH_SIZE LR EPOCHS STEPS LORA_RANK; do
     flag=--$(tr 'A-Z_' 'a-z-' <<<"$name")
     if [[ -n ${!name:-} ]] && ! has_flag "$flag"; then options+=("$flag" "${!name}"); fi
 done
-if ((TP > 1)) && SEQUENCE_PARALLEL=${SEQUENCE_PARALLEL:-1} switched_on SEQUENCE_PARALLEL; then
-    options+=(--sequence-parallel)
-fi
+if ((TP > 1)) && switched_on SEQUENCE_PARALLEL 1; then options+=(--sequence-parallel); fi
 
 if ((NNODES == 1 && MAX_RESTARTS == 0)); then
     command=(megatron-ext "$action")
@@ -97,8 +78,4 @@ else
         --max-restarts "$MAX_RESTARTS" -m megatron_ext "$action")
     ((MAX_RESTARTS == 0)) || options+=(--resume)
 fi
-command+=("${options[@]}" "$@")
-
-printf -v line '%q ' "${command[@]}"
-echo "${line% }"
-switched_on DRY_RUN || exec "${command[@]}"
+print_and_run "${command[@]}" "${options[@]}" "$@"

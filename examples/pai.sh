@@ -1,0 +1,72 @@
+#!/usr/bin/env bash
+# Turns the arguments of Pai-Megatron-Patch's run_mcore_qwen.sh into settings and flags for launch.sh.
+#   pai.sh FAMILY "NAMES OF THE ARGUMENTS" ARGUMENT... [--flag ...]
+# shellcheck disable=SC2153  # read_arguments sets the upper-case variables
+set -euo pipefail
+examples=$(dirname "$0") family=$1
+# shellcheck source=../toolkits/pai_arguments.sh
+source "$examples/../toolkits/pai_arguments.sh"
+export EP=1 # not every script takes it
+read_arguments "${@:2}"
+
+MP_DATASET_TYPE=${MP_DATASET_TYPE:-idxmap} MP_SFT_PACKING=${MP_SFT_PACKING:-false} MP_AC_LAYERS=${MP_AC_LAYERS:-1}
+check_size "$family"
+one_of ENV dsw dlc
+one_of PR bf16 fp16 fp8 fp32
+one_of MP_DATASET_TYPE idxmap raw
+for name in SP "DO" FL SFT MP_SFT_PACKING; do one_of "$name" true false; done
+for name in BATCH_SIZE GLOBAL_BATCH_SIZE SEQ_LEN PAD_LEN TP PP SAVE_INTERVAL TRAIN_LENGTH; do whole_number "$name" 1; done
+whole_number WARMUP 0
+only CP "context parallelism" 1
+only EP "expert parallelism" 1
+only AC "offloading activations" none sel full
+only OPTIMIZER_OFFLOAD "offloading the optimizer" false
+[[ $AC != full ]] || only MP_AC_LAYERS "recomputing several layers at once" 1
+[[ $MP_DATASET_TYPE != raw ]] || only PAD_LEN "a length other than SEQ_LEN" "$SEQ_LEN"
+[[ $PRETRAIN_CHECKPOINT_PATH != none ]] ||
+    fail "PRETRAIN_CHECKPOINT_PATH=none: training from random weights is not supported; give a checkpoint"
+
+flags=(--min-lr "$MIN_LR" --weight-decay 0.1 --save-every "$SAVE_INTERVAL" --eval-every 10000)
+if [[ $SFT == true ]]; then
+    task=sft stage=finetune tokens_per_step=1
+    flags+=(--loss-average sample)
+    [[ $MP_DATASET_TYPE != raw ]] || flags+=(--train-header --alpaca-join '')
+else # the two lengths count tokens
+    task=pretrain stage=pretrain tokens_per_step=$((GLOBAL_BATCH_SIZE * SEQ_LEN))
+    whole_number TRAIN_LENGTH "$tokens_per_step"
+fi
+flags+=(--warmup-steps $((WARMUP / tokens_per_step)))
+if [[ $PR == fp8 ]]; then flags+=(--dtype bf16 --transformer-engine --fp8); else flags+=(--dtype "$PR"); fi
+[[ $DO == true ]] || flags+=(--no-distributed-optimizer)
+[[ $AC != full ]] || flags+=(--recompute)
+
+if [[ -n ${MP_VP:-} ]]; then # layers in each virtual stage
+    whole_number MP_VP 1
+    config=$PRETRAIN_CHECKPOINT_PATH/config.json
+    [[ -f $config ]] || config=$examples/$family/configs/$MODEL_SIZE/config.json
+    layers=$(sed -n 's/.*"num_hidden_layers": *\([0-9]*\).*/\1/p' "$config")
+    ((layers % (PP * MP_VP) == 0)) || fail "MP_VP=$MP_VP x PP=$PP must divide the model's $layers layers"
+    flags+=(--virtual-stages $((layers / PP / MP_VP)))
+fi
+
+read -ra blend <<<"$DATASET_PATH" # PATH..., or WEIGHT PATH WEIGHT PATH...
+[[ ! -e $DATASET_PATH && ! -e $DATASET_PATH.idx ]] || blend=("$DATASET_PATH")
+paths=() weights=()
+for word in "${blend[@]}"; do
+    if [[ $word =~ ^[0-9.]+$ ]]; then weights+=("$word"); else paths+=("$word"); fi
+done
+flags+=(--data "${paths[@]}")
+((${#weights[@]} < 2)) || flags+=(--data-weights "${weights[@]}")
+if [[ $MP_DATASET_TYPE == raw ]]; then flags+=(--eval-data "$VALID_DATASET_PATH"); else flags+=(--eval-split 0.01); fi
+
+export NNODES=1
+if [[ $ENV == dlc ]]; then # here these two count nodes, not ranks
+    for name in WORLD_SIZE KUBERNETES_CONTAINER_RESOURCE_GPU; do whole_number "$name" 1; done
+    whole_number RANK 0
+    export NNODES=$WORLD_SIZE NODE_RANK=$RANK GPUS_PER_NODE=$KUBERNETES_CONTAINER_RESOURCE_GPU
+fi
+unset WORLD_SIZE RANK EPOCHS LORA_RANK
+export MODEL=$PRETRAIN_CHECKPOINT_PATH OUTPUT=$OUTPUT_BASEPATH/checkpoint/$stage-mcore-$family-$MODEL_SIZE
+export TP PP LR GLOBAL_BATCH_SIZE MICRO_BATCH_SIZE=$BATCH_SIZE MAX_LENGTH=$SEQ_LEN SEQUENCE_PARALLEL=$SP
+export STEPS=$((TRAIN_LENGTH / tokens_per_step))
+exec "$examples/launch.sh" "$task" "${flags[@]}" ${rest[@]+"${rest[@]}"}

@@ -1,0 +1,56 @@
+import os
+import shlex
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+from megatron_ext.cli.main import _parser
+from megatron_ext.training.options import JobOptions
+
+ROOT = Path(__file__).parents[2]
+_KEPT = ("HOME", "TMPDIR", "PYTHONPATH", "LD_LIBRARY_PATH", "MEGATRON_EXT_CACHE", "CUDA_VISIBLE_DEVICES")
+
+
+def run(script, *arguments, **settings):
+    """With only these settings, this Python's commands, no hub, and ranks on loopback."""
+    environment = {name: os.environ[name] for name in _KEPT if name in os.environ} | {
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "HF_HUB_OFFLINE": "1",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    }
+    return subprocess.run(
+        [ROOT / script, *map(str, arguments)],
+        env=environment | {name: str(value) for name, value in settings.items()},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+
+
+def printed(script, *arguments, **settings):
+    """The words of the command that a dry run prints."""
+    result = run(script, *arguments, DRY_RUN=1, **settings)
+    assert (result.returncode, result.stderr) == (0, "")
+    return shlex.split(result.stdout)
+
+
+def after(flag, words):
+    return words[words.index(flag) + 1]
+
+
+def job_options(words):
+    """As the real command line reads them."""
+    values = vars(_parser("train").parse_args(words[words.index("train") :]))
+    del values["command"]
+    return JobOptions.load(values.pop("config"), values)
+
+
+def assert_refused(result, message):
+    assert (result.returncode, result.stdout) == (2, "")
+    assert message in result.stderr
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]

@@ -1,0 +1,176 @@
+"""The script of each size, the launcher behind them, and the Slurm example."""
+
+import json
+import math
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from megatron_ext.cli.main import main
+from megatron_ext.models.families import read_model
+from megatron_ext.training.job import check_layout
+from tests.conftest import read_metrics
+from tests.scripts.helpers import ROOT, after, assert_refused, free_port, job_options, printed, run
+
+LAUNCH = "examples/launch.sh"
+SCRIPTS = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("examples/qwen2*/*B.sh"))
+BILLIONS = {"0.5B": 0.49, "1.5B": 1.54, "3B": 3.09, "7B": 7.62, "14B": 14.77, "32B": 32.76, "72B": 72.71}
+NODE = {"MASTER_ADDR": "127.0.0.1", "NODE_RANK": 0}
+
+
+def test_every_script_passes_shellcheck():
+    scripts = [
+        path
+        for top in ("examples", "toolkits")
+        for path in (ROOT / top).rglob("*.s[hb]*")
+        if path.name[0] != "."
+    ]
+    assert len(SCRIPTS) == 11 and len(scripts) > 20
+    shellcheck = shutil.which("shellcheck", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    result = subprocess.run([shellcheck, *scripts], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.parametrize("task", ["sft", "dpo"])
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_dry_run_at_its_own_size(script, task):
+    path, words = ROOT / script, printed(script, task, DATA="data.jsonl", **NODE)
+    options, spec = job_options(words), read_model(path.parent / "configs" / path.stem)
+    assert options.model == f"Qwen/Qwen{path.parent.name[4:].replace('_', '.')}-{path.stem}-Instruct"
+    assert (options.task, round(spec.size / 1e9, 2)) == (task, BILLIONS[path.stem])
+    least = int(re.search(r"(\d+) or more GPUs", path.read_text())[1])
+    nodes = int(after("--nnodes", words)) if "torchrun" in words else 1
+    assert nodes == math.ceil(least / 8)
+    for gpus in (least, 8 * nodes):
+        layout = check_layout(options, spec, gpus)
+        assert layout.sequence_parallel == (layout.tp > 1)
+
+
+@pytest.mark.parametrize(
+    ("script", "task"),
+    [
+        pytest.param(script, task, marks=pytest.mark.slow if (number + order) % 2 else ())
+        for number, script in enumerate(SCRIPTS)
+        for order, task in enumerate(["sft", "dpo"])
+    ],
+)
+def test_its_command_trains_a_tiny_model(script, task, tiny_model, tiny_data, tmp_path):
+    """At the script's own layout, cut to two ranks each way. In this process, to save starting another."""
+    own = job_options(printed(script, task, DATA="data.jsonl", **NODE))
+    layout = {"TP": min(own.tp, 2), "PP": min(own.pp, 2), "NNODES": 1}
+    words = printed(
+        script, task, MODEL=tiny_model(), DATA=tiny_data(task), OUTPUT=tmp_path / "run", STEPS=1, **layout
+    )
+    assert words[0] == "megatron-ext" and main(words[1:]) == 0
+    (step,) = read_metrics(tmp_path / "run")
+    assert step["grad_norm"] > 0 and (task == "sft" or step["loss"] == pytest.approx(math.log(2), abs=1e-2))
+    assert (tmp_path / "run/model/model.safetensors").exists()
+
+
+def test_settings_become_flags_and_flags_win():
+    settings = {
+        "MODEL": "a/b",
+        "DATA": "my data.jsonl",
+        "TP": 2,
+        "LR": "3e-5",
+        "LORA_RANK": 8,
+        "GPUS_PER_NODE": 4,
+    }
+    options = job_options(printed(LAUNCH, "dpo", "--beta", "0.2", **settings))
+    assert (options.data, options.output, options.max_length) == (["my data.jsonl"], Path("runs/b-dpo"), 4096)
+    assert (options.tp, options.lr, options.lora_rank, options.nproc, options.beta) == (2, 3e-5, 8, 4, 0.2)
+    for flags in (["--tp=1", "--model", "c/d"], ["--model=c/d", "--tp", "1"]):
+        options = job_options(printed(LAUNCH, "sft", *flags, "--data", "x", "y", **settings))
+        assert (options.tp, options.sequence_parallel) == (1, False)
+        assert (options.data, options.output) == (["x", "y"], Path("runs/d-sft"))
+    assert printed(LAUNCH, "sft", VERIFY=1, **settings)[:2] == ["megatron-ext", "verify"]
+
+
+def test_restarts_resume():
+    words = printed(LAUNCH, "sft", MODEL="a/b", DATA="x", MAX_RESTARTS=3)
+    assert words[:3] == ["env", "TORCH_ELASTIC_WORKER_IDENTICAL=1", "torchrun"]
+    assert (after("--max-restarts", words), after("--master-addr", words)) == ("3", "127.0.0.1")
+    assert job_options(words).resume
+
+
+@pytest.mark.parametrize(
+    ("task", "settings", "message"),
+    [
+        ("grpo", {}, "must be sft, dpo or pretrain, not 'grpo'"),
+        ("sft", {"DATA": ""}, "set DATA"),
+        ("sft", {"MODEL": ""}, "set MODEL"),
+        ("sft", {"TP": "two"}, "TP must be a whole number from 1, not 'two'"),
+        ("sft", {"NNODES": 2}, "set MASTER_ADDR"),
+        ("sft", {"NNODES": 2, **NODE, "NODE_RANK": 2}, "numbered 0 to 1"),
+        ("sft", {"VERIFY": "maybe"}, "VERIFY must be 1 or 0"),
+    ],
+)
+def test_bad_settings(task, settings, message):
+    assert_refused(run(LAUNCH, task, **{"MODEL": "a/b", "DATA": "x", "DRY_RUN": 1} | settings), message)
+
+
+@pytest.fixture
+def tiny_run(tiny_model, tiny_data, tmp_path):
+    return {"MODEL": tiny_model(), "DATA": tiny_data("sft"), "OUTPUT": tmp_path / "my run", "STEPS": 2}
+
+
+def assert_trained(result, output, layout):
+    assert result.returncode == 0, result.stderr
+    assert [step["step"] for step in read_metrics(output)] == [1, 2]
+    assert json.loads((output / "run.json").read_text())["layout"] == layout
+
+
+def test_one_node_end_to_end(tiny_run):
+    result = run("examples/qwen2_5/7B.sh", "sft", **tiny_run, GPUS_PER_NODE=2)
+    assert_trained(result, tiny_run["OUTPUT"], "TP2 x PP1 x DP1, sequence parallel")
+
+
+@pytest.fixture
+def slurm(tmp_path):
+    """The settings of a two-node allocation, with stand-ins for Slurm's commands that use this machine."""
+    commands = {
+        "scontrol": "printf '127.0.0.1\\n127.0.0.2\\n'",
+        "srun": 'shift; SLURM_NODEID=1 "$@" & SLURM_NODEID=0 "$@" && wait $!',
+    }
+    for name, text in commands.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+    path = f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}"
+    return {
+        "PATH": path,
+        "SLURM_JOB_NODELIST": "node[0-1]",
+        "SLURM_JOB_NUM_NODES": 2,
+        "MASTER_PORT": free_port(),
+    }
+
+
+def test_slurm_dry_run(slurm):
+    result = run(
+        "examples/slurm.sbatch", ROOT / "examples/qwen2_5/32B.sh", "dpo", DATA="x", DRY_RUN=1, **slurm
+    )
+    nodes = [line.split() for line in result.stdout.splitlines()]
+    assert sorted(after("--node-rank", words) for words in nodes) == ["0", "1"]
+    assert {after("--master-addr", words) for words in nodes} == {"127.0.0.1"}
+    assert check_layout(job_options(nodes[0]), read_model(ROOT / "examples/qwen2_5/configs/32B"), 16).pp == 2
+    assert_refused(run("examples/slurm.sbatch"), "usage: sbatch")
+
+
+@pytest.mark.slow
+def test_two_nodes_end_to_end_through_the_slurm_example(slurm, tiny_run):
+    script = ROOT / "examples/qwen2_5/32B.sh"
+    result = run(
+        "examples/slurm.sbatch", script, "sft", "--timeout", 120, TP=1, GPUS_PER_NODE=1, **slurm, **tiny_run
+    )
+    assert_trained(result, tiny_run["OUTPUT"], "TP1 x PP2 x DP1")
+
+
+@pytest.mark.slow
+def test_a_node_that_never_joins_is_named(tiny_run):
+    nodes = NODE | {"NNODES": 2, "GPUS_PER_NODE": 1, "MASTER_PORT": free_port()}
+    result = run(LAUNCH, "sft", "--timeout", 5, **nodes, **tiny_run)
+    assert result.returncode == 1 and "node 1" in result.stderr

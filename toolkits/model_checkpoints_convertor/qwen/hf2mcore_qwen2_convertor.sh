@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Takes the arguments of Pai-Megatron-Patch's script of this name. Flags that follow go to `megatron-ext convert`.
+set -euo pipefail
+# shellcheck source=../../pai_arguments.sh
+source "$(dirname "$0")/../../pai_arguments.sh"
+
+read_arguments "MODEL_SIZE SRC DST TP PP EP PR USE_TE MG2HF [HF_DIR]" "$@"
+only EP "expert parallelism" 1
+convert_legacy qwen2
