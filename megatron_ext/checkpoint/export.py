@@ -13,6 +13,7 @@ from torch import Tensor
 
 from megatron_ext.checkpoint import peft
 from megatron_ext.checkpoint.safetensors_files import FILE_BYTES, write_safetensors
+from megatron_ext.checkpoint.tensors import TensorSource
 from megatron_ext.checkpoint.transfer import gather
 from megatron_ext.files import atomic, write_json
 from megatron_ext.models.model import Binding, Model
@@ -29,29 +30,40 @@ def _write(
     tensors: Iterator[Tensor],
     describe: Describe,
     stem: str,
+    base: TensorSource,
+    carried: Mapping[str, str],
 ) -> None:
+    """`carried` maps names in `base` to the names under which those tensors are written unchanged."""
     if dist.get_rank() == 0:
+        entries = [(part, dtype) for part in parts]
+        entries += [(Part(new, base.shapes[old]), base.read(old).dtype) for old, new in carried.items()]
         with atomic(folder) as draft:
             draft.mkdir()
             file_bytes = inf if stem == peft.STEM else FILE_BYTES  # PEFT reads no index
-            write_safetensors(draft, [(part, dtype) for part in parts], tensors, stem, file_bytes)
+            write_safetensors(draft, entries, chain(tensors, map(base.read, carried)), stem, file_bytes)
             describe(draft)
     deque(tensors, maxlen=0)  # the other ranks send their shards
 
 
-def export_model(model: Model, folder: Path, describe: Describe) -> None:
-    """In the training dtype, with any adapters merged in."""
+def export_model(model: Model, folder: Path, describe: Describe, base: TensorSource) -> None:
+    """In the training dtype, with any adapters merged in. Tensors that training never read come from `base`."""
 
     def merged(binding: Binding) -> Tensor:
         adapter = model.adapters.get(binding.weight.name)
         return binding.parameter if adapter is None else binding.parameter.float() + adapter.update()
 
     tensors = gather(model, model.spec.weights, merged, model.dtype)
-    _write(folder, model.spec.parts, model.dtype, tensors, describe, "model")
+    carried = {name: name for name in base.shapes if model.spec.carries(name)}
+    _write(folder, model.spec.parts, model.dtype, tensors, describe, "model", base, carried)
 
 
 def export_adapter(
-    model: Model, folder: Path, describe: Describe, base_model: str, pissa_start: Mapping[str, Tensor]
+    model: Model,
+    folder: Path,
+    describe: Describe,
+    base: TensorSource,
+    base_model: str,
+    pissa_start: Mapping[str, Tensor],
 ) -> None:
     """An adapter for the original base model, whichever way it was initialised."""
     assert model.lora is not None
@@ -65,9 +77,9 @@ def export_adapter(
         return torch.cat([now, start]) if is_a else torch.cat([now, -start], 1)
 
     weights = lora.trained_weights(spec)
-    if spec.decoder.tied and lora.also_train:  # PEFT wants the tied tensor under both names
+    if peft.ties_trained_embedding(lora, spec):
         embedding = next(weight for weight in weights if weight.name == EMBEDDING)
-        weights.append(replace(embedding, parts=(replace(embedding.parts[0], name=spec.head_name),)))
+        weights.append(replace(embedding, parts=(Part(spec.loaded_head_name, embedding.parts[0].shape),)))
 
     def describe_adapter(draft: Path) -> None:
         describe(draft)
@@ -75,6 +87,8 @@ def export_adapter(
         write_json(draft / peft.CONFIG, peft.adapter_config(lora, spec, base_model))
 
     parts = [peft.stored_part(part) for part in chain.from_iterable(weight.parts for weight in weights)]
-    _write(
-        folder, parts, model.dtype, gather(model, weights, factor, model.dtype), describe_adapter, peft.STEM
-    )
+    inside = tuple(f"{module}." for module in peft.whole_modules(lora, spec))  # PEFT wants these complete
+    idle = (part for part in spec.idle if part.loaded_name.startswith(inside) and part.name in base.shapes)
+    carried = {part.name: peft.stored_name(part.loaded_name) for part in idle}
+    tensors = gather(model, weights, factor, model.dtype)
+    _write(folder, parts, model.dtype, tensors, describe_adapter, peft.STEM, base, carried)

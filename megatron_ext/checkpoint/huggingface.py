@@ -25,14 +25,17 @@ _DESCRIPTION = (
     "chat_template.*",
     "LICENSE*",
     "NOTICE*",
+    "spk_dict.pt",  # Omni's voices; copied, never opened
 )
+_UNTRAINED = ("talker_config", "token2wav_config")  # their tensors keep their dtype
 
 
 def open_safetensors(folder: Path, spec: ModelSpec) -> Safetensors:
     source = Safetensors(folder)
     spare = {
-        name for name in source.shapes if name.endswith("rotary_emb.inv_freq")
+        name for name in source.shapes if name.endswith(("rotary_emb.inv_freq", "embeddings.position_ids"))
     }  # derived from the config
+    spare.update(filter(spec.carries, source.shapes))
     if stores_head := spec.decoder.tied and spec.head_name in source.shapes:
         spare.add(spec.head_name)
     check_tensors(source, spec.parts, folder, spare)
@@ -48,7 +51,11 @@ def open_safetensors(folder: Path, spec: ModelSpec) -> Safetensors:
 def stop_ids(folder: Path) -> list[int]:
     """The tokens at which the model in `folder` stops generating."""
     for name in ("generation_config.json", "config.json"):
-        if (folder / name).exists() and (ids := read_json(folder / name).get("eos_token_id")) is not None:
+        settings = read_json(folder / name) if (folder / name).exists() else {}
+        for inner in ("thinker_config", "text_config"):
+            if settings.get("eos_token_id") is None:
+                settings = settings.get(inner) or settings
+        if (ids := settings.get("eos_token_id")) is not None:
             return ids if isinstance(ids, list) else [ids]
     return []
 
@@ -59,7 +66,7 @@ def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
         key: dtype
         if key in ("dtype", "torch_dtype")
         else _with_dtype(value, dtype)
-        if isinstance(value, dict)
+        if isinstance(value, dict) and key not in _UNTRAINED
         else value
         for key, value in config.items()
     }
@@ -83,7 +90,11 @@ def write_description(
         )
     if chat_template is not None:
         (folder / "chat_template.jinja").write_text(chat_template, encoding="utf-8")
-        for path in (folder / "tokenizer_config.json", folder / "chat_template.json"):
+        for path in (
+            folder / "tokenizer_config.json",
+            folder / "chat_template.json",
+            folder / "processor_config.json",
+        ):
             if path.exists() and "chat_template" in (settings := read_json(path)):
                 write_json(path, settings | {"chat_template": chat_template})
     if trained_stop_ids:

@@ -51,8 +51,9 @@ def _start_adapters(model: Model, lora: LoraSpec, base: TensorSource, seed: int)
             else:
                 factors = random_factors(part, lora.rank, seed)
             for row, whole in zip(lora.factors(weight, part), factors, strict=True):
-                (piece,), local = bindings[row.name].slices, bindings[row.name].parameter
-                piece.write(local, whole.narrow(piece.axis, piece.start, piece.stop - piece.start))
+                for piece in bindings[row.name].slices:
+                    own = whole.narrow(piece.axis, piece.start, piece.stop - piece.start)
+                    piece.write(bindings[row.name].parameter, own)
             progress.tick()
         if lora.init == "pissa":
             residual = bindings[name].parameter

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -13,8 +13,8 @@ from megatron_ext.checkpoint.tensors import check_tensors
 from megatron_ext.errors import InputError
 from megatron_ext.files import read_json
 from megatron_ext.models.lora_spec import LoraSpec
-from megatron_ext.models.spec import ModelSpec
-from megatron_ext.models.weights import Part
+from megatron_ext.models.spec import EMBEDDING, ModelSpec
+from megatron_ext.models.weights import Component, Part
 
 CONFIG, STEM = "adapter_config.json", "adapter_model"
 VOCABULARY_MODULES = ("embed_tokens", "lm_head")
@@ -32,12 +32,37 @@ def stored_name(name: str) -> str:
     return f"base_model.model.{name}"
 
 
+def ties_trained_embedding(lora: LoraSpec, model: ModelSpec) -> bool:
+    """PEFT then stores the one tensor under both of its names."""
+    return model.decoder.tied and any(
+        w.name == EMBEDDING and lora.trains_fully(w, model) for w in model.weights
+    )
+
+
+def whole_modules(lora: LoraSpec, model: ModelSpec) -> list[str]:
+    """The outermost of the modules whose parameters train in full."""
+    modules = {part.module for w in model.weights if lora.trains_fully(w, model) for part in w.parts}
+    if ties_trained_embedding(lora, model):
+        modules.add(model.loaded_head_name.removesuffix(".weight"))
+    inside = tuple(f"{module}." for module in modules)
+    outermost = sorted(module for module in modules if not module.startswith(inside))
+    return outermost if model.towers else sorted(module.rpartition(".")[2] for module in outermost)
+
+
+def _aliases(model: ModelSpec) -> dict[str, Part]:
+    """Adapters name a tensor as their release of Transformers did, within a whole Omni model or its thinker."""
+    parts = [Part(model.head_name, (), model.loaded_head_name), *model.parts, *model.idle]
+    names = {name.removeprefix("thinker."): part for part in parts for name in (part.name, part.loaded_name)}
+    return names | {f"thinker.{name}": part for name, part in names.items()}
+
+
 def adapter_config(lora: LoraSpec, model: ModelSpec, base_model: str) -> dict[str, Any]:
     linear = [part.module for weight in model.weights if weight.role == "linear" for part in weight.parts]
     adapted = {part.module for weight in model.weights for part in lora.adapted(weight)}
     short = {module.rpartition(".")[2] for module in adapted}
     short_names_suffice = adapted == {module for module in linear if module.rpartition(".")[2] in short}
-    tied = model.decoder.tied and bool(lora.also_train)
+    short_names_suffice &= not model.towers  # they would also match blocks that never run, and a talker's
+    tied = ties_trained_embedding(lora, model)
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -49,7 +74,7 @@ def adapter_config(lora: LoraSpec, model: ModelSpec, base_model: str) -> dict[st
         "use_rslora": lora.rank_stabilised,
         "bias": "none",
         "target_modules": sorted(short if short_names_suffice else adapted),
-        "modules_to_save": list(VOCABULARY_MODULES if tied else lora.also_train) or None,
+        "modules_to_save": whole_modules(lora, model) or None,
         **({"ensure_weight_tying": True} if tied else {}),
     }
 
@@ -62,15 +87,23 @@ class StoredAdapter:
             raise InputError(f"{folder} has no {CONFIG}; --adapter takes a PEFT LoRA folder")
         self._stored = Safetensors(folder, STEM)
         self.files = [*self._stored.files, folder / CONFIG]
-        self._names = {name.removeprefix(stored_name("")): name for name in self._stored.shapes}
+        self._names, aliases, idle = {}, _aliases(model), set(model.idle)
+        for stored in self._stored.shapes:
+            name = stored.removeprefix(stored_name(""))
+            base = re.sub(r"\.lora_[AB]\.weight$", ".weight", name)
+            if part := aliases.get(base):
+                name = part.name if base == name else part.module + name[len(base) - len(".weight") :]
+            if part not in idle:
+                self._names[name] = stored
         self.shapes = {name: self._stored.shapes[stored] for name, stored in self._names.items()}
-        self.lora = self._settings(folder / CONFIG)
+        self.modules = {part.name: part.module for part in model.parts if part.name.endswith(".weight")}
+        self.lora = self._settings(folder / CONFIG, model)
         self.lora.check(model)
         spare = self._tied_head(folder, model)
         parts = [part for weight in self.lora.trained_weights(model) for part in weight.parts]
         check_tensors(self, parts, folder, spare)
 
-    def _settings(self, path: Path) -> LoraSpec:
+    def _settings(self, path: Path, model: ModelSpec) -> LoraSpec:
         config = read_json(path)
         if config.get("peft_type") != "LORA":
             raise InputError(f"{path}: peft_type {config.get('peft_type')!r} is not supported; only LORA is")
@@ -95,10 +128,14 @@ class StoredAdapter:
         trained = tuple(
             m for m in VOCABULARY_MODULES if any(name.endswith(f"{m}.weight") for name in self.shapes)
         )
-        return LoraSpec(rank, alpha, dropout, targets, bool(config.get("use_rslora")), also_train=trained)
+        lora = LoraSpec(rank, alpha, dropout, targets, bool(config.get("use_rslora")), also_train=trained)
+        if not model.towers:
+            return lora
+        whole = dict.fromkeys(part.module for part in model.parts if part.name in self.shapes)
+        return replace(lora, also_train=(*trained, *whole), components=get_args(Component))
 
     def _tied_head(self, folder: Path, model: ModelSpec) -> list[str]:
-        if not (model.decoder.tied and self.lora.also_train):
+        if not ties_trained_embedding(self.lora, model):
             return []
         both = [
             name for name in self.shapes if name.endswith(tuple(f"{m}.weight" for m in VOCABULARY_MODULES))
@@ -120,4 +157,4 @@ def doubled(lora: LoraSpec) -> LoraSpec:
 
 
 def stored_part(part: Part) -> Part:
-    return replace(part, name=stored_name(part.name))
+    return Part(stored_name(part.loaded_name), part.shape)

@@ -29,10 +29,11 @@ def load(bindings: Iterable[Binding], source: TensorSource) -> None:
 
 def assemble(weight: Weight, shards: list[Tensor]) -> Iterator[Tensor]:
     """Each whole part of `weight`, from the shards of all TP ranks in order."""
-    by_rank = [weight.slices(rank, len(shards)) for rank in range(len(shards))]
-    for slices in zip(*by_rank, strict=True):
-        pieces = [piece.read(shard) for piece, shard in zip(slices, shards, strict=True)]
-        yield torch.cat(pieces, slices[0].axis) if len(pieces) > 1 else pieces[0]
+    held = [(piece, shard) for rank, shard in enumerate(shards) for piece in weight.slices(rank, len(shards))]
+    held.sort(key=lambda entry: entry[0].start)
+    for part in weight.parts:
+        pieces = [piece.read(shard) for piece, shard in held if piece.part == part]
+        yield torch.cat(pieces, weight.axis or 0) if len(pieces) > 1 else pieces[0]
 
 
 def gather(

@@ -1,22 +1,35 @@
 """Loads weights into the plain Transformers model, in one process."""
 
-from copy import deepcopy
 from typing import Any
 
 import torch
 
 from megatron_ext.checkpoint.tensors import TensorSource
+from megatron_ext.data.media_format import parse_config
+from megatron_ext.data.modalities import QWEN_VISION_MARKERS
 from megatron_ext.models.spec import ModelSpec
 
 
 def load_transformers(spec: ModelSpec, weights: TensorSource, rounded_to: torch.dtype = torch.float32) -> Any:
-    """An fp32 model. Transformers does its own name mapping and tying. No code from the model's folder is run."""
+    """An fp32 model. Transformers does its own name mapping and tying. No code from the model's folder is run.
+
+    Of a whole Omni model, this is the thinker.
+    """
     import transformers
 
     transformers.logging.disable_progress_bar()
-    config = transformers.CONFIG_MAPPING[spec.config["model_type"]].from_dict(deepcopy(spec.config))
+    config = parse_config(spec.config)
     state = {part.name: weights.read(part.name).to(rounded_to, copy=True).float() for part in spec.parts}
-    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    state |= {part.name: torch.zeros(part.shape) for part in spec.idle}
+    config = getattr(config, "thinker_config", config)
+    if "omni" in config.model_type and not hasattr(config, "vision_start_token_id"):
+        config.vision_start_token_id = QWEN_VISION_MARKERS[0]  # its position code reads one
+    classes = (
+        transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        if spec.towers
+        else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    )
+    model_class = classes[type(config)]
     model, report = model_class.from_pretrained(
         None, config=config, state_dict=state, dtype=torch.float32, output_loading_info=True
     )

@@ -1,5 +1,6 @@
 """Builds shards from data files or from Pai's shards."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -10,6 +11,7 @@ from megatron_ext import progress
 from megatron_ext.data.dialects import Dialects
 from megatron_ext.data.documents import TRAINED, Document, cut, longest_side
 from megatron_ext.data.encoding import Encoder
+from megatron_ext.data.media import media_parts
 from megatron_ext.data.options import EncodingOptions
 from megatron_ext.data.pai import ForeignShards
 from megatron_ext.data.records import Batch, dialects_for, read_batches, records_in
@@ -21,6 +23,7 @@ from megatron_ext.data.workers import map_in_order
 from megatron_ext.errors import InputError
 
 OVERLONG = "longer than --max-length"
+_MEDIA_ROWS = 32
 
 
 def overlong_error(place: str, length: int, max_length: int) -> InputError:
@@ -86,6 +89,24 @@ def _encode_batch(dialects: Dialects, encoder: Encoder, options: EncodingOptions
     return chunk
 
 
+def _divided(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Decoding media takes far longer than tokenizing, so workers get fewer rows at a time."""
+    for batch in batches:
+        for start in range(0, len(batch.rows), _MEDIA_ROWS):
+            yield Batch(batch.path, batch.rows[start : start + _MEDIA_ROWS])
+
+
+def media_state(paths: list[Path], task: Task, options: EncodingOptions) -> str:
+    """Changes when any media file that the rows name appears, goes or is written to."""
+    dialects, state = dialects_for(options, task), hashlib.sha256()
+    for batch in read_batches(paths, dialects.columns):
+        for _, record in records_in(batch, dialects, Report()):
+            for _, path in media_parts(record, batch.path.parent):
+                state.update(repr((path, path.stat().st_size, path.stat().st_ctime_ns)).encode())
+        progress.tick()
+    return state.hexdigest()
+
+
 def _fill(writer: ShardWriter, chunks: Iterable[Chunk], activity: str, rows: int) -> Report:
     report = Report()
     with progress.track(activity, rows) as advance:
@@ -119,7 +140,8 @@ def build_from_files(
     work = partial(_encode_batch, dialects, encoder, options)
     largest_possible_id = max(*encoder.own_ids, *tokenizer.backend_tokenizer.get_vocab().values())
     with writing_shards(prefix, largest_possible_id) as writer:
-        chunks = map_in_order(work, read_batches(paths, dialects.columns), options.workers)
+        batches = read_batches(paths, dialects.columns)
+        chunks = map_in_order(work, _divided(batches) if encoder.takes_media else batches, options.workers)
         report = _fill(writer, chunks, "Tokenizing", rows)
         if not options.skip_invalid:
             report.refuse_invalid()

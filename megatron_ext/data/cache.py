@@ -26,13 +26,20 @@ def file_digest(path: Path) -> str:
     return content.hexdigest()
 
 
+def _sound(prefix: Path) -> Shards:
+    shards = Shards(prefix)
+    if shards.media:
+        shards.media.check_files()
+    return shards
+
+
 def cached_shards(paths: list[Path], settings: object, build: Callable[[Path], object]) -> Shards:
     """Calls `build(prefix)` unless sound shards are there. One process builds, and any others wait."""
     # The names are part of the key because messages about a row quote them.
     key = digest(__version__, FORMAT_VERSION, settings, [(str(path), file_digest(path)) for path in paths])
     prefix = cache_folder().absolute() / "shards" / key / "data"
     try:
-        return Shards(prefix)
+        return _sound(prefix)
     except InputError:
         pass
     lock = FileLock(prefix.with_name("lock"))
@@ -49,7 +56,7 @@ def cached_shards(paths: list[Path], settings: object, build: Callable[[Path], o
         ) from None
     try:
         try:
-            return Shards(prefix)
+            return _sound(prefix)
         except InputError:
             build(prefix)
             return Shards(prefix)

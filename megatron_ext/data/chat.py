@@ -44,7 +44,7 @@ class ChatEncoder:
     def render(self, messages: list[Message], tools: list[Any] | None) -> Chat:
         text = frame = self.template.render(messages, tools)
         search = self._spelled.search
-        if tools or any(len(message) > 2 or search(message["content"]) for message in messages):
+        if tools or any(len(message) > 2 or search(str(message["content"])) for message in messages):
             turns = [_rewrite(message, self._disarm) | {"role": message["role"]} for message in messages]
             disarmed = turns, _rewrite(tools, self._disarm)
             if disarmed != (messages, tools):

@@ -69,6 +69,9 @@ class Conversations(_Recipe):
                 report.add(kind, cause, shards.locate(document))
                 report.counts[kind, cause] = len(documents)
 
+        if shards.media:  # a cut stops short of an item that it would divide
+            documents, starts = shards.media.straddling(self.max_length)
+            tokens[documents] = np.minimum(tokens[documents], starts)
         long = np.flatnonzero(fits != _FITS)
         if len(long) and self.overlong == "error":
             whole = shards.sample(long[0])

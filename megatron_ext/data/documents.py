@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from megatron_ext.data.modalities import Media
 from megatron_ext.data.report import UselessRow
 from megatron_ext.data.samples import Pair, Sample
 
@@ -22,6 +23,7 @@ class Document(NamedTuple):
     ids: list[int]
     lengths: list[int]  # of each span; none is empty
     modes: list[int]
+    media: tuple[Media, ...] = ()
 
 
 def from_ranges(ids: list[int], trained: Iterable[Range]) -> Document:
@@ -82,9 +84,16 @@ def longest_side(document: Document) -> int:
     return max(len(document.ids) - rejected, document.lengths[0] + rejected)
 
 
+def _outside_media(media: tuple[Media, ...], limit: int) -> tuple[int, tuple[Media, ...]]:
+    """Moves a cut that would divide an item to just before it. Also returns the items that stay."""
+    kept = tuple(item for item in media if item.start + item.length <= limit)
+    return min([limit, *(item.start for item in media[len(kept) :])]), kept
+
+
 def cut(document: Document, max_length: int) -> Document:
     """Keeps the first `max_length` tokens of each side, and adds no end-of-turn token."""
-    kept = Document([], [], [])
+    max_length, media = _outside_media(document.media, max_length)
+    kept = Document([], [], [], media)
     start, room = 0, [max_length, max_length - document.lengths[0]]  # on the chosen side, and the rejected
     for length, mode in zip(document.lengths, document.modes, strict=True):
         side = mode >= REJECTED
@@ -104,16 +113,24 @@ def cut(document: Document, max_length: int) -> Document:
     return kept
 
 
-def as_sample(ids: NDArray, lengths: NDArray, modes: NDArray, max_length: int | None = None) -> Sample | Pair:
+def as_sample(
+    ids: NDArray,
+    lengths: NDArray,
+    modes: NDArray,
+    max_length: int | None = None,
+    media: tuple[Media, ...] = (),
+) -> Sample | Pair:
+    if media and max_length is not None:
+        max_length, media = _outside_media(media, max_length)
     ids, mode = ids.astype(np.int64), np.repeat(modes, lengths)  # both [tokens]
     if modes[-1] < REJECTED:
         trained = mode[:max_length] == TRAINED
         trained[0] = False
-        return Sample(ids[:max_length], trained)
+        return Sample(ids[:max_length], trained, media)
     prompt, edge = int(lengths[0]), int(np.argmax(mode >= REJECTED))
     rejected = np.r_[:prompt, edge : len(ids)][:max_length]
     return Pair(
-        Sample(ids[:edge][:max_length], mode[:edge][:max_length] == TRAINED),
-        Sample(ids[rejected], mode[rejected] == REJECTED),
+        Sample(ids[:edge][:max_length], mode[:edge][:max_length] == TRAINED, media),
+        Sample(ids[rejected], mode[rejected] == REJECTED, media),
         prompt,
     )

@@ -21,16 +21,17 @@ _SPELLED = "the text spells a special token or a turn's header; it is tokenized 
 _HIDDEN_CALLS = "the chat template omits tool calls, so those turns are untrained; try --chat-template chatml"
 
 
-def _conversations(record: Record) -> list[list[Message]]:
+def _conversations(record: Record, refusal: str | None) -> list[list[Message]]:
+    """`refusal` says why media cannot be taken, if they cannot."""
     if "messages" in record:
         conversations = [record["messages"]]
     else:
         conversations = [record["prompt"] + record["chosen"], record["prompt"] + record["rejected"]]
-    for messages in conversations:
+    for messages in conversations if refusal else []:
         for message in messages:
             if not isinstance(message["content"], str):
                 kind = next(part["type"] for part in message["content"] if part["type"] != "text")
-                raise InvalidRow(f"the row has {kind} input, and this model reads text only")
+                raise InvalidRow(f"the row has {kind} input, and {refusal}")
     return conversations
 
 
@@ -42,6 +43,7 @@ class Encoder:
     own_ids: list[int]  # what it adds to the rows' own tokens
     stop_id: int
     chat_template: str | None = None
+    takes_media = False
 
     def __post_init__(self) -> None:
         self._words = WordCache(self.tokenizer)
@@ -101,7 +103,8 @@ class TemplateEncoder(Encoder):
 
     def texts(self, record: Record, note: Note) -> tuple[list[str], list[Chat]]:
         template, tools = self.chats.template, record.get("tools")
-        chats = [self.chats.render(messages, tools) for messages in _conversations(record)]
+        refusal = None if self.takes_media else "this model reads text only"
+        chats = [self.chats.render(messages, tools) for messages in _conversations(record, refusal)]
         if {"role": "user", "content": ""} in record["messages" if "messages" in record else "prompt"]:
             note("a user turn is empty")
         if tools and not template.shows_tools:
@@ -142,7 +145,7 @@ class SeparatorEncoder(Encoder):
         if "text" in record:
             return [record["text"]], None
         texts, trained = [], []  # a prompt and an answer for each assistant turn
-        for messages in _conversations(record):
+        for messages in _conversations(record, "--sep-token reads text only"):
             if "tools" in record or any("tool_calls" in message for message in messages):
                 raise InvalidRow("tools need a chat template; remove --sep-token")
             prompt: list[str] = []

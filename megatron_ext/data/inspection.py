@@ -11,7 +11,7 @@ from megatron_ext.data.building import check_rows, fitted
 from megatron_ext.data.datasets import NO_LIMIT, Conversations
 from megatron_ext.data.dialects import Record
 from megatron_ext.data.documents import as_sample
-from megatron_ext.data.options import InspectOptions
+from megatron_ext.data.options import InspectOptions, MediaOptions
 from megatron_ext.data.pai import ForeignShards
 from megatron_ext.data.records import detect_task, dialects_for, read_batches, records_in
 from megatron_ext.data.relevance import refuse_ineffective
@@ -62,7 +62,8 @@ class Inspection:
 
     def records(self) -> Iterator[tuple[str, Record]]:
         """Each data file row's place and canonical record. Yields nothing from a file that is refused."""
-        self.options.refuse("max_length", "chat_template", "train_header", because="on untokenized records")
+        tokenizing = "max_length", "chat_template", "train_header", *MediaOptions.model_fields
+        self.options.refuse(*tokenizing, because="on untokenized records")
         check_rows(self.paths, self.task, self.options)
         dialects, report, kept = dialects_for(self.options, self.task), Report(), 0
         for batch in read_batches(self.paths, dialects.columns):

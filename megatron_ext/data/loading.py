@@ -10,22 +10,19 @@ from typing import Any
 import numpy as np
 
 from megatron_ext import progress
-from megatron_ext.data.building import build_from_files, build_from_pai, check_rows
+from megatron_ext.data.building import build_from_files, build_from_pai, check_rows, media_state
 from megatron_ext.data.cache import cached_shards
 from megatron_ext.data.datasets import NO_LIMIT, Blend, Conversations, Split, Windows, chain, digest
-from megatron_ext.data.encoding import Encoder, encoder_for
+from megatron_ext.data.encoding import Encoder
+from megatron_ext.data.media_template import load_reader
 from megatron_ext.data.options import DataOptions, EncodingOptions
 from megatron_ext.data.pai import ForeignShards
+from megatron_ext.data.placeholders import model_encoder
 from megatron_ext.data.relevance import refuse_ineffective
 from megatron_ext.data.samples import Dataset, Task
 from megatron_ext.data.shards import Shards, is_ours
 from megatron_ext.data.sources import Source, find_sources, part
-from megatron_ext.data.tokenizer import (
-    check_embedded,
-    decoder_setting,
-    load_tokenizer,
-    separator_id,
-)
+from megatron_ext.data.tokenizer import check_embedded, decoder_setting, separator_id
 from megatron_ext.errors import InputError
 
 DEFAULT_WINDOW = 2048
@@ -45,20 +42,21 @@ class _Loader:
 
     def __init__(self, options: DataOptions, task: Task, model: Path, embedding_rows: int) -> None:
         self.options, self.task, self.embedding_rows = options, task, embedding_rows
-        self.tokenizer = load_tokenizer(model, options.chat_template)
+        self.tokenizer, self.media_format = load_reader(model, options)
         context = decoder_setting(model, "max_position_embeddings") or NO_LIMIT
         self.max_length = options.max_length or (
             min(DEFAULT_WINDOW, context) if task == "pretrain" else context
         )
         # The cache holds whole samples, so that changing the limit tokenizes nothing again.
         self.uncut = options.model_copy(update={"max_length": None})
+        self.media_items = 0
         self.stop_ids: list[int] = []
         self.templates: list[str] = []
         self.counts = Counter(cut=0, dropped=0, skipped=0)
 
     @cached_property
     def _encoder(self) -> Encoder:
-        return encoder_for(self.options, self.task, self.tokenizer)
+        return model_encoder(self.options, self.task, self.tokenizer, self.media_format)
 
     def _cache_key(self) -> object:
         names = sorted(EncodingOptions.model_fields.keys() - {"max_length", "overlong", "workers"})
@@ -79,7 +77,13 @@ class _Loader:
                 embedding_rows=self.embedding_rows,
             )
 
-        return self._ours(cached_shards(paths, self._cache_key(), build), str(paths[0]), built_here=True)
+        key = self._cache_key()
+        if (
+            self.media_format
+        ):  # media paths start from the data's folder, and a skipped row's file may be mended
+            skipped = self.options.skip_invalid and media_state(paths, self.task, self.uncut)
+            key = key, self.media_format, [str(path.absolute()) for path in paths], skipped
+        return self._ours(cached_shards(paths, key, build), str(paths[0]), built_here=True)
 
     def _check_task(self, found: Task, name: object, advice: str = "") -> None:
         if found != self.task:
@@ -90,6 +94,9 @@ class _Loader:
     def _check_made_alike(self, shards: Shards) -> None:
         manifest, options = shards.manifest, self.options
         shards.check_tokenizer(self.tokenizer)
+        if shards.media:
+            shards.media.check_format(self.media_format)
+            shards.media.check_files()
         because = f"on {shards.prefix}, which was tokenized another way"
         if manifest.chat_template != self.tokenizer.chat_template:
             options.refuse("chat_template", because=because)
@@ -105,6 +112,8 @@ class _Loader:
         else:
             self._check_made_alike(shards)
         check_embedded(manifest.largest_id, self.embedding_rows, self.tokenizer, name)
+        if manifest.media:
+            self.media_items += manifest.media.items
         self.stop_ids += manifest.stop_token_ids
         self.templates += filter(None, [manifest.chat_template])
         self.counts.update({key: manifest.counts.get(key, 0) for key in self.counts})
@@ -229,6 +238,7 @@ def prepare_data(
         "held_out_samples": sum(map(len, held_out)),
         "max_length": None if loader.max_length == NO_LIMIT else loader.max_length,
         **loader.counts,
+        **({"media_items": loader.media_items} if loader.media_format else {}),
         "sources": [
             {"name": name, "samples": quota} for name, quota in zip(options.data, quotas, strict=True)
         ],

@@ -26,8 +26,15 @@ def _mark_placeholders(message: Message, kinds: list[str]) -> None:
     message["content"] = join_parts(parts)
 
 
+def media_parts(record: dict[str, Any], folder: Path) -> list[tuple[Any, Path]]:
+    """The kind and file of each item in a canonical record, in order."""
+    turns = record.get("messages") or record.get("prompt") or []
+    parts = [part for message in turns for part in _parts(message) if part["type"] != "text"]
+    return [(part["type"], folder / part["path"].removeprefix("file://")) for part in parts]
+
+
 def _check_file(kind: str, path: str, folder: Path) -> None:
-    if re.match(r"(https?|s3|gs|oss|ftp)://|data:", path):
+    if re.match(r"(?!file://)[a-z][a-z0-9+]+://|data:", path, re.IGNORECASE):
         raise InvalidRow(f"{kind} {quote(path)} is a URL, which is never fetched; save it and give its path")
     if not os.path.isfile(folder / path.removeprefix("file://")):
         raise InvalidRow(f"{kind} file {path} does not exist; paths start from the data file's folder")

@@ -4,16 +4,30 @@ Both forms feed the model only what a target needs: nothing after an answer's la
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
+from megatron_ext.data.modalities import Media, Tower, grid_positions
 from megatron_ext.data.samples import Pair, Sample
 
 Form = Literal["packed", "stacked"]
 Ints = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class TowerBatch:
+    """What one tower encodes. A pair's media are here once, in either form."""
+
+    items: tuple[Media, ...]
+    identities: Ints  # [rows]: as `Microbatch.identities`
+    # [placeholders] each: the token s * B + b, and which of the tower's features replaces it
+    places: Ints
+    features: Ints
+    # Each item's pixels or spectrogram. Only ranks that hold the tower's first block fill it.
+    inputs: list[NDArray[Any]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -24,7 +38,7 @@ class Microbatch:
     """
 
     tokens: Ints  # [B, S]
-    positions: Ints  # [B, S]
+    positions: Ints  # [B, S]; with media on a rotary grid, [3, B, S] for time, height and width
     # [B, S]: names a token within its step, the same in either form and any microbatch
     identities: Ints
     # Packed only, [segments, 4]: start, length, prefix start, prefix length. A segment's tokens see the
@@ -35,6 +49,7 @@ class Microbatch:
     targets: Ints
     answer_lengths: Ints  # [samples, 1 or 2]: the number of targets, chosen then rejected
     slots: Ints  # [samples]: places in the global batch
+    towers: dict[Tower, TowerBatch] = field(default_factory=dict)  # those that have something to encode
 
     def attention_mask(self) -> NDArray[np.bool_]:
         """[B, 1, S, S], True where a query (row) sees a key. A read-only view, whatever B is."""
@@ -56,6 +71,7 @@ class _Answer:
     sources: Ints
     targets: Ints
     shared: int  # leading tokens that the chosen answer already holds
+    media: tuple[Media, ...]
 
 
 def answers_of(sample: Sample | Pair) -> tuple[Sample, ...]:
@@ -70,7 +86,8 @@ def _answers(sample: Sample | Pair, slot: int) -> list[_Answer]:
         identities = np.arange(trained[-1]) + (slot << 32)
         identities[shared:] += side << 31
         tokens, targets = conversation.ids[: trained[-1]], conversation.ids[trained]
-        answers.append(_Answer(tokens, identities, trained - 1, targets, shared))
+        media = tuple(item for item in conversation.media if item.start < len(tokens))
+        answers.append(_Answer(tokens, identities, trained - 1, targets, shared, media))
     return answers
 
 
@@ -90,6 +107,31 @@ def _lay_out(answers: list[list[_Answer]], form: Form) -> tuple[list[tuple[int, 
     return places, np.array(segments, dtype=np.int64)
 
 
+def _tower_batch(
+    tower: Tower, by_sample: list[list[_Answer]], places: list[tuple[int, int, int]], rows: int
+) -> TowerBatch | None:
+    items: list[Media] = []
+    identities, spots, features, done, answer_places = [], [], [], 0, iter(places)
+    for sample in by_sample:
+        own, first = [next(answer_places) for _ in sample], sample[0]
+        if not (media := [item for item in first.media if item.rows(tower)]):
+            continue
+        spans = ((item, first.tokens[item.start : item.start + item.length]) for item in media)
+        columns = np.hstack(
+            [item.start + np.flatnonzero(ids == item.placeholder(tower)) for item, ids in spans]
+        )
+        for row, column, skipped in own:
+            if not skipped:
+                spots.append((column + columns) * rows + row)
+                features.append(done + np.arange(len(columns)))
+        identities.append(first.identities[0] + np.arange(sum(item.rows(tower) for item in media)))
+        items += media
+        done += len(columns)
+    if not items:
+        return None
+    return TowerBatch(tuple(items), np.hstack(identities), np.hstack(spots), np.hstack(features))
+
+
 def build_microbatch(
     samples: Sequence[Sample | Pair], slots: Sequence[int] | Ints, form: Form = "packed", multiple: int = 1
 ) -> Microbatch:
@@ -102,16 +144,21 @@ def build_microbatch(
     if segments is not None and length > used:
         segments = np.vstack([segments, [used, length - used, used, 0]])
 
-    tokens, positions, identities = np.zeros((3, rows, length), dtype=np.int64)
+    on_grid = any(item.format.family != "llava" for answer in answers for item in answer.media)
+    tokens, identities = np.zeros((2, rows, length), dtype=np.int64)
+    positions = np.zeros((3, rows, length) if on_grid else (rows, length), dtype=np.int64)
     sources, prompt_column = [], 0
     for answer, (row, column, skipped) in zip(answers, places, strict=True):
         own = slice(column + skipped, column + len(answer.tokens))
         tokens[row, own] = answer.tokens[skipped:]
-        positions[row, own] = np.arange(skipped, len(answer.tokens))
+        count = len(answer.tokens)
+        whole = grid_positions(count, answer.media) if on_grid else np.arange(count)
+        positions[..., row, own] = whole[..., skipped:]
         identities[row, own] = answer.identities[skipped:]
         prompt_column = prompt_column if skipped else column
         columns = answer.sources + np.where(answer.sources < skipped, prompt_column, column)
         sources.append(columns * rows + row)
+    towers = {tower: _tower_batch(tower, by_sample, places, rows) for tower in get_args(Tower)}
     return Microbatch(
         tokens=tokens,
         positions=positions,
@@ -121,4 +168,5 @@ def build_microbatch(
         targets=np.concatenate([answer.targets for answer in answers]).astype(np.int64),
         answer_lengths=np.array([[len(answer.targets) for answer in sample] for sample in by_sample]),
         slots=np.asarray(slots, dtype=np.int64),
+        towers={tower: batch for tower, batch in towers.items() if batch},
     )

@@ -26,7 +26,23 @@ Text = Annotated[str, BeforeValidator(_as_text)]
 Texts = Annotated[list[Text], BeforeValidator(_as_list), Field(min_length=1)]
 
 
-class EncodingOptions(Options):
+class MediaOptions(Options):
+    """Images, video and audio."""
+
+    max_pixels: PositiveInt | None = None
+    """Larger images and video frames are scaled down to this area; 784 pixels make a token
+    (default: 1003520 for an image and 200704 for a frame, or the model's own limit if that is lower)."""
+    video_fps: PositiveFloat = 2.0
+    """Frames taken from each second of a video."""
+    max_frames: Annotated[int, Field(ge=2)] = 64
+    """Most frames taken from one video. A longer one is sampled more thinly."""
+    max_audio_seconds: Annotated[float, Field(ge=0.1, le=86_400)] = 300.0
+    """Of a longer sound, only this much of its start is heard."""
+    audio_in_video: bool = False
+    """Omni also hears each video's sound track, interleaved with its frames."""
+
+
+class EncodingOptions(MediaOptions):
     """Reading and tokenizing data."""
 
     max_length: Annotated[int, Field(ge=2, lt=2**31)] | None = None
@@ -35,7 +51,7 @@ class EncodingOptions(Options):
     overlong: Overlong = "cut"
     """What happens to a longer sample: keep its start, leave it out, or stop."""
     chat_template: Text | None = None
-    """Replaces the model's template: chatml, llama3, plain, a Jinja file, or another model's folder."""
+    """Replaces the model's template: chatml, llama3, llava, plain, a Jinja file, or another model's folder."""
     sep_token: Text | None = None
     """Use no chat template, and train what follows this separator (a token, or its id)."""
     train_header: bool = False

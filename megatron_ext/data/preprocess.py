@@ -5,13 +5,14 @@ from typing import Any
 
 from megatron_ext import progress
 from megatron_ext.data.building import build_from_files, build_from_pai, check_rows
-from megatron_ext.data.encoding import encoder_for
+from megatron_ext.data.media_template import load_reader
 from megatron_ext.data.options import PreprocessOptions
 from megatron_ext.data.pai import ForeignShards
+from megatron_ext.data.placeholders import model_encoder
 from megatron_ext.data.relevance import refuse_ineffective
 from megatron_ext.data.shards import Manifest, drafts_folder, is_ours
 from megatron_ext.data.sources import Source, find_sources, part
-from megatron_ext.data.tokenizer import decoder_setting, load_tokenizer
+from megatron_ext.data.tokenizer import decoder_setting
 from megatron_ext.errors import InputError
 from megatron_ext.hub import model_folder
 
@@ -34,7 +35,7 @@ def build_shards(options: PreprocessOptions, sources: list[Source]) -> Manifest:
     paths, from_shards = [source.path for source in sources], sources[0].is_shards
     rows = 0 if from_shards else check_rows(paths, options.task, options)  # before the slow imports
     folder = model_folder(options.tokenizer, weights=False)
-    tokenizer = load_tokenizer(folder, options.chat_template)
+    tokenizer, form = load_reader(folder, options)
     embedding_rows = decoder_setting(folder, "vocab_size")
     if not from_shards:
         return build_from_files(
@@ -43,7 +44,7 @@ def build_shards(options: PreprocessOptions, sources: list[Source]) -> Manifest:
             rows=rows,
             task=options.task,
             options=options,
-            encoder=encoder_for(options, options.task, tokenizer),
+            encoder=model_encoder(options, options.task, tokenizer, form),
             embedding_rows=embedding_rows,
         )
     options.refuse("chat_template", because="on shards, which are already tokenized")

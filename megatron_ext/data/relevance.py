@@ -1,12 +1,14 @@
 """Refuses the data options that the chosen task and inputs would ignore."""
 
-from megatron_ext.data.options import DataOptions, EncodingOptions
+from megatron_ext.data.options import DataOptions, EncodingOptions, MediaOptions
 from megatron_ext.data.samples import Task
 from megatron_ext.data.shards import is_ours
 from megatron_ext.data.sources import Source
 
 
 def refuse_ineffective(options: EncodingOptions, task: Task | None, sources: list[Source]) -> None:
+    if task == "pretrain" or options.sep_token is not None or all(source.is_shards for source in sources):
+        options.refuse(*MediaOptions.model_fields, because="on shards, plain text or data with --sep-token")
     if task == "pretrain":
         chat_only = "chat_template", "sep_token", "train_header", "alpaca_join", "overlong"
         options.refuse(*chat_only, because="on plain text (--task pretrain)")

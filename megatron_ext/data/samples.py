@@ -6,6 +6,8 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from megatron_ext.data.modalities import Media, Tower
+
 Task = Literal["sft", "dpo", "pretrain"]
 IGNORE = -100  # the label of a token that is not trained, as in Transformers
 
@@ -16,6 +18,7 @@ class Sample:
 
     ids: NDArray[np.int64]  # [tokens]
     trained: NDArray[np.bool_]  # [tokens]
+    media: tuple[Media, ...] = ()  # in order; each lies whole among the untrained tokens
 
     @property
     def labels(self) -> NDArray[np.int64]:
@@ -29,6 +32,16 @@ class Pair:
     chosen: Sample
     rejected: Sample
     prompt_length: int
+
+    @property
+    def media(self) -> tuple[Media, ...]:
+        """They are all in the prompt."""
+        return self.chosen.media
+
+
+def encoder_rows(sample: Sample | Pair, tower: Tower) -> int:
+    """What a sample sends through each of a tower's blocks. A pair's media count once."""
+    return sum(item.rows(tower) for item in sample.media)
 
 
 class Dataset(Protocol):

@@ -19,18 +19,26 @@ from megatron_ext import files
 from megatron_ext.data import _indices
 from megatron_ext.data.documents import REJECTED, TRAINED, Document, as_sample
 from megatron_ext.data.indexed import REBUILD, IndexedTokens, map_bytes, spot_check
+from megatron_ext.data.media_table import MediaManifest, MediaTable, MediaWriter
+from megatron_ext.data.modalities import Media
 from megatron_ext.data.report import Report
 from megatron_ext.data.samples import Pair, Sample, Task
 from megatron_ext.data.sources import MANIFEST_SUFFIX, part
 from megatron_ext.data.tokenizer import Tokenizer, vocabulary_fingerprint
 from megatron_ext.errors import InputError
 
-FORMAT_VERSION = 1
-_PARTS = (".bin", ".lines", MANIFEST_SUFFIX, ".idx")  # in publishing order: nothing opens without the index
+FORMAT_VERSION = 2  # which added media; shards without any are still written as version 1
+_PARTS = (
+    ".bin",
+    ".lines",
+    ".media",
+    MANIFEST_SUFFIX,
+    ".idx",
+)  # in publishing order: nothing opens without the index
 
 
 class Manifest(BaseModel):
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     task: Task
     tokenizer_fingerprint: str
     chat_template: str | None
@@ -42,6 +50,7 @@ class Manifest(BaseModel):
     warnings: list[str]
     content_digest: str
     spot_checks: dict[str, str]
+    media: MediaManifest | None = None
 
 
 @dataclass
@@ -56,8 +65,10 @@ class Chunk:
     modes: array = field(default_factory=lambda: array("b"))
     span_counts: array = field(default_factory=lambda: array("i"))
     lines: array = field(default_factory=lambda: array("q"))
+    media: list[tuple[int, Media]] = field(default_factory=list)  # each with its document's number here
 
     def add(self, document: Document, line: int) -> None:
+        self.media += [(len(self.lines), item) for item in document.media]
         self.ids.fromlist(document.ids)
         self.lengths.fromlist(document.lengths)
         self.modes.fromlist(document.modes)
@@ -72,6 +83,7 @@ class ShardWriter:
         self._prefix, self._draft, self._dtype = prefix, drafts / "draft", dtype
         self._index = _indices.IndexWriter(os.fsencode(part(self._draft, ".idx")), np.dtype(dtype).itemsize)
         self._digests = [hashlib.sha256() for _ in range(4)]  # one per table, so chunk edges do not matter
+        self._media = MediaWriter(prefix.parent)
         self._sources: list[tuple[str, int]] = []
         self.samples = self.tokens = self.trained_tokens = self.largest_id = 0
 
@@ -87,6 +99,8 @@ class ShardWriter:
                 file.write(table.data)
         for digest, table in zip(self._digests, (ids, lengths, modes, span_counts), strict=True):
             digest.update(table.data)
+        if chunk.media:
+            self._media.append([(self.samples + number, item) for number, item in chunk.media])
         earlier = self._sources.pop()[1] if self._sources and self._sources[-1][0] == chunk.source else 0
         self._sources.append((chunk.source, earlier + len(span_counts)))
         self.samples += len(span_counts)
@@ -102,21 +116,31 @@ class ShardWriter:
             "dropped": report.total("dropped"),
             "skipped": report.total("invalid"),
         }
+        digests, checked, media = list(self._digests), [".bin", ".idx"], self._media.manifest
+        if media:
+            self._media.write(part(self._draft, ".media"))
+            digests.append(self._media.digest)
+            checked.append(".media")
         manifest = Manifest(
+            format_version=FORMAT_VERSION if media else 1,
+            media=media,
             largest_id=self.largest_id,
             counts=counts,
             sources=self._sources,
             warnings=report.warnings(),
-            content_digest=hashlib.sha256(b"".join(digest.digest() for digest in self._digests)).hexdigest()[
-                :32
-            ],
-            spot_checks={suffix: spot_check(part(self._draft, suffix)) for suffix in (".bin", ".idx")},
+            content_digest=hashlib.sha256(b"".join(digest.digest() for digest in digests)).hexdigest()[:32],
+            spot_checks={suffix: spot_check(part(self._draft, suffix)) for suffix in checked},
             **description,
         )
-        files.write_json(part(self._draft, MANIFEST_SUFFIX), manifest.model_dump())
+        files.write_json(
+            part(self._draft, MANIFEST_SUFFIX), manifest.model_dump(exclude=set() if media else {"media"})
+        )
         part(self._prefix, ".idx").unlink(missing_ok=True)
         for suffix in _PARTS:
-            files.publish(part(self._draft, suffix), part(self._prefix, suffix))
+            if suffix == ".media" and not media:
+                part(self._prefix, suffix).unlink(missing_ok=True)
+            else:
+                files.publish(part(self._draft, suffix), part(self._prefix, suffix))
         return manifest
 
 
@@ -169,12 +193,16 @@ class Shards(IndexedTokens):
         self.manifest = _read_manifest(part(prefix, MANIFEST_SUFFIX))
         super().__init__(prefix)
         self.task = self.manifest.task
-        for suffix in (".idx", ".bin"):
+        media = self.manifest.media
+        for suffix in (".idx", ".bin", ".media") if media else (".idx", ".bin"):
+            if not part(prefix, suffix).is_file():
+                raise InputError(f"{prefix}{suffix} is missing, so these shards are incomplete; {REBUILD}")
             if spot_check(part(prefix, suffix)) != self.manifest.spot_checks.get(suffix):
                 raise InputError(
                     f"{prefix}{suffix} is mismatched: it is damaged, or not the file that "
                     f"{prefix.name}{MANIFEST_SUFFIX} describes; {REBUILD}"
                 )
+        self.media = MediaTable(part(prefix, ".media"), media) if media else None
 
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
         stored, found = self.manifest.tokenizer_fingerprint, vocabulary_fingerprint(tokenizer)
@@ -197,7 +225,11 @@ class Shards(IndexedTokens):
         assert self.modes is not None
         first, last = self.boundaries[document : document + 2]
         return as_sample(
-            self.sequences(first, last), self.lengths[first:last], self.modes[first:last], max_length
+            self.sequences(first, last),
+            self.lengths[first:last],
+            self.modes[first:last],
+            max_length,
+            self.media[document] if self.media else (),
         )
 
     def locate(self, document: int) -> str:

@@ -13,7 +13,7 @@ MANIFEST_SUFFIX = ".manifest.json"
 _DATA_NAME = re.compile(
     r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|arrow)(\.(gz|zstd?|bz2|xz))?$|\.(gz|zstd?)$", re.I
 )
-_SHARD_NAME = re.compile(r"\.(bin|idx|lines|manifest\.json)$")
+_SHARD_NAME = re.compile(r"\.(bin|idx|lines|media|manifest\.json)$")
 _NOT_DATA = re.compile(r"(dataset_infos?|dataset_dict|state)\.json|(readme|license|requirements)\.txt", re.I)
 
 

@@ -120,6 +120,7 @@ def check_embedded(token_id: int, embedding_rows: int | None, tokenizer: Tokeniz
         spelling = f" ({token!r})" if token else ""
         raise InputError(
             f"{user} uses token id {token_id}{spelling}, but the model's embedding has "
-            f"only {embedding_rows} rows; use the model's own tokenizer and a template that fits it "
+            f"only {embedding_rows} rows (the tokenizer has {len(tokenizer)} tokens); "
+            "use the model's own tokenizer and a template that fits it "
             "(--chat-template plain fits any), or resize the embedding"
         )

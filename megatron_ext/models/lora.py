@@ -39,6 +39,8 @@ class Adapter(nn.Module):
         self.spec, self.axis, self.rows = spec, weight.axis, len(base)
         self.group, self.sequence_parallel = group, sequence_parallel
         self.slices = [s for s in weight.slices(group.rank(), group.size()) if s.part in spec.adapted(weight)]
+        self.slices = self.slices[:: weight.sections]
+        self.whole = len(weight.parts) == 1  # B's rows then lie as the base weight's do
         self.a, self.b = nn.ParameterDict(), nn.ParameterDict()
         self.channel_keys = []
         for piece in self.slices:
@@ -56,6 +58,8 @@ class Adapter(nn.Module):
     def fused_factors(self) -> tuple[Tensor, Tensor]:
         """A [parts * rank, in] and B [out, parts * rank], whose product has the base weight's local layout."""
         a, rank = torch.cat(list(self.a.values())), self.spec.rank
+        if self.whole:
+            return a, torch.cat(list(self.b.values()))
         b = a.new_zeros(self.rows, len(a))
         for index, (piece, factor) in enumerate(zip(self.slices, self.b.values(), strict=True)):
             piece.write(b[:, index * rank : (index + 1) * rank], factor)

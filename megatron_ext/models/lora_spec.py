@@ -1,12 +1,12 @@
 """Which weights LoRA adapts, and the table rows of the adapters themselves."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from megatron_ext.errors import InputError
-from megatron_ext.models.spec import ModelSpec
-from megatron_ext.models.weights import Part, Weight
+from megatron_ext.models.spec import EMBEDDING, ModelSpec
+from megatron_ext.models.weights import Component, Part, Weight
 
 ALL_LINEAR = "all-linear"
 
@@ -24,7 +24,8 @@ class LoraSpec:
     targets: tuple[str, ...] = (ALL_LINEAR,)
     rank_stabilised: bool = False
     init: Literal["default", "pissa"] = "default"
-    also_train: tuple[str, ...] = ()  # embed_tokens and lm_head, trained in full
+    also_train: tuple[str, ...] = ()  # trained in full: embed_tokens, lm_head, components or module paths
+    components: tuple[Component, ...] = ("decoder",)  # in which `targets` are looked for
 
     @property
     def scale(self) -> float:
@@ -32,16 +33,17 @@ class LoraSpec:
 
     def adapted(self, weight: Weight) -> list[Part]:
         """The parts of `weight` that get an adapter."""
-        if weight.role != "linear":
+        if weight.role != "linear" or weight.component not in self.components:
             return []
         return [
             part for part in weight.parts if ALL_LINEAR in self.targets or _matches(part.module, self.targets)
         ]
 
     def trains_fully(self, weight: Weight, model: ModelSpec) -> bool:
-        if weight.role != "vocabulary" or not self.also_train:
-            return False
-        return model.decoder.tied or _matches(weight.parts[0].module, self.also_train)
+        tied = weight.name == EMBEDDING and model.decoder.tied and "lm_head" in self.also_train
+        return (
+            tied or weight.component in self.also_train or _matches(weight.parts[0].module, self.also_train)
+        )
 
     def factors(self, weight: Weight, part: Part) -> tuple[Weight, Weight]:
         """A is [rank, in] and B is [out, rank]. TP splits the one that touches the base weight's split axis."""
@@ -49,10 +51,10 @@ class LoraSpec:
         prefix = weight.name.removesuffix("weight") + "adapter"
         a = Part(f"{part.module}.lora_A.weight", (self.rank, inputs))
         b = Part(f"{part.module}.lora_B.weight", (outputs, self.rank))
-        return (
-            Weight(f"{prefix}.a.{short}", (a,), 1 if weight.axis == 1 else None),
-            Weight(f"{prefix}.b.{short}", (b,), 0 if weight.axis == 0 else None),
-        )
+        b_row = Weight(f"{prefix}.b.{short}", (b,), 0 if weight.axis == 0 else None)
+        if weight.sections > 1:
+            b_row = replace(b_row, groups=weight.groups, sections=weight.sections)
+        return Weight(f"{prefix}.a.{short}", (a,), 1 if weight.axis == 1 else None), b_row
 
     def weights(self, model: ModelSpec) -> Iterator[Weight]:
         for weight in model.weights:
@@ -67,12 +69,14 @@ class LoraSpec:
         ]
 
     def check(self, model: ModelSpec) -> None:
-        linear = [part for weight in model.weights if weight.role == "linear" for part in weight.parts]
+        everywhere = replace(self, targets=(ALL_LINEAR,))
+        linear = [part for weight in model.weights for part in everywhere.adapted(weight)]
+        scope = f" of the {' or '.join(self.components)}" if model.towers else ""
         for target in self.targets:
             if target != ALL_LINEAR and not any(_matches(part.module, (target,)) for part in linear):
                 known = ", ".join(dict.fromkeys(part.module.rpartition(".")[2] for part in linear))
                 raise InputError(
-                    f"LoRA target {target!r} matches no linear layer; use {ALL_LINEAR} or any of {known} "
+                    f"LoRA target {target!r} matches no linear layer{scope}; use {ALL_LINEAR} or any of {known} "
                     "(--lora-also-train is for embed_tokens and lm_head)"
                 )
         narrowest = min(min(part.shape) for weight in model.weights for part in self.adapted(weight))
@@ -81,3 +85,12 @@ class LoraSpec:
                 f"--lora-rank {self.rank} is above the {narrowest} singular values of the narrowest target, "
                 "which PiSSA starts from; lower it"
             )
+
+
+def trained_weights(
+    model: ModelSpec, lora: LoraSpec | None, frozen: Collection[Component] = ()
+) -> list[Weight]:
+    """The rows of the whole model that train, an adapter's included."""
+    if lora:
+        return lora.trained_weights(model)
+    return [weight for weight in model.weights if weight.component not in frozen]

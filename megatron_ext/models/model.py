@@ -1,16 +1,18 @@
 """One rank's share of a model: its stages, and each parameter bound to its row of the weight table."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from math import prod
 
 from torch import nn
 
 from megatron_ext.data.microbatch import Microbatch
+from megatron_ext.data.modalities import Tower
 from megatron_ext.models.lora import Adapter
-from megatron_ext.models.lora_spec import LoraSpec
+from megatron_ext.models.lora_spec import LoraSpec, trained_weights
 from megatron_ext.models.spec import EMBEDDING, HEAD, ModelSpec
-from megatron_ext.models.stage import Arithmetic, Stage, transformer_config
-from megatron_ext.models.weights import Slice, Weight
+from megatron_ext.models.stage import Arithmetic, Stage, text_shape, transformer_config
+from megatron_ext.models.weights import Component, Slice, Weight
 from megatron_ext.parallel.groups import Groups
 
 
@@ -32,35 +34,52 @@ class Model:
         stage_layers: Sequence[range],
         arithmetic: Arithmetic,
         lora: LoraSpec | None = None,
+        frozen: Collection[Component] = (),
     ) -> None:
+        """`stage_layers` are ranges of `spec.units`."""
+        self.stage_layers = stage_layers
         self.spec, self.groups, self.lora, self.dtype = spec, groups, lora, arithmetic.dtype
         self.config = transformer_config(spec.decoder, groups, arithmetic)
         self.token_multiple = arithmetic.token_multiple(groups.layout)
+        indices = range(groups.pp.rank(), groups.layout.stages, groups.layout.pp)
         self.stages = [
-            Stage(self.config, spec.decoder, groups, index, stage_layers[index], self.token_multiple).to(
+            Stage(self.config, spec, groups, index, stage_layers[index], self.token_multiple).to(
                 groups.device
             )
-            for index in range(groups.pp.rank(), groups.layout.stages, groups.layout.pp)
+            for index in indices
         ]
         self.table = spec.weights + (tuple(lora.weights(spec)) if lora else ())
         self.adapters: dict[str, Adapter] = {}  # by the name of the weight that each adapts
         if lora:
             self._adapt(lora)
         self.bindings = self._bind()
+        self.trained_weights = trained_weights(spec, lora, frozen)  # of the whole model, not just this rank's
+        names = {weight.name for weight in self.trained_weights}
+        for binding in self.bindings:
+            binding.parameter.requires_grad_(binding.weight.name in names)
+        for stage, index in zip(self.stages, indices, strict=True):
+            earlier = (w for w in self.trained_weights if spec.unit_of(w) < stage_layers[index].start)
+            stage.trained_upstream = {weight.name.partition(".")[0] for weight in earlier}
 
     @property
     def trained(self) -> list[Binding]:
         return [binding for binding in self.bindings if binding.parameter.requires_grad]
 
     @property
-    def trained_weights(self) -> list[Weight]:
-        """Of the whole model, not just this rank's."""
-        return self.lora.trained_weights(self.spec) if self.lora else list(self.spec.weights)
+    def stems(self) -> set[Tower]:
+        """The towers that start on this rank, which alone needs their pixels or spectrograms."""
+        return {
+            tower.spec.name for stage in self.stages for tower in stage.towers if tower.layer_range.start == 0
+        }
 
     def boundary_shape(self, batch: Microbatch, stage: int) -> tuple[int, int, int]:
         """Of the tensor that enters `stage`."""
-        (rows, length), layout = batch.tokens.shape, self.groups.layout
-        return length // (layout.tp if layout.sequence_parallel else 1), rows, self.spec.decoder.hidden
+        shape = text_shape(batch, self.spec.decoder, self.groups.layout)
+        unit = self.spec.units[self.stage_layers[stage].start]
+        for tower in self.spec.towers:
+            if tower.name == unit.stack and unit.layer > 0 and tower.name in batch.towers:
+                return prod(shape) + len(batch.towers[tower.name].identities) * tower.hidden, 1, 1
+        return shape
 
     def _bind(self) -> list[Binding]:
         table, tp = {weight.name: weight for weight in self.table}, self.groups.tp
@@ -80,7 +99,6 @@ class Model:
         }
         for binding in self._bind():
             weight, base = binding.weight, binding.parameter
-            base.requires_grad_(lora.trains_fully(weight, self.spec))
             if lora.adapted(weight):
                 layer = owners[base]
                 adapter = Adapter(

@@ -1,8 +1,10 @@
 """What a model is, apart from how it is spread over ranks. Needs only `config.json`."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
+from megatron_ext.data.modalities import Tower
 from megatron_ext.errors import InputError
 from megatron_ext.models.weights import Part, Weight
 
@@ -24,10 +26,48 @@ class DecoderSpec:
     qk_norm: bool
     frequencies: tuple[float, ...]  # rotary, one for each pair of a head's channels
     rotary_scale: float  # multiplies cos and sin (YaRN)
+    rotary_sections: tuple[int, ...] = ()  # M-RoPE: how many frequencies follow time, height and width
 
     @property
     def layer_matmul_size(self) -> int:
         return self.hidden * (2 * (self.heads + self.kv_heads) * self.head_width + 3 * self.mlp_width)
+
+
+@dataclass(frozen=True)
+class TowerSpec:
+    """An encoder: a stem, pre-norm blocks with two-way attention, and a projector to the decoder's width."""
+
+    name: Tower
+    stem: Literal["qwen", "clip", "dinov2", "whisper"]
+    layers: int  # that run; LLaVA leaves out the last
+    hidden: int
+    heads: int
+    mlp_width: int
+    activation: str  # "swiglu" is gated
+    norm_eps: float
+    projector_width: int  # between its two layers; 0 if it has one
+    rms_norm: bool = False
+    key_bias: bool = True
+    rope_theta: float | None = None
+    merge: int = 1  # the projector joins merge x merge rows
+    window: int = 0  # attention's reach: merged patches along a side, or audio rows; 0 is a whole slice
+    global_layers: tuple[int, ...] = ()  # that attend over a whole slice in spite of `window`
+    projector_activation: str = "gelu"
+    projector_bias: bool = True
+
+    @property
+    def layer_matmul_size(self) -> int:
+        return self.hidden * (4 * self.hidden + (3 if self.activation == "swiglu" else 2) * self.mlp_width)
+
+
+class Unit(NamedTuple):
+    """What a pipeline cut cannot divide. A tower's first block brings its stem, and its last the projector."""
+
+    stack: str  # vision, audio or decoder
+    layer: int
+
+    def __str__(self) -> str:
+        return f"{self.stack}.{self.layer}"
 
 
 @dataclass(frozen=True)
@@ -36,6 +76,36 @@ class ModelSpec:
     decoder: DecoderSpec
     weights: tuple[Weight, ...] = field(repr=False)  # a tied model has no HEAD row
     head_name: str = "lm_head.weight"  # the Hugging Face name, which a tied model may store as well
+    towers: tuple[TowerSpec, ...] = ()
+    # Tensors that training never reads, and that an export carries through: those inside the model, such as
+    # LLaVA's last vision block, and those under the prefixes of other models, such as Omni's talker.
+    idle: tuple[Part, ...] = field(default=(), repr=False)
+    companions: tuple[str, ...] = ()
+    loaded_head_name: str = "lm_head.weight"
+
+    def carries(self, name: str) -> bool:
+        return name.startswith(self.companions) or any(part.name == name for part in self.idle)
+
+    @cached_property
+    def units(self) -> tuple[Unit, ...]:
+        """The whole model as one chain. A pipeline stage is a range of it."""
+        stacks = [*((tower.name, tower.layers) for tower in self.towers), ("decoder", self.decoder.layers)]
+        return tuple(Unit(stack, layer) for stack, layers in stacks for layer in range(layers))
+
+    def layers_in(self, units: range, stack: str) -> range:
+        """Those of a stack's layers that lie in a range of `self.units`."""
+        layers = [unit.layer for unit in self.units[units.start : units.stop] if unit.stack == stack]
+        return range(layers[0], layers[-1] + 1) if layers else range(0)
+
+    def unit_of(self, weight: Weight) -> int:
+        """Where a row of the table, or of its adapters' table, lives in `self.units`."""
+        stack, inner, *rest = weight.name.split(".")
+        if inner == "layers":
+            return self.units.index(Unit(stack, int(rest[0])))
+        own = [index for index, unit in enumerate(self.units) if unit.stack == stack]
+        if not own:
+            return 0 if weight.name == EMBEDDING else len(self.units) - 1
+        return own[0] if inner == "stem" else own[-1]
 
     @property
     def parts(self) -> list[Part]:
@@ -47,6 +117,10 @@ class ModelSpec:
 
     def check_tp(self, tp: int) -> None:
         sizes = {"KV heads": self.decoder.kv_heads, "MLP channels": self.decoder.mlp_width}
+        for tower in self.towers:
+            sizes |= {f"{tower.name} heads": tower.heads, f"{tower.name} MLP channels": tower.mlp_width}
+            if tower.projector_width:
+                sizes[f"{tower.name} projector channels"] = tower.projector_width
         usable = [
             n for n in range(1, min(sizes.values()) + 1) if all(size % n == 0 for size in sizes.values())
         ]

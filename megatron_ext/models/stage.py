@@ -1,7 +1,12 @@
-"""One pipeline stage: a run of layers, with the embedding if it is first and the head if it is last."""
+"""One pipeline stage: a run of layers, with the embedding if it is first and the head if it is last.
+
+Text embeddings pass through every stage, and each tower's features replace their placeholders where that
+tower ends. At a cut inside a tower, its rows follow the text in one flat tensor.
+"""
 
 import re
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -9,14 +14,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron_ext.data.microbatch import Microbatch
+from megatron_ext.data.microbatch import Microbatch, TowerBatch
 from megatron_ext.kernels.attention import Geometry, to_device
 from megatron_ext.kernels.head import FusedHead, tile_rows
 from megatron_ext.kernels.matmul import gradient_placeholder
 from megatron_ext.models.decoder import Context, build_block
 from megatron_ext.models.layers import ColumnLinear
 from megatron_ext.models.lora import dropout_keys
-from megatron_ext.models.spec import DecoderSpec
+from megatron_ext.models.spec import DecoderSpec, ModelSpec
+from megatron_ext.models.tower import TowerPart
 from megatron_ext.parallel import mcore
 from megatron_ext.parallel.groups import Groups
 from megatron_ext.parallel.layout import Layout
@@ -77,6 +83,12 @@ def transformer_config(decoder: DecoderSpec, groups: Groups, arithmetic: Arithme
     )
 
 
+def text_shape(batch: Microbatch, decoder: DecoderSpec, layout: Layout) -> tuple[int, int, int]:
+    """Of the hidden states that one rank holds between layers."""
+    rows, length = batch.tokens.shape
+    return length // (layout.tp if layout.sequence_parallel else 1), rows, decoder.hidden
+
+
 class _GivenGradient(torch.autograd.Function):
     """A scalar whose backward delivers the hidden gradient that the fused head has already formed."""
 
@@ -97,16 +109,22 @@ class Stage(mcore.LanguageModule):
     model_type = mcore.ModelType.encoder_or_decoder
 
     def __init__(
-        self, config: Any, spec: DecoderSpec, groups: Groups, index: int, layers: range, multiple: int
+        self, config: Any, model: ModelSpec, groups: Groups, index: int, units: range, multiple: int
     ) -> None:
         super().__init__(config=config, pg_collection=groups.collection)
-        layout = groups.layout
+        spec, layers = model.decoder, model.layers_in(units, "decoder")
+        self.layout = layout = groups.layout
         self.spec, self.layers, self.multiple, self.device = spec, layers, multiple, groups.device
         self.pre_process, self.post_process = index == 0, index == layout.stages - 1
         self.vp_stage = index // layout.pp if layout.virtual_stages > 1 else None
         self.share_embeddings_and_output_weights = spec.tied
         self.frequencies = torch.tensor(spec.frequencies, device=groups.device)
+        # M-RoPE: whether each frequency follows time, height or width
+        self.axes = to_device(
+            np.repeat(np.arange(len(spec.rotary_sections)) % 3, spec.rotary_sections or 0), groups.device
+        )
         self.received: Tensor | None = None
+        self.trained_upstream: set[str] = set()  # the stacks of which earlier stages train something
 
         vocabulary = spec.vocabulary + -spec.vocabulary % layout.tp
         shared = {"config": config, "init_method": config.init_method, "tp_group": groups.tp}
@@ -115,9 +133,15 @@ class Stage(mcore.LanguageModule):
             self.embedding.word_embeddings = tensor_parallel.VocabParallelEmbedding(
                 vocabulary, spec.hidden, reduce_scatter_embeddings=layout.sequence_parallel, **shared
             )
-        self.decoder = build_block(
-            config, groups.collection, len(layers), last=self.post_process, vp_stage=self.vp_stage
-        )
+        self.towers: list[TowerPart] = []
+        for tower in model.towers:
+            if blocks := model.layers_in(units, tower.name):
+                self.towers.append(TowerPart(config, model, tower, blocks, groups.tp))
+                self.add_module(tower.name, self.towers[-1])
+        if layers:
+            self.decoder = build_block(
+                config, groups.collection, len(layers), last=self.post_process, vp_stage=self.vp_stage
+            )
         if self.post_process:
             borrowed = spec.tied and self.pre_process
             self.output_layer = ColumnLinear(
@@ -142,6 +166,11 @@ class Stage(mcore.LanguageModule):
         """Hidden states for the next stage; from the last, [targets, H] on every TP rank."""
         x, self.received = self._embed(batch) if self.pre_process else self.received, None
         assert x is not None
+        for tower in self.towers:
+            if tower.spec.name in batch.towers:
+                x = self._encode(tower, x, batch, dropout_seed)
+        if not self.layers:
+            return x
         if self.training and self.config.recompute_granularity and not x.requires_grad:
             x.requires_grad_()  # or recomputed layers above a frozen embedding would get no gradient
         x = self.decoder(
@@ -160,8 +189,43 @@ class Stage(mcore.LanguageModule):
         x = self.embedding.word_embeddings(to_device(batch.tokens, self.device))
         return x if self.config.sequence_parallel else x.transpose(0, 1).contiguous()
 
+    def _encode(
+        self, tower: TowerPart, x: Tensor, batch: Microbatch, dropout_seed: tuple[int, int] | None
+    ) -> Tensor:
+        media, shape, rows = batch.towers[tower.spec.name], text_shape(batch, self.spec, self.layout), None
+        if tower.layer_range.start > 0:
+            text, flat = x.flatten().split([prod(shape), x.numel() - prod(shape)])
+            x, rows = text.view(shape), flat.view(-1, 1, tower.spec.hidden)
+            if tower.spec.name not in self.trained_upstream:
+                rows = (
+                    rows.detach()
+                )  # so a frozen tower keeps no activations; the text still sends a gradient
+        keys = None
+        if dropout_seed is not None:
+            keys = to_device(dropout_keys(media.identities[:, None], *dropout_seed), self.device)
+        rows = tower(media, rows, keys)
+        if tower.layer_range.stop < tower.spec.layers:
+            return torch.cat([x.flatten(), rows.flatten()]).view(-1, 1, 1)
+        return self._merge(x, rows, media)
+
+    def _merge(self, x: Tensor, features: Tensor, media: TowerBatch) -> Tensor:
+        tokens, places, chosen = x.flatten(0, 1), media.places, media.features
+        if (
+            self.config.sequence_parallel
+        ):  # each rank takes its own tokens' features, so backward sums over TP
+            features = tensor_parallel.copy_to_tensor_model_parallel_region(
+                features, group=self.pg_collection.tp
+            )
+            own = places // len(tokens) == self.pg_collection.tp.rank()
+            places, chosen = places[own] % len(tokens), chosen[own]
+        features = features.index_select(0, to_device(chosen, self.device))
+        return tokens.index_put((to_device(places, self.device),), features).view(x.shape)
+
     def _context(self, batch: Microbatch, dropout_seed: tuple[int, int] | None) -> Context:
-        angles = to_device(batch.positions.T.copy(), self.device).float()[..., None] * self.frequencies
+        positions = to_device(batch.positions.T.copy(), self.device).float()  # [S, B] or [S, B, 3]
+        angles = (
+            positions[..., self.axes] if positions.ndim == 3 else positions[..., None]
+        ) * self.frequencies
         cos, sin = angles.cos() * self.spec.rotary_scale, angles.sin() * self.spec.rotary_scale
         mask = None
         if batch.segments is None:

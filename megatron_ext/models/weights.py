@@ -8,18 +8,25 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Role = Literal["linear", "vocabulary", "other"]
+Component = Literal["tower", "projector", "decoder"]
 
 
 @dataclass(frozen=True)
 class Part:
     """A whole Hugging Face tensor."""
 
-    name: str
+    name: str  # in the files
     shape: tuple[int, ...]
+    renamed: str | None = None  # if Transformers gives it another name on loading
+
+    @property
+    def loaded_name(self) -> str:
+        """In a loaded Transformers model, and so in PEFT's files."""
+        return self.renamed or self.name
 
     @property
     def module(self) -> str:
-        return self.name.rpartition(".")[0]
+        return self.loaded_name.rpartition(".")[0]
 
 
 @dataclass(frozen=True)
@@ -63,6 +70,16 @@ class Weight:
     axis: int | None = None  # the axis that TP splits; None if every rank holds it all
     role: Role = "other"  # a vocabulary is padded with zero rows until TP divides it
     groups: int | None = None  # parts are interleaved this many times (KV heads); None: once on each rank
+    sections: int = (
+        1  # a part that is itself a fusion (all Q, all K, all V) is cut into this many, as if parts
+    )
+
+    @property
+    def component(self) -> Component:
+        owner, inner = self.name.split(".")[:2]
+        if owner not in ("vision", "audio"):
+            return "decoder"
+        return "projector" if inner == "projector" else "tower"
 
     @property
     def size(self) -> int:
@@ -75,14 +92,15 @@ class Weight:
         return tuple(shape)
 
     def slices(self, rank: int, tp: int) -> list[Slice]:
+        """One for each part, or for each section of it."""
         rank, tp = (0, 1) if self.axis is None else (rank, tp)
         axis, groups = self.axis or 0, (self.groups or tp) // tp
         slices, offset = [], 0
         for part in self.parts:
-            size = part.shape[axis]
+            size = part.shape[axis] // self.sections
             share = -(-size // tp)
-            slices.append(
-                Slice(part, axis, min(rank * share, size), min((rank + 1) * share, size), groups, offset)
-            )
-            offset += share // groups
+            start, stop = min(rank * share, size), min((rank + 1) * share, size)
+            for base in range(0, part.shape[axis], size):
+                slices.append(Slice(part, axis, base + start, base + stop, groups, offset))
+                offset += share // groups
         return slices

@@ -1,11 +1,15 @@
 """A step's samples, divided into this replica's microbatches. Every rank works this out by itself."""
 
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from megatron_ext.data.decoding import tower_input
 from megatron_ext.data.microbatch import Ints, Microbatch, answers_of, build_microbatch
+from megatron_ext.data.modalities import Tower
 from megatron_ext.data.samples import Dataset, Pair, Sample
 from megatron_ext.data.sampling import plan_microbatches
 from megatron_ext.parallel.layout import Layout
@@ -13,6 +17,7 @@ from megatron_ext.training.options import JobOptions
 
 FILLER = -1  # the slot of a microbatch that only keeps a schedule in step, and weighs nothing
 _FEWEST_TOKENS = 256  # below this, smaller microbatches lose more in the products than they save in bubbles
+_DECODING_THREADS = 4
 _STUB = Sample(np.zeros(2, dtype=np.int64), np.array([False, True]))
 
 
@@ -57,6 +62,19 @@ class Batcher:
     replica: int
     token_multiple: int
     on_gpu: bool
+    stems: Collection[Tower] = ()  # the towers whose media this rank decodes
+
+    def _decode(self, microbatches: list[Microbatch]) -> None:
+        wanted = [
+            (tower, own)
+            for batch in microbatches
+            for tower, own in batch.towers.items()
+            if tower in self.stems
+        ]
+        with ThreadPoolExecutor(_DECODING_THREADS) as pool:
+            coming = [[pool.submit(tower_input, item, tower) for item in own.items] for tower, own in wanted]
+            for (_, own), futures in zip(wanted, coming, strict=True):
+                own.inputs.extend(future.result() for future in futures)
 
     def __call__(self, dataset: Dataset, indices: Ints, share: list[Ints] | None = None) -> Batch:
         """`share` overrides which slots form this replica's microbatches."""
@@ -68,6 +86,7 @@ class Batcher:
             build_microbatch([samples[slot] for slot in slots], slots, form, multiple)
             for slots in (pipeline_order(share) if self.layout.pp > 1 else share)
         ]
+        self._decode(microbatches)
         # A schedule needs one microbatch at least; an interleaved one, a multiple of PP.
         unit = self.layout.pp if self.layout.virtual_stages > 1 else 1
         stub = Pair(_STUB, _STUB, 1) if isinstance(samples[0], Pair) else _STUB

@@ -46,11 +46,13 @@ class Engine:
         status.enter("loading")
         arithmetic = Arithmetic(DTYPES[job.dtype], options.recompute, options.transformer_engine, options.fp8)
         self.job, self.groups = job, groups
-        self.model = Model(job.spec, groups, job.stage_layers, arithmetic, job.lora)
+        self.model = Model(job.spec, groups, job.stage_layers, arithmetic, job.lora, job.frozen)
         self.pissa_start = load_initial(self.model, job.weights, job.adapter, options.seed)
         self.optimizer = Optimizer(self.model, options)
         on_gpu = groups.device.type == "cuda"
-        self.batch = Batcher(options, job.layout, groups.dp.rank(), self.model.token_multiple, on_gpu)
+        self.batch = Batcher(
+            options, job.layout, groups.dp.rank(), self.model.token_multiple, on_gpu, self.model.stems
+        )
 
     @torch.no_grad()
     def score(self, batch: Batch, phase: str) -> Outcome:

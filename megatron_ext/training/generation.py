@@ -38,7 +38,7 @@ class _Merged:
 
     def read(self, name: str, axis: int = 0, start: int = 0, stop: int | None = None) -> Tensor:
         whole = (self.adapter if name in self.adapter.shapes else self.base).read(name)
-        a, b = (name.removesuffix("weight") + f"lora_{factor}.weight" for factor in "AB")
+        a, b = (f"{self.adapter.modules.get(name)}.lora_{factor}.weight" for factor in "AB")
         if a in self.adapter.shapes:
             whole = (
                 whole.float()

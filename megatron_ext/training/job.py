@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -16,15 +16,16 @@ from megatron_ext.checkpoint.huggingface import stop_ids
 from megatron_ext.checkpoint.peft import StoredAdapter
 from megatron_ext.checkpoint.tensors import TensorSource
 from megatron_ext.data.loading import TrainingData, prepare_data
-from megatron_ext.data.microbatch import answers_of
+from megatron_ext.data.microbatch import Ints, answers_of
 from megatron_ext.data.samples import Dataset
 from megatron_ext.digests import digest, files_digest
 from megatron_ext.errors import InputError
 from megatron_ext.hub import model_folder
-from megatron_ext.models.cuts import layer_costs, stage_layers
+from megatron_ext.models.cuts import layer_costs, passes, stage_layers, tower_costs
 from megatron_ext.models.families import read_model
-from megatron_ext.models.lora_spec import ALL_LINEAR, LoraSpec
+from megatron_ext.models.lora_spec import ALL_LINEAR, LoraSpec, trained_weights
 from megatron_ext.models.spec import ModelSpec
+from megatron_ext.models.weights import Component, Weight
 from megatron_ext.parallel.launch import torchrun_ranks
 from megatron_ext.parallel.layout import Layout
 from megatron_ext.training.options import JobOptions
@@ -46,8 +47,16 @@ class Job:
     model_digest: str  # of the starting weights, config and adapter
     data: TrainingData
     layout: Layout
-    stage_layers: tuple[range, ...]
+    stage_layers: tuple[range, ...]  # of `spec.units`
     dtype: str
+
+    @property
+    def frozen(self) -> tuple[Component, ...]:
+        return self.options.components("frozen") if self.spec.towers else ()
+
+    @property
+    def trained_weights(self) -> list[Weight]:
+        return trained_weights(self.spec, self.lora, self.frozen)
 
     @property
     def schedule(self) -> Schedule:
@@ -87,7 +96,7 @@ def check_layout(options: JobOptions, spec: ModelSpec, ranks: int) -> Layout:
             f"--global-batch-size {batch} cannot give each of {layout.dp} DP replicas a microbatch of {micro}; "
             f"raise it to {layout.dp * micro} or more, or lower --micro-batch-size or --nproc"
         )
-    stage_layers([1.0] * spec.decoder.layers, layout.stages, options.pipeline_cuts)
+    stage_layers([1.0] * len(spec.units), layout.stages, options.pipeline_cuts, spec.units)
     return layout
 
 
@@ -136,6 +145,8 @@ def default_dtype() -> str:
 
 
 def resolve_lora(options: JobOptions, spec: ModelSpec) -> tuple[LoraSpec | None, StoredAdapter | None]:
+    if not spec.towers:
+        options.refuse(*get_args(Component), because="on a text-only model")
     if options.adapter:
         adapter = StoredAdapter(model_folder(options.adapter), spec)
         inherited = (
@@ -152,27 +163,55 @@ def resolve_lora(options: JobOptions, spec: ModelSpec) -> tuple[LoraSpec | None,
         targets=tuple(name for entry in options.lora_targets or [ALL_LINEAR] for name in entry.split(",")),
         rank_stabilised=options.rslora,
         init=options.lora_init,
-        also_train=tuple(sorted(set(options.lora_also_train or ()))),
+        also_train=(*sorted(set(options.lora_also_train or ())), *options.components("full")),
+        components=options.components("lora"),
     )
     lora.check(spec)
     return lora, None
 
 
+def _spread(dataset: Dataset) -> Ints:
+    return np.unique(np.linspace(0, len(dataset) - 1, 256).astype(np.int64))
+
+
 def data_profile(dataset: Dataset) -> tuple[float, float]:
     """From a spread of samples: the share of tokens that is trained, and the keys that a query sees."""
-    indices = np.unique(np.linspace(0, len(dataset) - 1, 256).astype(np.int64))
+    indices = _spread(dataset)
     answers = [answer for index in indices for answer in answers_of(dataset[int(index)])]
     lengths = np.array([len(answer.ids) for answer in answers], dtype=np.float64)
     trained = sum(int(answer.trained.sum()) for answer in answers)
     return trained / int(dataset.lengths(indices).sum()), float((lengths**2).sum() / lengths.sum() / 2)
 
 
+def unit_costs(spec: ModelSpec, trained: list[Weight], dataset: Dataset) -> list[float]:
+    """The work that each of `spec.units` does for a token of this data."""
+    costs = layer_costs(spec, *data_profile(dataset))
+    if not spec.towers:
+        return costs
+    indices = _spread(dataset)
+    tokens = int(dataset.lengths(indices).sum())
+    media = [item for index in indices for item in dataset[int(index)].media]
+    costs = [cost / tokens for cost in tower_costs(spec, media)] + costs
+    return [cost * count for cost, count in zip(costs, passes(spec, trained), strict=True)]
+
+
+def _check_training(options: JobOptions, spec: ModelSpec, trained: list[Weight], data: TrainingData) -> None:
+    components = {weight.component for weight in trained}
+    if components != {"decoder"} and options.overlap_grad_reduce == "on":
+        raise InputError(
+            "--overlap-grad-reduce on would hang a replica that sees no media while the tower or projector "
+            "trains; remove it, or freeze them"
+        )
+    if "decoder" not in components and not data.summary["media_items"]:
+        raise InputError(
+            "the decoder is frozen and the data has no media, so nothing would learn; drop --decoder"
+        )
+
+
 def _warn_if_unable_to_stop(job: Job) -> None:
     new = set(job.data.stop_token_ids) - set(stop_ids(job.folder))
-    trains_head = job.lora is None or any(
-        job.lora.trains_fully(weight, job.spec) for weight in job.spec.weights
-    )
-    if new and not trains_head and job.adapter is None:
+    trains_head = any(weight.role == "vocabulary" for weight in job.trained_weights)
+    if new and job.lora and not trains_head and job.adapter is None:
         progress.warn(
             f"answers end with token {min(new)}, at which this model has not been trained to stop, and LoRA "
             "alone may not teach it; add --lora-also-train embed_tokens lm_head"
@@ -186,10 +225,17 @@ def prepare_job(options: JobOptions) -> Job:
     _check_packages(options, dtype)
     lora, adapter = resolve_lora(options, spec)
     folder = model_folder(options.model).absolute()
+    if spec.towers:  # the names of their tensors depend on the files, which may only now have arrived
+        spec = read_model(folder)
+        lora, adapter = resolve_lora(options, spec)
     weights = open_weights(folder, spec)
     rows = spec.decoder.vocabulary
     data = prepare_data(options, task=options.task, model=folder, embedding_rows=rows, seed=options.seed)
-    layers = stage_layers(layer_costs(spec, *data_profile(data.train)), layout.stages, options.pipeline_cuts)
+    trained = trained_weights(spec, lora, options.components("frozen"))
+    _check_training(options, spec, trained, data)
+    layers = stage_layers(
+        unit_costs(spec, trained, data.train), layout.stages, options.pipeline_cuts, spec.units
+    )
     model_digest = digest([spec.config, files_digest([*weights.files, *(adapter.files if adapter else [])])])
     job = Job(options, folder, spec, weights, adapter, lora, model_digest, data, layout, layers, dtype)
     _warn_if_unable_to_stop(job)

@@ -85,9 +85,11 @@ def _export(trainer: Trainer, output: Output, describe: Describe) -> None:
     try:
         if job.lora:
             base = str(job.folder) if Path(job.options.model).is_dir() else job.options.model
-            export_adapter(engine.model, output.folder / "adapter", describe, base, engine.pissa_start)
+            export_adapter(
+                engine.model, output.folder / "adapter", describe, job.weights, base, engine.pissa_start
+            )
         if job.options.merge_lora:
-            export_model(engine.model, output.folder / "model", describe)
+            export_model(engine.model, output.folder / "model", describe, job.weights)
     except OSError as error:
         again = "; make room and run again with --resume" if job.options.save_every else ""
         raise RunError(

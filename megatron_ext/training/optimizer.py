@@ -25,7 +25,8 @@ class _Shard:
 def _wrap(model: Model, options: JobOptions, sharded: bool) -> list[Any]:
     groups, config = model.groups, model.config
     wanted = {"on": True, "off": False, "auto": groups.device.type == "cuda"}[options.overlap_grad_reduce]
-    overlap = wanted and groups.layout.dp > 1
+    # A replica whose microbatch has no media never reaches the encoders, and the others would wait for it.
+    overlap = wanted and groups.layout.dp > 1 and all(w.component == "decoder" for w in model.trained_weights)
     settings = mcore.DistributedDataParallelConfig(
         grad_reduce_in_fp32=True, overlap_grad_reduce=overlap, use_distributed_optimizer=sharded
     )

@@ -2,16 +2,18 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 import yaml
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from megatron_ext.data.options import DataOptions, Text, Texts
 from megatron_ext.errors import InputError
+from megatron_ext.models.weights import Component
 from megatron_ext.options import Options
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Tuning = Literal["frozen", "full", "lora"]
 PreferenceLoss = Literal["sigmoid", "ipo", "hinge", "simpo", "orpo"]
 
 
@@ -27,7 +29,7 @@ class LayoutOptions(Options):
     virtual_stages: PositiveInt = 1
     """Interleaved pipeline stages on each rank."""
     pipeline_cuts: Texts | None = None
-    """The first layer of each stage after the first (default: balanced by cost, counting the head)."""
+    """The first layer of each stage after the first, such as 12, vision.16 or audio.8 (default: balanced by cost)."""
     sequence_parallel: bool = False
     """Split the activations between TP layers by token."""
     distributed_optimizer: bool = True
@@ -127,7 +129,18 @@ class LoraOptions(Options):
     """Write the merged model beside the adapter."""
 
 
-class JobOptions(DataOptions, OptimizerOptions, LossOptions, LayoutOptions, LoraOptions):
+class ComponentOptions(Options):
+    """What trains in a multimodal model."""
+
+    tower: Tuning | None = None
+    """The vision and audio encoders (default: frozen)."""
+    projector: Tuning | None = None
+    """The layers between the encoders and the decoder (default: full, or frozen with --lora-rank)."""
+    decoder: Tuning | None = None
+    """The language model (default: full, or lora with --lora-rank)."""
+
+
+class JobOptions(DataOptions, OptimizerOptions, LossOptions, LayoutOptions, LoraOptions, ComponentOptions):
     """Run."""
 
     task: Literal["sft", "dpo", "pretrain"]
@@ -170,16 +183,36 @@ class JobOptions(DataOptions, OptimizerOptions, LossOptions, LayoutOptions, Lora
             (not self.transformer_engine, ("fp8",), "without --transformer-engine"),
             (not (self.eval_data or self.eval_split), ("eval_every",), "without --eval-data or --eval-split"),
             (not self.save_every, ("keep_checkpoints",), "with --save-every 0"),
-            (self.adapter, new_adapter, "beside --adapter, which brings its own settings"),
+            (
+                self.adapter,
+                (*new_adapter, *ComponentOptions.model_fields),
+                "beside --adapter, which brings its own settings",
+            ),
             (not self.uses_lora, (*new_adapter, "lora_dropout", "merge_lora"), "without --lora-rank"),
         ]
         defaults = type(self).model_fields
         for applies, fields, because in rules:
             if applies:  # spelling out a default asks for nothing, so scripts and YAML files may
                 self.refuse(*(f for f in fields if getattr(self, f) != defaults[f].default), because=because)
+        if not self.adapter and bool(self.lora_rank) != bool(self.components("lora")):
+            raise ValueError(
+                "--lora-rank has no effect unless --tower, --projector or --decoder is lora; change one of them"
+                if self.lora_rank
+                else f"--{self.components('lora')[0]} lora needs --lora-rank; add it"
+            )
+        if len(self.components("frozen")) == len(ComponentOptions.model_fields):
+            raise ValueError(
+                "the tower, projector and decoder are all frozen; set one of them to full or lora"
+            )
         if self.min_lr > self.peak_lr:
             raise ValueError(f"--min-lr {self.min_lr:g} is above --lr {self.peak_lr:g}; lower it")
         return self
+
+    def components(self, tuning: Tuning) -> tuple[Component, ...]:
+        """Which of the tower, projector and decoder are tuned this way."""
+        defaults = ("frozen", "frozen", "lora") if self.uses_lora else ("frozen", "full", "full")
+        chosen = zip(get_args(Component), defaults, strict=True)
+        return tuple(name for name, default in chosen if (getattr(self, name) or default) == tuning)
 
     @property
     def uses_lora(self) -> bool:

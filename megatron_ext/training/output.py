@@ -38,6 +38,7 @@ def course(job: Job) -> dict[str, Any]:
     """What a resumed run must share with the run it continues. Layout, length and rates may change."""
     settings = {flag(name): getattr(job.options, name) for name in _COURSE}
     settings |= {"--beta": job.options.effective_beta, "--dtype": job.dtype}
+    settings |= {"what is frozen": job.frozen}
     lora = {f"LoRA {name}": value for name, value in asdict(job.lora).items()} if job.lora else {}
     fingerprints = {
         "--model (by content)": job.model_digest,

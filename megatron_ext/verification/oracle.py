@@ -3,6 +3,7 @@
 Nothing here shares arithmetic with the trainer.
 """
 
+import re
 from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Any
@@ -17,6 +18,7 @@ from megatron_ext.data.samples import Pair, Sample
 from megatron_ext.errors import InputError
 from megatron_ext.training.job import DTYPES, Job
 from megatron_ext.training.options import JobOptions
+from megatron_ext.verification.inputs import MediaInputs
 
 
 def check_installed(options: JobOptions) -> None:
@@ -24,29 +26,32 @@ def check_installed(options: JobOptions) -> None:
         raise InputError("verifying LoRA compares with PEFT; run `pip install peft`")
 
 
-def _with_peft(model: Any, job: Job, start: TensorSource) -> Any:
-    """Puts PEFT's layers into the model, at the trainer's starting values."""
+def _with_peft(model: Any, job: Job) -> Any:
     from peft import LoraConfig, inject_adapter_in_model
 
     lora = job.lora
     assert lora is not None
-    modules = [part.module for weight in job.spec.weights for part in lora.adapted(weight)]
+    modules = [_path(part.module) for weight in job.spec.weights for part in lora.adapted(weight)]
     config = LoraConfig(
         r=lora.rank, lora_alpha=lora.alpha, use_rslora=lora.rank_stabilised, target_modules=modules
     )
-    model = inject_adapter_in_model(config, model)
-    with torch.no_grad():
-        for name in start.shapes:
-            _parameter(model, name).requires_grad_().copy_(start.read(name))
-        for layer in map(model.get_submodule, modules if lora.init == "pissa" else []):
+    return inject_adapter_in_model(config, model)
+
+
+@torch.no_grad()
+def _start_adapters(model: Any, parameters: dict[str, Any], start: TensorSource, pissa: bool) -> None:
+    """Puts PEFT's layers at the trainer's starting values."""
+    for name, parameter in parameters.items():
+        if ".lora_" in name:
+            parameter.copy_(start.read(name))
+    for layer in model.modules():
+        if pissa and hasattr(layer, "base_layer"):
             layer.base_layer.weight -= layer.get_delta_weight("default")
-    return model
 
 
-def _parameter(model: Any, name: str) -> Any:
-    return model.get_parameter(
-        name.replace("lora_A.", "lora_A.default.").replace("lora_B.", "lora_B.default.")
-    )
+def _path(loaded_name: str) -> str:
+    """Within the oracle, which is only the thinker of a whole Omni model."""
+    return re.sub(r"\.lora_[AB]\.", r"\g<0>default.", loaded_name.removeprefix("thinker."))
 
 
 def pair_loss(options: JobOptions, policy: Tensor, reference: Tensor, lengths: Tensor) -> Tensor:
@@ -71,10 +76,18 @@ class Oracle:
     def __init__(self, job: Job, start: TensorSource, steps: range, device: torch.device) -> None:
         self.job, self.device, options = job, device, job.options
         model = load_transformers(job.spec, job.weights, rounded_to=DTYPES[job.dtype])
-        self.model = (_with_peft(model, job, start) if job.lora else model).to(device)
-        self.parameters = {name: _parameter(self.model, name) for name in start.shapes}
+        self.model = (_with_peft(model, job) if job.lora else model).to(device)
+        self.media_inputs = MediaInputs(job.folder)
+        parts = (part for weight in job.trained_weights for part in weight.parts)
+        self.parameters = {part.name: self.model.get_parameter(_path(part.loaded_name)) for part in parts}
         trained = list(self.parameters.values())
-        assert set(trained) == {p for p in self.model.parameters() if p.requires_grad}
+        # Whatever Transformers or PEFT would train must train here too, unless the job says otherwise.
+        assert job.spec.towers or set(trained) >= {p for p in self.model.parameters() if p.requires_grad}
+        self.model.requires_grad_(False)
+        for parameter in trained:
+            parameter.requires_grad_()
+        if job.lora:
+            _start_adapters(self.model, self.parameters, start, job.lora.init == "pissa")
         groups = [
             {"params": [p for p in trained if p.ndim > 1], "weight_decay": options.weight_decay},
             {"params": [p for p in trained if p.ndim == 1], "weight_decay": 0.0},
@@ -88,7 +101,7 @@ class Oracle:
 
     def _log_prob(self, sample: Sample) -> Tensor:
         ids, labels = (torch.as_tensor(array, device=self.device) for array in (sample.ids, sample.labels))
-        logits = self.model(input_ids=ids[None], use_cache=False).logits[0]
+        logits = self.model(input_ids=ids[None], use_cache=False, **self.media_inputs(sample)).logits[0]
         return -F.cross_entropy(logits[:-1], labels[1:], reduction="none").double().sum()
 
     def _pair_log_probs(self, pair: Sample | Pair) -> Tensor:
@@ -116,7 +129,8 @@ class Oracle:
         for parameter in self.parameters.values():
             parameter.grad = torch.zeros_like(parameter)
         for loss in self._losses(step):
-            loss.backward()
+            if loss.requires_grad:  # a text-only sample does not, behind a frozen decoder
+                loss.backward()
             total += loss.item()
         squares = sum(p.grad.double().square().sum().item() for p in self.parameters.values())
         return {"loss": total, "gradient norm": squares**0.5}

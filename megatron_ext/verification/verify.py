@@ -75,16 +75,17 @@ def _prepare(options: VerifyOptions, folder: Path) -> tuple[int, tuple[Job, rang
         progress.say("LoRA dropout is off here, since PEFT would draw other masks")
         job = replace(job, lora=replace(job.lora, dropout=0.0))
     whole = job.spec.decoder.layers
-    if (layers := options.layers or _layers_that_fit(job)) < job.layout.stages:
+    layers = options.layers or _layers_that_fit(job)
+    if layers + len(job.spec.units) - whole < job.layout.stages:
         raise InputError(f"--layers {layers} cannot fill {job.layout.stages} pipeline stages; raise it")
     if layers < whole:
         reason = "" if options.layers else ", since the whole model would not fit one process here"
         progress.say(f"Comparing only the first {layers} of {whole} layers{reason}")
-        job = replace(
-            job,
-            spec=first_layers(job.spec, layers),
-            stage_layers=stage_layers([1] * layers, job.layout.stages),
-        )
+        spec = first_layers(job.spec, layers)
+        stages = job.stage_layers
+        if stages[-1].start >= len(spec.units):  # the job's own cuts stay if they can
+            stages = stage_layers([1] * len(spec.units), job.layout.stages, units=spec.units)
+        job = replace(job, spec=spec, stage_layers=(*stages[:-1], range(stages[-1].start, len(spec.units))))
     steps = range(1, (min(STEPS, job.schedule.steps) if options.steps else STEPS) + 1)
     if job.schedule.steps < len(steps):
         job = replace(job, options=job.options.model_copy(update={"steps": len(steps)}))

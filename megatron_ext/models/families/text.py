@@ -1,6 +1,6 @@
 """Qwen2, Qwen2.5, Qwen3 and Llama: one decoder, which differs in QKV biases and in norms on Q and K."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from megatron_ext.errors import InputError
@@ -9,7 +9,6 @@ from megatron_ext.models.weights import Part, Weight
 
 MODEL_TYPES = ("qwen2", "qwen3", "llama")
 
-# Settings of which only one value is implemented.
 _FIXED = {
     "hidden_act": "silu",
     "attention_dropout": 0.0,
@@ -42,11 +41,16 @@ def _rotary(config: Any, head_width: int) -> tuple[tuple[float, ...], float]:
     return tuple(frequencies.tolist()), float(scale)
 
 
-def decoder_spec(config: Any, *, tied: bool) -> DecoderSpec:
-    """Translates a Transformers text config, refusing whatever the decoder would not honour."""
-    for name, implemented in _FIXED.items():
+def require(config: Any, **fixed: Any) -> None:
+    """Refuses other values of settings of which only one is implemented."""
+    for name, implemented in fixed.items():
         if (value := getattr(config, name, implemented)) != implemented:
             raise InputError(f"{name}={value!r} is not implemented; only {implemented!r} is")
+
+
+def decoder_spec(config: Any, *, tied: bool) -> DecoderSpec:
+    """Translates a Transformers text config, refusing whatever the decoder would not honour."""
+    require(config, **_FIXED)
     if set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:
         raise InputError("sliding-window attention is not implemented; set use_sliding_window to false")
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
@@ -114,6 +118,6 @@ def decoder_weights(d: DecoderSpec, body: str = "model.", head: str = "lm_head.w
         yield Weight(HEAD, (Part(head, (d.vocabulary, d.hidden)),), 0, "vocabulary")
 
 
-def describe(config: dict[str, Any], parsed: Any) -> ModelSpec:
+def describe(config: dict[str, Any], parsed: Any, stored: Collection[str]) -> ModelSpec:
     decoder = decoder_spec(parsed, tied=bool(parsed.tie_word_embeddings))
     return ModelSpec(config, decoder, tuple(decoder_weights(decoder)))
