@@ -100,19 +100,22 @@ class Stored:
 
 
 class _Window(io.RawIOBase):
-    """A file that seems to end early. zipfile finds an archive from its end, whatever precedes it."""
+    """A stretch of a file, as a file of its own. zipfile would otherwise meet the neighbouring archives."""
 
-    def __init__(self, file: io.BufferedReader, end: int) -> None:
-        self.file, self.end = file, end
+    def __init__(self, file: io.BufferedReader, start: int, length: int) -> None:
+        self.file, self.start, self.length = file, start, length
 
     def seekable(self) -> bool:
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        return self.file.seek(self.end + offset) if whence == io.SEEK_END else self.file.seek(offset, whence)
+        origin = {io.SEEK_SET: 0, io.SEEK_CUR: self.file.tell() - self.start, io.SEEK_END: self.length}[
+            whence
+        ]
+        return self.file.seek(self.start + max(0, origin + offset)) - self.start
 
     def read(self, size: int = -1) -> bytes:
-        left = max(0, self.end - self.file.tell())
+        left = max(0, self.length - self.tell())
         return self.file.read(left if size < 0 else min(size, left))
 
 
@@ -134,7 +137,7 @@ class _Reader(Unpickler):
     def _position(self, info: zipfile.ZipInfo) -> int:
         self.window.seek(info.header_offset + _HEADER_BYTES - 4)
         position = info.header_offset + _HEADER_BYTES + sum(struct.unpack("<HH", self.window.read(4)))
-        if info.compress_type != zipfile.ZIP_STORED or position + info.file_size > self.window.end:
+        if info.compress_type != zipfile.ZIP_STORED or position + info.file_size > self.window.length:
             raise ValueError(f"{info.filename} is compressed or cut short")
         return position
 
@@ -143,7 +146,8 @@ class _Reader(Unpickler):
         if kind.__name__ not in _STORAGES:
             return Record()
         info = self.archive.getinfo(f"{self.root}/data/{key}")
-        return Storage(self.path, _STORAGES[kind.__name__], self._position(info), info.file_size, info.CRC)
+        position = self.window.start + self._position(info)
+        return Storage(self.path, _STORAGES[kind.__name__], position, info.file_size, info.CRC)
 
 
 def stored_tensor(value: Any) -> Stored | None:
@@ -163,10 +167,10 @@ def stored_tensor(value: Any) -> Stored | None:
     return tensor
 
 
-def read_archive(path: Path, end: int | None = None) -> Any:
-    """The saved object, with `Record`s for all but plain data. `end` is where it stops within a longer file."""
+def read_archive(path: Path, start: int = 0, length: int | None = None) -> Any:
+    """The saved object, with `Record`s for all but plain data. It may lie within a longer file."""
     with path.open("rb") as file:
-        return _Reader(path, _Window(file, path.stat().st_size if end is None else end)).load()
+        return _Reader(path, _Window(file, start, length or path.stat().st_size)).load()
 
 
 def damaged(path: Path, what: str, error: Exception) -> InputError:

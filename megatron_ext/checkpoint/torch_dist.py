@@ -128,7 +128,7 @@ class TorchDist(Mosaic[Block]):
         super().__init__(folder, blocks, [folder / name for name in [METADATA, *sorted(ends)]])
 
     def _find(self, block: Block) -> Stored:
-        tensor = stored_tensor(read_archive(self.folder / block.file, block.position + block.length))
-        if tensor is None or tensor.storage.position < block.position:
+        tensor = stored_tensor(read_archive(self.folder / block.file, block.position, block.length))
+        if tensor is None:
             raise ValueError("it is not a plain tensor")
         return tensor

@@ -155,6 +155,11 @@ def cut_short(path):
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
 
 
+def last_block(path):
+    (block,) = TorchDist(path.parent).blocks["output_layer.weight"]
+    return stored_tensor(read_archive(path, block.position, block.length))
+
+
 def flip_a_bit(path, tensor):
     content = bytearray(path.read_bytes())
     content[tensor.storage.position + 5] ^= 1
@@ -207,7 +212,7 @@ def test_damaged_legacy(refused, mcore, damage, message):
         ("__0_0.distcp", cut_short, "missing or cut short"),
         (
             "__0_0.distcp",
-            lambda path: flip_a_bit(path, stored_tensor(read_archive(path))),
+            lambda path: flip_a_bit(path, last_block(path)),
             "checksum is wrong",
         ),
     ],
