@@ -16,6 +16,7 @@ from megatron_ext.checkpoint.convert_options import ConvertOptions
 from megatron_ext.checkpoint.formats import find_weights, open_weights
 from megatron_ext.checkpoint.huggingface import write_description
 from megatron_ext.checkpoint.logits import fused_logits, transformers_logits
+from megatron_ext.checkpoint.mcore_layout import CARRIED
 from megatron_ext.checkpoint.mcore_reading import McoreWeights
 from megatron_ext.checkpoint.mcore_writing import McoreWriter
 from megatron_ext.checkpoint.safetensors_files import write_safetensors
@@ -25,6 +26,7 @@ from megatron_ext.files import atomic
 from megatron_ext.hub import TRACKER, model_folder
 from megatron_ext.models.families import read_model
 from megatron_ext.models.spec import ModelSpec
+from megatron_ext.models.weights import Part
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _LOGIT_TOLERANCE = 1e-3  # of the largest logit; fp32 rounding stays far below, a misplaced tensor far above
@@ -86,60 +88,58 @@ def _write(
     folder: Path,
     advance: Callable[[int], None],
 ) -> None:
-    def tensors() -> Iterator[Tensor]:
-        for part in spec.parts:
-            yield source.read(part.name)
-            advance(prod(part.shape))
+    def write_unfused(names: list[str], stem: str) -> None:
+        def tensors() -> Iterator[Tensor]:
+            for name in names:
+                yield source.read(name)
+                advance(prod(source.shapes[name]))
 
-    writer = McoreWriter(spec, source, dtypes, options.tp or 1, options.pp or 1, advance)
+        write_safetensors(
+            folder, [(Part(name, source.shapes[name]), dtypes[name]) for name in names], tensors(), stem
+        )
+
     if options.written_format == "hf":
-        write_safetensors(folder, [(part, dtypes[part.name]) for part in spec.parts], tensors())
-    elif options.written_format == "legacy":
+        return write_unfused(list(dtypes), "model")
+    writer = McoreWriter(spec, source, dtypes, options.tp or 1, options.pp or 1, advance)
+    if options.written_format == "legacy":
         writer.legacy(folder, engine=options.names != "local")
     else:
         writer.torch_dist(folder)
+    if carried := list(filter(spec.carries, dtypes)):
+        write_unfused(carried, CARRIED)
 
 
 def _check_tensors(
     spec: ModelSpec, source: TensorSource, dtypes: Mapping[str, torch.dtype], written: TensorSource
 ) -> None:
-    with progress.track("Checking tensors", len(spec.parts)) as advance:
-        for part in spec.parts:
-            for span in row_ranges(part.shape):
-                original, found = source.read(part.name, 0, *span), written.read(part.name, 0, *span)
-                expected = original.to(dtypes[part.name])
-                if not expected.isfinite().all():
+    with progress.track("Checking tensors", len(dtypes)) as advance:
+        for name, dtype in dtypes.items():
+            for span in row_ranges(source.shapes[name]):
+                original, found = source.read(name, 0, *span), written.read(name, 0, *span)
+                expected = original.to(dtype)
+                if not expected.isfinite().all() and not spec.carries(name):
                     raise InputError(
-                        f"{part.name} has values too large for {expected.dtype}; choose another --dtype"
+                        f"{name} has values too large for {dtype}; choose another --dtype"
                         if original.isfinite().all()
-                        else f"{part.name} holds NaN or infinity; convert a checkpoint from before the run diverged"
+                        else f"{name} holds NaN or infinity; convert a checkpoint from before the run diverged"
                     )
                 bits = (t.to(found.dtype).reshape(-1).view(torch.uint8) for t in (expected, found))
                 if not torch.equal(*bits):
-                    raise RunError(
-                        f"{part.name} read back differently from its source, so nothing was written"
-                    )
+                    raise RunError(f"{name} read back differently from its source, so nothing was written")
             advance(1)
 
 
 def _check_logits(
-    spec: ModelSpec,
-    source: TensorSource,
-    dtype: torch.dtype | None,
-    written_spec: ModelSpec,
-    written: TensorSource,
+    spec: ModelSpec, source: TensorSource, dtype: torch.dtype | None, written: TensorSource
 ) -> tuple[float, float]:
     """Transformers runs one side; the other runs as megatron-core would, if it is in that format."""
     progress.say("Comparing logits")
     if isinstance(written, McoreWeights):
-        before, after = (
-            transformers_logits(spec, source, dtype),
-            fused_logits(written_spec, written.parameters, None),
-        )
+        before, after = transformers_logits(spec, source, dtype), fused_logits(spec, written.parameters, None)
+    elif isinstance(source, McoreWeights):
+        before, after = fused_logits(spec, source.parameters, dtype), transformers_logits(spec, written, None)
     else:
-        after = transformers_logits(written_spec, written, None)
-        fused = isinstance(source, McoreWeights) and source.parameters
-        before = fused_logits(spec, fused, dtype) if fused else transformers_logits(spec, source, dtype)
+        before, after = transformers_logits(spec, source, dtype), transformers_logits(spec, written, None)
     error, largest = float((before - after).abs().max()), float(before.abs().max())
     if not error <= _LOGIT_TOLERANCE * largest:
         raise RunError(
@@ -156,13 +156,19 @@ def _convert(options: ConvertOptions, destination: Path) -> Conversion:
     if (options.pp or 1) > spec.decoder.layers:
         raise InputError(f"--pp {options.pp} is more than the model's {spec.decoder.layers} layers; lower it")
     origin = model_folder(options.source)
+    kind, folder = find_weights(origin)
+    spec = read_model(
+        description
+    )  # again: the table follows the spelling of tensors that have only now arrived
     source, cast = open_weights(origin, spec), _DTYPES.get(options.dtype or "")
     dtypes = {part.name: cast or source.read(part.name, 0, 0, 0).dtype for part in spec.parts}
     if whole_numbers := [name for name, dtype in dtypes.items() if not dtype.is_floating_point]:
         raise InputError(f"{origin}: {whole_numbers[0]} is stored as integers; use unquantized weights")
-    _check_room(destination, sum(prod(part.shape) * dtypes[part.name].itemsize for part in spec.parts))
+    kinds = set(dtypes.values())
+    dtypes |= {name: source.read(name, 0, 0, 0).dtype for name in filter(spec.carries, source.shapes)}
+    sizes = {name: prod(source.shapes[name]) for name in dtypes}
+    _check_room(destination, sum(size * dtypes[name].itemsize for name, size in sizes.items()))
 
-    kind, folder = find_weights(origin)
     progress.say(
         f"Converting {folder} ({kind}, {spec.size / 1e6:,.1f}M parameters) to {options.written_format}"
     )
@@ -171,17 +177,16 @@ def _convert(options: ConvertOptions, destination: Path) -> Conversion:
             f"Leaving out {source.padding:,} rows that pad the vocabulary of {spec.decoder.vocabulary:,}"
         )
     # The config is copied byte for byte, unless it would name a dtype that the weights do not have.
-    declared, kinds = spec.config.get("dtype") or spec.config.get("torch_dtype"), set(dtypes.values())
+    declared = spec.config.get("dtype") or spec.config.get("torch_dtype")
     changed = next(iter(kinds)) if len(kinds) == 1 and f"torch.{declared}" not in map(str, kinds) else None
     with atomic(destination) as draft:
         draft.mkdir()
         write_description(description, draft, changed if declared or cast else None)
-        with progress.track("Writing parameters", spec.size) as advance:
+        with progress.track("Writing parameters", sum(sizes.values())) as advance:
             _write(options, spec, source, dtypes, draft, advance)
-        written_spec = read_model(draft)
-        written = open_weights(draft, written_spec)
+        written = open_weights(draft, spec)
         _check_tensors(spec, source, dtypes, written)
-        logits = _check_logits(spec, source, cast, written_spec, written)
+        logits = _check_logits(spec, source, cast, written)
         _check_destination(destination)  # something may have appeared there meanwhile
     return Conversion(destination, options.written_format, len(dtypes), *logits)
 

@@ -57,7 +57,7 @@ def _open_training(folder: Path, spec: ModelSpec) -> TensorSource:
             "adapter/ folder, which `train --resume` writes when it ends"
         )
     source = TorchDist(folder)
-    if frozen := [part.name for part in spec.parts if part.name not in source.shapes]:
+    if frozen := [part.name for part in (*spec.parts, *spec.idle) if part.name not in source.shapes]:
         raise InputError(
             f"{folder} holds only the weights that its run trained, and not {frozen[0]}; use the run's model/ "
             "folder, which `train --resume` writes when it ends"
@@ -70,9 +70,10 @@ def _open_training(folder: Path, spec: ModelSpec) -> TensorSource:
 
 def open_weights(folder: Path, spec: ModelSpec) -> TensorSource:
     """The result holds every part of `spec`, and nothing that the model would silently leave unused."""
-    kind, folder = find_weights(folder)
+    kind, inner = find_weights(folder)
     if kind == "hf":
         return open_safetensors(folder, spec)
     if kind == "training":
-        return _open_training(folder, spec)
-    return McoreWeights(Legacy(folder, spec) if kind == "legacy" else TorchDist(folder), spec)
+        return _open_training(inner, spec)
+    root = inner.absolute().parent if (inner.absolute().parent / TRACKER).exists() else inner
+    return McoreWeights(Legacy(inner, spec) if kind == "legacy" else TorchDist(inner), spec, root)

@@ -87,13 +87,18 @@ def _unload_module(module: nn.Module, *_: Any) -> None:
 
 @torch.no_grad()
 def transformers_logits(spec: ModelSpec, weights: TensorSource, rounded_to: torch.dtype | None) -> Tensor:
-    """From Hugging Face tensors. Each module holds its weights only while it runs."""
+    """Of the decoder alone, from Hugging Face tensors. Each module holds its weights only while it runs."""
     import transformers
 
     d, read = spec.decoder, _reader(weights, rounded_to)
     config = transformers.CONFIG_MAPPING[spec.config["model_type"]].from_dict(deepcopy(spec.config))
     with torch.device("meta"):
-        body = transformers.AutoModel.from_config(config, dtype=torch.float32).eval()
+        model = transformers.AutoModelForImageTextToText if spec.towers else transformers.AutoModelForCausalLM
+        body = (
+            model.from_config(getattr(config, "thinker_config", config), dtype=torch.float32)
+            .get_decoder()
+            .eval()
+        )
     body.rotary_emb = type(body.rotary_emb)(body.config)  # its frequencies are computed, not stored
     embedding = next(weight.parts[0].name for weight in spec.weights if weight.name == EMBEDDING)
     for name, module in body.named_modules(prefix=embedding.removesuffix(".embed_tokens.weight")):

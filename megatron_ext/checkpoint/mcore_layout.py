@@ -9,6 +9,7 @@ from megatron_ext.models.spec import HEAD, ModelSpec
 from megatron_ext.models.weights import Weight
 
 LAYERS = "decoder.layers."
+CARRIED = "carried"  # the stem of the safetensors that hold what no parameter does, such as Omni's talker
 FINAL_NORM = "decoder.final_layernorm.weight"
 # Transformer Engine fuses each norm into the linear layer that follows it.
 _ENGINE_NAMES = {

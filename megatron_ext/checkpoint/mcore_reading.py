@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_ext.checkpoint.mcore_layout import LAYERS, Name
+from megatron_ext.checkpoint.mcore_layout import CARRIED, LAYERS, Name
 from megatron_ext.checkpoint.mosaic import Mosaic
+from megatron_ext.checkpoint.safetensors_files import Safetensors
 from megatron_ext.checkpoint.tensors import check_tensors, row_ranges
 from megatron_ext.errors import InputError
 from megatron_ext.models.spec import EMBEDDING, HEAD, ModelSpec
@@ -63,11 +64,20 @@ def _runs(weight: Weight, name: str) -> Iterator[tuple[int, int, int]]:
 class McoreWeights:
     """A `TensorSource`. Opening one accounts for every stored tensor."""
 
-    def __init__(self, stored: Mosaic[Any], spec: ModelSpec) -> None:
+    def __init__(self, stored: Mosaic[Any], spec: ModelSpec, root: Path) -> None:
         self.parameters, self.files = Parameters(stored), stored.files
         self.shapes = {part.name: part.shape for part in spec.parts}
         self._homes = {part.name: weight for weight in spec.weights for part in weight.parts}
         self.padding = self._check(stored.folder, spec)
+        self._carried = Safetensors(root, CARRIED) if any(root.glob(f"{CARRIED}.safetensors*")) else None
+        if self._carried:
+            check_tensors(self._carried, [], root, set(filter(spec.carries, self._carried.shapes)))
+            self.shapes |= self._carried.shapes
+            self.files = [*self.files, *self._carried.files]
+        if lost := [part.name for part in spec.idle if part.name not in self.shapes]:
+            raise InputError(
+                f"{root} lacks {lost[0]}; copy the {CARRIED}.safetensors that `convert` wrote into it"
+            )
 
     def _check(self, folder: Path, spec: ModelSpec) -> int:
         """Returns the rows by which the vocabulary is padded."""
@@ -94,6 +104,8 @@ class McoreWeights:
         return rows - vocabulary
 
     def read(self, name: str, axis: int = 0, start: int = 0, stop: int | None = None) -> Tensor:
+        if self._carried and name in self._carried.shapes:
+            return self._carried.read(name, axis, start, stop)
         weight, shape = self._homes[name], self.shapes[name]
         ranges = {0: (0, shape[0]), axis: (start, shape[axis] if stop is None else stop)}
         (first, last), pieces = ranges[0], []

@@ -87,9 +87,11 @@ def test_a_failed_write_leaves_nothing(tiny_model, tmp_path, options):
 
 def test_the_tensor_check_catches_a_faulty_writer(tiny_model, tmp_path, monkeypatch):
     write = command.write_safetensors
-    monkeypatch.setattr(
-        command, "write_safetensors", lambda f, e, values: write(f, e, (t.flip(0) for t in values))
-    )
+
+    def flipping(folder, entries, values, stem):
+        write(folder, entries, (tensor.flip(0) for tensor in values), stem)
+
+    monkeypatch.setattr(command, "write_safetensors", flipping)
     with pytest.raises(RunError, match="read back differently"):
         convert(tiny_model(), tmp_path / "out", to="hf")
     assert not list(tmp_path.iterdir())
