@@ -15,12 +15,13 @@ _COMMANDS = {
     "preprocess": "megatron_ext.data.preprocess",
     "inspect": "megatron_ext.data.inspection",
     "train": "megatron_ext.training.train",
+    "plan": "megatron_ext.training.planning.plan",
     "demo": "megatron_ext.demonstration.demo",
     "verify": "megatron_ext.verification.verify",
     "convert": "megatron_ext.checkpoint.convert",
 }
 
-__all__ = ["InputError", "RunError", "convert", "demo", "inspect", "preprocess", "train", "verify"]
+__all__ = ["InputError", "RunError", "convert", "demo", "inspect", "plan", "preprocess", "train", "verify"]
 
 
 def __getattr__(name: str) -> Any:

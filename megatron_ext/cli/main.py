@@ -15,6 +15,7 @@ _COMMANDS = {
     "train": "fine-tune a model with SFT or DPO",
     "convert": "move weights between Hugging Face and megatron-core formats",
     "verify": "check a model, data and layout against plain Transformers",
+    "plan": "list the layouts that fit a cluster, and recommend one",
     "demo": "fine-tune a small model with SFT and then DPO",
 }
 

@@ -11,6 +11,7 @@ from megatron_ext.errors import InputError
 from megatron_ext.parallel.diagnosis import Note, Report, diagnose
 
 BEAT_SECONDS = 0.25
+_START_SECONDS = 300.0  # for new ranks to import their libraries, before any has posted
 _ANSWER_SECONDS = 4.0  # how long a live rank may take to answer the alarm
 
 
@@ -35,9 +36,9 @@ class Board:
     def stalled(self, advanced: bool = False) -> bool:
         """Whether the whole job, not just the caller, has gone `timeout` seconds without progress."""
         progress = self.store.add("progress", int(advanced))
-        if progress != self._progress or progress == 0:
+        if progress != self._progress:
             self._progress, self._idle = progress, Stopwatch()
-        return self._idle.read() > self.timeout
+        return self._idle.read() > self.timeout + (0 if progress else _START_SECONDS)
 
     def alarmed(self) -> bool:
         return self.store.check(["alarm"])
@@ -46,10 +47,13 @@ class Board:
         self._write("exits", list(exit_codes.items()))
 
     def investigate(self) -> Report:
-        """Raises the alarm and waits for answers. Every caller gets the report of the first to finish."""
+        """Raises the alarm and waits for answers. Every caller gets the same report."""
         self._write("alarm", True)
-        deadline = time.monotonic() + _ANSWER_SECONDS
+        deadline, leads = time.monotonic() + _ANSWER_SECONDS, self.claim("investigation")
         while not self.store.check(["report"]):
+            if not leads and time.monotonic() < deadline + 2:  # or N ranks would each read N notes
+                time.sleep(BEAT_SECONDS / 5)
+                continue
             notes = [self.note(rank) for rank in range(self.ranks)]
             exits = dict(self._read("exits") or [])
             heard = all(rank in exits or (n and (n.answered or n.finished)) for rank, n in enumerate(notes))

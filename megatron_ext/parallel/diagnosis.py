@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-Failure = Literal["input", "run", "bug", "communication"]
+Failure = Literal["input", "run", "agreed", "bug", "communication"]
 _LISTED_RANKS = 8
 
 
@@ -94,8 +94,8 @@ def diagnose(
         )
 
     for note in notes:
-        if note.failure in ("input", "run"):  # already explained in words
-            shared = all(other.error == note.error for other in notes)
+        if note.failure in ("input", "run", "agreed"):  # already explained in words
+            shared = note.failure == "agreed" or all(other.error == note.error for other in notes)
             text = note.error if shared else f"{note.name}, in {note.moment}: {note.error}"
             return Report(text, note.failure == "input", unresponsive)
         if note.failure == "bug":

@@ -74,7 +74,11 @@ def joined_groups(
     status.current.place = layout.place(rank.number)
     status.enter("start-up")
     rank.board.agree(rank.number, identity)
-    yield _start(rank.store, rank.number, layout, threads)
+    try:
+        yield _start(rank.store, rank.number, layout, threads)
+    except status.AgreedStop:
+        dist.barrier()
+        raise
     dist.barrier()
     mcore.parallel_state.destroy_model_parallel()
     dist.destroy_process_group()

@@ -3,6 +3,11 @@
 from dataclasses import dataclass
 
 from megatron_ext import progress
+from megatron_ext.errors import RunError
+
+
+class AgreedStop(RunError):
+    """Raised by all ranks at the same point, so no rank is at fault and each may finish its files first."""
 
 
 @dataclass

@@ -72,7 +72,9 @@ class Watchdog:
         note = self.note
         note.stack, note.waiting_in = _describe(traceback.extract_tb(error.__traceback__))
         if isinstance(error, InputError | RunError):
-            note.error, note.failure = str(error), "input" if isinstance(error, InputError) else "run"
+            agreed = isinstance(error, status.AgreedStop)
+            note.error = str(error)
+            note.failure = "input" if isinstance(error, InputError) else "agreed" if agreed else "run"
         else:
             note.error = "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", [])])
             note.failure = "communication" if is_communication_error(error) else "bug"

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from megatron_ext.checkpoint.torch_dist import Shape, TorchDist, write_blocks, write_index
 from megatron_ext.checkpoint.transfer import read_shard
-from megatron_ext.errors import RunError
 from megatron_ext.files import publish, read_json, remove, write_json
 from megatron_ext.models.model import Binding
 from megatron_ext.parallel import status
@@ -53,8 +52,7 @@ def _together(action: Callable[[], Any], draft: Path) -> list[Any]:
     if failure := next((result for result in results if isinstance(result, OSError)), None):
         if dist.get_rank() == 0:
             remove(draft)
-        dist.barrier()
-        raise RunError(
+        raise status.AgreedStop(
             f"could not write a checkpoint in {draft.parent}: {failure.strerror}. Earlier checkpoints are "
             "intact; make room and run again with --resume"
         )

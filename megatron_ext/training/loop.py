@@ -20,6 +20,7 @@ from megatron_ext.training.checkpoints import load_checkpoint, save_checkpoint
 from megatron_ext.training.job import DTYPES, Job, data_profile
 from megatron_ext.training.metrics import Metrics, Recorder, recording
 from megatron_ext.training.output import Output
+from megatron_ext.training.planning.search import memory_advice
 from megatron_ext.training.throughput import peak_flops, step_flops
 from megatron_ext.training.trainer import Trainer
 
@@ -75,7 +76,7 @@ def _run_steps(
             save_checkpoint(engine, output, step, describe)
         if outcome.stop_requested and not last:
             kept = "saved; continue with --resume" if options.save_every else "not saved (--save-every 0)"
-            raise RunError(f"stopped by a signal after step {step}, which is {kept}")
+            raise status.AgreedStop(f"stopped by a signal after step {step}, which is {kept}")
         began = time.perf_counter()
 
 
@@ -129,4 +130,8 @@ def train_rank(job: Job, output: Output, done: int, rank: Rank) -> None:
     """Goes on from the checkpoint of step `done`, if that is not 0."""
     identity = job.identity() | {"the newest checkpoint": done}
     with joined_groups(rank, job.layout, identity, job.options.threads) as groups, ExitStack() as stack:
-        _train(job, output, done, groups, stack)
+        try:
+            _train(job, output, done, groups, stack)
+        except torch.OutOfMemoryError as error:
+            error.add_note(memory_advice(job, groups.device))
+            raise

@@ -43,8 +43,11 @@ def progress_line(metrics: Metrics, steps: int, seconds_left: float) -> str:
 class Recorder:
     """Lives on rank 0."""
 
-    def __init__(self, file: TextIO, board: SummaryWriter, wandb: Any, live: Live | None, steps: int) -> None:
-        self.file, self.board, self.wandb, self.live, self.steps = file, board, wandb, live, steps
+    def __init__(
+        self, output: Output, file: TextIO, board: SummaryWriter, wandb: Any, live: Live | None, steps: int
+    ) -> None:
+        self.output, self.file, self.board = output, file, board
+        self.wandb, self.live, self.steps = wandb, live, steps
         self.recent: deque[float] = deque(maxlen=50)
         self.last_line = -math.inf
 
@@ -71,6 +74,7 @@ class Recorder:
         """Before a checkpoint, so that no crash leaves one that is ahead of the metrics."""
         os.fsync(self.file.fileno())
         self.board.flush()
+        _report_if_possible(self.output)
 
 
 def _report_if_possible(output: Output) -> None:
@@ -83,7 +87,7 @@ def recording(job: Job, output: Output, first_step: int) -> Iterator[Recorder]:
     with ExitStack() as stack:
         file = stack.enter_context(output.metrics.open("a"))
         board = stack.enter_context(SummaryWriter(output.folder / "tensorboard", purge_step=first_step))
-        stack.callback(_report_if_possible, output)  # a failed run has a report too
+        stack.callback(_report_if_possible, output)  # a stopped run has a report too
         run = live = None
         if job.options.wandb:
             import wandb
@@ -96,4 +100,4 @@ def recording(job: Job, output: Output, first_step: int) -> Iterator[Recorder]:
             stack.enter_context(run).define_metric("*", step_metric="step")
         if progress.console.is_terminal:
             live = stack.enter_context(Live(console=progress.console, transient=True, auto_refresh=False))
-        yield Recorder(file, board, run, live, job.schedule.steps)
+        yield Recorder(output, file, board, run, live, job.schedule.steps)

@@ -14,9 +14,10 @@ from megatron_ext import progress
 from megatron_ext.data.microbatch import Ints
 from megatron_ext.data.samples import Dataset
 from megatron_ext.digests import digest
-from megatron_ext.errors import InputError, RunError
+from megatron_ext.errors import InputError
 from megatron_ext.files import atomic
 from megatron_ext.kernels.attention import to_device
+from megatron_ext.parallel import status
 from megatron_ext.training.engine import Engine
 from megatron_ext.training.job import Job
 
@@ -83,13 +84,13 @@ def score_reference(
                 batch = engine.batch(dataset, indices)
                 outcome = engine.score(batch, "reference scoring")
                 if (bad := ~outcome.sums.isfinite().all(1).numpy()).any():
-                    raise RunError(
+                    raise status.AgreedStop(
                         f"the starting model gives no finite log-prob for {batch.locate(bad)}; check its weights"
                     )
                 table[indices] = outcome.sums.numpy()
                 advance(len(indices))
                 if outcome.stop_requested:
-                    raise RunError(
+                    raise status.AgreedStop(
                         "stopped by a signal before training; the reference scores so far are kept"
                     )
                 if time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:

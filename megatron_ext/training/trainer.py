@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from megatron_ext.data.microbatch import Ints
-from megatron_ext.errors import RunError
 from megatron_ext.parallel import status
 from megatron_ext.parallel.groups import Groups
 from megatron_ext.training.batches import Batch, divide
@@ -84,7 +83,7 @@ class Trainer:
         bad = ~outcome.sums.isfinite().all(1).numpy()
         if bad.any() or not math.isfinite(outcome.gradient_norm or 0.0):
             what = "loss" if bad.any() else "gradient"
-            raise RunError(
+            raise status.AgreedStop(
                 f"step {step}: the {what} is not finite. Its rows: {batch.locate(bad if bad.any() else ~bad)}. "
                 "The step was not applied. Check those rows, lower --lr, or use a wider --dtype"
             )

@@ -1,0 +1,22 @@
+"""`megatron-ext plan`."""
+
+import argparse
+from typing import Any
+
+from megatron_ext.cli import train
+from megatron_ext.errors import InputError
+from megatron_ext.training.planning.options import PlanOptions
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    train.add_arguments(parser, PlanOptions)
+
+
+def run(values: dict[str, Any]) -> None:
+    from megatron_ext.training.planning.plan import plan
+
+    print(result := plan(**values))
+    if result.command is None:
+        raise InputError(
+            "no layout fits; add GPUs, lower --max-length or --micro-batch-tokens, or use --lora-rank"
+        )

@@ -1,0 +1,1 @@
+"""Predicts memory and pipeline idle time for each layout, without loading any weights."""

@@ -1,0 +1,124 @@
+"""The tensors that one rank holds at its peak, counted from the weight table and the layers' saved inputs."""
+
+from dataclasses import astuple, dataclass
+from math import prod
+
+from megatron_ext.kernels.head import tile_rows
+from megatron_ext.models.cuts import passes, stage_weights
+from megatron_ext.models.spec import TowerSpec
+from megatron_ext.models.weights import Weight
+from megatron_ext.parallel.layout import Layout
+from megatron_ext.training.planning.workload import Load, Workload
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    activations: float
+    head: float  # its tiles, or on the first stage the embedding's gradient for one microbatch
+
+    @property
+    def total(self) -> float:
+        return sum(astuple(self))
+
+
+class _Rank:
+    def __init__(
+        self, work: Workload, layout: Layout, stages: tuple[range, ...], rank: int, load: Load
+    ) -> None:
+        self.work, self.spec, self.layout, self.load = work, work.spec, layout, load
+        self.rank, self.chunks = rank, stages[rank :: layout.pp]
+        self.passes, self.trained_names = (
+            passes(work.spec, work.trained),
+            {weight.name for weight in work.trained},
+        )
+        self.by_token = layout.tp if layout.sequence_parallel else 1
+        self.vocabulary = -(-self.spec.decoder.vocabulary // layout.tp)
+        self.trains_vocabulary = any(weight.role == "vocabulary" for weight in work.trained)
+
+    def parameters(self, weights: list[Weight]) -> int:
+        held = (weight for units in self.chunks for weight in stage_weights(self.spec, weights, units))
+        return sum(prod(weight.local_shape(self.layout.tp)) for weight in held)
+
+    def _linear_inputs(self, unit: int, whole_input: float) -> float:
+        """A linear layer keeps its input only to train its weight or an adapter; dropout keeps masked copies."""
+        kept, lora = 0.0, self.work.lora
+        for weight in self.work.linears[unit]:
+            adapters = len(lora.adapted(weight)) if lora else 0
+            copies = (
+                adapters * 1.5
+                if lora and lora.dropout
+                else bool(adapters or weight.name in self.trained_names)
+            )
+            kept += copies * (whole_input if weight.axis != 1 else weight.local_shape(self.layout.tp)[1])
+            kept += adapters * lora.rank if lora else 0
+        return kept
+
+    def _decoder_layer(self, unit: int) -> tuple[float, float]:
+        """Elements of the layer's input, and of all that it keeps for backward."""
+        d, tp = self.spec.decoder, self.layout.tp
+        own, qkv = d.hidden / self.by_token, (d.heads + 2 * d.kv_heads) * d.head_width / tp
+        # On CUDA a sequence-parallel layer keeps its shard and gathers it again; on a CPU it keeps the whole.
+        inputs = self._linear_inputs(unit, own if self.work.on_gpu else d.hidden)
+        kept = 2 * own + qkv * (1 + d.qk_norm) + 2 * d.mlp_width / tp + inputs
+        return own * self.load.tokens, kept * self.load.tokens
+
+    def _tower_block(self, unit: int, tower: TowerSpec) -> tuple[float, float]:
+        rows, tp = self.load.rows[tower.name], self.layout.tp
+        inner = tower.mlp_width * (2 if tower.activation == "swiglu" else 1)
+        kept = 2 * tower.hidden + (5 * tower.hidden + inner) / tp + self._linear_inputs(unit, tower.hidden)
+        return tower.hidden * rows, kept * rows
+
+    def _microbatch(self, units: range) -> tuple[float, float]:
+        """Elements that one microbatch leaves in these units, and the most that one unit needs while it runs."""
+        towers, kept, working = {str(tower.name): tower for tower in self.spec.towers}, 0.0, 0.0
+        for unit in units:
+            tower = towers.get(self.spec.units[unit].stack)
+            entering, saved = self._tower_block(unit, tower) if tower else self._decoder_layer(unit)
+            recomputed = self.work.options.recompute
+            kept += 0 if self.passes[unit] == 1 else entering if recomputed else saved
+            working = max(working, saved * (1.5 if recomputed else 0.5))
+        return kept, working
+
+    def _in_flight(self) -> int:
+        """Forward passes of one chunk that wait for their backward, under megatron-core's schedules."""
+        later, layout = self.layout.pp - 1 - self.rank, self.layout
+        return 1 + (
+            later if layout.virtual_stages == 1 else 2 * later + (layout.virtual_stages - 1) * layout.pp
+        )
+
+    def _head(self) -> float:
+        hidden, load, size = self.spec.decoder.hidden, self.load, self.work.element_bytes
+        rows = min(tile_rows(self.vocabulary, self.work.on_gpu), load.targets)
+        row_bytes = rows * size
+        if self.work.options.task == "dpo" and self.trains_vocabulary:  # a pair's tiles, or an fp32 term
+            terms = 2 if self.work.options.sft_weight or self.work.options.loss == "orpo" else 1
+            held = load.longest_answers <= rows + hidden
+            row_bytes = max(rows, load.longest_answers) * size if held else row_bytes + 4 * hidden * terms
+        return row_bytes * self.vocabulary + load.targets * hidden * (4 + 3 * size)
+
+    def memory(self) -> Memory:
+        work, layout, size = self.work, self.layout, self.work.element_bytes
+        table = [*self.spec.weights, *(work.lora.weights(self.spec) if work.lora else ())]
+        trained = self.parameters(work.trained)
+        state = (8 if size == 4 else 12) * trained / (layout.dp if work.options.distributed_optimizer else 1)
+
+        kept, working = (
+            size * max(values) for values in zip(*map(self._microbatch, self.chunks), strict=True)
+        )
+        waiting = kept * self._in_flight()
+        moments = [(waiting + working, 0.0)]
+        if self.rank == layout.pp - 1:
+            moments.append((waiting, self._head()))
+        if self.rank == 0 and self.trains_vocabulary:
+            moments.append((waiting - kept, size * self.vocabulary * self.spec.decoder.hidden))
+        return Memory(size * self.parameters(table), 4 * trained, state, *max(moments, key=sum))
+
+
+def rank_memories(work: Workload, layout: Layout, stages: tuple[range, ...], load: Load) -> list[Memory]:
+    """For each pipeline rank, with the pipeline full of microbatches as large as `load`."""
+    return [_Rank(work, layout, stages, rank, load).memory() for rank in range(layout.pp)]

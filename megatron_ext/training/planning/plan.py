@@ -1,0 +1,119 @@
+"""The `plan` command."""
+
+import shlex
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megatron_ext.data.loading import prepare_data
+from megatron_ext.data.samples import Dataset
+from megatron_ext.errors import InputError
+from megatron_ext.hub import model_folder
+from megatron_ext.models.families import read_model
+from megatron_ext.models.lora_spec import trained_weights
+from megatron_ext.training.job import check_layout, resolve_lora
+from megatron_ext.training.options import JobOptions
+from megatron_ext.training.planning.options import PlanOptions
+from megatron_ext.training.planning.search import USABLE, Estimate, flags, search
+from megatron_ext.training.planning.workload import FullLength, Workload
+
+_COLUMNS = (
+    "TP",
+    "PP",
+    "DP",
+    "recompute",
+    "weights",
+    "gradients",
+    "optimizer",
+    "activations",
+    "head",
+    "total",
+    "bubble",
+    "fits",
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`str()` gives the table. `command` trains with the recommended layout, and is None if none fits."""
+
+    estimates: tuple[Estimate, ...]  # those that fit come first, fastest first
+    gpu_bytes: float
+    command: str | None
+
+    def __str__(self) -> str:
+        rows: list[tuple[object, ...]] = [_COLUMNS]
+        for e in self.estimates:
+            sizes = (f"{size / 1e9:.1f}" for size in (*astuple(e.memory), e.memory.total))
+            yes = {True: "yes", False: "no"}
+            rows.append(
+                (
+                    e.layout.tp,
+                    e.layout.pp,
+                    e.layout.dp,
+                    yes[e.recompute],
+                    *sizes,
+                    f"{e.bubble:.0%}",
+                    yes[e.fits(self.gpu_bytes)],
+                )
+            )
+        table = [
+            "  ".join(f"{cell!s:>{max(len(name), 3)}}" for cell, name in zip(row, _COLUMNS, strict=True))
+            for row in rows
+        ]
+        title = f"GB on the fullest rank; a layout fits within {USABLE:.0%} of {self.gpu_bytes / 1e9:.0f} GB"
+        ending = ["", f"Recommended: {self.estimates[0].layout}", self.command] if self.command else []
+        return "\n".join([title, *table, *ending])
+
+
+def read_workload(options: PlanOptions, on_gpu: bool = True) -> Workload:
+    folder = model_folder(options.model, weights=False)
+    spec = read_model(folder)
+    lora, _ = resolve_lora(options, spec)
+    dataset: Dataset
+    if options.data:
+        rows = spec.decoder.vocabulary
+        dataset = prepare_data(
+            options, task=options.task, model=folder, embedding_rows=rows, seed=options.seed
+        ).train
+    elif options.max_length:
+        dataset = FullLength(options.max_length, options.task == "dpo", options.global_batch_size)
+    else:
+        raise InputError("plan needs lengths; give --data, or --max-length for the worst case")
+    trained = trained_weights(spec, lora, options.components("frozen") if spec.towers else ())
+    return Workload(options, spec, lora, trained, dataset, options.dtype or "bf16", on_gpu)
+
+
+def _command(options: PlanOptions, best: Estimate) -> str:
+    given = options.model_dump(mode="json", include=options.model_fields_set & JobOptions.model_fields.keys())
+    gpus, per_node = best.layout.ranks, options.gpus_per_node
+    values = (
+        {"task": options.task, "model": options.model, "data": "DATA", "output": "OUTPUT"}
+        | given
+        | best.options
+    )
+    if gpus <= per_node:
+        return shlex.join(["megatron-ext", "train", *flags(values | {"nproc": gpus})])
+    nodes = f"--nnodes {gpus // per_node} --nproc-per-node {per_node} "
+    nodes += '--node-rank "$NODE_RANK" --master-addr "$MASTER_ADDR"'
+    return f"torchrun {nodes} -m megatron_ext train {shlex.join(flags(values | {'nproc': None}))}"
+
+
+def plan(config: str | Path | None = None, **options: Any) -> Plan:
+    """Lists a job's legal layouts on a cluster. Takes the options of `train`, and reads no weights."""
+    settings, present = PlanOptions.load(config, options), torch.cuda.device_count()
+    if not (gpus := settings.gpus or settings.nproc or present):
+        raise InputError("this machine has no GPU; say how many the job will have with --gpus")
+    if gpus > settings.gpus_per_node and gpus % settings.gpus_per_node:
+        raise InputError(
+            f"--gpus {gpus} does not fill nodes of {settings.gpus_per_node}; set --gpus-per-node"
+        )
+    own = torch.cuda.get_device_properties(0).total_memory if present else 80e9
+    gpu_bytes, work = settings.gpu_memory * 1e9 if settings.gpu_memory else own, read_workload(settings)
+    found = list(search(work, gpus, settings.gpus_per_node, settings.model_fields_set))
+    if not found:
+        check_layout(settings, work.spec, gpus)  # the layout as given was among those refused; this says why
+    found.sort(key=lambda e: (0, e.relative_time) if e.fits(gpu_bytes) else (1, e.memory.total))
+    return Plan(tuple(found), gpu_bytes, _command(settings, found[0]) if found[0].fits(gpu_bytes) else None)

@@ -1,0 +1,131 @@
+"""Estimates every legal layout, and ranks them."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import product
+from math import inf, log2
+
+import numpy as np
+import torch
+
+from megatron_ext.errors import InputError
+from megatron_ext.models.cuts import stage_layers
+from megatron_ext.options import flag
+from megatron_ext.parallel.layout import Layout
+from megatron_ext.training.job import Job, check_layout
+from megatron_ext.training.options import JobOptions
+from megatron_ext.training.planning.memory import Memory, rank_memories
+from megatron_ext.training.planning.workload import Workload
+
+USABLE = 0.9  # of a GPU; the rest is left to CUDA, NCCL and the allocator
+# Assumed, not measured: they only order layouts that are otherwise close.
+_TP_COST_PER_DOUBLING, _RECOMPUTE_COST = 0.1, 1 / 3
+
+
+@dataclass(frozen=True)
+class Estimate:
+    layout: Layout
+    recompute: bool
+    ranks: list[Memory]  # by pipeline rank
+    bubble: float  # the share of the ranks' time that is spent waiting, on the pipeline or on other replicas
+
+    @property
+    def memory(self) -> Memory:
+        """Of the fullest rank."""
+        return max(self.ranks, key=lambda memory: memory.total)
+
+    @property
+    def relative_time(self) -> float:
+        overhead = (1 + _TP_COST_PER_DOUBLING * log2(self.layout.tp)) * (1 + _RECOMPUTE_COST * self.recompute)
+        return overhead / (1 - self.bubble)
+
+    def fits(self, gpu_bytes: float) -> bool:
+        return self.memory.total <= USABLE * gpu_bytes
+
+    @property
+    def options(self) -> dict[str, int | bool]:
+        layout = self.layout
+        return {
+            "tp": layout.tp,
+            "pp": layout.pp,
+            "sequence_parallel": layout.sequence_parallel,
+            "recompute": self.recompute,
+        }
+
+
+def estimate(work: Workload, layout: Layout) -> Estimate:
+    stages = stage_layers(work.costs, layout.stages, work.options.pipeline_cuts, work.spec.units)
+    costs = [
+        sum(work.costs[unit] for units in stages[rank :: layout.pp] for unit in units)
+        for rank in range(layout.pp)
+    ]
+    busy = elapsed = 0.0
+    largest, most = np.zeros(0, dtype=np.int64), 0
+    for step in work.shares(layout):
+        times = []
+        for share in filter(None, step):
+            sizes = [int(work.dataset.lengths(indices).sum()) for indices in share]
+            if max(sizes) > most:
+                largest, most = share[int(np.argmax(sizes))], max(sizes)
+            # The slowest rank does all its work, and waits while the largest microbatch passes the others.
+            times.append(
+                max(costs) * sum(sizes) + (sum(costs) - max(costs)) * max(sizes) / layout.virtual_stages
+            )
+            busy += sum(costs) * sum(sizes)
+        elapsed += max(times) * layout.pp * layout.dp
+    ranks = rank_memories(work, layout, stages, work.load(largest))
+    return Estimate(layout, work.options.recompute, ranks, max(0.0, 1 - busy / elapsed))
+
+
+def search(work: Workload, gpus: int, gpus_per_node: int, fixed: set[str]) -> Iterator[Estimate]:
+    """Options named in `fixed` keep their values."""
+
+    def choices(name: str, free: list[int]) -> list[int]:
+        return [getattr(work.options, name)] if name in fixed else free
+
+    divisors = [n for n in range(1, gpus + 1) if gpus % n == 0]
+    in_node = [n for n in divisors if min(gpus, gpus_per_node) % n == 0]
+    for tp, pp, recompute in product(
+        choices("tp", in_node), choices("pp", divisors), choices("recompute", [False, True])
+    ):
+        sequence_parallel = choices("sequence_parallel", [tp > 1])[0]
+        changes = {"tp": tp, "pp": pp, "recompute": recompute, "sequence_parallel": sequence_parallel}
+        variant = work.varied(work.options.model_copy(update=changes))
+        with suppress(InputError):
+            yield estimate(variant, check_layout(variant.options, work.spec, gpus))
+
+
+def flags(options: Mapping[str, object]) -> list[str]:
+    words = []
+    for name, value in options.items():
+        if value is not None and (value is not False or JobOptions.model_fields[name].default):
+            values = [] if isinstance(value, bool) else value if isinstance(value, list) else [value]
+            words += [flag(f"no_{name}" if value is False else name), *map(str, values)]
+    return words
+
+
+def memory_advice(job: Job, device: torch.device) -> str:
+    """For a rank that ran out of memory."""
+    on_gpu, layout = device.type == "cuda", job.layout
+    work = Workload(job.options, job.spec, job.lora, job.trained_weights, job.data.train, job.dtype, on_gpu)
+    gpu_bytes = torch.cuda.get_device_properties(device).total_memory if on_gpu else inf
+    gpus_per_node = int(os.environ["LOCAL_WORLD_SIZE"])
+    now = estimate(work, layout).memory
+    parts = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in vars(now).items())
+    lines = [f"This layout needs about {now.total / 1e9:.1f} GB on its fullest rank ({parts})."]
+    free = work.varied(work.options.model_copy(update={"pipeline_cuts": None, "virtual_stages": 1}))
+    smaller = [
+        e for e in search(free, layout.ranks, gpus_per_node, set()) if e.memory.total < 0.95 * now.total
+    ]
+    if fitting := [candidate for candidate in smaller if candidate.fits(gpu_bytes)]:
+        best = min(fitting, key=lambda candidate: candidate.relative_time)
+        lines.append(
+            f"On the same ranks, {' '.join(flags(best.options))} needs about {best.memory.total / 1e9:.1f} GB."
+        )
+    lines.append(
+        "A lower --micro-batch-tokens or --max-length, --recompute and --lora-rank all save memory; "
+        "`megatron-ext plan` lists every layout."
+    )
+    return "\n".join(lines)

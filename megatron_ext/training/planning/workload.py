@@ -1,0 +1,115 @@
+"""A job without its layout: the model, what trains, and a sample of the real steps."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from megatron_ext.data.microbatch import Ints, answers_of
+from megatron_ext.data.modalities import Tower
+from megatron_ext.data.samples import Dataset, Pair, Sample, encoder_rows
+from megatron_ext.models.lora_spec import LoraSpec
+from megatron_ext.models.spec import ModelSpec
+from megatron_ext.models.weights import Weight
+from megatron_ext.parallel.layout import Layout
+from megatron_ext.training.batches import divide
+from megatron_ext.training.job import DTYPES, unit_costs
+from megatron_ext.training.options import JobOptions
+from megatron_ext.training.schedule import Schedule
+
+_STEPS_SAMPLED = 16
+
+
+@dataclass(frozen=True)
+class Load:
+    """The size of a microbatch."""
+
+    tokens: int
+    targets: int
+    longest_answers: int  # targets in its largest sample
+    rows: dict[Tower, int]
+
+
+@dataclass(frozen=True)
+class FullLength:
+    """A dataset that stands for the worst case: every sample fills the limit, and all of it is trained."""
+
+    length: int
+    pairs: bool
+    count: int
+    fingerprint: str = ""
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> Sample | Pair:
+        sample = Sample(np.zeros(self.length, dtype=np.int64), np.arange(self.length) > 0)
+        return Pair(sample, sample, 1) if self.pairs else sample
+
+    def lengths(self, indices: Ints) -> Ints:
+        return np.full(len(indices), 2 * self.length - 1 if self.pairs else self.length)
+
+    def locate(self, index: int) -> str:
+        return f"sample {index}"
+
+
+@dataclass(frozen=True)
+class Workload:
+    options: JobOptions
+    spec: ModelSpec
+    lora: LoraSpec | None
+    trained: list[Weight]
+    dataset: Dataset
+    dtype: str
+    on_gpu: bool
+
+    def varied(self, options: JobOptions) -> "Workload":
+        """With other layout options, keeping what has been read from the data."""
+        variant = replace(self, options=options)
+        vars(variant).update(costs=self.costs, linears=self.linears, steps=self.steps)
+        return variant
+
+    @property
+    def element_bytes(self) -> int:
+        return DTYPES[self.dtype].itemsize
+
+    @cached_property
+    def costs(self) -> list[float]:
+        return unit_costs(self.spec, self.trained, self.dataset)
+
+    @cached_property
+    def linears(self) -> list[list[Weight]]:
+        """The linear layers of each of `spec.units`."""
+        found: list[list[Weight]] = [[] for _ in self.spec.units]
+        for weight in self.spec.weights:
+            if weight.role == "linear" and weight.component != "projector":
+                found[self.spec.unit_of(weight)].append(weight)
+        return found
+
+    @cached_property
+    def steps(self) -> list[Ints]:
+        """The first steps' samples. In a longer run, one more step holds the longest sample of all."""
+        schedule = Schedule(self.options, len(self.dataset))
+        steps = [schedule.indices(step + 1) for step in range(min(schedule.steps, _STEPS_SAMPLED))]
+        if schedule.steps > _STEPS_SAMPLED:
+            steps.append(np.r_[steps[0][1:], self.dataset.lengths(np.arange(len(self.dataset))).argmax()])
+        return steps
+
+    def shares(self, layout: Layout) -> list[list[list[Ints]]]:
+        """[step][replica][microbatch] indices into the dataset, as training will divide them."""
+        return [
+            [
+                [step[slots] for slots in share]
+                for share in divide(self.dataset.lengths(step), self.options, layout, self.on_gpu)
+            ]
+            for step in self.steps
+        ]
+
+    def load(self, indices: Ints) -> Load:
+        samples = [self.dataset[int(index)] for index in indices]
+        targets = [sum(int(answer.trained.sum()) for answer in answers_of(sample)) for sample in samples]
+        sides = [len(answer.ids) for sample in samples for answer in answers_of(sample)]
+        stacked = self.options.batch_form == "stacked"
+        tokens = max(sides) * len(sides) if stacked else int(self.dataset.lengths(indices).sum())
+        rows = {t.name: sum(encoder_rows(sample, t.name) for sample in samples) for t in self.spec.towers}
+        return Load(tokens, sum(targets), max(targets), rows)
