@@ -1,0 +1,138 @@
+"""Attention, norm, SwiGLU and products against fp64 PyTorch."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from megatron_ext.data.microbatch import build_microbatch
+from megatron_ext.data.samples import Pair, Sample
+from megatron_ext.kernels import attention, matmul, native
+from megatron_ext.kernels.attention import Geometry, attend
+from megatron_ext.kernels.pointwise import rms_norm, swiglu
+
+PRECISIONS = [(torch.float32, 1e-5), (torch.bfloat16, 2e-2), (torch.float16, 3e-3)]
+
+
+def assert_same_function(ours, true, shapes, dtype, limit, device="cpu"):
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape).to(device, dtype).requires_grad_() for shape in shapes]
+    exact = [tensor.detach().cpu().double().requires_grad_() for tensor in inputs]
+    result, expected = ours(*inputs), true(*exact)
+    upstream = torch.randn_like(result)
+    result.backward(upstream)
+    expected.backward(upstream.cpu().double())
+    for found, wanted in zip(
+        [result, *(t.grad for t in inputs)], [expected, *(t.grad for t in exact)], strict=True
+    ):
+        assert (found.cpu() - wanted).norm() <= limit * wanted.norm()
+
+
+@pytest.mark.parametrize(("dtype", "limit"), PRECISIONS)
+@pytest.mark.parametrize("width", [3, 64, 77])
+def test_norm_and_swiglu(instruction_set, width, dtype, limit):
+    def norm(x, weight):
+        return x * (x.square().mean(-1, keepdim=True) + 0.01).rsqrt() * weight
+
+    assert_same_function(lambda x, w: rms_norm(x, w, 0.01), norm, [(41, 2, width), (width,)], dtype, limit)
+    assert_same_function(
+        swiglu, lambda x: F.silu(x[..., :width]) * x[..., width:], [(41, 2, 2 * width)], dtype, limit
+    )
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize(("dtype", "limit"), PRECISIONS)
+@pytest.mark.parametrize("shape", [(50, 13), (13, 50)])
+def test_linear(monkeypatch, shape, dtype, limit, onednn):
+    monkeypatch.setattr(matmul, "_WIDENED_ELEMENTS", 100)
+    monkeypatch.setattr(matmul, "_prefers_onednn", lambda: onednn)
+    assert_same_function(matmul.linear, F.linear, [(7, 2, shape[1]), shape, shape[:1]], dtype, limit)
+    total, a, b = torch.ones(shape), torch.randn(9, shape[0]).to(dtype), torch.randn(9, shape[1]).to(dtype)
+    matmul.add_product(total, a.t(), b)
+    expected = 1 + a.double().t() @ b.double()
+    assert (total - expected).norm() <= limit * expected.norm()
+
+
+def packed_pairs():
+    def side(prompt, length):
+        return Sample(np.zeros(prompt + length, dtype=np.int64), np.arange(prompt + length) >= prompt)
+
+    sizes = [(1, 1, 1), (5, 2, 61), (49, 100, 49), (3, 1, 7)]
+    return build_microbatch([Pair(side(p, c), side(p, r), p) for p, c, r in sizes], range(4), multiple=7)
+
+
+def check_attention(width, dtype, limit, device="cpu"):
+    batch = packed_pairs()
+    length, mask = batch.tokens.shape[1], torch.from_numpy(batch.attention_mask().copy())
+    angles = torch.randn(length, 1, width // 2)
+
+    def dense(qkv):
+        turned = torch.complex(*qkv.chunk(2, -1)) * torch.polar(torch.tensor(1.0), angles)[:, :, None, None]
+        query, key = torch.cat([turned.real, turned.imag], -1)[:, 0, :, :4].split([3, 1], 2)
+        scores = torch.einsum("qghd,kgd->ghqk", query, key[:, :, 0]) / width**0.5
+        mixed = torch.einsum(
+            "ghqk,kgd->qghd", scores.masked_fill(~mask, -torch.inf).softmax(-1), qkv[:, 0, :, 4]
+        )
+        return mixed.reshape(length, 1, -1)
+
+    geometry = Geometry(angles.cos().to(device), angles.sin().to(device), batch.segments)
+    assert_same_function(
+        lambda qkv: attend(qkv, geometry), dense, [(length, 1, 2, 5, width)], dtype, limit, device
+    )
+
+
+@pytest.mark.parametrize(("dtype", "limit"), PRECISIONS)
+@pytest.mark.parametrize("width", [6, 24, 64])
+def test_packed_attention_equals_the_dense_mask(instruction_set, width, dtype, limit):
+    check_attention(width, dtype, limit)
+
+
+def test_flash_indices_equal_the_dense_mask(monkeypatch):
+    """Checks the index arithmetic without a GPU, under flash attention's documented rule."""
+
+    def varlen(
+        query, key, value, query_bounds, key_bounds, longest_query, longest_key, *, window_size, enable_gqa
+    ):
+        assert (window_size, enable_gqa, query_bounds.dtype) == ((-1, 0), True, torch.int32)
+        assert (longest_query, longest_key) == (query_bounds.diff().max(), key_bounds.diff().max())
+        runs = (
+            x.split(b.diff().tolist())
+            for x, b in ((query, query_bounds), (key, key_bounds), (value, key_bounds))
+        )
+        outputs = []
+        for q, k, v in zip(*runs, strict=True):
+            bottom_right = torch.ones(len(q), len(k), dtype=torch.bool).tril(len(k) - len(q))
+            heads_first = (x.transpose(0, 1) for x in (q, k, v))
+            outputs.append(
+                F.scaled_dot_product_attention(*heads_first, bottom_right, enable_gqa=True).transpose(0, 1)
+            )
+        return torch.cat(outputs)
+
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", varlen)
+    monkeypatch.setattr(attention, "_has_flash", lambda _: True)
+    monkeypatch.setattr(native, "supports", lambda _: False)
+    check_attention(16, torch.float32, 1e-5)
+
+
+def test_torch_accepts_our_flash_call():
+    """On meta tensors the real `varlen_attn` checks its arguments and gives shapes."""
+    batch = packed_pairs()
+    query, key = (
+        torch.empty(batch.tokens.shape[1], heads, 64, device="meta", dtype=torch.bfloat16) for heads in (6, 2)
+    )
+    index = Geometry(torch.empty(0), torch.empty(0), batch.segments).varlen
+    assert attention._flash(query, key, key, index).shape == query.shape
+
+
+@pytest.mark.parity
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(("dtype", "limit"), PRECISIONS)
+def test_packed_attention_on_cuda(dtype, limit):
+    check_attention(64, dtype, limit, "cuda")
+
+
+def test_segments_that_leave_the_buffer_are_refused():
+    qkv, angles = torch.zeros(4, 1, 1, 3, 2), torch.zeros(4, 1, 1)
+    for segments in ([[0, 5, 0, 0]], [[0, 3, 0, 0]], [[0, 2, 0, 0], [2, 2, 1, 9]]):
+        with pytest.raises(ValueError, match="segments"):
+            attend(qkv, Geometry(angles, angles, np.array(segments)))

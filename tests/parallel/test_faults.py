@@ -1,0 +1,125 @@
+"""Whatever happens to one rank, the whole job ends soon with that rank named."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from megatron_ext import InputError, RunError, train
+from tests import ranks
+from tests.conftest import flags, read_metrics
+
+TIMEOUT = 4
+PHASES = ["loading", "forward", "backward", "evaluation", "saving"]
+KINDS = {
+    "exception": "failed in {phase}.*ZeroDivisionError: planted",
+    "SIGKILL": "was killed by SIGKILL",
+    "SIGSTOP": "stopped responding",
+    "hang": "stalled in {phase}",
+}
+CASES = [
+    pytest.param(
+        rank,
+        kind,
+        PHASES[(rank + 4 * index) % 5],
+        marks=() if index < 2 or rank == index else pytest.mark.slow,
+    )
+    for index, kind in enumerate(KINDS)
+    for rank in range(4)
+]
+
+
+def descendants():
+    return {child.pid for child in psutil.Process().children(recursive=True)}
+
+
+@pytest.mark.parametrize(("rank", "kind", "phase"), CASES)
+def test_one_faulty_rank(job, tmp_path, monkeypatch, rank, kind, phase):
+    options = job(
+        tp=2, pp=2, eval_split=0.1, eval_every=1, save_every=1, output=tmp_path / "run", resume=True
+    )
+    before, log, stalls = descendants(), tmp_path / "log", kind in ("SIGSTOP", "hang")
+    with monkeypatch.context() as patch, pytest.raises(RunError) as failure:
+        ranks.plant(
+            patch,
+            "fault",
+            rank=rank,
+            kind=kind,
+            phase=phase,
+            step=0 if phase == "loading" else 2,
+            log=str(log),
+        )
+        train(**options | {"timeout": TIMEOUT if stalls else 600}, steps=2)
+    assert time.time() - json.loads(log.read_text())["time"] < 15 + TIMEOUT * stalls
+    report = str(failure.value)
+    assert re.match(
+        rf"rank {rank} \(tp {rank % 2}, pp {rank // 2}, dp 0; .*\) " + KINDS[kind].format(phase=phase), report
+    )
+    assert "stack:\n  " in report and "The other ranks:" in report
+    if stalls:
+        assert "waiting in" in report
+    if kind in ("exception", "hang") and phase in ("forward", "backward"):
+        assert "step 2" in report.splitlines()[0]
+    assert descendants() <= before
+    assert [step["step"] for step in read_metrics(train(**options, steps=2))] == [1, 2]
+
+
+def test_slow_work_that_advances_is_no_stall(job, tmp_path, monkeypatch):
+    ranks.plant(monkeypatch, "slow_saves", seconds=1.5 * TIMEOUT)
+    output = train(**job(pp=2, steps=1, timeout=TIMEOUT), output=tmp_path / "run")
+    assert (output / "model").exists()
+
+
+def test_out_of_memory_strikes_before_the_first_step_and_gets_advice(job, tmp_path, monkeypatch):
+    ranks.plant(monkeypatch, "fault", rank=1, kind="out of memory", phase="backward")
+    with pytest.raises(RunError, match=r"(?s)^rank 1 .*out of memory.*--recompute") as failure:
+        train(**job("dpo", pp=2, steps=20), output=tmp_path / "run")
+    assert ", step" not in str(failure.value).splitlines()[0]
+    assert not (tmp_path / "run" / "reference").exists()
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def steps_done(output):
+    return (output / "metrics.jsonl").read_text().count("\n") if (output / "metrics.jsonl").exists() else 0
+
+
+def have_ended(processes):
+    def ended(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(ended, processes))
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_to_the_command_leaves_no_process(job, tmp_path, number):
+    options = job(pp=2, steps=100_000, output=tmp_path / "run")
+    command = [sys.executable, "-m", "megatron_ext", "train", *flags(options)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            wait_until(lambda: steps_done(options["output"]) > 1)
+            if number == signal.SIGTERM:
+                with pytest.raises(InputError, match="another run is writing"):
+                    train(**options, resume=True)
+            children = psutil.Process(process.pid).children(recursive=True)
+        finally:
+            process.send_signal(number)
+        message = process.communicate(timeout=15)[1]
+    wait_until(lambda: have_ended(children), 15)
+    if number == signal.SIGTERM:
+        step = steps_done(options["output"])
+        assert process.returncode == 1 and f"after step {step}, which is saved" in message
+        assert (options["output"] / "checkpoints" / f"iter_{step:07d}").exists()

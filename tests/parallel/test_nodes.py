@@ -1,0 +1,179 @@
+"""Two torchrun nodes on this machine, over loopback or between two network namespaces made here."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from megatron_ext import train
+from tests import oracles
+from tests.conftest import flags, read_metrics
+from tests.parallel.test_faults import have_ended, steps_done, wait_until
+
+pytestmark = pytest.mark.slow
+
+
+class Node:
+    def __init__(self, command, environment, log):
+        self.log = log
+        with log.open("w") as file:
+            self.process = psutil.Popen(command, stdout=file, stderr=file, env=os.environ | environment)
+
+    def family(self):
+        return [self.process, *self.process.children(recursive=True)] if self.process.poll() is None else []
+
+    def kill(self):
+        for process in self.family():
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.wait()
+
+    def ending(self, seconds=120):
+        return self.process.wait(seconds), self.log.read_text()
+
+
+@pytest.fixture
+def start(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    started = []
+
+    def node(number, options, *torchrun, nodes=2, ranks=1, address="127.0.0.1", interface="lo", inside=()):
+        where = {
+            "nnodes": nodes,
+            "node_rank": number,
+            "nproc_per_node": ranks,
+            "master_addr": address,
+            "master_port": port,
+        }
+        arguments = flags({name: value for name, value in options.items() if name != "nproc"})
+        command = [
+            *inside,
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            *flags(where),
+            *torchrun,
+            "-m",
+            "megatron_ext",
+            "train",
+            *arguments,
+        ]
+        environment = {"GLOO_SOCKET_IFNAME": interface, "TORCH_ELASTIC_WORKER_IDENTICAL": "1"}
+        started.append(Node(command, environment, tmp_path / f"node{number}.log"))
+        return started[-1]
+
+    yield node
+    for running in started:
+        running.kill()
+
+
+def test_two_nodes_train_with_parity(job, start, tmp_path):
+    options = job("dpo", tp=2, pp=2, output=tmp_path / "nodes")
+    for node in [start(number, options, ranks=2) for number in (0, 1)]:
+        status, log = node.ending()
+        assert status == 0, log
+    alone = train(**job("dpo"), output=tmp_path / "alone")
+    for ours, true in zip(read_metrics(options["output"]), read_metrics(alone), strict=True):
+        assert (ours["loss"], ours["grad_norm"]) == pytest.approx((true["loss"], true["grad_norm"]), rel=1e-4)
+    folders = options["output"] / "model", alone / "model", options["model"]
+    assert oracles.update_error(*map(oracles.weights, folders)) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("victim", "expected"), [(1, "rank 1 (tp 0, pp 1, dp 0; node 1"), (0, "lost contact with node 0")]
+)
+def test_killing_one_node_ends_the_other(job, start, tmp_path, victim, expected):
+    options = job(pp=2, steps=100_000, timeout=600, output=tmp_path / "run")
+    nodes = [start(number, options) for number in (0, 1)]
+    wait_until(lambda: steps_done(options["output"]) > 1)
+    survivors = nodes[1 - victim].family()
+    nodes[victim].kill()
+    status, log = nodes[1 - victim].ending(15)
+    assert status != 0 and expected in log, log
+    assert have_ended(survivors)
+
+
+def test_nodes_that_differ_name_the_difference(job, tiny_data, start, tmp_path):
+    options = job(pp=2, output=tmp_path / "run")
+    for node in [start(0, options), start(1, options | {"lr": 0.5, "data": tiny_data("sft", 19, 1)})]:
+        status, log = node.ending()
+        assert (
+            status != 0 and "lr is 0.5 here but 0.001 on rank 0" in log and "the data's fingerprint" in log
+        ), log
+    assert not options["output"].exists()
+
+
+def test_a_node_that_never_joins_is_named(job, start, tmp_path):
+    status, log = start(0, job(pp=2, timeout=5, output=tmp_path / "run")).ending()
+    assert status != 0 and "node 1 (rank 1) never joined" in log, log
+
+
+def test_max_restarts_resumes_by_itself(job, start, tmp_path):
+    options = job(pp=2, steps=60, save_every=5, output=tmp_path / "run")
+    node = start(0, options, "--max-restarts", "1", nodes=1, ranks=2)
+    wait_until(lambda: steps_done(options["output"]) > 7)
+    node.process.children()[-1].kill()
+    status, log = node.ending()
+    assert status == 0 and "Resumed after step" in log, log
+    assert [step["step"] for step in read_metrics(options["output"])] == list(range(1, 61))
+
+
+@pytest.fixture
+def namespaces():
+    names = [f"megatron-ext-{os.getpid()}-{number}" for number in (0, 1)]
+
+    def ip(*arguments):
+        subprocess.run(["ip", *arguments], check=True, capture_output=True)
+
+    try:
+        try:
+            for name in names:
+                ip("netns", "add", name)
+            ip(
+                "-n",
+                names[0],
+                "link",
+                "add",
+                "wire",
+                "type",
+                "veth",
+                "peer",
+                "name",
+                "wire",
+                "netns",
+                names[1],
+            )
+        except (OSError, subprocess.CalledProcessError):
+            pytest.skip("network namespaces cannot be made here")
+        for number, name in enumerate(names):
+            ip("-n", name, "address", "add", f"192.0.2.{number + 1}/24", "dev", "wire")
+            for link in ("wire", "lo"):
+                ip("-n", name, "link", "set", link, "up")
+        yield names, lambda: ip("-n", names[1], "link", "set", "wire", "down")
+    finally:
+        for name in names if shutil.which("ip") else []:
+            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
+
+
+def test_a_cut_link_ends_both_nodes(job, namespaces, start, tmp_path):
+    (names, cut), options = namespaces, job(pp=2, steps=100_000, timeout=12, output=tmp_path / "run")
+    network = {"address": "192.0.2.1", "interface": "wire"}
+    nodes = [
+        start(number, options, inside=["ip", "netns", "exec", name], **network)
+        for number, name in enumerate(names)
+    ]
+    wait_until(lambda: steps_done(options["output"]) > 1)
+    cut()
+    deadline = time.monotonic() + options["timeout"] + 15
+    for node, expected in zip(
+        nodes, ["rank 1 (tp 0, pp 1, dp 0; node 1", "lost contact with node 0"], strict=True
+    ):
+        status, log = node.ending(max(0, deadline - time.monotonic()))
+        assert status != 0 and expected in log, log

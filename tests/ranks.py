@@ -1,0 +1,144 @@
+"""Rank entries that plant a fault and then run the real one. Settings arrive in the environment."""
+
+import json
+import os
+import signal
+import threading
+import time
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+
+import psutil
+import torch
+
+from megatron_ext.kernels import head
+from megatron_ext.models import layers
+from megatron_ext.parallel import status
+from megatron_ext.training import checkpoints, loop, optimizer, trainer
+from megatron_ext.verification import probe
+
+SETTINGS = "TEST_RANK_SETTINGS"
+
+
+def plant(monkeypatch, name, **settings):
+    """Makes `train` and `verify` call this module's function `name` on each rank before they start."""
+    monkeypatch.setenv(SETTINGS, json.dumps([name, settings]))
+    monkeypatch.setattr("megatron_ext.training.train.RANK_ENTRY", "tests.ranks:train")
+    monkeypatch.setattr("megatron_ext.verification.verify.RANK_ENTRY", "tests.ranks:verify")
+
+
+def _entry(real, *arguments):
+    name, settings = json.loads(os.environ[SETTINGS])
+    globals()[name](arguments[-1].number, **settings)
+    real(*arguments)
+
+
+train, verify = partial(_entry, loop.train_rank), partial(_entry, probe.probe_rank)
+
+
+def wrap(owner, name, wrapper):
+    real = getattr(owner, name)
+    setattr(owner, name, lambda *arguments, **keywords: wrapper(real, *arguments, **keywords))
+
+
+def fault(number, rank, kind, phase, step=0, delay=0.0, log=None):
+    """When `rank` enters `phase` at or after `step`, it raises, hangs or gets a signal."""
+
+    def strike():
+        if log:
+            Path(log).write_text(json.dumps({"time": time.time(), "phase": status.current.phase}))
+        if kind == "exception":
+            raise ZeroDivisionError("planted")
+        if kind == "out of memory":
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        if kind == "hang":
+            time.sleep(600)
+        os.kill(os.getpid(), getattr(signal, kind))
+
+    def enter(real, entered, *rest):
+        real(entered, *rest)
+        if entered == phase and (status.current.step or 0) >= step:
+            status.enter = real
+            threading.Timer(delay, strike).start() if delay else strike()
+
+    if number == rank:
+        wrap(status, "enter", enter)
+
+
+def wrong_gradient(number):
+    """One norm's gradient is 1% too large: the loss cannot show that, and Adam hides it."""
+
+    def build(real, self, model, options):
+        for binding in model.trained:
+            if binding.weight.name == "decoder.layers.3.input_layernorm.weight":
+                binding.parameter.register_hook(lambda gradient: gradient * 1.01)
+        real(self, model, options)
+
+    wrap(optimizer.Optimizer, "__init__", build)
+
+
+def stock_linears(number):
+    """Runs the TP linear layers as they run on CUDA."""
+    del layers._CpuArithmetic._forward_impl
+
+
+def small_tiles(number):
+    wrap(head.FusedHead, "__init__", lambda real, self, *arguments: real(self, *arguments[:4], 7))
+
+
+def full_disk(number, step):
+    def write(real, folder, rank, boxes):
+        if status.current.step == step and rank == 1:
+            (folder / "__1_0.distcp").symlink_to("/dev/full")
+        return real(folder, rank, boxes)
+
+    wrap(checkpoints, "write_blocks", write)
+
+
+def slow_saves(number, seconds):
+    """Stretches a save, while it keeps making progress."""
+
+    def boxes(real, tensors):
+        for box in real(tensors):
+            time.sleep(seconds / len(tensors))
+            yield box
+
+    if number == 0:
+        wrap(checkpoints, "_boxes", boxes)
+
+
+def watch(number, folder, every=1):
+    """Logs the process's resources, and what has gradient buffers and optimizer state."""
+
+    def update(real, self, step, outcome):
+        real(self, step, outcome)
+        if step % every == 0:
+            process, state = psutil.Process(), self.engine.optimizer._adamw.state.values()
+            entry = {
+                "rss": process.memory_info().rss,
+                "files": process.num_fds(),
+                "threads": process.num_threads(),
+                "buffered": [
+                    b.weight.name for b in self.engine.model.bindings if hasattr(b.parameter, "main_grad")
+                ],
+                "moments": sum(entry["exp_avg"].numel() for entry in state),
+            }
+            with Path(folder, f"{number}.jsonl").open("a") as file:
+                file.write(json.dumps(entry) + "\n")
+
+    wrap(trainer.Trainer, "update", update)
+
+
+def trace_memory(number, folder):
+    """Records the peak of all live tensors, from before the model is built until the export."""
+    profile = torch.profiler.profile(profile_memory=True)
+
+    def export(*_):
+        profile.stop()
+        events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+        peak = max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+        Path(folder, f"{number}.peak").write_text(str(peak))
+
+    loop._export = export
+    profile.start()
