@@ -1,0 +1,61 @@
+# Every target does its own set-up, in a virtual environment with the versions in constraints.txt.
+PYTHON ?= python3
+VENV ?= .venv
+# The newest megatron-core needs Python 3.12 or later, for which constraints.txt pins it.
+NEWEST_PYTHON ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.12*/bin/python) python3.12)
+# A folder with LLaMA-Factory's dpo_en_demo.json and alpaca_en_demo.json, for the benchmarks.
+DATA ?= ../shared/real-data
+
+BIN := $(VENV)/bin
+SOURCES := pyproject.toml setup.py constraints.txt $(wildcard csrc/*/*)
+INSTALL := -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test test-slow test-newest test-install test-gpu lint benchmark
+
+demo: $(VENV)/.installed
+	$(BIN)/megatron-ext demo
+
+test: $(VENV)/.tools
+	$(BIN)/pytest -m "not slow"
+
+test-slow: $(VENV)/.tools
+	$(BIN)/pytest -m slow
+
+test-newest: .venv-newest/.installed
+	.venv-newest/bin/pytest -m "parity and not slow"
+
+test-install: $(VENV)/.tools
+	tests/install.sh $(BIN)/python
+
+test-gpu: $(VENV)/.tools
+	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'no GPU was found')"
+	$(BIN)/pytest -m parity
+	$(MAKE) benchmark
+
+lint: $(VENV)/.tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: $(VENV)/.tools
+	$(BIN)/python $(INSTALL) --no-deps liger-kernel
+	$(BIN)/python benchmarks/head.py
+	for suite in dpo memory lora; do $(BIN)/python benchmarks/training.py $$suite --data $(DATA)/dpo_en_demo.json || exit; done
+	for suite in sft scaling; do $(BIN)/python benchmarks/training.py $$suite --data $(DATA)/alpaca_en_demo.json || exit; done
+
+$(VENV)/.installed: $(SOURCES)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python $(INSTALL) --editable .
+	touch $@
+
+# qwen-agent is there only for the Qwen vocabulary file that it ships.
+$(VENV)/.tools: $(SOURCES)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python $(INSTALL) --editable ".[test,lint,media,wandb]"
+	$(BIN)/python $(INSTALL) --no-deps qwen-agent
+	touch $@ $(VENV)/.installed
+
+.venv-newest/.installed: $(SOURCES)
+	test -x .venv-newest/bin/python || $(NEWEST_PYTHON) -m venv .venv-newest
+	.venv-newest/bin/python $(INSTALL) --editable ".[media]" hypothesis peft psutil pytest pytest-timeout
+	touch $@

@@ -1,0 +1,61 @@
+"""Runs the manual's commands, page by page, in a folder where each hub name is a tiny model.
+
+The launch scripts that the pages show are run in tests/scripts, and the multimodal page in tests/multimodal.
+"""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from megatron_ext import train
+from megatron_ext.cli.main import main
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FILES = {"chats.jsonl": "sft", "domain.jsonl": "sft", "general/chats.jsonl": "sft", "pairs.jsonl": "dpo"}
+
+
+def blocks(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text().replace("\\\n", ""), re.M | re.S)
+
+
+def runnable(page):
+    return page.stem != "multimodal" and any(
+        re.search(r"^(megatron-ext|import megatron_ext)", text, re.M) for _, text in blocks(page)
+    )
+
+
+@pytest.mark.parametrize("page", filter(runnable, PAGES), ids=lambda page: page.stem)
+def test_commands(page, job, tiny_model, tiny_data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in set(re.findall(r"\bQwen/[\w.-]+\w", page.read_text())):
+        shutil.copytree(tiny_model(), name)
+    for name, task in FILES.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        shutil.copy(tiny_data(task), name)
+    if "run/checkpoints" in page.read_text():
+        train(**job(steps=1), output="run")
+
+    for language, text in blocks(page):
+        if language == "yaml":
+            Path(text.splitlines()[0].removeprefix("# ")).write_text(text)
+        elif language == "python":
+            exec(text, {})
+        elif language == "bash":
+            for line in re.findall(r"^megatron-ext (.*)", text, re.M):
+                assert main(shlex.split(line, comments=True)) == 0, line
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], (
+                anchor
+            )
