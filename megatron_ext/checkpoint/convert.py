@@ -14,6 +14,7 @@ from torch import Tensor
 from megatron_ext import progress
 from megatron_ext.checkpoint.convert_options import ConvertOptions
 from megatron_ext.checkpoint.formats import find_weights, open_weights
+from megatron_ext.checkpoint.heap import release_freed_memory
 from megatron_ext.checkpoint.huggingface import write_description
 from megatron_ext.checkpoint.logits import fused_logits, transformers_logits
 from megatron_ext.checkpoint.mcore_layout import CARRIED
@@ -91,6 +92,7 @@ def _write(
     def write_unfused(names: list[str], stem: str) -> None:
         def tensors() -> Iterator[Tensor]:
             for name in names:
+                release_freed_memory()
                 yield source.read(name)
                 advance(prod(source.shapes[name]))
 
@@ -126,6 +128,7 @@ def _check_tensors(
                 bits = (t.to(found.dtype).reshape(-1).view(torch.uint8) for t in (expected, found))
                 if not torch.equal(*bits):
                     raise RunError(f"{name} read back differently from its source, so nothing was written")
+            release_freed_memory()
             advance(1)
 
 

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_ext import progress
+from megatron_ext.checkpoint.heap import release_freed_memory
 from megatron_ext.checkpoint.mcore_layout import FINAL_NORM, LAYERS
 from megatron_ext.checkpoint.tensors import TensorSource, row_ranges
 from megatron_ext.models.spec import EMBEDDING, HEAD, DecoderSpec, ModelSpec
@@ -25,6 +26,7 @@ _TOKENS = 16
 def _reader(source: TensorSource, rounded_to: torch.dtype | None) -> Read:
     def read(name: str, *span: int) -> Tensor:
         progress.tick()
+        release_freed_memory()
         tensor = source.read(name, *span)
         return tensor.to(rounded_to or tensor.dtype).float()
 

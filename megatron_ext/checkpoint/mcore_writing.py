@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from megatron_ext.checkpoint.archives import Pending, Shape, write_archive
+from megatron_ext.checkpoint.heap import release_freed_memory
 from megatron_ext.checkpoint.legacy import rank_file
 from megatron_ext.checkpoint.mcore_layout import (
     FINAL_NORM,
@@ -48,6 +49,7 @@ class McoreWriter:
         return reduce(torch.promote_types, (self.dtypes[part.name] for part in weight.parts))
 
     def _shard(self, weight: Weight, rank: int, dtype: torch.dtype) -> Tensor:
+        release_freed_memory()
         local = torch.zeros(weight.local_shape(self.tp), dtype=dtype)
         for piece in weight.slices(rank, self.tp):
             piece.write(local, self.source.read(piece.part.name, piece.axis, piece.start, piece.stop))
