@@ -72,7 +72,7 @@ else
     whole_number NODE_RANK 0
     whole_number MASTER_PORT 1
     ((NODE_RANK < NNODES)) || fail "NODE_RANK is $NODE_RANK, but $NNODES nodes are numbered 0 to $((NNODES - 1))"
-    # The variable lets ranks start before every node has joined, so that they can name one that never does.
+    # With the variable, ranks start once every node has connected, and can name one that then falls silent.
     command=(env TORCH_ELASTIC_WORKER_IDENTICAL=1 torchrun --nnodes "$NNODES" --node-rank "$NODE_RANK"
         --nproc-per-node "${GPUS_PER_NODE:-gpu}" --master-addr "$MASTER_ADDR" --master-port "$MASTER_PORT"
         --max-restarts "$MAX_RESTARTS" -m megatron_ext "$action")

@@ -170,7 +170,7 @@ def test_two_nodes_end_to_end_through_the_slurm_example(slurm, tiny_run):
 
 
 @pytest.mark.slow
-def test_a_node_that_never_joins_is_named(tiny_run):
+def test_the_job_ends_if_a_node_never_connects(tiny_run):
     nodes = NODE | {"NNODES": 2, "GPUS_PER_NODE": 1, "MASTER_PORT": free_port()}
-    result = run(LAUNCH, "sft", "--timeout", 5, **nodes, **tiny_run)
-    assert result.returncode == 1 and "node 1" in result.stderr
+    result = run(LAUNCH, "sft", PET_RDZV_CONF="timeout=2", **nodes, **tiny_run)
+    assert result.returncode == 1 and "1/2 clients joined" in result.stderr
