@@ -58,7 +58,10 @@ def trl(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     from trl.kernels import ChunkedLogProbFunction
 
     rows, labels = hidden[:, -TRAINED:].flatten(0, 1), targets[:, -TRAINED:].flatten()
-    return finish(ChunkedLogProbFunction.apply(rows, weight, None, labels, 1.0, 32768, None, 1.0, ())[0], len(hidden) // 2)
+    return finish(
+        ChunkedLogProbFunction.apply(rows, weight, None, labels, 1.0, 32768, None, 1.0, ())[0],
+        len(hidden) // 2,
+    )
 
 
 def liger(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
@@ -87,7 +90,14 @@ def measure(name: str, dtype: torch.dtype) -> Figures:
     weight = torch.empty(VOCABULARY, HIDDEN, device=DEVICE, dtype=dtype).normal_(std=0.02).requires_grad_()
     targets = torch.randint(VOCABULARY, (2 * pairs, LENGTH), device=DEVICE)
     targets[:, :-TRAINED] = -100
-    setattr(weight, *(("main_grad", torch.zeros_like(weight, dtype=torch.float32)) if function is ours else ("grad", torch.zeros_like(weight))))
+    setattr(
+        weight,
+        *(
+            ("main_grad", torch.zeros_like(weight, dtype=torch.float32))
+            if function is ours
+            else ("grad", torch.zeros_like(weight))
+        ),
+    )
     small = weight[:64].detach().requires_grad_()  # a first call imports and compiles
     small.main_grad = torch.zeros_like(small, dtype=torch.float32)
     function(hidden[:2].detach().requires_grad_(), small, targets[:2].clamp(max=63))
@@ -109,7 +119,9 @@ def measure(name: str, dtype: torch.dtype) -> Figures:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="bfloat16" if DEVICE.type == "cuda" else "float32")
+    parser.add_argument(
+        "--dtype", choices=["float32", "bfloat16"], default="bfloat16" if DEVICE.type == "cuda" else "float32"
+    )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--contender", help=argparse.SUPPRESS)
@@ -121,7 +133,17 @@ def main() -> None:
     base = next(iter(results.values()))
     print_table(
         ["Contender", "Seconds", "Added MB", "Ratio", "Memory ratio", "Loss"],
-        ([name, f["seconds"], f["memory"], f["seconds"] / base["seconds"], f["memory"] / base["memory"], f["loss"]] for name, f in results.items()),
+        (
+            [
+                name,
+                f["seconds"],
+                f["memory"],
+                f["seconds"] / base["seconds"],
+                f["memory"] / base["memory"],
+                f["loss"],
+            ]
+            for name, f in results.items()
+        ),
     )
 
 
