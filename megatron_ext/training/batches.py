@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from megatron_ext import progress
 from megatron_ext.data.decoding import tower_input
 from megatron_ext.data.microbatch import Ints, Microbatch, answers_of, build_microbatch
-from megatron_ext.data.modalities import Tower
+from megatron_ext.data.modalities import Media, Tower
 from megatron_ext.data.samples import Dataset, Pair, Sample
 from megatron_ext.data.sampling import plan_microbatches
 from megatron_ext.parallel.layout import Layout
@@ -28,6 +29,7 @@ class Batch:
     lengths: Ints  # [samples]
     answer_lengths: Ints  # [samples, 1 or 2]
     microbatches: list[Microbatch]  # this replica's
+    media: list[Media]  # of the whole global batch
 
     def locate(self, chosen: NDArray[np.bool_]) -> str:
         places = [self.dataset.locate(int(index)) for index in self.indices[chosen][:10]]
@@ -75,6 +77,7 @@ class Batcher:
             coming = [[pool.submit(tower_input, item, tower) for item in own.items] for tower, own in wanted]
             for (_, own), futures in zip(wanted, coming, strict=True):
                 own.inputs.extend(future.result() for future in futures)
+                progress.tick()
 
     def __call__(self, dataset: Dataset, indices: Ints, share: list[Ints] | None = None) -> Batch:
         """`share` overrides which slots form this replica's microbatches."""
@@ -95,4 +98,11 @@ class Batcher:
         answer_lengths = np.array(
             [[answer.trained.sum() for answer in answers_of(sample)] for sample in samples]
         )
-        return Batch(dataset, indices, lengths, answer_lengths, microbatches)
+        return Batch(
+            dataset,
+            indices,
+            lengths,
+            answer_lengths,
+            microbatches,
+            [item for sample in samples for item in sample.media],
+        )

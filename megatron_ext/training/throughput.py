@@ -5,6 +5,7 @@ import time
 import torch
 
 from megatron_ext.kernels.matmul import product
+from megatron_ext.models.cuts import passes, tower_costs
 from megatron_ext.training.batches import Batch
 from megatron_ext.training.job import Job
 
@@ -36,9 +37,13 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def step_flops(job: Job, batch: Batch, context: float) -> float:
-    """Forward and backward through the decoder and head, without recomputation. `context` is keys per query."""
+    """Forward and backward through towers, decoder and head, without recomputation. `context` is keys per query."""
     d, tokens, targets = job.spec.decoder, int(batch.lengths.sum()), int(batch.answer_lengths.sum())
     skipped = max(0, tokens - targets) * 3 * d.hidden * d.mlp_width  # the last MLP, at untrained positions
     linear = tokens * d.layers * d.layer_matmul_size - skipped + targets * d.hidden * d.vocabulary
     attention = tokens * d.layers * 2 * d.heads * d.head_width * context
-    return 2 * ((2 if job.lora else 3) * linear + 3 * attention)
+    counts = passes(job.spec, job.trained_weights)
+    towers = sum(
+        cost * count for cost, count in zip(tower_costs(job.spec, batch.media), counts, strict=False)
+    )
+    return 2 * (counts[-1] * linear + 3 * attention + towers)
