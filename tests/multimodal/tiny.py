@@ -76,7 +76,7 @@ def _qwen(family, tokens, overrides):
     }
     if family == "qwen2_vl":
         vision = {"depth": 3, "embed_dim": 32, "num_heads": 4, "hidden_size": HIDDEN}
-        return hf.Qwen2VLForConditionalGeneration(hf.Qwen2VLConfig(vision_config=vision, **common))
+        return hf.Qwen2VLForConditionalGeneration(hf.Qwen2VLConfig(**{"vision_config": vision} | common))
     # With 56-pixel windows even a small image has several, some of them ragged.
     vision = {"depth": 3, "hidden_size": 32, "intermediate_size": 72, "num_heads": 4, "window_size": 56}
     vision |= {"out_hidden_size": HIDDEN, "fullatt_block_indexes": [1]}
@@ -181,10 +181,12 @@ def add_sound(container, stream, samples, rate):
     container.mux([*stream.encode(frame), *stream.encode(None)])
 
 
-def write_video(path, frames, rate, sound=None):
+def write_video(path, frames, rate, sound=None, rotation=0):
     with av.open(str(path), "w") as container:
         video = container.add_stream("libx264", rate, {"preset": "ultrafast", "crf": "10"})
         video.width, video.height = frames[0].size
+        if rotation:
+            video.set_display_rotation(rotation)
         audio = None if sound is None else container.add_stream("aac", 16_000, layout="mono")
         for frame in [*map(av.VideoFrame.from_image, frames), None]:
             container.mux(video.encode(frame))
