@@ -36,11 +36,13 @@ def _write(
     """`carried` maps names in `base` to the names under which those tensors are written unchanged."""
     if dist.get_rank() == 0:
         entries = [(part, dtype) for part in parts]
-        entries += [(Part(new, base.shapes[old]), base.read(old).dtype) for old, new in carried.items()]
+        dtypes = {name: base.read(name, 0, 0, 0).dtype for name in carried}
+        names = sorted(carried, key=lambda name: -dtypes[name].itemsize)  # so that each stays aligned
+        entries += [(Part(carried[name], base.shapes[name]), dtypes[name]) for name in names]
         with atomic(folder) as draft:
             draft.mkdir()
             file_bytes = inf if stem == peft.STEM else FILE_BYTES  # PEFT reads no index
-            write_safetensors(draft, entries, chain(tensors, map(base.read, carried)), stem, file_bytes)
+            write_safetensors(draft, entries, chain(tensors, map(base.read, names)), stem, file_bytes)
             describe(draft)
     deque(tensors, maxlen=0)  # the other ranks send their shards
 

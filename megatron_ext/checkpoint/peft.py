@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from megatron_ext.errors import InputError
 from megatron_ext.files import read_json
 from megatron_ext.models.lora_spec import LoraSpec
 from megatron_ext.models.spec import EMBEDDING, ModelSpec
-from megatron_ext.models.weights import Component, Part
+from megatron_ext.models.weights import Part
 
 CONFIG, STEM = "adapter_config.json", "adapter_model"
 VOCABULARY_MODULES = ("embed_tokens", "lm_head")
@@ -132,7 +132,10 @@ class StoredAdapter:
         if not model.towers:
             return lora
         whole = dict.fromkeys(part.module for part in model.parts if part.name in self.shapes)
-        return replace(lora, also_train=(*trained, *whole), components=get_args(Component))
+        adapted = dict.fromkeys(
+            w.component for w in model.weights for part in w.parts if part.module in targets
+        )
+        return replace(lora, also_train=(*trained, *whole), components=tuple(adapted) or lora.components)
 
     def _tied_head(self, folder: Path, model: ModelSpec) -> list[str]:
         if not ties_trained_embedding(self.lora, model):

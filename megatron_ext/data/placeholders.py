@@ -101,7 +101,8 @@ class MediaEncoder(TemplateEncoder):
         turns = {key: list(map(_without_paths, record[key])) for key in record if key != "tools"}
         media = []
         for kind, path in media_parts(record, self._folder):
-            item, notes = self._measured(kind, os.path.abspath(path))
+            parent = path.parent.resolve() if ".." in path.parts else path.parent  # it may step out of a link
+            item, notes = self._measured(kind, os.path.abspath(parent / path.name))
             media.append(item)
             for cause in notes:
                 note(cause)

@@ -60,9 +60,7 @@ def passes(spec: ModelSpec, trained: Sequence[Weight]) -> list[int]:
         weight.name for weight in spec.weights if weight.role == "linear" and weight.component != "projector"
     }
     full = {spec.unit_of(weight) for weight in trained if weight.name in own}
-    reached = {weight.name.partition(".")[0] for weight in trained if weight.component == "tower"} | {
-        "decoder"
-    }
+    reached = {"decoder", *(w.name.partition(".")[0] for w in trained if w.component == "tower")}
     return [
         3 if index in full else 2 if unit.stack in reached else 1 for index, unit in enumerate(spec.units)
     ]

@@ -79,6 +79,11 @@ class LoraSpec:
                     f"LoRA target {target!r} matches no linear layer{scope}; use {ALL_LINEAR} or any of {known} "
                     "(--lora-also-train is for embed_tokens and lm_head)"
                 )
+        for component in self.components:
+            if not any(self.adapted(weight) for weight in model.weights if weight.component == component):
+                raise InputError(
+                    f"no LoRA target is in the {component}; add one, or use --{component} frozen"
+                )
         narrowest = min(min(part.shape) for weight in model.weights for part in self.adapted(weight))
         if self.init == "pissa" and self.rank > narrowest:
             raise InputError(

@@ -30,6 +30,8 @@ def _file_name(job: Job, dataset: Dataset) -> str:
     lora = job.lora
     # PiSSA rounds what it leaves in the base weights, which makes a slightly different model.
     pissa = [lora.rank, lora.scale, lora.targets] if lora and lora.init == "pissa" else None
+    if lora and pissa and job.spec.towers:
+        pissa.append(lora.components)
     return digest([job.model_digest, dataset.fingerprint, job.dtype, job.options.fp8, pissa]) + ".safetensors"
 
 

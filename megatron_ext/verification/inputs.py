@@ -3,6 +3,7 @@
 Only reading the files is shared with the trainer. The model works out its own rotary positions.
 """
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,17 @@ from torch import Tensor
 from megatron_ext.data import decoding
 from megatron_ext.data.media_format import processor_settings
 from megatron_ext.data.modalities import SAMPLE_RATE, Media
-from megatron_ext.data.samples import Sample
+from megatron_ext.data.samples import Dataset, Sample
+from megatron_ext.errors import InputError
+
+
+def check_comparable(dataset: Dataset, indices: Iterable[int]) -> None:
+    for index in indices:
+        if len({bool(item.audio_samples) for item in dataset[index].media if item.kind == "video"}) > 1:
+            raise InputError(
+                f"{dataset.locate(index)} has a silent video and one that is heard, which Transformers cannot "
+                "take together; verify on other rows, or with another --seed"
+            )
 
 
 class MediaInputs:

@@ -19,6 +19,7 @@ from megatron_ext.models.cuts import stage_layers
 from megatron_ext.models.families import first_layers
 from megatron_ext.parallel.launch import run_ranks
 from megatron_ext.training.job import Job, prepare_job
+from megatron_ext.verification.inputs import check_comparable
 from megatron_ext.verification.options import STEPS, VerifyOptions
 from megatron_ext.verification.oracle import Oracle, check_installed
 
@@ -89,6 +90,7 @@ def _prepare(options: VerifyOptions, folder: Path) -> tuple[int, tuple[Job, rang
     steps = range(1, (min(STEPS, job.schedule.steps) if options.steps else STEPS) + 1)
     if job.schedule.steps < len(steps):
         job = replace(job, options=job.options.model_copy(update={"steps": len(steps)}))
+    check_comparable(job.data.train, (int(index) for step in steps for index in job.schedule.indices(step)))
     progress.say(f"Running {len(steps)} steps at {job.layout}, then the same in Transformers")
     return job.layout.ranks, (job, steps, folder)
 

@@ -11,7 +11,7 @@ import transformers as hf
 import trl
 from PIL import Image
 
-from megatron_ext import InputError, inspect, preprocess
+from megatron_ext import InputError, inspect, preprocess, verify
 from megatron_ext.data import decoding
 from megatron_ext.data.loading import prepare_data
 from megatron_ext.data.microbatch import build_microbatch
@@ -173,6 +173,25 @@ def test_a_mended_file_is_no_longer_skipped(model, tmp_path):
     for content, count in ((whole[: len(whole) // 2], 1), (whole, 2)):
         (tmp_path / "a.png").write_bytes(content)
         assert len(load(model("llava"), rows, skip_invalid=True)) == count
+
+
+def test_paths_that_step_out_of_a_linked_folder(model, tmp_path):
+    (folder := tmp_path / "set" / "rows").mkdir(parents=True)
+    (tmp_path / "link").symlink_to(folder)
+    tiny.picture(56, 56, 0).save(folder.parent / "a.png")
+    rows = tiny.write_rows(tmp_path / "link" / "rows.jsonl", [row(("image", "../a.png"))])
+    assert (folder.parent / "a.png").samefile(load(model("llava"), rows)[0].media[0].path)
+
+
+def test_a_silent_video_stays_silent(model, tmp_path, capsys):
+    silent = tiny.write_video(tmp_path / "silent.mp4", [tiny.picture(56, 56, 0)] * 4, 2)
+    heard = tiny.write_item(tmp_path, "video", 0)["video"]
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [row(("video", silent), ("video", heard))])
+    first, second = load(model("thinker"), rows, audio_in_video=True)[0].media
+    assert not first.audio_samples and second.audio_samples
+    assert "a video has no sound" in capsys.readouterr().err
+    with pytest.raises(InputError, match=r"rows.jsonl:1 has a silent video and one that is heard"):
+        verify(task="sft", model=model("thinker"), data=rows, audio_in_video=True, nproc=1)
 
 
 def test_urls_are_never_fetched(measured, tmp_path):

@@ -103,6 +103,11 @@ def test_default_cuts_follow_the_work(job, data, tiny_data, tmp_path):
         ("llava", {"tower": "lora"}, "--tower lora needs --lora-rank"),
         ("llava", {"lora_rank": 4, "decoder": "full"}, "--lora-rank has no effect unless"),
         ("llava", {"lora_rank": 4, "lora_targets": ["fc1"]}, "matches no linear layer of the decoder"),
+        (
+            "llava",
+            {"lora_rank": 4, "tower": "lora", "lora_targets": ["fc1"]},
+            "no LoRA target is in the decoder",
+        ),
         ("llava", {"decoder": "frozen", "projector": "frozen"}, "all frozen"),
     ],
 )
