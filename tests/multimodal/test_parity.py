@@ -5,7 +5,9 @@ import json
 import pytest
 
 from megatron_ext import verify
+from tests import ranks
 from tests.multimodal import tiny
+from tests.multimodal.conftest import slow_unless
 
 pytestmark = pytest.mark.parity
 
@@ -49,7 +51,7 @@ OMNI = {
 }
 
 
-@pytest.mark.parametrize("task", ["sft", "dpo"])
+@pytest.mark.parametrize("task", slow_unless(["sft", "dpo"], "dpo"))
 @pytest.mark.parametrize("name", OMNI)
 def test_omni(job, name, task):
     assert_parity(job(task, "omni", **OMNI[name]))
@@ -116,10 +118,15 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", slow_unless(VARIANTS, "only the projector", "PiSSA on a fused QKV"))
 def test_variant(job, name):
     task, family, options = VARIANTS[name]
     assert_parity(job(task, family, **options))
+
+
+def test_the_linear_layers_that_gpus_run(job, monkeypatch):
+    ranks.plant(monkeypatch, "stock_linears")
+    assert_parity(job("dpo", "qwen2_5_vl", tp=2, sequence_parallel=True, tower="full"))
 
 
 def test_llava_with_its_other_settings(job, model):

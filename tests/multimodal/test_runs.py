@@ -20,6 +20,7 @@ from megatron_ext.training.options import JobOptions
 from megatron_ext.verification.inputs import MediaInputs
 from tests.conftest import SHARED, flags, read_metrics
 from tests.multimodal import tiny
+from tests.multimodal.conftest import slow_unless
 
 
 def weights(folder):
@@ -61,7 +62,7 @@ IDLE = {
 }
 
 
-@pytest.mark.parametrize("family", IDLE)
+@pytest.mark.parametrize("family", slow_unless(IDLE, "omni", "llava"))
 def test_resume_at_another_layout_and_export(job, model, tmp_path, family):
     options = job("sft", family, tower="full", lr_schedule="constant")
     unbroken = train(**options, steps=2, save_every=0, output=tmp_path / "unbroken")
@@ -118,7 +119,7 @@ ADAPTERS = {
 }
 
 
-@pytest.mark.parametrize("family", ADAPTERS)
+@pytest.mark.parametrize("family", slow_unless(ADAPTERS, "qwen2_5_vl"))
 def test_adapters_load_in_peft_and_train_on(job, model, tmp_path, family):
     plain = job("sft", family, lr=1e-2, save_every=0)
     output = train(
