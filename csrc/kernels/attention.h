@@ -2,20 +2,11 @@
 // Scores exist for one block of queries at a time, and only up to the causal edge.
 #pragma once
 
-#include "simd.h"
+#include "tiles.h"
 
 namespace {
 
-constexpr Index TILE_ROWS = 6, TILE_COLUMNS = 2 * LANES;  // twelve accumulators fit every register file
 constexpr Index QUERY_BLOCK = 8 * TILE_ROWS;
-
-struct Matrix {
-    float* data;
-    Index row_stride, column_stride;
-
-    float* row(Index i) const { return data + i * row_stride; }
-    Matrix transposed() const { return {data, column_stride, row_stride}; }
-};
 
 // The right operand of a product: element (k, j) of panel p is data[p * panel_stride + k * row_stride + j].
 struct Panels {
@@ -37,15 +28,8 @@ void multiply(Matrix a, Panels b, Matrix c, Index rows, Index columns, Index dep
                 high[r] = accumulate ? load(c.row(i + r) + j + LANES) : Vec{};
             }
             const float *left = a.row(i), *right = b.data + j / TILE_COLUMNS * b.panel_stride;
-            for (Index k = 0; k < depth; ++k, left += a.column_stride, right += b.row_stride) {
-                Vec right_low = load(right), right_high = load(right + LANES);
-#pragma GCC unroll 6
-                for (int r = 0; r < TILE_ROWS; ++r) {
-                    Vec factor = splat(left[r * a.row_stride]);
-                    low[r] += factor * right_low;
-                    high[r] += factor * right_high;
-                }
-            }
+            for (Index k = 0; k < depth; ++k, left += a.column_stride, right += b.row_stride)
+                add_outer(low, high, left, a.row_stride, right);
 #pragma GCC unroll 6
             for (int r = 0; r < TILE_ROWS; ++r) {
                 store(c.row(i + r) + j, low[r]);
@@ -54,15 +38,6 @@ void multiply(Matrix a, Panels b, Matrix c, Index rows, Index columns, Index dep
         }
     }
 }
-
-// Zeroed storage for a matrix, aligned to a cache line.
-struct Scratch : Matrix {
-    std::vector<float> storage;
-
-    Scratch(Index rows, Index columns) : Matrix{nullptr, columns, 1}, storage(rows * columns + 16) {
-        data = storage.data() + (-reinterpret_cast<std::uintptr_t>(storage.data()) % 64) / sizeof(float);
-    }
-};
 
 // Writes the transpose of rows [count, width] as panels of TILE_COLUMNS keys.
 inline Panels transpose_into(Matrix to, Matrix rows, Index count, Index width) {
@@ -132,7 +107,7 @@ struct HeadSegment {
     template <class Body>
     void for_each_block(Body body) {
         for (Index begin = 0; begin < segment.length; begin += QUERY_BLOCK) {
-            Index rows = segment.length - begin < QUERY_BLOCK ? segment.length - begin : QUERY_BLOCK;
+            Index rows = least(QUERY_BLOCK, segment.length - begin);
             Index token = segment.start + begin, before = segment.prefix_length + begin;
             for (Index i = 0; i < rows; ++i) {
                 const T* query = qkv + offset(token + i, head % shape.heads_per_group);

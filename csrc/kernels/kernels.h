@@ -32,6 +32,14 @@ struct AttentionShape {
     Index segment_count;
 };
 
+template <class T>
+struct Strided {
+    const T* data;
+    Index row_stride, column_stride;
+
+    const T* at(Index row, Index column) const { return data + row * row_stride + column * column_stride; }
+};
+
 // T is the storage type. All arithmetic is fp32, and no result depends on the thread count.
 template <class T>
 struct Kernels {
@@ -45,6 +53,8 @@ struct Kernels {
     void (*attention)(const AttentionShape&, const T* qkv, T* out, float* lse, int threads);
     void (*attention_backward)(const AttentionShape&, const T* qkv, const T* out, const float* lse,
                                const T* dout, T* dqkv, int threads);
+    void (*product)(Strided<T> a, Strided<T> b, float* c, Index rows, Index columns, Index depth, bool accumulate,
+                    int threads);
 };
 
 struct InstructionSet {

@@ -35,9 +35,20 @@ void require(bool condition, const char* rule) {
 
 // NumPy has no bfloat16, so it arrives as int16.
 template <class T>
-T* buffer(py::array& array, Index size) {
+void require_dtype(const py::array& array) {
     using Stored = std::conditional_t<std::is_same_v<T, BFloat16>, std::int16_t, T>;
     require(array.dtype().equal(py::dtype::of<Stored>()), "a buffer has the wrong dtype");
+}
+
+template <class T>
+Strided<T> strided(const py::array& array) {
+    require_dtype<T>(array);
+    return {static_cast<const T*>(array.data()), array.strides(0) / array.itemsize(), array.strides(1) / array.itemsize()};
+}
+
+template <class T>
+T* buffer(py::array& array, Index size) {
+    require_dtype<T>(array);
     require((array.flags() & py::array::c_style) && array.size() == size, "a buffer has the wrong size or strides");
     return static_cast<T*>(array.mutable_data());
 }
@@ -121,6 +132,15 @@ PYBIND11_MODULE(_cpu, m) {
             using T = decltype(type);
             run(kernels.swiglu_backward, buffer<T>(dy, size), buffer<T>(gate_up, 2 * size),
                 buffer<T>(dgate_up, 2 * size), rows, width, threads);
+        });
+    });
+    m.def("product", [](A a, A b, A c, bool accumulate, int threads) {
+        require(a.ndim() == 2 && b.ndim() == 2 && a.shape(1) == b.shape(0) && a.shape(1) > 0, "shapes must be [M, K] and [K, N]");
+        Index rows = a.shape(0), columns = b.shape(1), depth = a.shape(1);
+        dispatch(a, [&](auto& kernels, auto type) {
+            using T = decltype(type);
+            run(kernels.product, strided<T>(a), strided<T>(b), buffer<float>(c, rows * columns), rows, columns, depth,
+                accumulate, threads);
         });
     });
     m.def("attention", [](A qkv, A cos, A sin, A segments, A out, A lse, int threads) {

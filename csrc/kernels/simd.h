@@ -9,6 +9,8 @@ using HalfBits = std::uint16_t __attribute__((vector_size(2 * LANES)));
 
 constexpr float INF = std::numeric_limits<float>::infinity();
 
+inline Index least(Index a, Index b) { return a < b ? a : b; }
+
 inline Index round_up(Index value, Index multiple) { return (value + multiple - 1) / multiple * multiple; }
 
 inline Vec splat(float value) { return value - Vec{}; }
@@ -86,7 +88,7 @@ inline float exp_in_place(T* row, Index width, float shift) {
     double total = 0;
     for (Index block = 0; block < width; block += 1024) {
         Vec sum{};
-        sweep(width - block < 1024 ? width - block : 1024, LANEWISE(at, n) {
+        sweep(least(1024, width - block), LANEWISE(at, n) {
             Vec value = exp(fill_tail(load(row + block + at, n), n, -INF) - shift);
             sum += value;
             store(row + block + at, value, n);

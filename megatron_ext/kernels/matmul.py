@@ -2,69 +2,66 @@
 
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from megatron_ext.kernels import _cpu
+from megatron_ext.kernels import _cpu, native
 
-_WIDENED_ELEMENTS = 1 << 23  # an fp32 copy of a half-precision operand is made this much at a time
+Backend = Literal["torch", "onednn", "ours", "widened"]
+_TEMPORARY_ELEMENTS = 1 << 23  # where a back end cannot add into its result, it works this much at a time
+_FEW_THREADS = 4  # beyond this, our product's threads repeat too much of each other's packing
 
 
 @cache
-def _is_native(dtype: torch.dtype) -> bool:
-    """Without hardware support, torch's half-precision CPU product is up to 100 times slower than fp32."""
+def _cpu_backend(dtype: torch.dtype, threads: int) -> Backend:
+    """By rule rather than by timing, so that a resumed run rounds as the first did."""
+    onednn, cpu = torch.backends.mkldnn.is_available(), Path("/proc/cpuinfo")
+    if dtype == torch.float16:  # without hardware support, torch's half products are up to 100 times slower
+        return "widened"
     if dtype == torch.bfloat16:
-        return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return dtype != torch.float16
+        return "torch" if onednn and torch.ops.mkldnn._is_mkldnn_bf16_supported() else "ours"
+    if not (cpu.exists() and "AuthenticAMD" in cpu.read_text()):
+        return "torch"
+    # MKL, torch's default for fp32, leaves AVX-512 unused on AMD, and is an eighth slower than ours on AVX2.
+    if onednn and "avx512" in _cpu.instruction_sets():
+        return "onednn"
+    return "ours" if threads <= _FEW_THREADS and "avx2" in _cpu.instruction_sets() else "torch"
 
 
-@cache
-def _prefers_onednn() -> bool:
-    """MKL, torch's default for fp32, leaves AVX-512 unused on AMD processors; oneDNN does not."""
-    cpu = Path("/proc/cpuinfo")
-    wide = "avx512" in _cpu.instruction_sets() and torch.backends.mkldnn.is_available()
-    return wide and cpu.exists() and "AuthenticAMD" in cpu.read_text()
-
-
-def _onednn(a: Tensor, b: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(a, b.t(), None, "none", [], "")
+def _backend(a: Tensor) -> Backend:
+    usual = a.device.type != "cpu" or a.dtype == torch.float64 or a.numel() == 0
+    return "torch" if usual else _cpu_backend(a.dtype, torch.get_num_threads())
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
-    """a[M, K] @ b[K, N], where b may be a whole weight."""
-    if a.is_cuda:
-        return a @ b
-    if _is_native(a.dtype):
-        return _onednn(a, b) if a.dtype == torch.float32 and _prefers_onednn() else a @ b
-    (depth, columns), wide = b.shape, a.float()
-    if depth > columns:
-        total, step = wide.new_zeros(len(a), columns), max(1, _WIDENED_ELEMENTS // columns)
-        for left, right in zip(wide.split(step, 1), b.split(step), strict=True):
-            total.addmm_(left, right.float())
-        return total.to(a.dtype)
-    result, step = a.new_empty(len(a), columns), max(1, _WIDENED_ELEMENTS // depth)
-    for part, right in zip(result.split(step, 1), b.split(step, 1), strict=True):
-        part.copy_(wide @ right.float())
-    return result
+    """a[M, K] @ b[K, N], in their dtype."""
+    match _backend(a):
+        case "onednn":
+            return torch.ops.mkldnn._linear_pointwise(a, b.t(), None, "none", [], "")
+        case "ours":
+            result = a.new_empty(len(a), b.shape[1], dtype=torch.float32)
+            native.call(_cpu.product, a, b, result, False)
+            return result.to(a.dtype)
+        case "widened":
+            return product(a.float(), b.float()).to(a.dtype)
+    return a @ b
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     """total[M, N] += a[M, K] @ b[K, N], with total in fp32 and no temporary of its size."""
-    if a.dtype == total.dtype and (a.is_cuda or not _prefers_onednn()):
+    backend = _backend(a)
+    if backend == "ours":
+        native.call(_cpu.product, a, b, total, True)
+    elif backend == "torch" and a.dtype == total.dtype:
         total.addmm_(a, b)
-        return
-    if a.is_cuda:
+    elif a.is_cuda:
         torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
-        return
-    native, step = _is_native(a.dtype), max(1, _WIDENED_ELEMENTS // max(b.shape))
-    right = b if native else b.float()
-    for part, left in zip(total.split(step), a.split(step), strict=True):
-        if native:
-            part += product(left, right)
-        else:
-            part.addmm_(left.float(), right)
+    else:
+        step = max(1, _TEMPORARY_ELEMENTS // max(b.shape))
+        for part, left in zip(total.split(step), a.split(step), strict=True):
+            part += product(left.float(), b.float()) if backend == "widened" else product(left, b)
 
 
 def gradient_placeholder(weight: Tensor) -> Tensor | None:

@@ -11,7 +11,7 @@ def supports(tensor: Tensor) -> bool:
 
 
 def call(kernel: Callable[..., None], *arguments: Tensor | float) -> None:
-    """Tensors must be contiguous; the kernel writes its results into some of them."""
+    """The kernel checks the tensors' sizes and strides, and writes its results into some of them."""
     kernel(*(_buffer(a) if isinstance(a, Tensor) else a for a in arguments), torch.get_num_threads())
 
 

@@ -92,7 +92,7 @@ def test_no_product_is_wasted_and_no_tensor_is_tokens_by_vocabulary(monkeypatch,
             self.largest = max(self.largest, result.numel() if isinstance(result, torch.Tensor) else 0)
             return result
 
-    monkeypatch.setattr(matmul, "_prefers_onednn", lambda: False)
+    monkeypatch.setattr(matmul, "_backend", lambda _: "torch")
     hidden, weight, targets = inputs()
     fused = FusedHead(weight, None if frozen else torch.zeros_like(weight), rows=8)
     with Count() as count:

@@ -1,5 +1,7 @@
 """Attention, norm, SwiGLU and products against fp64 PyTorch."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ import torch.nn.functional as F
 
 from megatron_ext.data.microbatch import build_microbatch
 from megatron_ext.data.samples import Pair, Sample
-from megatron_ext.kernels import attention, matmul, native
+from megatron_ext.kernels import _cpu, attention, matmul, native
 from megatron_ext.kernels.attention import Geometry, attend
 from megatron_ext.kernels.pointwise import rms_norm, swiglu
 
@@ -40,12 +42,30 @@ def test_norm_and_swiglu(instruction_set, width, dtype, limit):
     )
 
 
-@pytest.mark.parametrize("onednn", [False, True])
-@pytest.mark.parametrize(("dtype", "limit"), PRECISIONS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("size", [(1, 1, 1), (7, 600, 33), (101, 5, 1100), (1100, 1153, 17)])
+def test_our_product_at_any_strides_and_thread_count(instruction_set, monkeypatch, size, dtype):
+    rows, depth, columns = size
+    for turn_a, turn_b in itertools.product([False, True], repeat=2):
+        a = (torch.randn(depth, rows).t() if turn_a else torch.randn(rows, depth + 3)[:, 3:]).to(dtype)
+        b = (torch.randn(columns, depth).t() if turn_b else torch.randn(depth, columns)).to(dtype)
+        totals = torch.ones(2, rows, columns)
+        for total, threads in zip(totals, (1, 3), strict=True):
+            monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+            native.call(_cpu.product, a, b, total, True)
+        assert torch.equal(*totals)
+        torch.testing.assert_close(totals[0].double(), 1 + a.double() @ b.double(), rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("backend", "precision"),
+    [("torch", 0), ("onednn", 0), ("ours", 0), ("torch", 1), ("ours", 1), ("widened", 2)],
+)
 @pytest.mark.parametrize("shape", [(50, 13), (13, 50)])
-def test_linear(monkeypatch, shape, dtype, limit, onednn):
-    monkeypatch.setattr(matmul, "_WIDENED_ELEMENTS", 100)
-    monkeypatch.setattr(matmul, "_prefers_onednn", lambda: onednn)
+def test_linear(monkeypatch, shape, backend, precision):
+    dtype, limit = PRECISIONS[precision]
+    monkeypatch.setattr(matmul, "_TEMPORARY_ELEMENTS", 100)
+    monkeypatch.setattr(matmul, "_backend", lambda a: backend if a.dtype == dtype else "torch")
     assert_same_function(matmul.linear, F.linear, [(7, 2, shape[1]), shape, shape[:1]], dtype, limit)
     total, a, b = torch.ones(shape), torch.randn(9, shape[0]).to(dtype), torch.randn(9, shape[1]).to(dtype)
     matmul.add_product(total, a.t(), b)
