@@ -19,7 +19,8 @@ Settings are environment variables. A flag overrides the setting of the same nam
                      default: those of `megatron-ext train`
   GPUS_PER_NODE      ranks on each node; default: every GPU
   NNODES             above 1, run the script on each node with NODE_RANK (from 0) and MASTER_ADDR (node 0)
-  MASTER_PORT        default: 29500
+  MASTER_PORT        default: 29500; the next port is used too
+  JOIN_TIMEOUT       seconds to wait for every node; default: 900
   MAX_RESTARTS       how often a failed run starts again from its newest checkpoint; default: 0
   VERIFY=1           check this job against Transformers instead of training
   DRY_RUN=1          print the command and stop
@@ -47,7 +48,7 @@ has_flag() { [[ $given == *" $1 "* ]]; }
 [[ -n ${MODEL:-} ]] || fail "set MODEL to a model folder or a hub name"
 [[ -n ${DATA:-} ]] || has_flag --data || fail "set DATA to a data file or a shard prefix"
 : "${OUTPUT:=runs/$(basename "$MODEL")-$task}" "${TP:=1}" "${PP:=1}" "${MAX_LENGTH:=4096}"
-: "${NNODES:=1}" "${MASTER_PORT:=29500}" "${MAX_RESTARTS:=0}"
+: "${NNODES:=1}" "${MASTER_PORT:=29500}" "${MAX_RESTARTS:=0}" "${JOIN_TIMEOUT:=900}"
 whole_number TP 1
 whole_number NNODES 1
 whole_number MAX_RESTARTS 0
@@ -77,5 +78,9 @@ else
         --nproc-per-node "${GPUS_PER_NODE:-gpu}" --master-addr "$MASTER_ADDR" --master-port "$MASTER_PORT"
         --max-restarts "$MAX_RESTARTS" -m megatron_ext "$action")
     ((MAX_RESTARTS == 0)) || options+=(--resume)
+    whole_number JOIN_TIMEOUT 1
+    if ((NNODES > 1)) && ! switched_on DRY_RUN 0; then
+        python -m megatron_ext.parallel.roll_call "$MASTER_ADDR" $((MASTER_PORT + 1)) "$NNODES" "$NODE_RANK" "$JOIN_TIMEOUT"
+    fi
 fi
 print_and_run "${command[@]}" "${options[@]}" "$@"

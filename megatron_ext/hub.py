@@ -2,7 +2,9 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
+from megatron_ext import progress
 from megatron_ext.errors import InputError
 
 TRACKER = "latest_checkpointed_iteration.txt"  # in the root of a Megatron checkpoint
@@ -32,10 +34,23 @@ def model_folder(model: str | Path, *, weights: bool = True) -> Path:
         raise InputError(f"model {str(model)!r} is neither a folder nor a hub name such as Qwen/Qwen2.5-0.5B")
 
     from huggingface_hub import snapshot_download
+    from tqdm.auto import tqdm
+
+    class Bar(tqdm):
+        """A download counts as progress, and one that the cache answers at once shows nothing."""
+
+        def __init__(self, *arguments: Any, **keywords: Any) -> None:
+            super().__init__(*arguments, **keywords | {"delay": 2, "disable": progress.console.quiet})
+
+        def update(self, n: float | None = 1) -> bool | None:
+            progress.tick()
+            return super().update(n)
 
     patterns = _METADATA + (_WEIGHTS if weights else [])
     try:
-        return Path(snapshot_download(str(model), allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(
+            snapshot_download(str(model), allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=Bar)
+        )
     except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise InputError(

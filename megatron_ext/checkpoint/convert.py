@@ -14,7 +14,6 @@ from torch import Tensor
 from megatron_ext import progress
 from megatron_ext.checkpoint.convert_options import ConvertOptions
 from megatron_ext.checkpoint.formats import find_weights, open_weights
-from megatron_ext.checkpoint.heap import release_freed_memory
 from megatron_ext.checkpoint.huggingface import write_description
 from megatron_ext.checkpoint.logits import fused_logits, transformers_logits
 from megatron_ext.checkpoint.mcore_layout import CARRIED
@@ -28,6 +27,7 @@ from megatron_ext.hub import TRACKER, model_folder
 from megatron_ext.models.families import read_model
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.models.weights import Part
+from megatron_ext.parallel.allocator import release_freed_memory
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _LOGIT_TOLERANCE = 1e-3  # of the largest logit; fp32 rounding stays far below, a misplaced tensor far above

@@ -14,10 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_ext import progress
-from megatron_ext.checkpoint.heap import release_freed_memory
 from megatron_ext.checkpoint.mcore_layout import FINAL_NORM, LAYERS
 from megatron_ext.checkpoint.tensors import TensorSource, row_ranges
 from megatron_ext.models.spec import EMBEDDING, HEAD, DecoderSpec, ModelSpec
+from megatron_ext.parallel.allocator import release_freed_memory
 
 Read = Callable[..., Tensor]  # `TensorSource.read`, in fp32
 _TOKENS = 16

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from megatron_ext.checkpoint.archives import Pending, Shape, write_archive
-from megatron_ext.checkpoint.heap import release_freed_memory
 from megatron_ext.checkpoint.legacy import rank_file
 from megatron_ext.checkpoint.mcore_layout import (
     FINAL_NORM,
@@ -28,6 +27,7 @@ from megatron_ext.checkpoint.torch_dist import write_blocks, write_index
 from megatron_ext.hub import TRACKER
 from megatron_ext.models.spec import EMBEDDING, HEAD, ModelSpec
 from megatron_ext.models.weights import Weight
+from megatron_ext.parallel.allocator import release_freed_memory
 
 _RELEASE = "release"  # Megatron starts from such a checkpoint at iteration 0, with a new optimizer
 

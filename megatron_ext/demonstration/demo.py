@@ -41,6 +41,7 @@ def demo(**options: Any) -> Path:
     for task in _DATA:
         Output(folder / task).check(resume=False)
     sft: dict[str, Any]
+    dpo: dict[str, Any]
     if settings.offline:
         # A random model can only learn the answers by heart, so it is asked one of them.
         question, layout = "What is fog?", {"tp": 2, "pp": 2, "nproc": 4}

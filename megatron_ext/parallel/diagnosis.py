@@ -48,7 +48,7 @@ class Report:
     silent: Sequence[int] = ()  # ranks that will not exit by themselves
 
 
-def _ranks(numbers: Sequence[int], noun: str = "rank") -> str:
+def numbered(numbers: Sequence[int], noun: str = "rank") -> str:
     more = f" and {len(numbers) - _LISTED_RANKS} more" if len(numbers) > _LISTED_RANKS else ""
     return f"{noun}{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:_LISTED_RANKS]))}{more}"
 
@@ -68,7 +68,7 @@ def _others(notes: Sequence[Note], culprit: Note) -> list[str]:
         if note is not culprit and not note.finished:
             state = f"waiting in {note.waiting_in}" if note.waiting_in else "working"
             alike[f"{state if note.answered else 'not responding'} ({note.moment})"].append(note.rank)
-    return [f"  {_ranks(ranks)}: {state}" for state, ranks in list(alike.items())[:_LISTED_RANKS]]
+    return [f"  {numbered(ranks)}: {state}" for state, ranks in list(alike.items())[:_LISTED_RANKS]]
 
 
 def is_communication_error(error: BaseException) -> bool:
@@ -106,9 +106,9 @@ def diagnose(
     if died := [rank for rank in absent if rank in exit_codes]:
         return Report(f"rank {died[0]} {_ending(exit_codes[died[0]])} before it joined the job")
     if absent:
-        nodes = _ranks(sorted({rank // ranks_per_node for rank in absent}), "node")
+        nodes = numbered(sorted({rank // ranks_per_node for rank in absent}), "node")
         return Report(
-            f"{nodes} ({_ranks(absent)}) never joined within --timeout {timeout:g} s; check that the command "
+            f"{nodes} ({numbered(absent)}) never joined within --timeout {timeout:g} s; check that the command "
             "started there, with the same --nnodes and address"
         )
     for note in notes:

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -15,6 +14,7 @@ from megatron_ext import train
 from tests import oracles
 from tests.conftest import flags, read_metrics
 from tests.parallel.test_faults import have_ended, steps_done, wait_until
+from tests.scripts.helpers import free_port
 
 pytestmark = pytest.mark.slow
 
@@ -40,9 +40,7 @@ class Node:
 
 @pytest.fixture
 def start(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    started = []
+    port, started = free_port(), []
 
     def node(number, options, *torchrun, nodes=2, ranks=1, address="127.0.0.1", interface="lo", inside=()):
         where = {
@@ -110,8 +108,12 @@ def test_nodes_that_differ_name_the_difference(job, tiny_data, start, tmp_path):
     assert not options["output"].exists()
 
 
-def test_a_node_that_never_joins_is_named(job, start, tmp_path):
-    status, log = start(0, job(pp=2, timeout=5, output=tmp_path / "run")).ending()
+def test_a_node_whose_ranks_never_join_is_named(job, start, tmp_path):
+    options = job(pp=2, timeout=5, output=tmp_path / "run")
+    start(
+        1, options, "--no-python", "sh", "-c", "exec sleep 100"
+    )  # the command becomes that shell's arguments
+    status, log = start(0, options).ending()
     assert status != 0 and "node 1 (rank 1) never joined" in log, log
 
 

@@ -3,6 +3,7 @@ import shlex
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from megatron_ext.cli.main import _parser
@@ -52,5 +53,9 @@ def assert_refused(result, message):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """The port after it is free too, for the roll call."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as server, suppress(OSError):
+            port = server.getsockname()[1]
+            socket.create_server(("127.0.0.1", port + 1)).close()
+            return port

@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -170,7 +171,9 @@ def test_two_nodes_end_to_end_through_the_slurm_example(slurm, tiny_run):
 
 
 @pytest.mark.slow
-def test_the_job_ends_if_a_node_never_connects(tiny_run):
-    nodes = NODE | {"NNODES": 2, "GPUS_PER_NODE": 1, "MASTER_PORT": free_port()}
-    result = run(LAUNCH, "sft", PET_RDZV_CONF="timeout=2", **nodes, **tiny_run)
-    assert result.returncode == 1 and "1/2 clients joined" in result.stderr
+def test_a_node_that_never_connects_is_named(tiny_run):
+    nodes = NODE | {"NNODES": 3, "GPUS_PER_NODE": 1, "MASTER_PORT": free_port(), "JOIN_TIMEOUT": 8}
+    with ThreadPoolExecutor() as pool:
+        results = pool.map(lambda node: run(LAUNCH, "sft", **nodes | {"NODE_RANK": node}, **tiny_run), (0, 2))
+    for result in results:
+        assert result.returncode == 1 and "error: node 1 never joined" in result.stderr
