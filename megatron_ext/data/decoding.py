@@ -55,10 +55,12 @@ def _container(path: str) -> Iterator[Any]:
     import av
 
     limits = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
+    # Older releases fail on a tag that is not UTF-8 unless told not to; newer ones lack the setting.
+    tags: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
         with (
             open(path, "rb") as file,
-            av.open(file, "r", options=limits, metadata_errors="ignore") as container,
+            av.open(file, "r", options=limits, **tags) as container,
         ):
             yield container
     except (av.FFmpegError, OSError, ValueError) as error:

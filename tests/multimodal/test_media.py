@@ -8,7 +8,6 @@ import av
 import numpy as np
 import pytest
 import transformers as hf
-import trl
 from PIL import Image
 
 from megatron_ext import InputError, inspect, preprocess, verify
@@ -114,6 +113,13 @@ def test_sound_at_any_rate(measured, tmp_path, codec, rate, channels):
     assert abs(item.audio_samples - 16_000) <= 1 and item.features("audio") == 25
     amplitudes = np.abs(np.fft.rfft(decoding.waveform(item.path, 16_000), 16_000)) / 8000
     assert amplitudes.argmax() == 440 and amplitudes[440] == pytest.approx(0.4, rel=0.06)
+
+
+def test_tags_in_another_encoding(measured, tmp_path):
+    path = tiny.write_wav(tmp_path / "tagged.wav", tiny.tone(1, 8000, 0), 8000)
+    plain, tags = path.read_bytes(), b"LIST\x12\0\0\0INFOINAM\x06\0\0\0caf\xe9!\0"
+    path.write_bytes(plain[:36] + tags + plain[36:])
+    assert measured("audio", path).features("audio") == 25
 
 
 def test_long_sound_keeps_its_start_and_says_so(measured, tmp_path, capsys):
@@ -240,6 +246,7 @@ def test_media_options_that_cannot_work(model, tiny_model, tiny_data, family, op
 
 def test_ids_are_those_of_the_models_own_template(model, data):
     """With the published Qwen2.5-VL template, each placeholder repeated as its processor would."""
+    trl = pytest.importorskip("trl")
     template, rows = f"{trl.__path__[0]}/chat_templates/qwen2_5_vl.jinja", data("sft", ("image", "video"))
     tokenizer = hf.AutoTokenizer.from_pretrained(model("qwen2_5_vl"))
     samples = load(model("qwen2_5_vl"), rows, chat_template=template)
