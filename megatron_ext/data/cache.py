@@ -1,29 +1,15 @@
 """Keeps the shards that `train` builds, keyed by everything that decides their content."""
 
-import hashlib
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from megatron_ext import __version__, progress
-from megatron_ext.data.datasets import digest
 from megatron_ext.data.shards import FORMAT_VERSION, Shards
+from megatron_ext.digests import digest, files_digest
 from megatron_ext.errors import InputError
 from megatron_ext.files import cache_folder
-
-
-def file_digest(path: Path) -> str:
-    content = hashlib.sha256()
-    try:
-        with path.open("rb") as file:
-            for block in iter(partial(file.read, 1 << 22), b""):
-                content.update(block)
-                progress.tick()
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    return content.hexdigest()
 
 
 def _sound(prefix: Path) -> Shards:
@@ -36,7 +22,7 @@ def _sound(prefix: Path) -> Shards:
 def cached_shards(paths: list[Path], settings: object, build: Callable[[Path], object]) -> Shards:
     """Calls `build(prefix)` unless sound shards are there. One process builds, and any others wait."""
     # The names are part of the key because messages about a row quote them.
-    key = digest(__version__, FORMAT_VERSION, settings, [(str(path), file_digest(path)) for path in paths])
+    key = digest([__version__, FORMAT_VERSION, repr(settings), list(map(str, paths)), files_digest(paths)])
     prefix = cache_folder().absolute() / "shards" / key / "data"
     try:
         return _sound(prefix)

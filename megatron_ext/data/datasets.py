@@ -3,7 +3,7 @@
 Each is a recipe. Its mapped files and index arrays are left out of a pickle, and rebuilt on first use.
 """
 
-import hashlib
+from abc import ABC, abstractmethod
 from bisect import bisect_right
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -23,14 +23,11 @@ from megatron_ext.data.report import PLACES_SHOWN, Kind, Report
 from megatron_ext.data.samples import Dataset, Pair, Sample
 from megatron_ext.data.sampling import blend_order, hold_out
 from megatron_ext.data.shards import Shards
+from megatron_ext.digests import digest
 from megatron_ext.errors import InputError
 
 NO_LIMIT = 2**31 - 1
 _FITS, _CUT, _NOTHING_LEFT = range(3)
-
-
-def digest(*values: object) -> str:
-    return hashlib.sha256(repr(values).encode()).hexdigest()[:32]
 
 
 @dataclass(frozen=True)
@@ -103,7 +100,7 @@ class Conversations(_Recipe):
 
     @property
     def fingerprint(self) -> str:
-        return digest(self.content_digest, *((self.max_length, self.overlong) if self.report.counts else ()))
+        return digest([self.content_digest, [self.max_length, self.overlong] if self.report.counts else None])
 
     def __len__(self) -> int:
         return len(self._fitted[0])
@@ -135,7 +132,7 @@ class Windows(_Recipe):
 
     @property
     def fingerprint(self) -> str:
-        return digest(self.content_digest, self.length)
+        return digest([self.content_digest, self.length])
 
     def __len__(self) -> int:
         return len(self._windows)
@@ -167,7 +164,7 @@ class Chain(_Recipe):
 
     @property
     def fingerprint(self) -> str:
-        return digest(*(part.fingerprint for part in self.parts))
+        return digest([part.fingerprint for part in self.parts])
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -197,13 +194,13 @@ def chain(parts: list[Dataset]) -> Dataset:
 
 
 @dataclass(frozen=True)
-class _Selection(_Recipe):
+class _Selection(_Recipe, ABC):
     source: Dataset
     seed: int
 
-    @cached_property
-    def _positions(self) -> NDArray[np.int64]:
-        raise NotImplementedError
+    @property
+    @abstractmethod
+    def _positions(self) -> NDArray[np.int64]: ...
 
     @property
     def fingerprint(self) -> str:

@@ -28,7 +28,9 @@ class Undecodable(Exception):
 def require_decoder(kind: str) -> None:
     for module in {"image": ["PIL"], "audio": ["av"], "video": ["PIL", "av"]}[kind]:
         if not find_spec(module):
-            raise InputError(f"reading {kind} files needs {module}; run `pip install 'megatron-ext[media]'`")
+            raise InputError(
+                f"reading {kind} files needs {module}; run `pip install pillow av` (the media extra)"
+            )
 
 
 def open_image(path: str) -> Image:

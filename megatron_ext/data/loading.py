@@ -12,7 +12,7 @@ import numpy as np
 from megatron_ext import progress
 from megatron_ext.data.building import build_from_files, build_from_pai, check_rows, media_state
 from megatron_ext.data.cache import cached_shards
-from megatron_ext.data.datasets import NO_LIMIT, Blend, Conversations, Split, Windows, chain, digest
+from megatron_ext.data.datasets import NO_LIMIT, Blend, Conversations, Split, Windows, chain
 from megatron_ext.data.encoding import Encoder
 from megatron_ext.data.media_template import load_reader
 from megatron_ext.data.options import DataOptions, EncodingOptions
@@ -23,6 +23,7 @@ from megatron_ext.data.samples import Dataset, Task
 from megatron_ext.data.shards import Shards, is_ours
 from megatron_ext.data.sources import Source, find_sources, part
 from megatron_ext.data.tokenizer import check_embedded, decoder_setting, separator_id
+from megatron_ext.digests import digest
 from megatron_ext.errors import InputError
 
 DEFAULT_WINDOW = 2048

@@ -44,6 +44,7 @@ def _start(store: dist.Store, rank: int, layout: Layout, threads: int | None) ->
     if torch.cuda.is_available():
         device, backend = torch.device("cuda", int(os.environ["LOCAL_RANK"])), "nccl"
         torch.cuda.set_device(device)
+        torch.backends.cudnn.allow_tf32 = False  # or the encoders' fp32 convolutions would not be fp32
     else:
         device, backend = torch.device("cpu"), "gloo"
         cpu.adapt_megatron_core()
