@@ -28,7 +28,7 @@ def runnable(page):
     )
 
 
-@pytest.mark.parametrize("page", filter(runnable, PAGES), ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", list(filter(runnable, PAGES)), ids=lambda page: page.stem)
 def test_commands(page, job, tiny_model, tiny_data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in set(re.findall(r"\bQwen/[\w.-]+\w", page.read_text())):
