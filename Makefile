@@ -40,6 +40,7 @@ lint: $(VENV)/.tools
 benchmark: $(VENV)/.tools
 	$(BIN)/python $(INSTALL) --no-deps liger-kernel
 	$(BIN)/python benchmarks/head.py
+	$(BIN)/python benchmarks/image_dpo.py
 	for suite in dpo memory lora; do $(BIN)/python benchmarks/training.py $$suite --data $(DATA)/dpo_en_demo.json || exit; done
 	for suite in sft scaling; do $(BIN)/python benchmarks/training.py $$suite --data $(DATA)/alpaca_en_demo.json || exit; done
 

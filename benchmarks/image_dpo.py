@@ -117,9 +117,8 @@ def plain(folder: Path, tower: str, dtype: str) -> Figures:
         return losses[1].sum() - losses[0].sum()
 
     pairs = [_stacked(json.loads(line), folder, tokenizer) for line in (folder / "rows.jsonl").open()]
-    held = (
-        sum(inputs["pixel_values"].nbytes for inputs, _ in pairs[BATCH:]) / 2**20
-    )  # a loader would not hold these
+    # A loader would not hold these.
+    held = sum(inputs["pixel_values"].nbytes for inputs, _ in pairs[BATCH:]) / 2**20
     began = time.perf_counter()
     with torch.no_grad():
         reference = [gap(*pair).item() for pair in pairs]

@@ -160,9 +160,8 @@ def _convert(options: ConvertOptions, destination: Path) -> Conversion:
         raise InputError(f"--pp {options.pp} is more than the model's {spec.decoder.layers} layers; lower it")
     origin = model_folder(options.source)
     kind, folder = find_weights(origin)
-    spec = read_model(
-        description
-    )  # again: the table follows the spelling of tensors that have only now arrived
+    # Again: the table follows the spelling of tensors that have only now arrived.
+    spec = read_model(description)
     source, cast = open_weights(origin, spec), _DTYPES.get(options.dtype or "")
     dtypes = {part.name: cast or source.read(part.name, 0, 0, 0).dtype for part in spec.parts}
     if whole_numbers := [name for name, dtype in dtypes.items() if not dtype.is_floating_point]:

@@ -100,9 +100,8 @@ def write_description(
     if trained_stop_ids:
         path = folder / "generation_config.json"
         settings = read_json(path) if path.exists() else {"bos_token_id": config.get("bos_token_id")}
-        settings.pop(
-            "_from_model_config", None
-        )  # or Transformers may rebuild these settings from config.json
+        # Or Transformers may rebuild these settings from config.json.
+        settings.pop("_from_model_config", None)
         write_json(
             path, settings | {"eos_token_id": list(dict.fromkeys([*trained_stop_ids, *stop_ids(source)]))}
         )

@@ -177,9 +177,8 @@ class Dialects:
                 if name not in fields or (name == "text" and fields.names[name] != ["content"]):
                     raise _unknown_shape(fields, "answer", "response=body")
                 answer = _turns(fields.get(name), "assistant", f"the answer ({fields.name(name)})")
-                messages = (
-                    answer if messages[-1] in answer[:-1] else messages + answer
-                )  # it may repeat the prompt
+                # It may repeat the prompt.
+                messages = answer if messages[-1] in answer[:-1] else messages + answer
         elif not finished and fields.get("response") is not None:
             messages += _turns(fields.get("response"), "assistant", fields.name("response"))
         elif "prompt" in fields and "response" in fields:

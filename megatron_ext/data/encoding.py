@@ -1,5 +1,6 @@
 """Turns canonical records into documents: by chat template, by separator, or as plain text."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,7 +37,7 @@ def _conversations(record: Record, refusal: str | None) -> list[list[Message]]:
 
 
 @dataclass
-class Encoder:
+class Encoder(ABC):
     """A subclass names the texts of a record, and builds its document once a whole batch is tokenized."""
 
     tokenizer: Tokenizer
@@ -48,12 +49,12 @@ class Encoder:
     def __post_init__(self) -> None:
         self._words = WordCache(self.tokenizer)
 
+    @abstractmethod
     def texts(self, record: Record, note: Note) -> tuple[list[str], Any]:
         """The texts to tokenize, and whatever `document` needs beside their ids."""
-        raise NotImplementedError
 
-    def document(self, state: Any, ids: list[list[int]]) -> Document:
-        raise NotImplementedError
+    @abstractmethod
+    def document(self, state: Any, ids: list[list[int]]) -> Document: ...
 
     def encode(
         self, records: Iterable[tuple[int, Record]], path: Path, report: Report

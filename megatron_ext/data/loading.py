@@ -79,9 +79,8 @@ class _Loader:
             )
 
         key = self._cache_key()
-        if (
-            self.media_format
-        ):  # media paths start from the data's folder, and a skipped row's file may be mended
+        # Media paths start from the data's folder, and a skipped row's file may be mended.
+        if self.media_format:
             skipped = self.options.skip_invalid and media_state(paths, self.task, self.uncut)
             key = key, self.media_format, [str(path.absolute()) for path in paths], skipped
         return self._ours(cached_shards(paths, key, build), str(paths[0]), built_here=True)

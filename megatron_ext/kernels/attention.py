@@ -108,7 +108,7 @@ def _by_segment(query: Tensor, key: Tensor, value: Tensor, segments: NDArray[np.
     return torch.cat(outputs)
 
 
-def _has_flash(qkv: Tensor) -> bool:
+def has_flash(qkv: Tensor) -> bool:
     return qkv.is_cuda and qkv.element_size() == 2 and torch.cuda.get_device_capability(qkv.device) >= (8, 0)
 
 
@@ -126,7 +126,7 @@ def attend(qkv: Tensor, geometry: Geometry) -> Tensor:
     )
     if segments is None:
         return _sdpa(query, key, value, geometry.mask).flatten(2)
-    if _has_flash(qkv):
+    if has_flash(qkv):
         return (
             _flash(query.squeeze(1), key.squeeze(1), value.squeeze(1), geometry.varlen)
             .flatten(1)

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron_ext.kernels.attention import rotate, to_device
+from megatron_ext.kernels.attention import has_flash, rotate, to_device
 from megatron_ext.kernels.matmul import linear
 from megatron_ext.kernels.pointwise import swiglu
 from megatron_ext.models.layers import ColumnLinear, RMSNorm, RowLinear, project
@@ -43,11 +43,7 @@ class Segments:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """All are [N, heads, width]."""
-        if (
-            query.is_cuda
-            and query.element_size() == 2
-            and torch.cuda.get_device_capability(self.device) >= (8, 0)
-        ):
+        if has_flash(query):
             from torch.nn.attention.varlen import varlen_attn
 
             longest = max(self.lengths)

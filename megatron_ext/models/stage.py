@@ -197,9 +197,8 @@ class Stage(mcore.LanguageModule):
             text, flat = x.flatten().split([prod(shape), x.numel() - prod(shape)])
             x, rows = text.view(shape), flat.view(-1, 1, tower.spec.hidden)
             if tower.spec.name not in self.trained_upstream:
-                rows = (
-                    rows.detach()
-                )  # so a frozen tower keeps no activations; the text still sends a gradient
+                # So a frozen tower keeps no activations; the text still sends a gradient.
+                rows = rows.detach()
         keys = None
         if dropout_seed is not None:
             keys = to_device(dropout_keys(media.identities[:, None], *dropout_seed), self.device)
@@ -210,9 +209,8 @@ class Stage(mcore.LanguageModule):
 
     def _merge(self, x: Tensor, features: Tensor, media: TowerBatch) -> Tensor:
         tokens, places, chosen = x.flatten(0, 1), media.places, media.features
-        if (
-            self.config.sequence_parallel
-        ):  # each rank takes its own tokens' features, so backward sums over TP
+        # Each rank takes its own tokens' features, so backward sums over TP.
+        if self.config.sequence_parallel:
             features = tensor_parallel.copy_to_tensor_model_parallel_region(
                 features, group=self.pg_collection.tp
             )

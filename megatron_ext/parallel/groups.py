@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from megatron_ext.machine import core_count
 from megatron_ext.parallel import allocator, cpu, mcore, status
 from megatron_ext.parallel.launch import Rank
 from megatron_ext.parallel.layout import Layout
@@ -36,10 +37,6 @@ class Groups:
         return self.collection.dp
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def _start(store: dist.Store, rank: int, layout: Layout, threads: int | None) -> Groups:
     if torch.cuda.is_available():
         device, backend = torch.device("cuda", int(os.environ["LOCAL_RANK"])), "nccl"
@@ -49,7 +46,7 @@ def _start(store: dist.Store, rank: int, layout: Layout, threads: int | None) ->
         device, backend = torch.device("cpu"), "gloo"
         cpu.adapt_megatron_core()
         allocator.keep_freed_memory()
-    torch.set_num_threads(threads or max(1, _cores() // int(os.environ["LOCAL_WORLD_SIZE"])))
+    torch.set_num_threads(threads or max(1, core_count() // int(os.environ["LOCAL_WORLD_SIZE"])))
     dist.init_process_group(backend, store=store, rank=rank, world_size=layout.ranks, timeout=_NEVER)
     mcore.parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=layout.tp,

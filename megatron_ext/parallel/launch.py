@@ -23,6 +23,7 @@ import torch.distributed as dist
 
 from megatron_ext import progress
 from megatron_ext.errors import InputError, RunError
+from megatron_ext.machine import exit_with_parent
 from megatron_ext.parallel import status
 from megatron_ext.parallel.board import BEAT_SECONDS, Board
 from megatron_ext.parallel.watchdog import Watchdog
@@ -106,13 +107,6 @@ def _join(work: Work, timeout: float) -> None:
     _run_watched(work, number, connect, supervised=False)
 
 
-def _exit_with_launcher() -> None:
-    launcher = multiprocessing.parent_process()
-    assert launcher is not None
-    launcher.join()
-    os._exit(1)
-
-
 def _child(
     work: Work, number: int, ranks: int, port: int, timeout: float, environment: dict[str, str]
 ) -> None:
@@ -120,7 +114,7 @@ def _child(
     os.environ.update(environment, LOCAL_RANK=str(number), LOCAL_WORLD_SIZE=str(ranks))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher decides what Ctrl-C means
-    threading.Thread(target=_exit_with_launcher, daemon=True).start()
+    exit_with_parent()
 
     def connect() -> Board:
         return Board(dist.TCPStore(_LOOPBACK, port, timeout=_STORE_TIMEOUT), ranks, ranks, timeout)

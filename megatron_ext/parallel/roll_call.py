@@ -25,9 +25,8 @@ def roll_call(address: str, port: int, nodes: int, node: int, seconds: float) ->
             ) and time.monotonic() < deadline:
                 time.sleep(0.1)
             store.set("absent", numbered(absent, "node") if absent else "")
-            store.wait(
-                [f"heard/{n}" for n in range(1, nodes) if n not in absent], wait
-            )  # the store goes with us
+            # The store goes with us.
+            store.wait([f"heard/{n}" for n in range(1, nodes) if n not in absent], wait)
         store.wait(["absent"], 2 * wait)
         missing = store.get("absent").decode()
         store.set(f"heard/{node}", "")

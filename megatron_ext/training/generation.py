@@ -1,6 +1,5 @@
 """Answers to `--sample-prompts` from the starting and the finished model, in one process."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from megatron_ext.checkpoint.transformers_model import load_transformers
 from megatron_ext.data.tokenizer import load_tokenizer
 from megatron_ext.errors import InputError
 from megatron_ext.files import write_json
+from megatron_ext.machine import memory_bytes
 from megatron_ext.training.job import Job
 
 NEW_TOKENS = 64
@@ -48,7 +48,7 @@ class _Merged:
 
 
 def check_fits(job: Job) -> None:
-    needed, memory = 2 * 4 * job.spec.size, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    needed, memory = 2 * 4 * job.spec.size, memory_bytes()
     if job.options.sample_prompts and needed > memory:
         raise InputError(
             f"--sample-prompts loads the whole model in one process, which needs about {needed / 1e9:.0f} GB, "

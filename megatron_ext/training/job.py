@@ -7,7 +7,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, get_args
 
-import numpy as np
 import torch
 
 from megatron_ext import __version__, progress
@@ -16,18 +15,17 @@ from megatron_ext.checkpoint.huggingface import stop_ids
 from megatron_ext.checkpoint.peft import StoredAdapter
 from megatron_ext.checkpoint.tensors import TensorSource
 from megatron_ext.data.loading import TrainingData, prepare_data
-from megatron_ext.data.microbatch import Ints, answers_of
-from megatron_ext.data.samples import Dataset
 from megatron_ext.digests import digest, files_digest
 from megatron_ext.errors import InputError
 from megatron_ext.hub import model_folder
-from megatron_ext.models.cuts import layer_costs, passes, stage_layers, tower_costs
+from megatron_ext.models.cuts import stage_layers
 from megatron_ext.models.families import read_model
 from megatron_ext.models.lora_spec import ALL_LINEAR, LoraSpec, trained_weights
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.models.weights import Component, Weight
 from megatron_ext.parallel.launch import torchrun_ranks
 from megatron_ext.parallel.layout import Layout
+from megatron_ext.training.costs import unit_costs
 from megatron_ext.training.options import JobOptions
 from megatron_ext.training.schedule import Schedule
 
@@ -149,9 +147,8 @@ def resolve_lora(options: JobOptions, spec: ModelSpec) -> tuple[LoraSpec | None,
         options.refuse(*get_args(Component), because="on a text-only model")
     if options.adapter:
         adapter = StoredAdapter(model_folder(options.adapter), spec)
-        inherited = (
-            0.0 if options.task == "dpo" else adapter.lora.dropout
-        )  # it would pull DPO off its reference
+        # Dropout would pull DPO off its reference.
+        inherited = 0.0 if options.task == "dpo" else adapter.lora.dropout
         dropout = inherited if options.lora_dropout is None else options.lora_dropout
         return replace(adapter.lora, dropout=dropout), adapter
     if not options.lora_rank:
@@ -168,31 +165,6 @@ def resolve_lora(options: JobOptions, spec: ModelSpec) -> tuple[LoraSpec | None,
     )
     lora.check(spec)
     return lora, None
-
-
-def _spread(dataset: Dataset) -> Ints:
-    return np.unique(np.linspace(0, len(dataset) - 1, 256).astype(np.int64))
-
-
-def data_profile(dataset: Dataset) -> tuple[float, float]:
-    """From a spread of samples: the share of tokens that is trained, and the keys that a query sees."""
-    indices = _spread(dataset)
-    answers = [answer for index in indices for answer in answers_of(dataset[int(index)])]
-    lengths = np.array([len(answer.ids) for answer in answers], dtype=np.float64)
-    trained = sum(int(answer.trained.sum()) for answer in answers)
-    return trained / int(dataset.lengths(indices).sum()), float((lengths**2).sum() / lengths.sum() / 2)
-
-
-def unit_costs(spec: ModelSpec, trained: list[Weight], dataset: Dataset) -> list[float]:
-    """The work that each of `spec.units` does for a token of this data."""
-    costs = layer_costs(spec, *data_profile(dataset))
-    if not spec.towers:
-        return costs
-    indices = _spread(dataset)
-    tokens = int(dataset.lengths(indices).sum())
-    media = [item for index in indices for item in dataset[int(index)].media]
-    costs = [cost / tokens for cost in tower_costs(spec, media)] + costs
-    return [cost * count for cost, count in zip(costs, passes(spec, trained), strict=True)]
 
 
 def _check_training(options: JobOptions, spec: ModelSpec, trained: list[Weight], data: TrainingData) -> None:

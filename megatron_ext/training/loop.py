@@ -17,7 +17,8 @@ from megatron_ext.parallel import status
 from megatron_ext.parallel.groups import Groups, joined_groups
 from megatron_ext.parallel.launch import Rank
 from megatron_ext.training.checkpoints import load_checkpoint, save_checkpoint
-from megatron_ext.training.job import DTYPES, Job, data_profile
+from megatron_ext.training.costs import data_profile
+from megatron_ext.training.job import DTYPES, Job
 from megatron_ext.training.metrics import Metrics, Recorder, recording
 from megatron_ext.training.output import Output
 from megatron_ext.training.planning.search import memory_advice

@@ -169,9 +169,8 @@ class Output:
 
     def prune(self, keep: int) -> None:
         for old in map(self.checkpoint, self.saved_steps()[:-keep]):
-            remove(
-                old.rename(old.with_name(f".{old.name}.replaced"))
-            )  # never half a checkpoint under its name
+            # Never half a checkpoint under its name.
+            remove(old.rename(old.with_name(f".{old.name}.replaced")))
 
 
 def _step_of(line: str) -> int:

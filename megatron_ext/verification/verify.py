@@ -1,7 +1,6 @@
 """The `verify` command."""
 
 import math
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +14,7 @@ from megatron_ext import progress
 from megatron_ext.checkpoint.safetensors_files import Safetensors
 from megatron_ext.errors import InputError
 from megatron_ext.files import read_json
+from megatron_ext.machine import memory_bytes
 from megatron_ext.models.cuts import stage_layers
 from megatron_ext.models.families import first_layers
 from megatron_ext.parallel.launch import run_ranks
@@ -61,7 +61,7 @@ class Verdict:
 
 
 def _layers_that_fit(job: Job) -> int:
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = memory_bytes()
     decoder = job.spec.decoder
     rest = job.spec.size - decoder.layers * decoder.layer_matmul_size
     return max(

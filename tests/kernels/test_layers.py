@@ -129,7 +129,7 @@ def test_flash_indices_equal_the_dense_mask(monkeypatch):
         return torch.cat(outputs)
 
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", varlen)
-    monkeypatch.setattr(attention, "_has_flash", lambda _: True)
+    monkeypatch.setattr(attention, "has_flash", lambda _: True)
     monkeypatch.setattr(native, "supports", lambda _: False)
     check_attention(16, torch.float32, 1e-5)
 

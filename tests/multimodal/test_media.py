@@ -287,9 +287,8 @@ def test_truncation_never_cuts_into_media(model, tmp_path):
         for sample in (at_training[0], Shards(tmp_path / "cut").sample(0)):
             assert sample.media == whole.media[: 1 + fits]
             assert sample.ids.tolist() == whole.ids[: limit if fits else last.start].tolist()
-            assert list(build_microbatch([sample], [0]).towers) == [
-                "vision"
-            ]  # nothing trained follows the sound
+            # Nothing trained follows the sound.
+            assert list(build_microbatch([sample], [0]).towers) == ["vision"]
         assert at_training.lengths(np.array([0])) == len(sample.ids)
 
 

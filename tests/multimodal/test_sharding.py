@@ -80,9 +80,8 @@ def test_default_cuts_follow_the_work(job, data, tiny_data, tmp_path):
         first_units(options),
     )
     assert trained.stack == "vision" and trained.layer >= 8
-    assert (
-        frozen.stack == "decoder" or frozen.layer > trained.layer
-    )  # a block that only runs forward costs less
+    # A block that only runs forward costs less.
+    assert frozen.stack == "decoder" or frozen.layer > trained.layer
     assert first_units(options | {"data": tiny_data("sft"), "tower": "full"}) == [("decoder", 1)]
 
 

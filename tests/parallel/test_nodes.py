@@ -110,9 +110,8 @@ def test_nodes_that_differ_name_the_difference(job, tiny_data, start, tmp_path):
 
 def test_a_node_whose_ranks_never_join_is_named(job, start, tmp_path):
     options = job(pp=2, timeout=5, output=tmp_path / "run")
-    start(
-        1, options, "--no-python", "sh", "-c", "exec sleep 100"
-    )  # the command becomes that shell's arguments
+    # The command becomes that shell's arguments.
+    start(1, options, "--no-python", "sh", "-c", "exec sleep 100")
     status, log = start(0, options).ending()
     assert status != 0 and "node 1 (rank 1) never joined" in log, log
 

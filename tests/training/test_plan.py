@@ -11,6 +11,7 @@ import pytest
 
 from megatron_ext import plan, train
 from megatron_ext.cli.main import main
+from megatron_ext.models.families import read_model
 from megatron_ext.parallel.layout import Layout
 from megatron_ext.training.planning.options import PlanOptions
 from megatron_ext.training.planning.plan import read_workload
@@ -18,8 +19,9 @@ from megatron_ext.training.planning.search import estimate
 from tests import ranks, tiny
 from tests.conftest import flags
 from tests.scripts.helpers import ROOT, job_options, printed
-from tests.scripts.test_launch import NODE, SCRIPTS
+from tests.scripts.test_launch import NODE
 
+SCRIPTS = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("examples/*/*B.sh"))
 CONFIGS = ROOT / "examples" / "qwen2_5" / "configs"
 
 
@@ -74,6 +76,15 @@ def test_each_scripts_layout_fits_80_gb_in_the_worst_case(script, task):
     fixed = {"recompute": False} | options | {"model": path.parent / "configs" / path.stem}
     result = plan(**fixed, gpus=gpus, gpu_memory=80)
     assert len(result.estimates) == 1 and result.command, str(result)
+
+
+def test_a_tower_that_trains_is_counted():
+    folder = ROOT / "examples" / "omni" / "configs" / "7B"
+    options = {"task": "sft", "model": folder, "max_length": 512, "gpus": 1, "recompute": False}
+    frozen, full = (plan(**options, tower=tuning).estimates[0].memory for tuning in ("frozen", "full"))
+    size = sum(weight.size for weight in read_model(folder).weights if weight.component == "tower")
+    assert size > 1e9 and full.weights == frozen.weights
+    assert (full.gradients - frozen.gradients, full.optimizer - frozen.optimizer) == (4 * size, 12 * size)
 
 
 ONE_RANK_OF_64 = """

@@ -13,7 +13,8 @@ from megatron_ext.models.spec import ModelSpec
 from megatron_ext.models.weights import Weight
 from megatron_ext.parallel.layout import Layout
 from megatron_ext.training.batches import divide
-from megatron_ext.training.job import DTYPES, unit_costs
+from megatron_ext.training.costs import unit_costs
+from megatron_ext.training.job import DTYPES
 from megatron_ext.training.options import JobOptions
 from megatron_ext.training.schedule import Schedule
 
