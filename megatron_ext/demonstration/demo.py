@@ -61,7 +61,7 @@ def demo(**options: Any) -> Path:
     }
     with _enough_devices(layout["nproc"]):
         tuned = train(task="sft", data=_DATA["sft"], output=folder / "sft", **shared | sft)
-        dpo |= {"epochs": 2}
+        dpo |= {"epochs": 3, "global_batch_size": 4, "eval_split": 0.25}
         preferred = train(
             task="dpo", model=tuned / "model", data=_DATA["dpo"], output=folder / "dpo", **shared | dpo
         )
