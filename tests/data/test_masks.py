@@ -209,7 +209,7 @@ def test_separator_masks(small, encode, capsys):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"chat_template": "chatlm"}, "not a file or one of chatml, llama3, plain"),
+        ({"chat_template": "chatlm"}, "not a file or one of chatml, llama3, llava, plain"),
         (
             {"chat_template": HEADER_IN_USER_TURN.replace("im_end", "eos")},
             r"uses <\|eos\|>, which is not a token",
