@@ -131,14 +131,26 @@ def watch(number, folder, every=1):
 
 
 def trace_memory(number, folder):
-    """Records the peak of all live tensors, from before the model is built until the export."""
+    """Records the peak of all live tensors during training.
+
+    Counting starts before the model is built. The peak starts after loading, since the profiler counts a
+    memory-mapped weights file as allocated.
+    """
     profile = torch.profiler.profile(profile_memory=True)
+
+    def run_steps(real, *arguments):
+        with torch.profiler.record_function("steps"):
+            real(*arguments)
 
     def export(*_):
         profile.stop()
         events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-        peak = max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+        began = next(event.start_ns() for event in events if event.name() == "steps")
+        changes = [event for event in events if event.name() == "[memory]"]
+        totals = zip(changes, accumulate(event.nbytes() for event in changes), strict=True)
+        peak = max(total for event, total in totals if event.start_ns() > began)
         Path(folder, f"{number}.peak").write_text(str(peak))
 
+    wrap(loop, "_run_steps", run_steps)
     loop._export = export
     profile.start()

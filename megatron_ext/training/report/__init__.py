@@ -1,14 +1,16 @@
 """`report.html`: one self-contained page, made from the files in an output folder."""
 
 import json
+from array import array
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from jinja2 import Environment, StrictUndefined
 
 from megatron_ext.files import atomic, read_json
-from megatron_ext.training.report.charts import chart
+from megatron_ext.training.report.charts import Curve, chart
 
 # Title, then each curve's metric and label.
 _CHARTS = {
@@ -21,18 +23,30 @@ _CHARTS = {
 }
 
 
-def _headline(steps: list[dict[str, Any]], planned: int) -> dict[str, str]:
-    if not steps:
+def _read_curves(path: Path) -> dict[str, Curve]:
+    """Line by line into flat arrays, since a long run rewrites its report while it trains."""
+    wanted = ["seconds", "tokens", "peak_memory_mb", *(name for names in _CHARTS.values() for name in names)]
+    columns = {name: array("d") for name in wanted}
+    with path.open() as file:
+        for step in map(json.loads, file):
+            for name, column in columns.items():
+                if step.get(name) is not None:
+                    column.extend((step["step"], step[name]))
+    return {name: np.asarray(column).reshape(-1, 2) for name, column in columns.items() if column}
+
+
+def _headline(curves: dict[str, Curve], planned: int) -> dict[str, str]:
+    if "loss" not in curves:
         return {"Steps": f"0 of {planned:,}"}
-    seconds, tokens = (sum(step[name] for step in steps) for name in ("seconds", "tokens"))
-    held_out = [step["eval_loss"] for step in steps if step.get("eval_loss") is not None]
+    values = {name: curve[:, 1] for name, curve in curves.items()}
+    seconds = values["seconds"].sum()
     return {
-        "Steps": f"{steps[-1]['step']:,} of {planned:,}",
-        "Loss": f"{steps[0]['loss']:.3f} → {steps[-1]['loss']:.3f}",
-        **({"Held-out loss": f"{held_out[-1]:.3f}"} if held_out else {}),
-        "Tokens per second": f"{tokens / seconds:,.0f}",
+        "Steps": f"{curves['seconds'][-1, 0]:,.0f} of {planned:,}",
+        "Loss": f"{values['loss'][0]:.3f} → {values['loss'][-1]:.3f}",
+        **({"Held-out loss": f"{values['eval_loss'][-1]:.3f}"} if "eval_loss" in values else {}),
+        "Tokens per second": f"{values['tokens'].sum() / seconds:,.0f}",
         "Time in steps": str(timedelta(seconds=round(seconds))),
-        "Peak memory of a rank": f"{max(step['peak_memory_mb'] for step in steps) / 1024:.1f} GiB",
+        "Peak memory of a rank": f"{values['peak_memory_mb'].max() / 1024:.1f} GiB",
     }
 
 
@@ -46,12 +60,9 @@ def _plain(value: Any) -> str:
 
 def write_report(folder: Path) -> None:
     run, samples = read_json(folder / "run.json"), folder / "samples.json"
-    steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    curves = {
-        title: {
-            label: [(s["step"], s[name]) for s in steps if s.get(name) is not None]
-            for name, label in names.items()
-        }
+    curves = _read_curves(folder / "metrics.jsonl")
+    drawn = {
+        title: {label: curves[name] for name, label in names.items() if name in curves}
         for title, names in _CHARTS.items()
     }
     environment = Environment(
@@ -60,8 +71,8 @@ def write_report(folder: Path) -> None:
     environment.filters["plain"] = _plain
     page = environment.from_string(Path(__file__).with_name("report.html.jinja").read_text("utf-8")).render(
         run=run,
-        headline=_headline(steps, run["steps"]),
-        charts={title: chart(lines) for title, lines in curves.items() if any(lines.values())},
+        headline=_headline(curves, run["steps"]),
+        charts={title: chart(lines) for title, lines in drawn.items() if lines},
         samples=read_json(samples)["samples"] if samples.exists() else [],
     )
     with atomic(folder / "report.html") as draft:

@@ -4,11 +4,13 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 LEFT, RIGHT, TOP, BOTTOM = 52, 388, 10, 176  # the plot's edges in a 400 x 200 view
 _MOST_POINTS = 400  # longer curves are averaged in runs of steps
 
 Point = tuple[float, float]
+Curve = NDArray[np.float64]  # [points, 2]: step and value
 
 
 @dataclass(frozen=True)
@@ -37,13 +39,10 @@ def _label(value: float) -> str:
     return f"{value:.4g}"
 
 
-def chart(curves: dict[str, list[Point]]) -> Chart:
+def chart(curves: dict[str, Curve]) -> Chart:
     drawn = {
-        label: np.array(
-            [run.mean(0) for run in np.array_split(np.array(points), min(len(points), _MOST_POINTS))]
-        )
+        label: np.array([run.mean(0) for run in np.array_split(points, min(len(points), _MOST_POINTS))])
         for label, points in curves.items()
-        if points
     }
     everything = np.concatenate(list(drawn.values()))
     xs, ys = _ticks(0, everything[:, 0].max(), 1), _ticks(everything[:, 1].min(), everything[:, 1].max())
