@@ -14,7 +14,7 @@ import torch
 
 from megatron_ext.kernels import head
 from megatron_ext.models import layers
-from megatron_ext.parallel import status
+from megatron_ext.parallel import status, watchdog
 from megatron_ext.training import checkpoints, loop, optimizer, trainer
 from megatron_ext.verification import probe
 
@@ -136,6 +136,7 @@ def trace_memory(number, folder):
     Counting starts before the model is built. The peak starts after loading, since the profiler counts a
     memory-mapped weights file as allocated.
     """
+    watchdog.BEAT_SECONDS = 600  # its look at the stack can free a tensor in a thread that is not profiled
     profile = torch.profiler.profile(profile_memory=True)
 
     def run_steps(real, *arguments):

@@ -117,7 +117,7 @@ class _Rank:
         if self.rank == 0 and self.trains_vocabulary:
             moments.append((waiting - kept, size * self.vocabulary * self.spec.decoder.hidden))
         if layout.dp > 1 and work.options.distributed_optimizer and not work.on_gpu:
-            moments.append((4 * trained * (1 + 1 / layout.dp), 0.0))  # gloo's reduce-scatter works on copies
+            moments.append((4 * trained, 0.0))  # gloo reduces and scatters a copy of the gradients
         return Memory(size * self.parameters(table), 4 * trained, state, *max(moments, key=sum))
 
 
