@@ -43,10 +43,8 @@ def progress_line(metrics: Metrics, steps: int, seconds_left: float) -> str:
 class Recorder:
     """Lives on rank 0."""
 
-    def __init__(
-        self, output: Output, file: TextIO, board: SummaryWriter, wandb: Any, live: Live | None, steps: int
-    ) -> None:
-        self.output, self.file, self.board = output, file, board
+    def __init__(self, file: TextIO, board: SummaryWriter, wandb: Any, live: Live | None, steps: int) -> None:
+        self.file, self.board = file, board
         self.wandb, self.live, self.steps = wandb, live, steps
         self.recent: deque[float] = deque(maxlen=50)
         self.last_line = -math.inf
@@ -74,7 +72,6 @@ class Recorder:
         """Before a checkpoint, so that no crash leaves one that is ahead of the metrics."""
         os.fsync(self.file.fileno())
         self.board.flush()
-        _report_if_possible(self.output)
 
 
 def _report_if_possible(output: Output) -> None:
@@ -100,4 +97,4 @@ def recording(job: Job, output: Output, first_step: int) -> Iterator[Recorder]:
             stack.enter_context(run).define_metric("*", step_metric="step")
         if progress.console.is_terminal:
             live = stack.enter_context(Live(console=progress.console, transient=True, auto_refresh=False))
-        yield Recorder(output, file, board, run, live, job.schedule.steps)
+        yield Recorder(file, board, run, live, job.schedule.steps)

@@ -227,7 +227,8 @@ def test_a_long_run_leaks_neither_memory_nor_files(job, tmp_path, monkeypatch):
     for rank in (0, 1):
         log = [json.loads(line) for line in (tmp_path / f"{rank}.jsonl").read_text().splitlines()]
         assert len(log) == 20
-        assert log[-1]["rss"] - log[4]["rss"] < 4 * 2**20
+        # Every rank's memory settles by step 1,000; after that, a leak of 2.5 KB a step would show.
+        assert log[-1]["rss"] - log[9]["rss"] < 1000 * 2500
         assert (log[-1]["files"], log[-1]["threads"]) == (log[4]["files"], log[4]["threads"])
 
 

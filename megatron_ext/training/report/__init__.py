@@ -3,11 +3,12 @@
 import json
 from array import array
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, StrictUndefined, Template
 
 from megatron_ext.files import atomic, read_json
 from megatron_ext.training.report.charts import Curve, chart
@@ -24,7 +25,7 @@ _CHARTS = {
 
 
 def _read_curves(path: Path) -> dict[str, Curve]:
-    """Line by line into flat arrays, since a long run rewrites its report while it trains."""
+    """Line by line into flat arrays, since a long run has many."""
     wanted = ["seconds", "tokens", "peak_memory_mb", *(name for names in _CHARTS.values() for name in names)]
     columns = {name: array("d") for name in wanted}
     with path.open() as file:
@@ -58,6 +59,15 @@ def _plain(value: Any) -> str:
     return f"{value:,}" if type(value) is int else str(value)
 
 
+@cache
+def _template() -> Template:
+    environment = Environment(
+        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["plain"] = _plain
+    return environment.from_string(Path(__file__).with_name("report.html.jinja").read_text("utf-8"))
+
+
 def write_report(folder: Path) -> None:
     run, samples = read_json(folder / "run.json"), folder / "samples.json"
     curves = _read_curves(folder / "metrics.jsonl")
@@ -65,11 +75,7 @@ def write_report(folder: Path) -> None:
         title: {label: curves[name] for name, label in names.items() if name in curves}
         for title, names in _CHARTS.items()
     }
-    environment = Environment(
-        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters["plain"] = _plain
-    page = environment.from_string(Path(__file__).with_name("report.html.jinja").read_text("utf-8")).render(
+    page = _template().render(
         run=run,
         headline=_headline(curves, run["steps"]),
         charts={title: chart(lines) for title, lines in drawn.items() if lines},
