@@ -63,7 +63,11 @@ def demo(**options: Any) -> Path:
         tuned = train(task="sft", data=_DATA["sft"], output=folder / "sft", **shared | sft)
         dpo |= {"epochs": 3, "global_batch_size": 4, "eval_split": 0.25}
         preferred = train(
-            task="dpo", model=tuned / "model", data=_DATA["dpo"], output=folder / "dpo", **shared | dpo
+            task="dpo",
+            model=folder / "sft" / "model",
+            data=_DATA["dpo"],
+            output=folder / "dpo",
+            **shared | dpo,
         )
 
     (first,), (second,) = (read_json(run / "samples.json")["samples"] for run in (tuned, preferred))
