@@ -42,6 +42,12 @@ def model_folder(model: str | Path, *, weights: bool = True) -> Path:
         def __init__(self, *arguments: Any, **keywords: Any) -> None:
             super().__init__(*arguments, **keywords | {"delay": 2, "disable": progress.console.quiet})
 
+        def refresh(self, *arguments: Any, **keywords: Any) -> None:
+            if (
+                not self.disable and self.format_dict["elapsed"] > self.delay
+            ):  # renaming a bar ignores `delay`
+                super().refresh(*arguments, **keywords)
+
         def update(self, n: float | None = 1) -> bool | None:
             progress.tick()
             return super().update(n)

@@ -49,7 +49,7 @@ def demo(**options: Any) -> Path:
         with atomic(folder / "base") as draft:
             write_tiny_qwen2(draft, (path.read_text() for path in _DATA.values()))
     else:
-        question, layout = "Why is the sky blue?", {"pp": 2, "nproc": 2}
+        question, layout = "What is the capital of Italy?", {"pp": 2, "nproc": 2}
         sft, dpo = {"model": MODEL, "epochs": 3, "lr": 1e-4}, {"lr": 2e-6}
 
     shared: dict[str, Any] = {
