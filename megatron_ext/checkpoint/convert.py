@@ -20,7 +20,7 @@ from megatron_ext.checkpoint.mcore_layout import CARRIED
 from megatron_ext.checkpoint.mcore_reading import McoreWeights
 from megatron_ext.checkpoint.mcore_writing import McoreWriter
 from megatron_ext.checkpoint.safetensors_files import write_safetensors
-from megatron_ext.checkpoint.tensors import TensorSource, row_ranges
+from megatron_ext.checkpoint.tensors import DTYPES, TensorSource, row_ranges
 from megatron_ext.errors import InputError, RunError
 from megatron_ext.files import atomic
 from megatron_ext.hub import TRACKER, model_folder
@@ -29,7 +29,6 @@ from megatron_ext.models.spec import ModelSpec
 from megatron_ext.models.weights import Part
 from megatron_ext.parallel.allocator import release_freed_memory
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _LOGIT_TOLERANCE = 1e-3  # of the largest logit; fp32 rounding stays far below, a misplaced tensor far above
 
 
@@ -162,7 +161,7 @@ def _convert(options: ConvertOptions, destination: Path) -> Conversion:
     kind, folder = find_weights(origin)
     # Again: the table follows the spelling of tensors that have only now arrived.
     spec = read_model(description)
-    source, cast = open_weights(origin, spec), _DTYPES.get(options.dtype or "")
+    source, cast = open_weights(origin, spec), DTYPES.get(options.dtype or "")
     dtypes = {part.name: cast or source.read(part.name, 0, 0, 0).dtype for part in spec.parts}
     if whole_numbers := [name for name, dtype in dtypes.items() if not dtype.is_floating_point]:
         raise InputError(f"{origin}: {whole_numbers[0]} is stored as integers; use unquantized weights")

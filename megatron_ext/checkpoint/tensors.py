@@ -5,10 +5,13 @@ from math import prod
 from pathlib import Path
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from megatron_ext.errors import InputError
 from megatron_ext.models.weights import Part
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}  # as --dtype names them
 
 
 class TensorSource(Protocol):

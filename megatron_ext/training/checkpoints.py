@@ -12,11 +12,12 @@ from torch import Tensor
 from megatron_ext.checkpoint.torch_dist import Shape, TorchDist, write_blocks, write_index
 from megatron_ext.checkpoint.transfer import read_shard
 from megatron_ext.files import publish, read_json, remove, write_json
+from megatron_ext.hub import TRAINING_STATE
 from megatron_ext.models.model import Binding
 from megatron_ext.parallel import status
 from megatron_ext.training.engine import Engine
 from megatron_ext.training.optimizer import MOMENTS
-from megatron_ext.training.output import FORMAT, STATE, Output, course
+from megatron_ext.training.output import FORMAT, Output, course
 
 
 def _prefix(kind: str) -> str:
@@ -74,7 +75,7 @@ def save_checkpoint(engine: Engine, output: Output, step: int, describe: Callabl
     def complete() -> None:
         write_index(draft, blocks, {"iteration": step})
         state = {"format": FORMAT, "step": step, "course": course(engine.job), **engine.optimizer.counters()}
-        write_json(draft / STATE, state)
+        write_json(draft / TRAINING_STATE, state)
         describe(draft)
         publish(draft, final)
         output.prune(engine.job.options.keep_checkpoints)
@@ -91,4 +92,4 @@ def load_checkpoint(engine: Engine, folder: Path) -> None:
 
     for binding in engine.model.trained:
         engine.optimizer.restore(binding, partial(read, binding))
-    engine.optimizer.restore_counters(read_json(folder / STATE))
+    engine.optimizer.restore_counters(read_json(folder / TRAINING_STATE))

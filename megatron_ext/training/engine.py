@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_ext.checkpoint.initial import load_initial
+from megatron_ext.checkpoint.tensors import DTYPES
 from megatron_ext.kernels.attention import to_device
 from megatron_ext.kernels.head import answer_sums
 from megatron_ext.models.model import Model
@@ -19,7 +20,7 @@ from megatron_ext.parallel import status
 from megatron_ext.parallel.groups import Groups
 from megatron_ext.parallel.pipeline import run_schedule
 from megatron_ext.training.batches import FILLER, Batch, Batcher
-from megatron_ext.training.job import DTYPES, Job
+from megatron_ext.training.job import Job
 from megatron_ext.training.objectives import Objective
 from megatron_ext.training.optimizer import Optimizer
 

@@ -29,7 +29,6 @@ from megatron_ext.training.costs import unit_costs
 from megatron_ext.training.options import JobOptions
 from megatron_ext.training.schedule import Schedule
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _PATHS = {"model", "data", "eval_data", "adapter", "output", "chat_template"}  # compared by content instead
 _PER_NODE = {"nproc", "threads", "workers", "resume"}
 

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from megatron_ext import progress
 from megatron_ext.checkpoint.export import Describe, export_adapter, export_model
 from megatron_ext.checkpoint.huggingface import write_description
+from megatron_ext.checkpoint.tensors import DTYPES
 from megatron_ext.errors import RunError
 from megatron_ext.files import atomic, cache_folder
 from megatron_ext.parallel import status
@@ -18,7 +19,7 @@ from megatron_ext.parallel.groups import Groups, joined_groups
 from megatron_ext.parallel.launch import Rank
 from megatron_ext.training.checkpoints import load_checkpoint, save_checkpoint
 from megatron_ext.training.costs import data_profile
-from megatron_ext.training.job import DTYPES, Job
+from megatron_ext.training.job import Job
 from megatron_ext.training.metrics import Metrics, Recorder, recording
 from megatron_ext.training.output import Output
 from megatron_ext.training.planning.search import memory_advice

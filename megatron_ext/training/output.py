@@ -15,11 +15,11 @@ from megatron_ext import __version__, progress
 from megatron_ext.checkpoint.torch_dist import TorchDist
 from megatron_ext.errors import InputError
 from megatron_ext.files import atomic, read_json, remove, write_json
+from megatron_ext.hub import TRAINING_STATE
 from megatron_ext.options import flag
 from megatron_ext.training.job import Job
 
 FORMAT = 1  # of checkpoints and run.json
-STATE = "training.json"
 _RESULTS = ("run.json", "metrics.jsonl", "checkpoints", "model", "adapter")
 _COURSE = (
     "task",
@@ -85,7 +85,7 @@ class Output:
         steps = self.saved_steps()
         for step in reversed(steps):
             try:
-                state = read_json(self.checkpoint(step) / STATE)
+                state = read_json(self.checkpoint(step) / TRAINING_STATE)
                 if state.get("format") == FORMAT:
                     TorchDist(self.checkpoint(step))
             except InputError as damage:

@@ -20,11 +20,6 @@ def saved(tokenizer, folder):
     return SimpleNamespace(folder=folder, tokenizer=load_tokenizer(folder))
 
 
-@pytest.fixture(autouse=True)
-def private_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("MEGATRON_EXT_CACHE", str(tmp_path / "cache"))
-
-
 @pytest.fixture(scope="session")
 def small(tmp_path_factory):
     """A ChatML tokenizer that loads at once. Like Qwen's and Llama's, it merges runs of line breaks."""

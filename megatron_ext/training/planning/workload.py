@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from megatron_ext.checkpoint.tensors import DTYPES
 from megatron_ext.data.microbatch import Ints, answers_of
 from megatron_ext.data.modalities import Tower
 from megatron_ext.data.samples import Dataset, Pair, Sample, encoder_rows
@@ -14,7 +15,6 @@ from megatron_ext.models.weights import Weight
 from megatron_ext.parallel.layout import Layout
 from megatron_ext.training.batches import divide
 from megatron_ext.training.costs import unit_costs
-from megatron_ext.training.job import DTYPES
 from megatron_ext.training.options import JobOptions
 from megatron_ext.training.schedule import Schedule
 
