@@ -5,8 +5,9 @@ import os
 import signal
 import threading
 import time
+from bisect import bisect_left, bisect_right
 from functools import partial
-from itertools import accumulate
+from operator import itemgetter
 from pathlib import Path
 
 import psutil
@@ -14,7 +15,7 @@ import torch
 
 from megatron_ext.kernels import head
 from megatron_ext.models import layers
-from megatron_ext.parallel import status, watchdog
+from megatron_ext.parallel import status
 from megatron_ext.training import checkpoints, loop, optimizer, trainer
 from megatron_ext.verification import probe
 
@@ -130,28 +131,40 @@ def watch(number, folder, every=1):
     wrap(trainer.Trainer, "update", update)
 
 
-def trace_memory(number, folder):
-    """Records the peak of all live tensors during training.
+def _allocations(events):
+    for event in events:
+        if event.tag == torch._C._profiler._EventType.Allocation:
+            yield event.start_time_ns, event.extra_fields.ptr, event.extra_fields.alloc_size
+        yield from _allocations(event.children)
 
-    Counting starts before the model is built. The peak starts after loading, since the profiler counts a
-    memory-mapped weights file as allocated.
+
+def peak_of(allocations):
+    """Takes (time, address, size) events, whose size is negative for a free.
+
+    The profiler misses a free in another thread, such as gloo's. Reuse of the address then shows it.
     """
-    watchdog.BEAT_SECONDS = 600  # its look at the stack can free a tensor in a thread that is not profiled
+    live, total, peak = [], 0, 0  # sorted (start, stop)
+    for _, address, size in sorted(allocations):
+        first, last = (
+            bisect_right(live, address, key=itemgetter(1)),
+            bisect_left(live, (address + abs(size),)),
+        )
+        total += max(size, 0) - sum(stop - start for start, stop in live[first:last])
+        live[first:last] = [(address, address + size)] if size > 0 else []
+        peak = max(peak, total)
+    return peak
+
+
+def trace_memory(number, folder):
+    """Records the peak of all live tensors, from before the model is built."""
     profile = torch.profiler.profile(profile_memory=True)
 
-    def run_steps(real, *arguments):
-        with torch.profiler.record_function("steps"):
-            real(*arguments)
-
-    def export(*_):
+    def export(trainer, *_):
         profile.stop()
-        events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-        began = next(event.start_ns() for event in events if event.name() == "steps")
-        changes = [event for event in events if event.name() == "[memory]"]
-        totals = zip(changes, accumulate(event.nbytes() for event in changes), strict=True)
-        peak = max(total for event, total in totals if event.start_ns() > began)
+        mapped = {path.stat().st_size for path in trainer.job.weights.files}  # reported like allocations
+        events = _allocations(profile.profiler.kineto_results.experimental_event_tree())
+        peak = peak_of(event for event in events if abs(event[2]) not in mapped)
         Path(folder, f"{number}.peak").write_text(str(peak))
 
-    wrap(loop, "_run_steps", run_steps)
     loop._export = export
     profile.start()

@@ -122,6 +122,11 @@ def test_one_rank_of_72b_has_the_predicted_parameters():
     assert sum(rank.weights for rank in predicted.ranks) * 8 / 2 == pytest.approx(72.71e9, rel=1e-3)
 
 
+def test_the_measured_peak_survives_a_missed_free():
+    events = [(0, 100, 50), (1, 150, 30), (2, 120, 20), (3, 150, -30), (4, 200, 70)]
+    assert ranks.peak_of(events) == 90  # the first block was gone by the third event
+
+
 SETTINGS = {
     "one rank": {"task": "dpo"},
     "LoRA": {"task": "dpo", "lora_rank": 16},
