@@ -2,6 +2,7 @@
 // Scores exist for one block of queries at a time, and only up to the causal edge.
 #pragma once
 
+#include "tasks.h"
 #include "tiles.h"
 
 namespace {
@@ -18,7 +19,7 @@ inline Panels panels(Matrix matrix) { return {matrix.data, matrix.row_stride, TI
 
 // c[rows, columns] (+)= a[rows, depth] b[depth, columns], in whole tiles.
 template <bool accumulate>
-void multiply(Matrix a, Panels b, Matrix c, Index rows, Index columns, Index depth) {
+__attribute__((noinline)) void multiply(Matrix a, Panels b, Matrix c, Index rows, Index columns, Index depth) {
     for (Index j = 0; j < columns; j += TILE_COLUMNS) {
         for (Index i = 0; i < rows; i += TILE_ROWS) {
             Vec low[TILE_ROWS], high[TILE_ROWS];
@@ -41,17 +42,17 @@ void multiply(Matrix a, Panels b, Matrix c, Index rows, Index columns, Index dep
 
 // Writes the transpose of rows [count, width] as panels of TILE_COLUMNS keys.
 inline Panels transpose_into(Matrix to, Matrix rows, Index count, Index width) {
-    Panels result{to.data, TILE_COLUMNS, TILE_COLUMNS * width};
-    for (Index key = 0; key < count; ++key) {
-        float* column = to.data + key / TILE_COLUMNS * result.panel_stride + key % TILE_COLUMNS;
-        for (Index d = 0; d < width; ++d) column[d * TILE_COLUMNS] = rows.row(key)[d];
-    }
-    return result;
+    pack<TILE_COLUMNS>(to.data, rows.data, rows.row_stride, 1, count, width);
+    return {to.data, TILE_COLUMNS, TILE_COLUMNS * width};
 }
 
 template <class To, class From>
 inline void copy_row(To* to, const From* from, Index width, float scale = 1.0f) {
     sweep(width, LANEWISE(at, n) { store(to + at, load(from + at, n) * scale, n); });
+}
+
+inline void add_row(float* to, const float* from, Index width) {
+    sweep(width, LANEWISE(at, n) { store(to + at, load(to + at, n) + load(from + at, n), n); });
 }
 
 // Rotates a head by the token's angles, or back (direction -1), pairing channel d with d + width / 2.
@@ -67,51 +68,71 @@ inline void rotate(To* to, const From* from, const AttentionShape& shape, Index 
     });
 }
 
-// One query head's view of one segment: its rotated keys and its values, the prefix first.
+// Tokens lie far apart, so the processor does not foresee the next one.
 template <class T>
-struct HeadSegment {
+inline void prefetch_row(const T* row, Index width) {
+    for (Index at = 0; at < width; at += 64 / sizeof(T)) __builtin_prefetch(row + at);
+}
+
+// One thread's view of one KV group in one segment: rotated keys and values, the prefix first.
+template <class T>
+struct Keys {
     const AttentionShape& shape;
     const T* qkv;
-    Segment segment;
-    Index head, heads, width, padded_width, key_count, capacity;
+    Index heads, width, padded_width, capacity;
     float softmax_scale;
     Scratch keys, values, key_columns, queries, scores;
-    Panels key_panels;
+    const Segment* segment = nullptr;
+    Index group = 0, count = 0;
+    Panels key_panels{};
 
-    HeadSegment(const AttentionShape& shape, const T* qkv, Segment segment, Index head)
-        : shape(shape), qkv(qkv), segment(segment), head(head), heads(shape.groups * shape.heads_per_group),
-          width(shape.width), padded_width(round_up(width, TILE_COLUMNS)),
-          key_count(segment.prefix_length + segment.length),
-          capacity(round_up(key_count, 32) + 16),  // room for a last tile, and rows off a power-of-two stride
-          softmax_scale(1.0f / std::sqrt(static_cast<float>(width))), keys(capacity, padded_width),
-          values(capacity, padded_width), key_columns(capacity, width), queries(QUERY_BLOCK, padded_width),
-          scores(QUERY_BLOCK, capacity) {
-        for (Index key = 0; key < key_count; ++key) {
-            const T* stored = qkv + offset(key_token(key), shape.heads_per_group);
-            rotate(keys.row(key), stored, shape, key_token(key), 1, 1);
-            copy_row(values.row(key), stored + width, width);
-        }
-        key_panels = transpose_into(key_columns, keys, key_count, width);
+    // Room for the longest segment and a last tile, with rows off a power-of-two stride.
+    static Index capacity_for(const AttentionShape& shape) {
+        Index most = 0;
+        for (const Segment* s = shape.segments; s < shape.segments + shape.segment_count; ++s)
+            most = std::max(most, s->prefix_length + s->length);
+        return round_up(most, 32) + 16;
     }
 
-    Index key_token(Index key) const {
-        return key < segment.prefix_length ? segment.prefix_start + key : segment.start + key - segment.prefix_length;
+    Keys(const AttentionShape& shape, const T* qkv)
+        : shape(shape), qkv(qkv), heads(shape.groups * shape.heads_per_group), width(shape.width),
+          padded_width(round_up(width, TILE_COLUMNS)), capacity(capacity_for(shape)),
+          softmax_scale(1.0f / std::sqrt(static_cast<float>(width))), keys(capacity, padded_width),
+          values(capacity, padded_width), key_columns(capacity, width), queries(QUERY_BLOCK, padded_width),
+          scores(QUERY_BLOCK, capacity) {}
+
+    // Returns whether these keys were not here already.
+    bool select(const Segment* wanted, Index wanted_group) {
+        if (segment == wanted && group == wanted_group) return false;
+        segment = wanted, group = wanted_group, count = segment->prefix_length + segment->length;
+        for (Index key = 0; key < count; ++key) {
+            prefetch_row(qkv + offset(token_of(least(key + 4, count - 1)), shape.heads_per_group), 2 * width);
+            const T* stored = qkv + offset(token_of(key), shape.heads_per_group);
+            rotate(keys.row(key), stored, shape, token_of(key), 1, 1);
+            copy_row(values.row(key), stored + width, width);
+        }
+        key_panels = transpose_into(key_columns, keys, count, width);
+        return true;
+    }
+
+    Index token_of(Index key) const {
+        return key < segment->prefix_length ? segment->prefix_start + key : segment->start + key - segment->prefix_length;
     }
 
     Index offset(Index token, Index slot) const {
-        return ((token * shape.groups + head / shape.heads_per_group) * (shape.heads_per_group + 2) + slot) * width;
+        return ((token * shape.groups + group) * (shape.heads_per_group + 2) + slot) * width;
     }
 
-    // Fills `scores` for each block of queries, then calls body(first token, rows, keys that the first row
-    // sees, keys that the block sees). Scratch rows past `rows` hold stale values, which nothing may keep.
+    // Fills `scores` for each block of a head's queries, then calls body(first token, rows, keys that the first
+    // row sees, keys that the block sees). Scratch rows past `rows` hold stale values, which nothing may keep.
     template <class Body>
-    void for_each_block(Body body) {
-        for (Index begin = 0; begin < segment.length; begin += QUERY_BLOCK) {
-            Index rows = least(QUERY_BLOCK, segment.length - begin);
-            Index token = segment.start + begin, before = segment.prefix_length + begin;
+    void for_each_block(Index head, Body body) {
+        for (Index begin = 0; begin < segment->length; begin += QUERY_BLOCK) {
+            Index rows = least(QUERY_BLOCK, segment->length - begin), slot = head % shape.heads_per_group;
+            Index token = segment->start + begin, before = segment->prefix_length + begin;
             for (Index i = 0; i < rows; ++i) {
-                const T* query = qkv + offset(token + i, head % shape.heads_per_group);
-                rotate(queries.row(i), query, shape, token + i, 1, softmax_scale);
+                prefetch_row(qkv + offset(least(token + i + 8, shape.tokens - 1), slot), width);
+                rotate(queries.row(i), qkv + offset(token + i, slot), shape, token + i, 1, softmax_scale);
             }
             multiply<false>(queries, key_panels, scores, rows, before + rows, width);
             body(token, rows, before + 1, before + rows);
@@ -120,99 +141,125 @@ struct HeadSegment {
 };
 
 template <class T>
-void attend(HeadSegment<T>& h, T* out, float* lse) {
-    Scratch mixed(QUERY_BLOCK, h.padded_width);
-    h.for_each_block([&](Index token, Index rows, Index first_visible, Index keys) {
+void attend(Keys<T>& k, Index head, Matrix mixed, T* out, float* lse) {
+    k.for_each_block(head, [&](Index token, Index rows, Index first_visible, Index keys) {
         float sums[QUERY_BLOCK];
         for (Index i = 0; i < rows; ++i) {
-            float* row = h.scores.row(i);
-            Index visible = first_visible + i;
-            float top = row_maximum(row, visible);
-            sums[i] = exp_in_place(row, visible, top);
-            std::memset(row + visible, 0, sizeof(float) * (keys - visible));
-            lse[(token + i) * h.heads + h.head] = top + std::log(sums[i]);
+            float* row = k.scores.row(i);
+            Index visible = first_visible + i, padded = round_up(keys, LANES);
+            std::fill(row + visible, row + padded, -INF);
+            float top = row_maximum(row, padded);
+            sums[i] = exp_in_place(row, padded, top);
+            lse[(token + i) * k.heads + head] = top + std::log(sums[i]);
+            prefetch_row(out + ((token + i) * k.heads + head) * k.width, k.width);
         }
-        multiply<false>(h.scores, panels(h.values), mixed, rows, h.padded_width, keys);
+        multiply<false>(k.scores, panels(k.values), mixed, rows, k.padded_width, keys);
         for (Index i = 0; i < rows; ++i)
-            copy_row(out + ((token + i) * h.heads + h.head) * h.width, mixed.row(i), h.width, 1.0f / sums[i]);
+            copy_row(out + ((token + i) * k.heads + head) * k.width, mixed.row(i), k.width, 1.0f / sums[i]);
     });
 }
 
 template <class T>
 void attention(const AttentionShape& shape, const T* qkv, T* out, float* lse, int threads) {
-    Index heads = shape.groups * shape.heads_per_group;
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
-    for (Index task = 0; task < shape.segment_count * heads; ++task) {
-        HeadSegment<T> h(shape, qkv, shape.segments[task / heads], task % heads);
-        attend(h, out, lse);
-    }
-}
-
-// Writes this head's query gradient, and adds its key and value gradients to dkv[token, head, 2, width].
-template <class T>
-void attend_backward(HeadSegment<T>& h, const T* out, const float* lse, const T* dout, T* dqkv, float* dkv) {
-    Scratch value_columns(h.capacity, h.width), dscores(QUERY_BLOCK, h.capacity);
-    Scratch dkeys(h.capacity, h.padded_width), dvalues(h.capacity, h.padded_width);
-    Scratch dmixed(QUERY_BLOCK, h.padded_width), dqueries(QUERY_BLOCK, h.padded_width);
-    Panels value_panels = transpose_into(value_columns, h.values, h.key_count, h.width);
-    h.for_each_block([&](Index token, Index rows, Index first_visible, Index keys) {
-        auto slot = [&](Index i) { return (token + i) * h.heads + h.head; };
-        for (Index i = 0; i < rows; ++i) copy_row(dmixed.row(i), dout + slot(i) * h.width, h.width);
-        multiply<false>(dmixed, value_panels, dscores, rows, keys, h.width);
-        for (Index i = 0; i < rows; ++i) {
-            float *row = h.scores.row(i), *drow = dscores.row(i), shift = lse[slot(i)];
-            Index visible = first_visible + i;
-            Vec dot{};
-            sweep(h.width, LANEWISE(at, n) { dot += load(dmixed.row(i) + at, n) * load(out + slot(i) * h.width + at, n); });
-            float mean = sum_lanes(dot);
-            for (Index at = 0; at < visible; at += LANES) {
-                Vec probability = exp(load(row + at) - shift);
-                store(row + at, probability);
-                store(drow + at, probability * (load(drow + at) - mean));
-            }
-            std::memset(row + visible, 0, sizeof(float) * (round_up(keys, TILE_ROWS) - visible));
-            std::memset(drow + visible, 0, sizeof(float) * (round_up(keys, TILE_ROWS) - visible));
-        }
-        multiply<true>(h.scores.transposed(), panels(dmixed), dvalues, keys, h.padded_width, rows);
-        multiply<true>(dscores.transposed(), panels(h.queries), dkeys, keys, h.padded_width, rows);
-        multiply<false>(dscores, panels(h.keys), dqueries, rows, h.padded_width, keys);
-        for (Index i = 0; i < rows; ++i) {
-            T* dquery = dqkv + h.offset(token + i, h.head % h.shape.heads_per_group);
-            rotate(dquery, dqueries.row(i), h.shape, token + i, -1, h.softmax_scale);
-        }
-    });
-    for (Index key = 0; key < h.key_count; ++key) {
-        float* sum = dkv + (h.key_token(key) * h.heads + h.head) * 2 * h.width;
-        sweep(h.width, LANEWISE(at, n) {
-            store(sum + at, load(sum + at, n) + load(dkeys.row(key) + at, n), n);
-            store(sum + h.width + at, load(sum + h.width + at, n) + load(dvalues.row(key) + at, n), n);
+    Index per_group = shape.heads_per_group, count = shape.segment_count;
+    Tasks tasks(threads);
+    tasks.deal(shape.groups * count * per_group);  // neighbouring tasks share their keys
+#pragma omp parallel for schedule(static, 1) num_threads(threads)
+    for (Index thread = 0; thread < threads; ++thread) {
+        Keys<T> k(shape, qkv);
+        Scratch mixed(QUERY_BLOCK, k.padded_width);
+        tasks.take(thread, [&](Index task) {
+            k.select(shape.segments + task / per_group % count, task / per_group / count);
+            attend(k, k.group * per_group + task % per_group, mixed, out, lse);
         });
     }
 }
+
+// One thread's backward pass.
+template <class T>
+struct Backward : Keys<T> {
+    const T *out, *dout;
+    const float* lse;
+    Scratch value_columns, dscores, dkeys, dvalues, dmixed, dqueries;
+    Panels value_panels{};
+
+    Backward(const AttentionShape& shape, const T* qkv, const T* out, const float* lse, const T* dout)
+        : Keys<T>(shape, qkv), out(out), dout(dout), lse(lse), value_columns(this->capacity, this->width),
+          dscores(QUERY_BLOCK, this->capacity), dkeys(this->capacity, this->padded_width),
+          dvalues(this->capacity, this->padded_width), dmixed(QUERY_BLOCK, this->padded_width),
+          dqueries(QUERY_BLOCK, this->padded_width) {}
+
+    // Writes the head's query gradient, and adds its key and value gradients to dkv[token, 2, width].
+    void run(const Segment* segment, Index head, T* dqkv, float* dkv) {
+        Keys<T>& k = *this;
+        Index width = k.width, per_group = k.shape.heads_per_group;
+        if (k.select(segment, head / per_group)) value_panels = transpose_into(value_columns, k.values, k.count, width);
+        for (Matrix sums : {Matrix(dkeys), Matrix(dvalues)}) std::fill(sums.data, sums.row(k.count), 0.0f);
+        k.for_each_block(head, [&](Index token, Index rows, Index first_visible, Index keys) {
+            auto slot = [&](Index i) { return (token + i) * k.heads + head; };
+            for (Index i = 0; i < rows; ++i) prefetch_row(dout + slot(i) * width, width);
+            for (Index i = 0; i < rows; ++i) copy_row(dmixed.row(i), dout + slot(i) * width, width);
+            for (Index i = 0; i < rows; ++i) prefetch_row(out + slot(i) * width, width);
+            multiply<false>(dmixed, value_panels, dscores, rows, keys, width);
+            for (Index i = 0; i < rows; ++i) {
+                float *row = k.scores.row(i), *drow = dscores.row(i), shift = lse[slot(i)];
+                Index visible = first_visible + i;
+                Vec dot{};
+                sweep(width, LANEWISE(at, n) { dot += load(dmixed.row(i) + at, n) * load(out + slot(i) * width + at, n); });
+                float mean = sum_lanes(dot);
+                for (Index at = 0; at < visible; at += LANES) {
+                    Vec probability = exp(load(row + at) - shift);
+                    store(row + at, probability);
+                    store(drow + at, probability * (load(drow + at) - mean));
+                }
+                for (float* hidden : {row, drow}) std::fill(hidden + visible, hidden + round_up(keys, TILE_ROWS), 0.0f);
+                prefetch_row(dqkv + k.offset(token + i, head % per_group), width);
+            }
+            multiply<true>(k.scores.transposed(), panels(dmixed), dvalues, keys, k.padded_width, rows);
+            multiply<true>(dscores.transposed(), panels(k.queries), dkeys, keys, k.padded_width, rows);
+            multiply<false>(dscores, panels(k.keys), dqueries, rows, k.padded_width, keys);
+            for (Index i = 0; i < rows; ++i)
+                rotate(dqkv + k.offset(token + i, head % per_group), dqueries.row(i), k.shape, token + i, -1, k.softmax_scale);
+        });
+        for (Index key = 0; key < k.count; ++key) {
+            add_row(dkv + k.token_of(key) * 2 * width, dkeys.row(key), width);
+            add_row(dkv + k.token_of(key) * 2 * width + width, dvalues.row(key), width);
+        }
+    }
+};
 
 template <class T>
 void attention_backward(const AttentionShape& shape, const T* qkv, const T* out, const float* lse, const T* dout,
                         T* dqkv, int threads) {
     Index per_group = shape.heads_per_group, heads = shape.groups * per_group, width = shape.width;
-    Scratch dkv(shape.tokens * heads, 2 * width);
-    // One task takes a segment and those that borrow its keys, so no two tasks add to the same gradient.
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
-    for (Index task = 0; task < shape.segment_count * heads; ++task) {
-        Index index = task / heads;
-        if (shape.segments[index].prefix_length) continue;
-        do {
-            HeadSegment<T> h(shape, qkv, shape.segments[index], task % heads);
-            attend_backward(h, out, lse, dout, dqkv, dkv.data);
-        } while (++index < shape.segment_count && shape.segments[index].prefix_length);
+    Index count = shape.segment_count;
+    std::unique_ptr<float[]> storage(new float[heads * shape.tokens * 2 * width]);
+    auto dkv = [&](Index head, Index token) { return storage.get() + (head * shape.tokens + token) * 2 * width; };
+    Tasks tasks(threads);
+    tasks.deal(shape.groups * count * per_group);
+#pragma omp parallel for schedule(static, 1) num_threads(threads)
+    for (Index thread = 0; thread < threads; ++thread) {
+        Backward<T> backward(shape, qkv, out, lse, dout);
+        // One task takes a segment and those that borrow its keys, so no two tasks add to the same gradient.
+        tasks.take(thread, [&](Index task) {
+            const Segment* segment = shape.segments + task / per_group % count;
+            Index head = task / per_group / count * per_group + task % per_group;
+            if (segment->prefix_length) return;
+            do {
+                std::fill(dkv(head, segment->start), dkv(head, segment->start + segment->length), 0.0f);
+                backward.run(segment, head, dqkv, dkv(head, 0));
+            } while (++segment < shape.segments + count && segment->prefix_length);
+        });
     }
 #pragma omp parallel for num_threads(threads)
-    for (Index group = 0; group < shape.tokens * shape.groups; ++group) {
-        float* sum = dkv.row(group * per_group);
-        for (Index head = 1; head < per_group; ++head)
-            sweep(2 * width, LANEWISE(at, n) { store(sum + at, load(sum + at, n) + load(sum + head * 2 * width + at, n), n); });
-        T* dkey = dqkv + (group * (per_group + 2) + per_group) * width;
-        rotate(dkey, sum, shape, group / shape.groups, -1, 1);
-        copy_row(dkey + width, sum + width, width);
+    for (Index token = 0; token < shape.tokens; ++token) {
+        for (Index group = 0; group < shape.groups; ++group) {
+            float* sum = dkv(group * per_group, token);
+            for (Index head = 1; head < per_group; ++head) add_row(sum, dkv(group * per_group + head, token), 2 * width);
+            T* dkey = dqkv + ((token * shape.groups + group) * (per_group + 2) + per_group) * width;
+            rotate(dkey, sum, shape, token, -1, 1);
+            copy_row(dkey + width, sum + width, width);
+        }
     }
 }
 

@@ -11,7 +11,18 @@ constexpr float INF = std::numeric_limits<float>::infinity();
 
 inline Index least(Index a, Index b) { return a < b ? a : b; }
 
-inline Index round_up(Index value, Index multiple) { return (value + multiple - 1) / multiple * multiple; }
+inline Index pieces(Index size, Index piece) { return (size + piece - 1) / piece; }
+
+inline Index round_up(Index value, Index multiple) { return pieces(value, multiple) * multiple; }
+
+inline float widen(float value) { return value; }
+
+inline float widen(BFloat16 value) {
+    std::uint32_t bits = std::uint32_t{value.bits} << 16;
+    float result;
+    std::memcpy(&result, &bits, sizeof result);
+    return result;
+}
 
 inline Vec splat(float value) { return value - Vec{}; }
 
