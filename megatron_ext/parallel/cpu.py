@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from megatron_ext.parallel import mcore
 
@@ -64,8 +65,26 @@ def _torch_without_cuda() -> _StandIn:
     return _StandIn(torch, cuda=cuda, **factories)
 
 
+def _reduce_in_place(own: torch.Tensor, whole: torch.Tensor, op: Any, group: Any, async_op: bool) -> Any:
+    """`own` is a view of `whole`. gloo's reduce-scatter copies all of it, and takes three times as long."""
+    if async_op:
+        return dist.reduce_scatter_tensor(own, whole, op, group, async_op)
+    return group.allreduce(whole, op).wait()
+
+
+def _gather_in_place(whole: torch.Tensor, own: torch.Tensor, group: Any, async_op: bool) -> Any:
+    """Likewise, for the updated weights."""
+    if async_op:
+        return dist.all_gather_into_tensor(whole, own, group, async_op)
+    for owner, shard in enumerate(whole.chunk(group.size())):
+        group.broadcast(shard, owner).wait()
+    return None
+
+
 @cache
 def adapt_megatron_core() -> None:
+    mcore.param_and_grad_buffer.dist_reduce_scatter_func = _reduce_in_place
+    mcore.param_and_grad_buffer.dist_all_gather_func = _gather_in_place
     stand_in = _torch_without_cuda()
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.core") and vars(module).get("torch") is torch:

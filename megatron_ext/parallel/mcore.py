@@ -18,6 +18,7 @@ with warnings.catch_warnings():
         DistributedDataParallel,
         DistributedDataParallelConfig,
         finalize_model_grads,
+        param_and_grad_buffer,
     )
     from megatron.core.enums import ModelType
     from megatron.core.extensions import transformer_engine
@@ -65,6 +66,7 @@ __all__ = [
     "mlp_spec",
     "optimizer_shard",
     "parallel_state",
+    "param_and_grad_buffer",
     "tensor_parallel",
     "transformer_engine",
 ]

@@ -116,8 +116,6 @@ class _Rank:
             moments.append((waiting, self._head()))
         if self.rank == 0 and self.trains_vocabulary:
             moments.append((waiting - kept, size * self.vocabulary * self.spec.decoder.hidden))
-        if layout.dp > 1 and work.options.distributed_optimizer and not work.on_gpu:
-            moments.append((4 * trained, 0.0))  # gloo reduces and scatters a copy of the gradients
         return Memory(size * self.parameters(table), 4 * trained, state, *max(moments, key=sum))
 
 
