@@ -4,7 +4,7 @@ Both forms feed the model only what a target needs: nothing after an answer's la
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -15,6 +15,7 @@ from megatron_ext.data.samples import Pair, Sample
 
 Form = Literal["packed", "stacked"]
 Ints = NDArray[np.int64]
+_SHORTEST_OPENING = 8  # tokens; anything shorter is only the template's first header
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class TowerBatch:
 class Microbatch:
     """B rows of S tokens. Packed, B is 1 and a pair is `prompt | chosen | rejected`.
 
+    Packed samples may likewise borrow an opening, such as a system prompt, from a sample before them.
     Stacked, there is a row per answer, all chosen over all rejected, padded on the right.
     """
 
@@ -70,7 +72,7 @@ class _Answer:
     identities: Ints
     sources: Ints
     targets: Ints
-    shared: int  # leading tokens that the chosen answer already holds
+    shared: int  # leading tokens that an earlier answer already holds
     media: tuple[Media, ...]
 
 
@@ -91,19 +93,30 @@ def _answers(sample: Sample | Pair, slot: int) -> list[_Answer]:
     return answers
 
 
+def _share_openings(samples: list[_Answer]) -> list[_Answer]:
+    """Each sample borrows what it has in common with the last one that borrowed nothing."""
+    result, lender = samples[:1], samples[0]
+    for sample in samples[1:]:
+        size = 0 if sample.media or lender.media else min(len(sample.tokens), len(lender.tokens))
+        common = int(np.argmin(np.r_[sample.tokens[:size] == lender.tokens[:size], False]))
+        if common < _SHORTEST_OPENING:
+            lender, common = sample, 0
+        result.append(replace(sample, shared=common))
+    return result
+
+
 def _lay_out(answers: list[list[_Answer]], form: Form) -> tuple[list[tuple[int, int, int]], Ints | None]:
     """Each answer's (row, column of its token 0, tokens left out), and the segments of the packed form."""
     if form == "stacked":
         sides = range(len(answers[0]))
         return [(side * len(answers) + index, 0, 0) for index in range(len(answers)) for side in sides], None
-    places, segments, end = [], [], 0
-    for sample in answers:
-        start = end
-        for answer in sample:
-            places.append((0, end - answer.shared, answer.shared))
-            if own := len(answer.tokens) - answer.shared:
-                segments.append((end, own, start, answer.shared))
-                end += own
+    places, segments, lender, end = [], [], 0, 0
+    for answer in (answer for sample in answers for answer in sample):
+        lender = lender if answer.shared else end
+        places.append((0, end - answer.shared, answer.shared))
+        if own := len(answer.tokens) - answer.shared:
+            segments.append((end, own, lender, answer.shared))
+            end += own
     return places, np.array(segments, dtype=np.int64)
 
 
@@ -133,10 +146,19 @@ def _tower_batch(
 
 
 def build_microbatch(
-    samples: Sequence[Sample | Pair], slots: Sequence[int] | Ints, form: Form = "packed", multiple: int = 1
+    samples: Sequence[Sample | Pair],
+    slots: Sequence[int] | Ints,
+    form: Form = "packed",
+    multiple: int = 1,
+    share_openings: bool = False,
 ) -> Microbatch:
     """`multiple` divides S, for sequence parallelism; the padding it adds is never a source."""
     by_sample = [_answers(sample, int(slot)) for sample, slot in zip(samples, slots, strict=True)]
+    if share_openings and form == "packed" and isinstance(samples[0], Sample):
+        # Sorted, samples that open alike are neighbours.
+        order = sorted(range(len(samples)), key=lambda index: by_sample[index][0].tokens.tobytes())
+        by_sample = [[answer] for answer in _share_openings([by_sample[index][0] for index in order])]
+        slots = np.asarray(slots)[order]
     places, segments = _lay_out(by_sample, form)
     answers = [answer for sample in by_sample for answer in sample]
     used = max(column + len(answer.tokens) for answer, (_, column, _) in zip(answers, places, strict=True))

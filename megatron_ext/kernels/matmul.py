@@ -95,3 +95,27 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, adding the weight's gradient straight into megatron-core's `main_grad` buffer."""
     y = _Linear.apply(x.flatten(0, -2), weight).unflatten(0, x.shape[:-1])
     return y if bias is None else y + bias
+
+
+class _AddLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        total = y.detach()
+        if y.dtype == torch.float32:
+            add_product(total.view(len(x), -1), x, weight.t())
+        elif _backend(x) == "torch":
+            total.view(len(x), -1).addmm_(x, weight.t())
+        else:
+            total += product(x, weight.t()).view(y.shape)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        (x, weight), rows = ctx.saved_tensors, dy.flatten(0, -2)
+        return dy, product(rows, weight), product(x.t(), rows).t()
+
+
+def add_linear(y: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """`y + F.linear(x, weight)`, in the memory of `y`, which the caller gives up."""
+    return _AddLinear.apply(y.contiguous(), x.flatten(0, -2), weight)

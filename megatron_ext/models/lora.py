@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from megatron_ext.kernels.matmul import linear
+from megatron_ext.kernels.matmul import add_linear, linear
 from megatron_ext.models.lora_spec import LoraSpec
 from megatron_ext.models.weights import Weight
 from megatron_ext.parallel.mcore import tensor_parallel
@@ -42,7 +43,7 @@ class Adapter(nn.Module):
         self.slices = self.slices[:: weight.sections]
         self.whole = len(weight.parts) == 1  # B's rows then lie as the base weight's do
         self.a, self.b = nn.ParameterDict(), nn.ParameterDict()
-        self.channel_keys = []
+        self.channel_keys, self.skipped = [], False
         for piece in self.slices:
             for factors, factor in zip((self.a, self.b), spec.factors(weight, piece.part), strict=True):
                 parameter = nn.Parameter(base.new_empty(factor.local_shape(group.size())))
@@ -71,7 +72,15 @@ class Adapter(nn.Module):
         a, b = self.fused_factors()
         return self.spec.scale * (b.float() @ a.float())
 
+    def is_zero(self) -> bool:
+        """On every TP rank, so that all of them skip its collective or none."""
+        count = torch.stack([factor.count_nonzero() for factor in self.b.values()]).sum()
+        dist.all_reduce(count, group=self.group)
+        return not count
+
     def forward(self, x: Tensor, y: Tensor, dropout_keys: Tensor | None) -> Tensor:
+        if self.skipped:
+            return y
         a, b = self.fused_factors()
         scale = self.spec.scale
         if dropout_keys is None:
@@ -84,7 +93,7 @@ class Adapter(nn.Module):
                 [linear(x * m, f) for m, f in zip(masks, a.split(self.spec.rank), strict=True)], -1
             )
             scale /= 1 - self.spec.dropout
-        return y + linear(self._exchange(low * scale), b)
+        return add_linear(y, self._exchange(low * scale), b)
 
     def _exchange(self, low: Tensor) -> Tensor:
         """The collective of the base layer, applied between A and B."""

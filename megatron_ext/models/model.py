@@ -1,6 +1,7 @@
 """One rank's share of a model: its stages, and each parameter bound to its row of the weight table."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
 
@@ -71,6 +72,17 @@ class Model:
         return {
             tower.spec.name for stage in self.stages for tower in stage.towers if tower.layer_range.start == 0
         }
+
+    @contextmanager
+    def skipping_zero_adapters(self) -> Iterator[None]:
+        """For scoring a starting model, to which a new adapter adds nothing."""
+        for adapter in self.adapters.values():
+            adapter.skipped = adapter.is_zero()
+        try:
+            yield
+        finally:
+            for adapter in self.adapters.values():
+                adapter.skipped = False
 
     def boundary_shape(self, batch: Microbatch, stage: int) -> tuple[int, int, int]:
         """Of the tensor that enters `stage`."""

@@ -31,6 +31,13 @@ class Batch:
     microbatches: list[Microbatch]  # this replica's
     media: list[Media]  # of the whole global batch
 
+    @property
+    def computed_share(self) -> float:
+        """How many of this replica's tokens go through the model; the rest are borrowed or predict nothing."""
+        real = [microbatch for microbatch in self.microbatches if microbatch.slots[0] != FILLER]
+        given = sum(int(self.lengths[microbatch.slots].sum()) for microbatch in real)
+        return min(1.0, sum(microbatch.tokens.size for microbatch in real) / given) if real else 1.0
+
     def locate(self, chosen: NDArray[np.bool_]) -> str:
         places = [self.dataset.locate(int(index)) for index in self.indices[chosen][:10]]
         return ", ".join(places) + (
@@ -65,6 +72,7 @@ class Batcher:
     token_multiple: int
     on_gpu: bool
     stems: Collection[Tower] = ()  # the towers whose media this rank decodes
+    share_openings: bool = False
 
     def _decode(self, microbatches: list[Microbatch]) -> None:
         wanted = [
@@ -86,7 +94,7 @@ class Batcher:
             share = divide(lengths, self.options, self.layout, self.on_gpu)[self.replica]
         form, multiple = self.options.batch_form, self.token_multiple
         microbatches = [
-            build_microbatch([samples[slot] for slot in slots], slots, form, multiple)
+            build_microbatch([samples[slot] for slot in slots], slots, form, multiple, self.share_openings)
             for slots in (pipeline_order(share) if self.layout.pp > 1 else share)
         ]
         self._decode(microbatches)

@@ -50,9 +50,14 @@ class Engine:
         self.model = Model(job.spec, groups, job.stage_layers, arithmetic, job.lora, job.frozen)
         self.pissa_start = load_initial(self.model, job.weights, job.adapter, options.seed)
         self.optimizer = Optimizer(self.model, options)
-        on_gpu = groups.device.type == "cuda"
         self.batch = Batcher(
-            options, job.layout, groups.dp.rank(), self.model.token_multiple, on_gpu, self.model.stems
+            options,
+            job.layout,
+            groups.dp.rank(),
+            self.model.token_multiple,
+            on_gpu=groups.device.type == "cuda",
+            stems=self.model.stems,
+            share_openings=not (job.lora and job.lora.dropout),  # each sample's dropout is its own
         )
 
     @torch.no_grad()

@@ -38,7 +38,8 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 def step_flops(job: Job, batch: Batch, context: float) -> float:
     """Forward and backward through towers, decoder and head, without recomputation. `context` is keys per query."""
-    d, tokens, targets = job.spec.decoder, int(batch.lengths.sum()), int(batch.answer_lengths.sum())
+    d, targets = job.spec.decoder, int(batch.answer_lengths.sum())
+    tokens = int(batch.lengths.sum()) * batch.computed_share
     skipped = max(0, tokens - targets) * 3 * d.hidden * d.mlp_width  # the last MLP, at untrained positions
     linear = tokens * d.layers * d.layer_matmul_size - skipped + targets * d.hidden * d.vocabulary
     attention = tokens * d.layers * 2 * d.heads * d.head_width * context

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -48,13 +49,16 @@ class Trainer:
                 )
                 if lengths[slots].sum() > tokens:
                     largest, tokens = indices[slots], lengths[slots].sum()
-        batch = engine.batch(dataset, largest, [np.arange(len(largest))] * job.layout.pp)
+        unshared = replace(engine.batch, share_openings=False)  # a later microbatch may share less
+        batch = unshared(dataset, largest, [np.arange(len(largest))] * job.layout.pp)
         engine.accumulate(batch, objective_for(job.options, batch.answer_lengths), 0)
 
     def score_references(self, folders: Sequence[Path]) -> None:
         """Must come before any update or checkpoint is applied."""
-        if self.job.options.needs_reference and self.steps:
-            data = self.job.data
+        if not (self.job.options.needs_reference and self.steps):
+            return
+        data = self.job.data
+        with self.engine.model.skipping_zero_adapters():
             self.reference = score_reference(self.engine, data.train, self._distinct_batches(), folders)
             if data.held_out is not None:
                 self.held_out_reference = score_reference(

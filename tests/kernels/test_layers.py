@@ -43,7 +43,7 @@ def test_norm_and_swiglu(instruction_set, width, dtype, limit):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("size", [(1, 1, 1), (7, 600, 33), (101, 5, 1100), (1100, 1153, 17)])
+@pytest.mark.parametrize("size", [(1, 1, 1), (7, 600, 33), (101, 5, 1100), (1600, 1153, 17)])
 def test_our_product_at_any_strides_and_thread_count(instruction_set, monkeypatch, size, dtype):
     rows, depth, columns = size
     for turn_a, turn_b in itertools.product([False, True], repeat=2):
@@ -67,6 +67,13 @@ def test_linear(monkeypatch, shape, backend, precision):
     monkeypatch.setattr(matmul, "_TEMPORARY_ELEMENTS", 100)
     monkeypatch.setattr(matmul, "_backend", lambda a: backend if a.dtype == dtype else "torch")
     assert_same_function(matmul.linear, F.linear, [(7, 2, shape[1]), shape, shape[:1]], dtype, limit)
+    assert_same_function(
+        lambda y, x, weight: matmul.add_linear(y.clone(), x, weight),
+        lambda y, x, weight: y + F.linear(x, weight),
+        [(7, 2, shape[0]), (7, 2, shape[1]), shape],
+        dtype,
+        limit,
+    )
     total, a, b = torch.ones(shape), torch.randn(9, shape[0]).to(dtype), torch.randn(9, shape[1]).to(dtype)
     matmul.add_product(total, a.t(), b)
     expected = 1 + a.double().t() @ b.double()
@@ -81,8 +88,24 @@ def packed_pairs():
     return build_microbatch([Pair(side(p, c), side(p, r), p) for p, c, r in sizes], range(4), multiple=7)
 
 
+def packed_openings():
+    """Four samples that borrow unequal parts of one, then two with an opening of their own."""
+    shapes = [(0, 70, 5), (0, 9, 60), (0, 55, 2), (0, 20, 30), (0, 70, 2), (1, 10, 3), (1, 10, 50)]
+    rows = [
+        np.r_[np.full(common, first), np.full(own, 2 + n)] for n, (first, common, own) in enumerate(shapes)
+    ]
+    samples = [Sample(ids, np.arange(len(ids)) > 0) for ids in rows]
+    batch = build_microbatch(samples, range(len(samples)), multiple=7, share_openings=True)
+    assert set(batch.segments[:, 3]) == {0, 9, 10, 20, 55, 70}
+    return batch
+
+
 def check_attention(width, dtype, limit, device="cpu"):
-    batch = packed_pairs()
+    for batch in (packed_pairs(), packed_openings()):
+        check_batch(batch, width, dtype, limit, device)
+
+
+def check_batch(batch, width, dtype, limit, device):
     length, mask = batch.tokens.shape[1], torch.from_numpy(batch.attention_mask().copy())
     angles = torch.randn(length, 1, width // 2)
 
@@ -105,6 +128,22 @@ def check_attention(width, dtype, limit, device="cpu"):
 @pytest.mark.parametrize("width", [6, 24, 64])
 def test_packed_attention_equals_the_dense_mask(instruction_set, width, dtype, limit):
     check_attention(width, dtype, limit)
+
+
+def test_attention_keeps_a_non_finite_sample_to_itself_at_any_thread_count(instruction_set, monkeypatch):
+    batch = packed_pairs()
+    length, (start, size, _, _) = batch.tokens.shape[1], batch.segments[3]
+    angles, results = torch.randn(length, 1, 12), []
+    qkv = torch.randn(length, 1, 2, 5, 24)
+    qkv[start : start + size] = torch.nan
+    for threads in (1, 3):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        out = attend(qkv.requires_grad_(), Geometry(angles.cos(), angles.sin(), batch.segments))
+        results.append([out, *torch.autograd.grad(out, qkv, torch.ones_like(out))])
+    torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
+    pair = slice(start, batch.segments[5, 0])
+    for result in results[0]:
+        assert result[: pair.start].isfinite().all() and result[pair.stop :].isfinite().all()
 
 
 def test_flash_indices_equal_the_dense_mask(monkeypatch):

@@ -49,21 +49,38 @@ def random_sample(random, pairs):
     return Pair(side(), side(), len(prompt)) if pairs else side()
 
 
+def with_opening(random, original):
+    """One of two system prompts, or the start of one."""
+    opening = np.arange(random.choice([3, 9, 12])) + random.choice([100, 200])
+    trained = np.r_[False, random.random(len(opening) - 1) < 0.1]
+    return sample([*opening, *original.ids], [*trained, *original.trained])
+
+
+def test_packed_samples_hold_a_common_opening_once():
+    system = list(range(10, 20))
+    samples = [sample([*system, *own], [0] * 11 + [1]) for own in ([3, 4], [1, 2], [1, 5])]
+    batch = build_microbatch(samples, [0, 1, 2], share_openings=True)
+    assert batch.tokens.tolist() == [[*system, 1, 3]]
+    assert (batch.slots.tolist(), batch.sources.tolist()) == ([1, 2, 0], [10, 10, 11])
+    assert build_microbatch(samples, [0, 1, 2]).tokens.size == 33
+
+
 @pytest.mark.parametrize("form", ["packed", "stacked"])
-@pytest.mark.parametrize("pairs", [False, True])
-def test_each_target_sees_exactly_its_own_past(form, pairs):
+@pytest.mark.parametrize("kind", ["samples", "openings", "pairs"])
+def test_each_target_sees_exactly_its_own_past(form, kind):
     random = np.random.default_rng(0)
     for _ in range(100):
-        samples, multiple = (
-            [random_sample(random, pairs) for _ in range(random.integers(1, 5))],
-            random.integers(1, 5),
-        )
-        batch = build_microbatch(samples, range(len(samples)), form, multiple)
+        samples = [random_sample(random, kind == "pairs") for _ in range(random.integers(1, 7))]
+        if kind == "openings":
+            samples = [with_opening(random, original) for original in samples]
+        multiple = random.integers(1, 5)
+        batch = build_microbatch(samples, range(len(samples)), form, multiple, share_openings=True)
+        assert sorted(batch.slots) == list(range(len(samples)))
         assert batch.tokens.shape[1] % multiple == 0
         expected = [
             (a.ids[:at], a.ids[at])
-            for s in samples
-            for a in answers_of(s)
+            for slot in batch.slots
+            for a in answers_of(samples[slot])
             for at in np.flatnonzero(a.trained)
         ]
         for (past, target), source, found in zip(expected, batch.sources, batch.targets, strict=True):

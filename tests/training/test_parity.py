@@ -1,8 +1,11 @@
 """Real ranks against one process running Transformers, with plain PyTorch losses and AdamW."""
 
+import json
+
 import pytest
 
 from megatron_ext import verify
+from tests import tiny
 
 pytestmark = pytest.mark.parity
 
@@ -83,6 +86,14 @@ VARIANTS = {
 @pytest.mark.parametrize("name", VARIANTS)
 def test_variant(job, name):
     assert_parity(job(**VARIANTS[name]))
+
+
+@pytest.mark.parametrize("lora", [{}, {"lora_rank": 4, "recompute": True}], ids=["full", "LoRA"])
+def test_samples_that_share_system_prompts(job, tmp_path, lora):
+    systems = [[], *([{"role": "system", "content": f"{word} the lamp " * 4}] for word in ("north", "quiet"))]
+    rows = [{"messages": systems[n % 3] + row["messages"]} for n, row in enumerate(tiny.rows("sft", 24))]
+    (data := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    assert_parity(job(data=data, tp=2, pp=2, sequence_parallel=True, micro_batch_size=6, **lora))
 
 
 OBJECTIVES = {
