@@ -21,7 +21,7 @@ import transformers
 from harness import DEVICE, Figures, alternate, hand_back, print_table, process_mb
 
 import megatron_ext
-from megatron_ext.parallel.allocator import keep_freed_memory
+from megatron_ext.allocator import keep_freed_memory
 
 
 def ours(model: str, rows: list[Any], batch: int, dtype: str, **options: Any) -> Figures:

@@ -70,6 +70,19 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def nearest_existing(path: Path) -> Path:
+    return next(place for place in (path, *path.parents) if place.exists())
+
+
+def check_writable(folder: Path, name: str) -> None:
+    """`folder` may have yet to be made. `name` is how the user gave it."""
+    existing = nearest_existing(folder)
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise InputError(
+            f"cannot write {name}: {existing} is not a folder that can be written; choose another"
+        )
+
+
 def cache_folder() -> Path:
     """Where results that can be rebuilt are kept."""
     return Path(os.environ.get("MEGATRON_EXT_CACHE") or "~/.cache/megatron_ext").expanduser()

@@ -13,14 +13,24 @@ _METADATA = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _WEIGHTS = ["*.safetensors", "spk_dict.pt"]
 
 
+def iteration_name(step: int) -> str:
+    return f"iter_{step:07d}"
+
+
+def iteration_folders(root: Path) -> dict[int, Path]:
+    """By step, the oldest first."""
+    names = (re.fullmatch(r"iter_(\d{7,})", path.name) for path in root.glob("iter_*"))
+    return dict(sorted((int(name[1]), root / name[0]) for name in names if name))
+
+
 def _local_model(folder: Path) -> Path:
     """A run's `checkpoints` folder stands for the newest one in it."""
     if (folder / "config.json").exists() or (folder / TRACKER).exists():
         return folder
     if (folder / "run.json").exists():
         raise InputError(f"{folder} is a run's output; give {folder / 'model'} or {folder / 'checkpoints'}")
-    saved = [state.parent for state in folder.glob(f"iter_*/{TRAINING_STATE}")]
-    return max(saved, key=lambda path: (len(path.name), path.name), default=folder)
+    saved = [path for path in iteration_folders(folder).values() if (path / TRAINING_STATE).exists()]
+    return saved[-1] if saved else folder
 
 
 def model_folder(model: str | Path, *, weights: bool = True) -> Path:
@@ -43,9 +53,8 @@ def model_folder(model: str | Path, *, weights: bool = True) -> Path:
             super().__init__(*arguments, **keywords | {"delay": 2, "disable": progress.console.quiet})
 
         def refresh(self, *arguments: Any, **keywords: Any) -> None:
-            if (
-                not self.disable and self.format_dict["elapsed"] > self.delay
-            ):  # renaming a bar ignores `delay`
+            # Renaming a bar ignores `delay`.
+            if not self.disable and self.format_dict["elapsed"] > self.delay:
                 super().refresh(*arguments, **keywords)
 
         def update(self, n: float | None = 1) -> bool | None:

@@ -1,16 +1,41 @@
 """The base of every command's options: one typed model serves flags, YAML and Python keywords."""
 
+import os
 from collections.abc import Mapping
 from difflib import get_close_matches
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from megatron_ext.errors import InputError
 
 
+def _as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, os.PathLike) or type(value) is int else value
+
+
+def as_list(value: Any) -> Any:
+    if isinstance(value, dict):
+        return [f"{key}={item}" for key, item in value.items()]
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Text = Annotated[str, BeforeValidator(_as_text)]
+Texts = Annotated[list[Text], BeforeValidator(as_list), Field(min_length=1)]
+
+
 def flag(field: str) -> str:
     return "--" + field.replace("_", "-")
+
+
+def flags(options: Mapping[str, object]) -> list[str]:
+    """Keywords as command-line arguments."""
+    words = []
+    for name, value in options.items():
+        if value is not None:
+            values = [] if isinstance(value, bool) else value if isinstance(value, list) else [value]
+            words += [flag(f"no_{name}" if value is False else name), *map(str, values)]
+    return words
 
 
 class Options(BaseModel):

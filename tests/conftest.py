@@ -17,15 +17,6 @@ def read_metrics(output):
     return [json.loads(line) for line in (Path(output) / "metrics.jsonl").read_text().splitlines()]
 
 
-def flags(options):
-    """Keywords as command-line arguments."""
-    arguments = []
-    for name, value in options.items():
-        values = [] if isinstance(value, bool) else value if isinstance(value, list) else [value]
-        arguments += ["--" + "no-" * (value is False) + name.replace("_", "-"), *map(str, values)]
-    return arguments
-
-
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("MEGATRON_EXT_CACHE", str(tmp_path / "cache"))

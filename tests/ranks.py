@@ -145,10 +145,8 @@ def peak_of(allocations):
     """
     live, total, peak = [], 0, 0  # sorted (start, stop)
     for _, address, size in sorted(allocations):
-        first, last = (
-            bisect_right(live, address, key=itemgetter(1)),
-            bisect_left(live, (address + abs(size),)),
-        )
+        first = bisect_right(live, address, key=itemgetter(1))
+        last = bisect_left(live, (address + abs(size),))
         total += max(size, 0) - sum(stop - start for start, stop in live[first:last])
         live[first:last] = [(address, address + size)] if size > 0 else []
         peak = max(peak, total)

@@ -45,10 +45,8 @@ def _config(ears: Any, text: Any, tokenizer: Any) -> Any:
 
 def assemble(folder: Path) -> None:
     """Whisper's encoder is Omni's audio tower under one other name, and SmolLM2 is Qwen2 with zero biases."""
-    ears, decoder = (
-        hf.WhisperModel.from_pretrained(TOWER).encoder,
-        hf.AutoModel.from_pretrained(four_way.DECODER),
-    )
+    ears = hf.WhisperModel.from_pretrained(TOWER).encoder
+    decoder = hf.AutoModel.from_pretrained(four_way.DECODER)
     tokenizer = hf.AutoTokenizer.from_pretrained(four_way.DECODER)
     model = hf.Qwen2_5OmniThinkerForConditionalGeneration(_config(ears.config, decoder.config, tokenizer))
     tower, text = model.model.audio_tower, model.model.language_model

@@ -109,10 +109,8 @@ class _Window(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        origin = {io.SEEK_SET: 0, io.SEEK_CUR: self.file.tell() - self.start, io.SEEK_END: self.length}[
-            whence
-        ]
-        return self.file.seek(self.start + max(0, origin + offset)) - self.start
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self.file.tell() - self.start, io.SEEK_END: self.length}
+        return self.file.seek(self.start + max(0, origins[whence] + offset)) - self.start
 
     def read(self, size: int = -1) -> bytes:
         left = max(0, self.length - self.tell())

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from megatron_ext import progress
+from megatron_ext.allocator import release_freed_memory
 from megatron_ext.checkpoint.convert_options import ConvertOptions
 from megatron_ext.checkpoint.formats import find_weights, open_weights
 from megatron_ext.checkpoint.huggingface import write_description
@@ -22,12 +23,11 @@ from megatron_ext.checkpoint.mcore_writing import McoreWriter
 from megatron_ext.checkpoint.safetensors_files import write_safetensors
 from megatron_ext.checkpoint.tensors import DTYPES, TensorSource, row_ranges
 from megatron_ext.errors import InputError, RunError
-from megatron_ext.files import atomic
+from megatron_ext.files import atomic, check_writable, nearest_existing
 from megatron_ext.hub import TRACKER, model_folder
 from megatron_ext.models.families import read_model
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.models.weights import Part
-from megatron_ext.parallel.allocator import release_freed_memory
 
 _LOGIT_TOLERANCE = 1e-3  # of the largest logit; fp32 rounding stays far below, a misplaced tensor far above
 
@@ -54,13 +54,11 @@ def _check_destination(folder: Path) -> None:
         raise InputError(f"{folder} already exists, and convert never overwrites; name a new or empty folder")
     if folder == Path.cwd() or os.path.ismount(folder):
         raise InputError(f"{folder} cannot be replaced by the finished output; name a new folder inside it")
-    parent = next(path for path in folder.parents if path.exists())
-    if not parent.is_dir() or not os.access(parent, os.W_OK):
-        raise InputError(f"cannot write {folder}: {parent} is not a folder that can be written; name another")
+    check_writable(folder.parent, str(folder))
 
 
 def _check_room(folder: Path, needed: int) -> None:
-    free = shutil.disk_usage(next(path for path in folder.parents if path.exists())).free
+    free = shutil.disk_usage(nearest_existing(folder.parent)).free
     if free < needed:
         raise InputError(
             f"{folder} needs {needed / 1e9:,.1f} GB, and its disk has {free / 1e9:,.1f} GB free; make room"

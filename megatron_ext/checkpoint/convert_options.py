@@ -5,8 +5,7 @@ from typing import Literal, Self
 
 from pydantic import PositiveInt, model_validator
 
-from megatron_ext.data.options import Text
-from megatron_ext.options import Options
+from megatron_ext.options import Options, Text
 
 
 class ConvertOptions(Options):

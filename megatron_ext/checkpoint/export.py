@@ -17,7 +17,6 @@ from megatron_ext.checkpoint.tensors import TensorSource
 from megatron_ext.checkpoint.transfer import gather
 from megatron_ext.files import atomic, write_json
 from megatron_ext.models.model import Binding, Model
-from megatron_ext.models.spec import EMBEDDING
 from megatron_ext.models.weights import Part
 
 Describe = Callable[[Path], None]  # adds the config and tokenizer to a folder
@@ -80,8 +79,8 @@ def export_adapter(
 
     weights = lora.trained_weights(spec)
     if peft.ties_trained_embedding(lora, spec):
-        embedding = next(weight for weight in weights if weight.name == EMBEDDING)
-        weights.append(replace(embedding, parts=(Part(spec.loaded_head_name, embedding.parts[0].shape),)))
+        head = Part(spec.loaded_head_name, spec.embedding.parts[0].shape)
+        weights.append(replace(spec.embedding, parts=(head,)))
 
     def describe_adapter(draft: Path) -> None:
         describe(draft)

@@ -10,7 +10,7 @@ from megatron_ext.checkpoint.tensors import TensorSource, check_tensors
 from megatron_ext.checkpoint.torch_dist import METADATA, TorchDist
 from megatron_ext.errors import InputError
 from megatron_ext.files import read_json
-from megatron_ext.hub import TRACKER, TRAINING_STATE
+from megatron_ext.hub import TRACKER, TRAINING_STATE, iteration_name
 from megatron_ext.models.spec import ModelSpec
 
 Format = Literal["hf", "torch_dist", "legacy", "training"]
@@ -25,7 +25,7 @@ def _tracked(root: Path) -> Path:
         raise InputError(
             f"{root / TRACKER} holds {text[:40]!r}; it must hold `release` or an iteration's number"
         )
-    folder = root / (text if text == "release" else f"iter_{int(text):07d}")
+    folder = root / (text if text == "release" else iteration_name(int(text)))
     if not folder.is_dir():
         raise InputError(f"{root / TRACKER} names {folder}, which is missing; copy it, or name another there")
     return folder

@@ -12,14 +12,17 @@ from megatron_ext.checkpoint.archives import Stored, damaged, read_archive, stor
 from megatron_ext.checkpoint.mcore_layout import Name, shard_runs
 from megatron_ext.checkpoint.mosaic import Box, Mosaic
 from megatron_ext.errors import InputError
-from megatron_ext.models.spec import EMBEDDING, HEAD, ModelSpec
+from megatron_ext.models.spec import HEAD, ModelSpec
 from megatron_ext.models.weights import Weight
 
 Chunk = dict[str, Stored]  # one rank's share of one pipeline stage
 
 
+_FILE = "model_optim_rng.pt"
+
+
 def rank_file(tp_rank: int, pp_rank: int, pp: int) -> str:
-    return f"mp_rank_{tp_rank:02d}" + (f"_{pp_rank:03d}" if pp > 1 else "") + "/model_optim_rng.pt"
+    return f"mp_rank_{tp_rank:02d}" + (f"_{pp_rank:03d}" if pp > 1 else "") + f"/{_FILE}"
 
 
 def _read_file(path: Path) -> tuple[list[Chunk], tuple[int, int]]:
@@ -70,7 +73,7 @@ def _read_stages(folder: Path) -> list[list[Chunk]]:
             f"{folder}: only mp_rank_TT and mp_rank_TT_PPP are supported, not expert parallelism"
         )
     # The arguments reveal a lost last folder, which the folders' names cannot.
-    _, (tp, pp) = _read_file(folder / ranks[0][0] / "model_optim_rng.pt")
+    _, (tp, pp) = _read_file(folder / ranks[0][0] / _FILE)
     tp = max(tp, *(int(match[1]) + 1 for match in ranks))
     pp = max(pp, *(max(2, int(match[2]) + 1) if match[2] else 1 for match in ranks))
     files = [[_read_file(folder / rank_file(t, p, pp))[0] for t in range(tp)] for p in range(pp)]
@@ -90,9 +93,9 @@ class Legacy(Mosaic[_Shard]):
     """Whole parameters under their local names, with layers numbered through the whole model."""
 
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
-        super().__init__(folder, {}, [])
+        self.folder = folder
         stages, table = _read_stages(folder), {weight.name: weight for weight in spec.weights}
-        table.setdefault(HEAD, table[EMBEDDING])  # the last stage's copy of a tied embedding
+        table.setdefault(HEAD, spec.embedding)  # the last stage's copy of a tied embedding
         blocks: dict[str, list[_Shard]] = {}
         first_layer = 0
         for chunks in stages:
@@ -113,18 +116,8 @@ class Legacy(Mosaic[_Shard]):
 
     def _shards(self, name: str, weight: Weight | None, tensors: list[Stored]) -> list[_Shard]:
         shape, tp = tensors[0].shape, len(tensors)
-        shards = [
-            _Shard(
-                name,
-                shape,
-                t.storage.dtype,
-                (0,) * len(shape),
-                shape,
-                str(t.storage.path.relative_to(self.folder)),
-                t,
-            )
-            for t in tensors
-        ]
+        box = name, shape, tensors[0].storage.dtype, (0,) * len(shape), shape
+        shards = [_Shard(*box, str(t.storage.path.relative_to(self.folder)), t) for t in tensors]
         if weight is None or weight.axis is None or weight.axis >= len(shape):
             if not all(torch.equal(self.values(shards[0]), self.values(copy)) for copy in shards[1:]):
                 progress.warn(f"the TP ranks' copies of {name} differ in {self.folder}; rank 0's is used")

@@ -5,7 +5,6 @@ does, beside Transformers on the Hugging Face tensors, can.
 """
 
 from collections.abc import Callable
-from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -14,10 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_ext import progress
+from megatron_ext.allocator import release_freed_memory
 from megatron_ext.checkpoint.mcore_layout import FINAL_NORM, LAYERS
 from megatron_ext.checkpoint.tensors import TensorSource, row_ranges
+from megatron_ext.configs import trainable_config
 from megatron_ext.models.spec import EMBEDDING, HEAD, DecoderSpec, ModelSpec
-from megatron_ext.parallel.allocator import release_freed_memory
 
 Read = Callable[..., Tensor]  # `TensorSource.read`, in fp32
 _TOKENS = 16
@@ -93,16 +93,11 @@ def transformers_logits(spec: ModelSpec, weights: TensorSource, rounded_to: torc
     import transformers
 
     d, read = spec.decoder, _reader(weights, rounded_to)
-    config = transformers.CONFIG_MAPPING[spec.config["model_type"]].from_dict(deepcopy(spec.config))
     with torch.device("meta"):
         model = transformers.AutoModelForImageTextToText if spec.towers else transformers.AutoModelForCausalLM
-        body = (
-            model.from_config(getattr(config, "thinker_config", config), dtype=torch.float32)
-            .get_decoder()
-            .eval()
-        )
+        body = model.from_config(trainable_config(spec.config), dtype=torch.float32).get_decoder().eval()
     body.rotary_emb = type(body.rotary_emb)(body.config)  # its frequencies are computed, not stored
-    embedding = next(weight.parts[0].name for weight in spec.weights if weight.name == EMBEDDING)
+    embedding = spec.embedding.parts[0].name
     for name, module in body.named_modules(prefix=embedding.removesuffix(".embed_tokens.weight")):
         if dict(module.named_parameters(recurse=False)):
             module.register_forward_pre_hook(partial(_load_module, read, name))

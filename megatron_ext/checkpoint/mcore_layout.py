@@ -50,7 +50,7 @@ def pipeline_stages(spec: ModelSpec, pp: int) -> list[range]:
     return [range(*bounds) for bounds in pairwise([0, *cuts, spec.decoder.layers])]
 
 
-def stage_weights(spec: ModelSpec, layers: range) -> Iterator[Weight]:
+def weights_stored_with(spec: ModelSpec, layers: range) -> Iterator[Weight]:
     """The head and its norm are on the last stage, and all else that is not a decoder layer on the first."""
     for weight in spec.weights:
         layer = Name.parse(weight.name).layer

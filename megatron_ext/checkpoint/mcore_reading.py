@@ -11,7 +11,7 @@ from torch import Tensor
 from megatron_ext.checkpoint.mcore_layout import CARRIED, LAYERS, Name
 from megatron_ext.checkpoint.mosaic import Mosaic
 from megatron_ext.checkpoint.safetensors_files import Safetensors
-from megatron_ext.checkpoint.tensors import check_tensors, row_ranges
+from megatron_ext.checkpoint.tensors import check_tensors, check_tied
 from megatron_ext.errors import InputError
 from megatron_ext.models.spec import EMBEDDING, HEAD, ModelSpec
 from megatron_ext.models.weights import Part, Weight
@@ -95,12 +95,8 @@ class McoreWeights:
         if copied := spec.decoder.tied and HEAD in shapes:
             expected.append(Part(HEAD, (rows, spec.decoder.hidden)))
         check_tensors(self.parameters, expected, folder)
-        for span in row_ranges((vocabulary, spec.decoder.hidden)) if copied else ():
-            if not torch.equal(*(self.parameters.read(name, 0, *span) for name in (EMBEDDING, HEAD))):
-                raise InputError(
-                    f"{folder}: tie_word_embeddings is true, but {HEAD} differs from {EMBEDDING}; "
-                    "set it to false in config.json"
-                )
+        if copied:
+            check_tied(self.parameters, HEAD, Part(EMBEDDING, (vocabulary, spec.decoder.hidden)), folder)
         return rows - vocabulary
 
     def read(self, name: str, axis: int = 0, start: int = 0, stop: int | None = None) -> Tensor:

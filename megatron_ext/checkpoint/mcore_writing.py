@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_ext.allocator import release_freed_memory
 from megatron_ext.checkpoint.archives import Pending, Shape, write_archive
 from megatron_ext.checkpoint.legacy import rank_file
 from megatron_ext.checkpoint.mcore_layout import (
@@ -20,14 +21,13 @@ from megatron_ext.checkpoint.mcore_layout import (
     Name,
     pipeline_stages,
     shard_runs,
-    stage_weights,
+    weights_stored_with,
 )
-from megatron_ext.checkpoint.tensors import TensorSource
+from megatron_ext.checkpoint.tensors import TensorSource, read_shard
 from megatron_ext.checkpoint.torch_dist import write_blocks, write_index
 from megatron_ext.hub import TRACKER
-from megatron_ext.models.spec import EMBEDDING, HEAD, ModelSpec
+from megatron_ext.models.spec import HEAD, ModelSpec
 from megatron_ext.models.weights import Weight
-from megatron_ext.parallel.allocator import release_freed_memory
 
 _RELEASE = "release"  # Megatron starts from such a checkpoint at iteration 0, with a new optimizer
 
@@ -50,9 +50,8 @@ class McoreWriter:
 
     def _shard(self, weight: Weight, rank: int, dtype: torch.dtype) -> Tensor:
         release_freed_memory()
-        local = torch.zeros(weight.local_shape(self.tp), dtype=dtype)
-        for piece in weight.slices(rank, self.tp):
-            piece.write(local, self.source.read(piece.part.name, piece.axis, piece.start, piece.stop))
+        local = torch.empty(weight.local_shape(self.tp), dtype=dtype)
+        read_shard(self.source, weight.slices(rank, self.tp), local)
         if rank == 0 or weight.axis is not None:
             self.advance(local.numel())
         return local
@@ -93,10 +92,10 @@ class McoreWriter:
     def legacy(self, root: Path, *, engine: bool) -> None:
         folder, stages = self._release(root), pipeline_stages(self.spec, self.pp)
         for (stage, layers), rank in product(enumerate(stages), range(self.tp)):
-            weights = list(stage_weights(self.spec, layers))
+            weights = list(weights_stored_with(self.spec, layers))
             last = stage == self.pp - 1
             if self.spec.decoder.tied and last and stage > 0:
-                weights += [replace(w, name=HEAD) for w in self.spec.weights if w.name == EMBEDDING]
+                weights.append(replace(self.spec.embedding, name=HEAD))
             model: dict[str, Pending | None] = {_extra_state(HEAD): None} if last else {}
             for weight in weights:
                 name, dtype = Name.parse(weight.name).spelt(layers.start, engine=engine), self._dtype(weight)
@@ -112,26 +111,20 @@ class McoreWriter:
     def _boxes(
         self, layers: range, rank: int, dtypes: Mapping[str, torch.dtype]
     ) -> Iterator[tuple[str, Shape, Shape, Tensor]]:
-        for weight in stage_weights(self.spec, layers):
+        for weight in weights_stored_with(self.spec, layers):
             if weight.axis is None and rank > 0:
                 continue
             name, axis, tp = Name.parse(weight.name), weight.axis or 0, 1 if weight.axis is None else self.tp
             shard = self._shard(weight, rank, dtypes[name.stacked])
             whole = tuple(size * tp if a == axis else size for a, size in enumerate(shard.shape))
             for start, at, size in shard_runs(weight, shard.shape[axis], rank, tp):
-                offsets, values = (
-                    tuple(at if a == axis else 0 for a in range(len(whole))),
-                    shard.narrow(axis, start, size),
-                )
+                offsets = tuple(at if a == axis else 0 for a in range(len(whole)))
+                values = shard.narrow(axis, start, size)
                 if name.layer is None:
                     yield name.stacked, whole, offsets, values
                 else:
-                    yield (
-                        name.stacked,
-                        (self.spec.decoder.layers, *whole),
-                        (name.layer, *offsets),
-                        values[None],
-                    )
+                    stack = self.spec.decoder.layers, *whole
+                    yield name.stacked, stack, (name.layer, *offsets), values[None]
 
     def _extra_states(self) -> Iterator[str]:
         """What a `GPTModel` asks for beside its weights. Transformer Engine's norms and attention ask too."""

@@ -13,7 +13,7 @@ from megatron_ext.checkpoint.tensors import check_tensors
 from megatron_ext.errors import InputError
 from megatron_ext.files import read_json
 from megatron_ext.models.lora_spec import LoraSpec
-from megatron_ext.models.spec import EMBEDDING, ModelSpec
+from megatron_ext.models.spec import ModelSpec
 from megatron_ext.models.weights import Part
 
 CONFIG, STEM = "adapter_config.json", "adapter_model"
@@ -34,9 +34,7 @@ def stored_name(name: str) -> str:
 
 def ties_trained_embedding(lora: LoraSpec, model: ModelSpec) -> bool:
     """PEFT then stores the one tensor under both of its names."""
-    return model.decoder.tied and any(
-        w.name == EMBEDDING and lora.trains_fully(w, model) for w in model.weights
-    )
+    return model.decoder.tied and lora.trains_fully(model.embedding, model)
 
 
 def whole_modules(lora: LoraSpec, model: ModelSpec) -> list[str]:

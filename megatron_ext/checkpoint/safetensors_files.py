@@ -63,10 +63,8 @@ class Safetensors:
                         raise InputError(
                             f"{path}: {name} is stored as {stored.get_dtype()}; use unquantized weights"
                         )
-                    self.shapes[name], self.dtypes[name] = (
-                        tuple(stored.get_shape()),
-                        _DTYPES[stored.get_dtype()],
-                    )
+                    self.shapes[name] = tuple(stored.get_shape())
+                    self.dtypes[name] = _DTYPES[stored.get_dtype()]
                     self._homes[name] = path
         except (SafetensorError, OSError) as error:
             raise InputError(f"{path} is missing or damaged ({error}); download or copy it again") from None

@@ -8,8 +8,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from megatron_ext import progress
 from megatron_ext.errors import InputError
-from megatron_ext.models.weights import Part
+from megatron_ext.models.weights import Part, Slice
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}  # as --dtype names them
 
@@ -35,6 +36,16 @@ def row_ranges(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
     return ((start, min(start + step, rows)) for start in range(0, rows, step))
 
 
+@torch.no_grad()
+def read_shard(source: TensorSource, slices: Iterable[Slice], local: Tensor, prefix: str = "") -> Tensor:
+    """Fills one rank's tensor, reading only its own slices. Vocabulary padding becomes zero."""
+    local.zero_()
+    for piece in slices:
+        piece.write(local, source.read(prefix + piece.part.name, piece.axis, piece.start, piece.stop))
+    progress.tick()
+    return local
+
+
 def _listed(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
@@ -52,3 +63,13 @@ def check_tensors(
     for name, shape in expected.items():
         if stored[name] != shape:
             raise InputError(f"{where}: {name} has shape {list(stored[name])}, not {list(shape)}; {advice}")
+
+
+def check_tied(source: TensorSource, head: str, embedding: Part, where: object) -> None:
+    """For a tied model that stores its head as well."""
+    for span in row_ranges(embedding.shape):
+        if not torch.equal(source.read(head, 0, *span), source.read(embedding.name, 0, *span)):
+            raise InputError(
+                f"{where}: tie_word_embeddings is true, but {head} differs from {embedding.name}; "
+                "set it to false in config.json"
+            )

@@ -6,20 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_ext import progress
-from megatron_ext.checkpoint.tensors import TensorSource
+from megatron_ext.checkpoint.tensors import TensorSource, read_shard
 from megatron_ext.models.model import Binding, Model
-from megatron_ext.models.weights import Slice, Weight
-
-
-@torch.no_grad()
-def read_shard(source: TensorSource, slices: Iterable[Slice], local: Tensor, prefix: str = "") -> Tensor:
-    """Fills one rank's tensor, reading only its own slices. Vocabulary padding becomes zero."""
-    local.zero_()
-    for piece in slices:
-        piece.write(local, source.read(prefix + piece.part.name, piece.axis, piece.start, piece.stop))
-    progress.tick()
-    return local
+from megatron_ext.models.weights import Weight
 
 
 def load(bindings: Iterable[Binding], source: TensorSource) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from megatron_ext.checkpoint.tensors import TensorSource
-from megatron_ext.data.media_format import parse_config
+from megatron_ext.configs import trainable_config
 from megatron_ext.data.modalities import QWEN_VISION_MARKERS
 from megatron_ext.models.spec import ModelSpec
 
@@ -18,10 +18,9 @@ def load_transformers(spec: ModelSpec, weights: TensorSource, rounded_to: torch.
     import transformers
 
     transformers.logging.disable_progress_bar()
-    config = parse_config(spec.config)
+    config = trainable_config(spec.config)
     state = {part.name: weights.read(part.name).to(rounded_to, copy=True).float() for part in spec.parts}
     state |= {part.name: torch.zeros(part.shape) for part in spec.idle}
-    config = getattr(config, "thinker_config", config)
     if "omni" in config.model_type and not hasattr(config, "vision_start_token_id"):
         config.vision_start_token_id = QWEN_VISION_MARKERS[0]  # its position code reads one
     classes = (

@@ -9,7 +9,7 @@ from typing import Any
 
 from megatron_ext import progress
 from megatron_ext.data.dialects import Dialects
-from megatron_ext.data.documents import TRAINED, Document, cut, longest_side
+from megatron_ext.data.documents import OVERLONG, TRAINED, Document, cut, longest_side, overlong_error
 from megatron_ext.data.encoding import Encoder
 from megatron_ext.data.media import media_parts
 from megatron_ext.data.options import EncodingOptions
@@ -22,15 +22,7 @@ from megatron_ext.data.tokenizer import Tokenizer, check_embedded, special_token
 from megatron_ext.data.workers import map_in_order
 from megatron_ext.errors import InputError
 
-OVERLONG = "longer than --max-length"
 _MEDIA_ROWS = 32
-
-
-def overlong_error(place: str, length: int, max_length: int) -> InputError:
-    return InputError(
-        f"{place}: the sample has {length:,} tokens, and --max-length is {max_length:,}; "
-        "raise it, or use --overlong cut or drop"
-    )
 
 
 def fitted(document: Document, options: EncodingOptions, report: Report, place: str) -> Document | None:

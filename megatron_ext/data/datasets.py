@@ -15,12 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatron_ext.data import _indices
-from megatron_ext.data.building import OVERLONG, overlong_error
-from megatron_ext.data.documents import NOTHING_FITS, SAME_WHEN_CUT
+from megatron_ext.data.documents import NOTHING_FITS, OVERLONG, SAME_WHEN_CUT, overlong_error
 from megatron_ext.data.indexed import REBUILD, IndexedTokens
 from megatron_ext.data.options import Overlong
 from megatron_ext.data.report import PLACES_SHOWN, Kind, Report
-from megatron_ext.data.samples import Dataset, Pair, Sample
+from megatron_ext.data.samples import Dataset, Pair, Sample, answers_of
 from megatron_ext.data.sampling import blend_order, hold_out
 from megatron_ext.data.shards import Shards
 from megatron_ext.digests import digest
@@ -62,20 +61,17 @@ class Conversations(_Recipe):
             raise InputError(f"{self.prefix}.idx {error}; {REBUILD}") from None
 
         def count(kind: Kind, cause: str, documents: NDArray[np.int64]) -> None:
-            for document in documents[:PLACES_SHOWN].tolist():
-                report.add(kind, cause, shards.locate(document))
-                report.counts[kind, cause] = len(documents)
+            if len(documents):
+                places = [shards.locate(document) for document in documents[:PLACES_SHOWN].tolist()]
+                report.extend((kind, cause), places, len(documents))
 
         if shards.media:  # a cut stops short of an item that it would divide
             documents, starts = shards.media.straddling(self.max_length)
             tokens[documents] = np.minimum(tokens[documents], starts)
         long = np.flatnonzero(fits != _FITS)
         if len(long) and self.overlong == "error":
-            whole = shards.sample(long[0])
-            sides = (whole.chosen, whole.rejected) if isinstance(whole, Pair) else (whole,)
-            raise overlong_error(
-                shards.locate(long[0]), max(len(side.ids) for side in sides), self.max_length
-            )
+            length = max(len(side.ids) for side in answers_of(shards.sample(long[0])))
+            raise overlong_error(shards.locate(long[0]), length, self.max_length)
         if self.overlong == "drop":
             count("dropped", OVERLONG, long)
             tokens[long] = 0
@@ -175,10 +171,8 @@ class Chain(_Recipe):
 
     def lengths(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
         indices = np.asarray(indices)
-        owners, lengths = (
-            np.searchsorted(self._starts, indices, "right") - 1,
-            np.empty(len(indices), np.int64),
-        )
+        owners = np.searchsorted(self._starts, indices, "right") - 1
+        lengths = np.empty(len(indices), np.int64)
         for owner in np.flatnonzero(np.bincount(owners)):
             own = owners == owner
             lengths[own] = self.parts[owner].lengths(indices[own] - self._starts[owner])

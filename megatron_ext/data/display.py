@@ -21,7 +21,7 @@ from megatron_ext.data.messages import Message
 from megatron_ext.data.options import PreprocessOptions
 from megatron_ext.data.pai import ForeignShards
 from megatron_ext.data.preprocess import build_shards
-from megatron_ext.data.samples import Pair, Sample
+from megatron_ext.data.samples import Pair, Sample, answers_of
 from megatron_ext.data.shards import Shards
 from megatron_ext.data.tokenizer import Tokenizer
 
@@ -106,7 +106,7 @@ def _sizes(inspection: Inspection, shards: Shards | ForeignShards) -> tuple[NDAr
         return _indices.measure(shards.index, NO_LIMIT)[0], shards.manifest.counts["trained_tokens"]
     lengths, trained = [], 0
     for _, sample in inspection.samples(shards):
-        sides = (sample.chosen, sample.rejected) if isinstance(sample, Pair) else (sample,)
+        sides = answers_of(sample)
         lengths.append(sum(len(side.ids) for side in sides) - getattr(sample, "prompt_length", 0))
         trained += sum(int(side.trained.sum()) for side in sides)
     return np.array(lengths, np.int64), trained

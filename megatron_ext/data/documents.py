@@ -9,12 +9,14 @@ from numpy.typing import NDArray
 from megatron_ext.data.modalities import Media
 from megatron_ext.data.report import UselessRow
 from megatron_ext.data.samples import Pair, Sample
+from megatron_ext.errors import InputError
 
 # A pair is stored as prompt, chosen answer, its untrained tail, rejected answer, its untrained tail.
 CONTEXT, TRAINED, REJECTED, REJECTED_CONTEXT = range(4)
 
 Range = tuple[int, int]  # start and end
 
+OVERLONG = "longer than --max-length"
 NOTHING_FITS = "no trained token fits in --max-length"
 SAME_WHEN_CUT = "chosen and rejected are identical within --max-length"
 
@@ -75,6 +77,13 @@ def after_separators(ids: list[int], separator: int) -> list[Range]:
     if not edges:
         raise UselessRow("no separator follows the prompt")
     return [(start + 1, end) for start, end in zip(edges[::2], [*edges[1::2], len(ids)], strict=False)]
+
+
+def overlong_error(place: str, length: int, max_length: int) -> InputError:
+    return InputError(
+        f"{place}: the sample has {length:,} tokens, and --max-length is {max_length:,}; "
+        "raise it, or use --overlong cut or drop"
+    )
 
 
 def longest_side(document: Document) -> int:

@@ -10,10 +10,8 @@ from megatron_ext.data.chat import Chat, ChatEncoder
 from megatron_ext.data.dialects import Record, is_trained
 from megatron_ext.data.documents import TRAINED, Document, Range, after_separators, from_answers, from_ranges
 from megatron_ext.data.messages import Message
-from megatron_ext.data.options import EncodingOptions
 from megatron_ext.data.report import InvalidRow, Report, UselessRow
-from megatron_ext.data.samples import Task
-from megatron_ext.data.tokenizer import Tokenizer, end_of_text_id, separator_id
+from megatron_ext.data.tokenizer import Tokenizer, end_of_text_id
 from megatron_ext.data.words import WordCache
 
 Note = Callable[[str], None]
@@ -182,11 +180,3 @@ class SeparatorEncoder(Encoder):
         if len(sides) == 1:
             return from_ranges(*sides[0])
         return from_answers(sides[0][0], sides[0][1][-1], sides[1][0], sides[1][1][-1])
-
-
-def encoder_for(options: EncodingOptions, task: Task, tokenizer: Tokenizer) -> Encoder:
-    if task == "pretrain":
-        return TextEncoder(tokenizer)
-    if options.sep_token is not None:
-        return SeparatorEncoder(tokenizer, separator_id(options.sep_token, tokenizer))
-    return TemplateEncoder(tokenizer, options.train_header)

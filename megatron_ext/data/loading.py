@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from megatron_ext import progress
+from megatron_ext.configs import decoder_setting
 from megatron_ext.data.building import build_from_files, build_from_pai, check_rows, media_state
 from megatron_ext.data.cache import cached_shards
 from megatron_ext.data.datasets import NO_LIMIT, Blend, Conversations, Split, Windows, chain
@@ -22,7 +23,7 @@ from megatron_ext.data.relevance import refuse_ineffective
 from megatron_ext.data.samples import Dataset, Task
 from megatron_ext.data.shards import Shards, is_ours
 from megatron_ext.data.sources import Source, find_sources, part
-from megatron_ext.data.tokenizer import check_embedded, decoder_setting, separator_id
+from megatron_ext.data.tokenizer import check_embedded, separator_id
 from megatron_ext.digests import digest
 from megatron_ext.errors import InputError
 
@@ -67,11 +68,10 @@ class _Loader:
 
     def _files(self, paths: list[Path]) -> Dataset:
         def build(prefix: Path) -> None:
-            rows = check_rows(paths, self.task, self.uncut)
             build_from_files(
                 paths,
                 prefix,
-                rows=rows,
+                rows=check_rows(paths, self.task, self.uncut),
                 task=self.task,
                 options=self.uncut,
                 encoder=self._encoder,

@@ -1,13 +1,12 @@
 """Reads how a model takes media from its config and its processor's settings."""
 
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+from megatron_ext.configs import read_settings, trainable_config
 from megatron_ext.data.modalities import QWEN_VISION_MARKERS, SAMPLE_RATE, SAMPLES_PER_FRAME, MediaFormat
 from megatron_ext.data.options import EncodingOptions, MediaOptions
 from megatron_ext.errors import InputError
-from megatron_ext.files import read_json
 
 _FAMILIES = {
     "qwen2_vl": "qwen2_vl",
@@ -23,23 +22,10 @@ _LLAVA_PROCESSORS = ("CLIPImageProcessor", "LlavaImageProcessor", "BitImageProce
 _BICUBIC = 3
 
 
-def parse_config(stored: dict[str, Any]) -> Any:
-    """As Transformers reads it, without its warnings about the token ids of parts that are never run."""
-    import transformers
-
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        return transformers.CONFIG_MAPPING[stored["model_type"]].from_dict(deepcopy(stored))
-    finally:
-        transformers.logging.set_verbosity(verbosity)
-
-
 def processor_settings(folder: Path, part: str = "image_processor") -> dict[str, Any]:
     """From whichever file this model's release of Transformers wrote."""
-    joint, own = folder / "processor_config.json", folder / "preprocessor_config.json"
-    settings = read_json(joint).get(part) if joint.is_file() else None
-    settings = settings or (read_json(own) if own.is_file() else {})
+    settings = read_settings(folder, "processor_config.json").get(part)
+    settings = settings or read_settings(folder, "preprocessor_config.json")
     return {key: value for key, value in settings.items() if value is not None}
 
 
@@ -144,8 +130,7 @@ def _llava(config: Any, folder: Path) -> MediaFormat:
 
 def read_format(folder: Path, options: EncodingOptions) -> MediaFormat | None:
     """None for a text-only model. Refuses the media options that this model would ignore."""
-    path = folder / "config.json"
-    stored = read_json(path) if path.is_file() else {}
+    stored = read_settings(folder)
     family = _FAMILIES.get(str(stored.get("model_type")))
     if family is None:
         options.refuse(*MediaOptions.model_fields, because="on a text-only model")
@@ -156,8 +141,7 @@ def read_format(folder: Path, options: EncodingOptions) -> MediaFormat | None:
         options.refuse("max_audio_seconds", "audio_in_video", because="on a model that takes no audio")
 
     try:
-        config = parse_config(stored)
-        config = getattr(config, "thinker_config", config)
+        config = trainable_config(stored)
         return (
             _llava(config, folder) if family == "llava" else _qwen(family, config, folder, options.max_pixels)
         )

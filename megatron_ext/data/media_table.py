@@ -40,9 +40,8 @@ _AT_ONCE = 4096
 
 class MediaManifest(BaseModel):
     format: MediaFormat
-    folder: (
-        str  # where the shards were written; paths start from there if they were moved without their media
-    )
+    # Where the shards were written. Paths start from there if the shards were moved without their media.
+    folder: str
     items: int
 
 
@@ -137,9 +136,8 @@ class MediaTable:
                 if (memo := cache_folder() / "digests" / f"media-{state.hexdigest()[:32]}").exists():
                     return
                 for first in range(0, len(paths), _AT_ONCE):
-                    for index, found in enumerate(
-                        pool.map(content_digest, paths[first : first + _AT_ONCE]), first
-                    ):
+                    digests = pool.map(content_digest, paths[first : first + _AT_ONCE])
+                    for index, found in enumerate(digests, first):
                         if found != expected[index]:
                             raise InputError(
                                 f"{paths[index]} has changed since {self._path} was made; run preprocess again"

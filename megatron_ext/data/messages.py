@@ -64,10 +64,8 @@ def _part(part: Any) -> dict[str, Any]:
     if kind not in MEDIA_KINDS:
         raise InvalidRow(f"unknown content part {quote(part)}; parts are text, image, audio or video")
     source = first_of(part, (kind, f"{kind}_url", f"input_{kind}", "path", "url", "value"))
-    return {
-        "type": kind,
-        "path": None if source is None else media_path(source, kind),
-    }  # None: see the column
+    # Without a path here, the row's media column gives it.
+    return {"type": kind, "path": None if source is None else media_path(source, kind)}
 
 
 def join_parts(parts: list[dict[str, Any]]) -> str | list[dict[str, Any]]:

@@ -10,11 +10,10 @@ from typing import Any, Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_ext.data.modalities import Media, Tower, grid_positions
-from megatron_ext.data.samples import Pair, Sample
+from megatron_ext.data.modalities import Ints, Media, Tower, grid_positions
+from megatron_ext.data.samples import Pair, Sample, answers_of
 
 Form = Literal["packed", "stacked"]
-Ints = NDArray[np.int64]
 _SHORTEST_OPENING = 8  # tokens; anything shorter is only the template's first header
 
 
@@ -74,10 +73,6 @@ class _Answer:
     targets: Ints
     shared: int  # leading tokens that an earlier answer already holds
     media: tuple[Media, ...]
-
-
-def answers_of(sample: Sample | Pair) -> tuple[Sample, ...]:
-    return (sample.chosen, sample.rejected) if isinstance(sample, Pair) else (sample,)
 
 
 def _answers(sample: Sample | Pair, slot: int) -> list[_Answer]:

@@ -1,29 +1,14 @@
 """Options of the commands that read data."""
 
-import os
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
-from megatron_ext.options import Options
+from megatron_ext.options import Options, Text, Texts, as_list
 
 Overlong = Literal["cut", "drop", "error"]
 ShardLayout = Literal["sep", "concat", "marked", "text"]
-
-
-def _as_text(value: Any) -> Any:
-    return str(value) if isinstance(value, os.PathLike) or type(value) is int else value
-
-
-def _as_list(value: Any) -> Any:
-    if isinstance(value, dict):
-        return [f"{key}={item}" for key, item in value.items()]
-    return value if isinstance(value, list | tuple) else [value]
-
-
-Text = Annotated[str, BeforeValidator(_as_text)]
-Texts = Annotated[list[Text], BeforeValidator(_as_list), Field(min_length=1)]
 
 
 class MediaOptions(Options):
@@ -73,7 +58,7 @@ class DataOptions(EncodingOptions):
 
     data: Texts
     """Data files, folders, globs or shard prefixes to train on."""
-    data_weights: Annotated[list[PositiveFloat], BeforeValidator(_as_list)] | None = None
+    data_weights: Annotated[list[PositiveFloat], BeforeValidator(as_list)] | None = None
     """Each --data entry's share of an epoch's samples (default: every sample once)."""
     eval_data: Texts | None = None
     """Held-out data, in any form that --data takes."""

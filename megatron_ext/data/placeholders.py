@@ -11,7 +11,7 @@ from typing import Any
 
 from megatron_ext.data.dialects import Record
 from megatron_ext.data.documents import CONTEXT, Document
-from megatron_ext.data.encoding import Encoder, Note, TemplateEncoder, encoder_for
+from megatron_ext.data.encoding import Encoder, Note, SeparatorEncoder, TemplateEncoder, TextEncoder
 from megatron_ext.data.measuring import measure
 from megatron_ext.data.media import media_parts
 from megatron_ext.data.media_template import spellings
@@ -20,7 +20,7 @@ from megatron_ext.data.modalities import Kind, Media, MediaFormat
 from megatron_ext.data.options import EncodingOptions
 from megatron_ext.data.report import InvalidRow, Report, count_of
 from megatron_ext.data.samples import Task
-from megatron_ext.data.tokenizer import Tokenizer
+from megatron_ext.data.tokenizer import Tokenizer, separator_id
 
 _FILES_REMEMBERED = 4096  # rows often share a file
 
@@ -40,13 +40,8 @@ def expand(document: Document, media: list[Media], tokenizer: Tokenizer) -> Docu
                 "remove those tokens from its text, and check that each is one token of the tokenizer"
             )
         found += zip(starts, own, strict=True)
-    ends, lengths, placed, expanded, done = (
-        list(accumulate(document.lengths)),
-        list(document.lengths),
-        [],
-        [],
-        0,
-    )
+    ends, lengths = list(accumulate(document.lengths)), list(document.lengths)
+    placed, expanded, done = [], [], 0
     for start, item in sorted(found, key=lambda entry: entry[0]):
         span, written = bisect_right(ends, start), len(form.tokens[item.kind])
         if document.modes[span] != CONTEXT or start + written > ends[span]:
@@ -118,6 +113,10 @@ class MediaEncoder(TemplateEncoder):
 def model_encoder(
     options: EncodingOptions, task: Task, tokenizer: Tokenizer, form: MediaFormat | None
 ) -> Encoder:
-    if form is None or task == "pretrain" or options.sep_token is not None:
-        return encoder_for(options, task, tokenizer)
-    return MediaEncoder(tokenizer, form, options)
+    if task == "pretrain":
+        return TextEncoder(tokenizer)
+    if options.sep_token is not None:
+        return SeparatorEncoder(tokenizer, separator_id(options.sep_token, tokenizer))
+    return (
+        MediaEncoder(tokenizer, form, options) if form else TemplateEncoder(tokenizer, options.train_header)
+    )

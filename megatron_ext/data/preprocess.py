@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from megatron_ext import progress
+from megatron_ext.configs import decoder_setting
 from megatron_ext.data.building import build_from_files, build_from_pai, check_rows
 from megatron_ext.data.media_template import load_reader
 from megatron_ext.data.options import PreprocessOptions
@@ -12,7 +13,6 @@ from megatron_ext.data.placeholders import model_encoder
 from megatron_ext.data.relevance import refuse_ineffective
 from megatron_ext.data.shards import Manifest, drafts_folder, is_ours
 from megatron_ext.data.sources import Source, find_sources, part
-from megatron_ext.data.tokenizer import decoder_setting
 from megatron_ext.errors import InputError
 from megatron_ext.hub import model_folder
 

@@ -40,16 +40,16 @@ class Report:
     def add(self, kind: Kind, cause: str, place: str, count: int = 1) -> None:
         if kind == "invalid":  # causes quote the row, so they are listed and not grouped
             cause, place = "", f"{place}: {cause}"
-        self._extend((kind, cause), [place], count)
+        self.extend((kind, cause), [place], count)
 
     def reject(self, problem: InvalidRow | UselessRow, place: str) -> None:
         self.add("invalid" if isinstance(problem, InvalidRow) else "dropped", str(problem), place)
 
     def merge(self, other: "Report") -> None:
         for key, count in other.counts.items():
-            self._extend(key, other.places[key], count)
+            self.extend(key, other.places[key], count)
 
-    def _extend(self, key: tuple[Kind, str], places: list[str], count: int) -> None:
+    def extend(self, key: tuple[Kind, str], places: list[str], count: int) -> None:
         self.counts[key] += count
         known = self.places.setdefault(key, [])
         known += places[: _LISTED - len(known)]

@@ -39,6 +39,10 @@ class Pair:
         return self.chosen.media
 
 
+def answers_of(sample: Sample | Pair) -> tuple[Sample, ...]:
+    return (sample.chosen, sample.rejected) if isinstance(sample, Pair) else (sample,)
+
+
 def encoder_rows(sample: Sample | Pair, tower: Tower) -> int:
     """What a sample sends through each of a tower's blocks. A pair's media count once."""
     return sum(item.rows(tower) for item in sample.media)

@@ -29,13 +29,7 @@ from megatron_ext.errors import InputError
 
 FORMAT_VERSION = 2  # which added media; shards without any are still written as version 1
 # In publishing order: nothing opens without the index.
-_PARTS = (
-    ".bin",
-    ".lines",
-    ".media",
-    MANIFEST_SUFFIX,
-    ".idx",
-)
+_PARTS = (".bin", ".lines", ".media", MANIFEST_SUFFIX, ".idx")
 
 
 class Manifest(BaseModel):

@@ -60,10 +60,8 @@ class ChatTemplate:
                 "this model has no chat template, as is usual for base models; "
                 "pass --chat-template chatml, llama3, plain, or a Jinja file"
             )
-        self._render, self._variables = (
-            chat_template_utils.render_jinja_template,
-            tokenizer.special_tokens_map,
-        )
+        self._render = chat_template_utils.render_jinja_template
+        self._variables = tokenizer.special_tokens_map
         self._shortcut: Callable[[list[Message]], str] | None = None
         try:
             self.text: str = tokenizer.get_chat_template()

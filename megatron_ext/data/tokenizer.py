@@ -106,14 +106,6 @@ def end_of_text_id(tokenizer: Tokenizer) -> int:
     return tokenizer.eos_token_id
 
 
-def decoder_setting(folder: Path, name: str) -> int | None:
-    """A size from the language model's part of config.json, if the folder has one."""
-    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
-    for part in ("thinker_config", "text_config"):
-        config = config[part] if isinstance(config.get(part), dict) else config
-    return config[name] if isinstance(config.get(name), int) else None
-
-
 def check_embedded(token_id: int, embedding_rows: int | None, tokenizer: Tokenizer, user: object) -> None:
     if embedding_rows is not None and token_id >= embedding_rows:
         token = tokenizer.backend_tokenizer.id_to_token(token_id) if token_id < 2**31 else None

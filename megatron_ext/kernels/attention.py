@@ -12,12 +12,7 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 
 from megatron_ext.kernels import _cpu, native
-
-
-def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
-    """Copies without making the host wait for the GPU."""
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+from megatron_ext.kernels.device import to_device
 
 
 @dataclass(frozen=True)
@@ -57,10 +52,8 @@ class _NativeAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor, segments: Tensor) -> Tensor:
         tokens, groups, slots, width = qkv.shape
-        out, lse = (
-            qkv.new_empty(tokens, groups * (slots - 2), width),
-            torch.empty(tokens, groups * (slots - 2)),
-        )
+        out = qkv.new_empty(tokens, groups * (slots - 2), width)
+        lse = torch.empty(tokens, groups * (slots - 2))
         native.call(_cpu.attention, qkv, cos, sin, segments, out, lse)
         ctx.save_for_backward(qkv, cos, sin, segments, out, lse)
         return out
@@ -119,11 +112,9 @@ def attend(qkv: Tensor, geometry: Geometry) -> Tensor:
         out = _NativeAttention.apply(qkv.squeeze(1).contiguous(), cos, sin, torch.from_numpy(segments))
         return out.flatten(1).unsqueeze(1)
     query, key, value = qkv.split([qkv.shape[3] - 2, 1, 1], 3)
-    query, key, value = (
-        rotate(query.flatten(2, 3), cos, sin),
-        rotate(key.squeeze(3), cos, sin),
-        value.squeeze(3),
-    )
+    query = rotate(query.flatten(2, 3), cos, sin)
+    key = rotate(key.squeeze(3), cos, sin)
+    value = value.squeeze(3)
     if segments is None:
         return _sdpa(query, key, value, geometry.mask).flatten(2)
     if has_flash(qkv):

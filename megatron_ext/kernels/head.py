@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from megatron_ext.kernels import _cpu, native
-from megatron_ext.kernels.attention import to_device
+from megatron_ext.kernels.device import to_device
 from megatron_ext.kernels.matmul import add_product, product
 
 # (which pairs, their answers' summed log-probs [pairs, 2]) -> d loss / d those sums

@@ -68,10 +68,8 @@ class LastLayer(Layer):
 def _layer_spec(layer: type[Layer], config: Any, groups: Any) -> Any:
     column, row = ColumnLinear, RowLinear
     if config.transformer_impl == "transformer_engine":
-        column, row = (
-            mcore.transformer_engine.TEColumnParallelLinear,
-            mcore.transformer_engine.TERowParallelLinear,
-        )
+        column = mcore.transformer_engine.TEColumnParallelLinear
+        row = mcore.transformer_engine.TERowParallelLinear
     head_norm = RMSNorm if config.qk_layernorm else None
     attention = mcore.SelfAttentionSubmodules(
         linear_qkv=column,

@@ -14,7 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron_ext.kernels.attention import has_flash, rotate, to_device
+from megatron_ext.kernels.attention import has_flash, rotate
+from megatron_ext.kernels.device import to_device
 from megatron_ext.kernels.matmul import linear
 from megatron_ext.kernels.pointwise import swiglu
 from megatron_ext.models.layers import ColumnLinear, RMSNorm, RowLinear, project

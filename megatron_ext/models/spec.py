@@ -108,6 +108,10 @@ class ModelSpec:
         return own[0] if inner == "stem" else own[-1]
 
     @property
+    def embedding(self) -> Weight:
+        return next(weight for weight in self.weights if weight.name == EMBEDDING)
+
+    @property
     def parts(self) -> list[Part]:
         return [part for weight in self.weights for part in weight.parts]
 

@@ -15,7 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_ext.data.microbatch import Microbatch, TowerBatch
-from megatron_ext.kernels.attention import Geometry, to_device
+from megatron_ext.kernels.attention import Geometry
+from megatron_ext.kernels.device import to_device
 from megatron_ext.kernels.head import FusedHead, tile_rows
 from megatron_ext.kernels.matmul import gradient_placeholder
 from megatron_ext.models.decoder import Context, build_block

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_ext.data.modalities import Media
-from megatron_ext.kernels.attention import to_device
+from megatron_ext.kernels.device import to_device
 from megatron_ext.kernels.matmul import linear
 from megatron_ext.models.spec import TowerSpec
 

@@ -70,9 +70,8 @@ class Weight:
     axis: int | None = None  # the axis that TP splits; None if every rank holds it all
     role: Role = "other"  # a vocabulary is padded with zero rows until TP divides it
     groups: int | None = None  # parts are interleaved this many times (KV heads); None: once on each rank
-    sections: int = (
-        1  # a part that is itself a fusion (all Q, all K, all V) is cut into this many, as if parts
-    )
+    # A part that is itself a fusion (all Q, all K, all V) is cut into this many, as if they were parts.
+    sections: int = 1
 
     @property
     def component(self) -> Component:

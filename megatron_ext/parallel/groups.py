@@ -10,8 +10,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from megatron_ext.allocator import keep_freed_memory
 from megatron_ext.machine import core_count
-from megatron_ext.parallel import allocator, cpu, mcore, status
+from megatron_ext.parallel import cpu, mcore, status
 from megatron_ext.parallel.launch import Rank
 from megatron_ext.parallel.layout import Layout
 
@@ -45,7 +46,7 @@ def _start(store: dist.Store, rank: int, layout: Layout, threads: int | None) ->
     else:
         device, backend = torch.device("cpu"), "gloo"
         cpu.adapt_megatron_core()
-        allocator.keep_freed_memory()
+        keep_freed_memory()
     torch.set_num_threads(threads or max(1, core_count() // int(os.environ["LOCAL_WORLD_SIZE"])))
     dist.init_process_group(backend, store=store, rank=rank, world_size=layout.ranks, timeout=_NEVER)
     mcore.parallel_state.initialize_model_parallel(

@@ -1,6 +1,6 @@
 """A step's samples, divided into this replica's microbatches. Every rank works this out by itself."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from megatron_ext import progress
 from megatron_ext.data.decoding import tower_input
-from megatron_ext.data.microbatch import Ints, Microbatch, answers_of, build_microbatch
-from megatron_ext.data.modalities import Media, Tower
-from megatron_ext.data.samples import Dataset, Pair, Sample
+from megatron_ext.data.microbatch import Microbatch, build_microbatch
+from megatron_ext.data.modalities import Ints, Media, Tower
+from megatron_ext.data.samples import Dataset, Pair, Sample, answers_of
 from megatron_ext.data.sampling import plan_microbatches
 from megatron_ext.parallel.layout import Layout
 from megatron_ext.training.options import JobOptions
@@ -86,6 +86,15 @@ class Batcher:
             for (_, own), futures in zip(wanted, coming, strict=True):
                 own.inputs.extend(future.result() for future in futures)
                 progress.tick()
+
+    def each(self, dataset: Dataset, steps: Iterable[Ints]) -> Iterator[Batch]:
+        """Builds the next batch in a thread while the caller runs this one."""
+        with ThreadPoolExecutor(1) as pool:
+            coming = (pool.submit(self, dataset, indices) for indices in steps)
+            following = next(coming, None)
+            while current := following:
+                following = next(coming, None)
+                yield current.result()
 
     def __call__(self, dataset: Dataset, indices: Ints, share: list[Ints] | None = None) -> Batch:
         """`share` overrides which slots form this replica's microbatches."""

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_ext.checkpoint.tensors import read_shard
 from megatron_ext.checkpoint.torch_dist import Shape, TorchDist, write_blocks, write_index
-from megatron_ext.checkpoint.transfer import read_shard
 from megatron_ext.files import publish, read_json, remove, write_json
 from megatron_ext.hub import TRAINING_STATE
 from megatron_ext.models.model import Binding

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from megatron_ext.data.microbatch import Ints, answers_of
-from megatron_ext.data.samples import Dataset
+from megatron_ext.data.modalities import Ints
+from megatron_ext.data.samples import Dataset, answers_of
 from megatron_ext.models.cuts import layer_costs, passes, tower_costs
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.models.weights import Weight

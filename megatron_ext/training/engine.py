@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megatron_ext.checkpoint.initial import load_initial
 from megatron_ext.checkpoint.tensors import DTYPES
-from megatron_ext.kernels.attention import to_device
+from megatron_ext.kernels.device import to_device
 from megatron_ext.kernels.head import answer_sums
 from megatron_ext.models.model import Model
 from megatron_ext.models.stage import Arithmetic

@@ -109,26 +109,17 @@ def _ranks(options: JobOptions) -> int:
 
 def _check_packages(options: JobOptions, dtype: str) -> None:
     cuda = torch.cuda.is_available()
-    needs = [
-        (
-            options.transformer_engine,
-            "--transformer-engine",
-            "transformer_engine",
-            "pip install 'transformer-engine[pytorch]'",
-        ),
-        (
-            options.optimizer == "apex",
-            "--optimizer apex",
-            "amp_C",
-            "build it from github.com/NVIDIA/apex (not PyPI's apex)",
-        ),
-    ]
-    for asked, option, module, fix in needs:
-        if asked and not (cuda and find_spec(module)):
+
+    def require(option: str, package: str, module: str, fix: str) -> None:
+        if not (cuda and find_spec(module)):
             lacks = f"is not installed; {fix}" if cuda else "needs a CUDA GPU"
-            raise InputError(
-                f"{option}: {'Apex' if module == 'amp_C' else 'Transformer Engine'} {lacks}, or drop the option"
-            )
+            raise InputError(f"{option}: {package} {lacks}, or drop the option")
+
+    if options.transformer_engine:
+        fix = "pip install 'transformer-engine[pytorch]'"
+        require("--transformer-engine", "Transformer Engine", "transformer_engine", fix)
+    if options.optimizer == "apex":
+        require("--optimizer apex", "Apex", "amp_C", "build it from github.com/NVIDIA/apex (not PyPI's apex)")
     if options.fp8 and (dtype != "bf16" or torch.cuda.get_device_capability() < (8, 9)):
         raise InputError("--fp8 needs --dtype bf16 and an Ada, Hopper or newer GPU")
     if options.wandb and not find_spec("wandb"):

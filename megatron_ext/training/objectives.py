@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from megatron_ext.data.microbatch import Ints, Microbatch
-from megatron_ext.kernels.attention import to_device
+from megatron_ext.data.microbatch import Microbatch
+from megatron_ext.data.modalities import Ints
+from megatron_ext.kernels.device import to_device
 from megatron_ext.kernels.head import FusedHead
 from megatron_ext.training.options import JobOptions
 

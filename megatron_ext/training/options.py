@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal, Self, get_args
 import yaml
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from megatron_ext.data.options import DataOptions, Text, Texts
+from megatron_ext.data.options import DataOptions
 from megatron_ext.errors import InputError
 from megatron_ext.models.weights import Component
-from megatron_ext.options import Options
+from megatron_ext.options import Options, Text, Texts
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Tuning = Literal["frozen", "full", "lora"]

@@ -3,7 +3,6 @@
 import fcntl
 import json
 import os
-import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,8 +13,8 @@ from typing import Any
 from megatron_ext import __version__, progress
 from megatron_ext.checkpoint.torch_dist import TorchDist
 from megatron_ext.errors import InputError
-from megatron_ext.files import atomic, read_json, remove, write_json
-from megatron_ext.hub import TRAINING_STATE
+from megatron_ext.files import atomic, check_writable, read_json, remove, write_json
+from megatron_ext.hub import TRAINING_STATE, iteration_folders, iteration_name
 from megatron_ext.options import flag
 from megatron_ext.training.job import Job
 
@@ -56,18 +55,13 @@ class Output:
         return self.folder / "metrics.jsonl"
 
     def checkpoint(self, step: int) -> Path:
-        return self.folder / "checkpoints" / f"iter_{step:07d}"
+        return self.folder / "checkpoints" / iteration_name(step)
 
     def saved_steps(self) -> list[int]:
-        names = (re.fullmatch(r"iter_(\d{7,})", path.name) for path in self.folder.glob("checkpoints/iter_*"))
-        return sorted(int(name[1]) for name in names if name)
+        return list(iteration_folders(self.folder / "checkpoints"))
 
     def check(self, resume: bool) -> None:
-        existing = next(path for path in (self.folder, *self.folder.parents) if path.exists())
-        if not existing.is_dir() or not os.access(existing, os.W_OK):
-            raise InputError(
-                f"--output {self.folder}: {existing} is not a folder that can be written; choose another"
-            )
+        check_writable(self.folder, f"--output {self.folder}")
         found = [name for name in _RESULTS if (self.folder / name).exists()]
         if found and "run.json" not in found:
             raise InputError(

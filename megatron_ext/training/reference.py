@@ -11,12 +11,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from megatron_ext import progress
-from megatron_ext.data.microbatch import Ints
+from megatron_ext.data.modalities import Ints
 from megatron_ext.data.samples import Dataset
 from megatron_ext.digests import digest
 from megatron_ext.errors import InputError
 from megatron_ext.files import atomic
-from megatron_ext.kernels.attention import to_device
+from megatron_ext.kernels.device import to_device
 from megatron_ext.parallel import status
 from megatron_ext.training.engine import Engine
 from megatron_ext.training.job import Job
@@ -82,15 +82,14 @@ def score_reference(
     saved = time.monotonic()
     try:
         with progress.track("Scoring the reference", sum(map(len, work))) as advance:
-            for indices in work:
-                batch = engine.batch(dataset, indices)
+            for batch in engine.batch.each(dataset, work):
                 outcome = engine.score(batch, "reference scoring")
                 if (bad := ~outcome.sums.isfinite().all(1).numpy()).any():
                     raise status.AgreedStop(
                         f"the starting model gives no finite log-prob for {batch.locate(bad)}; check its weights"
                     )
-                table[indices] = outcome.sums.numpy()
-                advance(len(indices))
+                table[batch.indices] = outcome.sums.numpy()
+                advance(len(batch.indices))
                 if outcome.stop_requested:
                     raise status.AgreedStop(
                         "stopped by a signal before training; the reference scores so far are kept"

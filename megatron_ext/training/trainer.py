@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from megatron_ext.data.microbatch import Ints
+from megatron_ext.data.modalities import Ints
 from megatron_ext.parallel import status
 from megatron_ext.parallel.groups import Groups
 from megatron_ext.training.batches import Batch, divide
@@ -66,19 +65,11 @@ class Trainer:
                 )
 
     def batches(self) -> Iterator[tuple[int, Batch]]:
-        """Each step's batch, built in a thread while the step before it runs."""
-
-        def build(step: int) -> Batch:
-            return self.engine.batch(self.job.data.train, self.job.schedule.indices(step))
-
-        with ThreadPoolExecutor(1) as pool:
-            coming = [pool.submit(build, step) for step in self.steps[:1]]
-            for step in self.steps:
-                status.current.step = step
-                status.enter("reading data")
-                if step + 1 in self.steps:
-                    coming.append(pool.submit(build, step + 1))
-                yield step, coming.pop(0).result()
+        built = self.engine.batch.each(self.job.data.train, map(self.job.schedule.indices, self.steps))
+        for step in self.steps:
+            status.current.step = step
+            status.enter("reading data")
+            yield step, next(built)
 
     def differentiate(self, step: int, batch: Batch) -> tuple[Outcome, dict[str, float]]:
         reference = None if self.reference is None else self.reference[batch.indices]
@@ -102,8 +93,7 @@ class Trainer:
         """The training objective, with all of the held-out data as one batch."""
         assert self.job.data.held_out is not None
         sums, lengths = [], []
-        for indices in self._held_out_batches():
-            batch = self.engine.batch(self.job.data.held_out, indices)
+        for batch in self.engine.batch.each(self.job.data.held_out, self._held_out_batches()):
             sums.append(self.engine.score(batch, "evaluation").sums)
             lengths.append(batch.answer_lengths)
         objective = objective_for(self.job.options, np.concatenate(lengths), self.held_out_reference)

@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 
 from megatron_ext import InputError
-from megatron_ext.data.media_format import parse_config
+from megatron_ext.configs import parse_config
 from megatron_ext.models.cuts import stage_layers, stage_weights
 from megatron_ext.models.families import describe_model, read_model
 from tests.scripts.helpers import job_options, printed

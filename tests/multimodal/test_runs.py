@@ -15,10 +15,11 @@ from safetensors.torch import load_file, save_file
 
 from megatron_ext import InputError, train
 from megatron_ext.cli.main import main
+from megatron_ext.options import flags
 from megatron_ext.training.job import prepare_job
 from megatron_ext.training.options import JobOptions
 from megatron_ext.verification.inputs import MediaInputs
-from tests.conftest import SHARED, flags, read_metrics
+from tests.conftest import SHARED, read_metrics
 from tests.multimodal import tiny
 from tests.multimodal.conftest import slow_unless
 

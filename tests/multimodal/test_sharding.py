@@ -75,10 +75,8 @@ def test_default_cuts_follow_the_work(job, data, tiny_data, tmp_path):
     deep = {"depth": 16, "embed_dim": 32, "num_heads": 4, "hidden_size": tiny.HIDDEN}
     folder = tiny.write_model(tmp_path / "model", "qwen2_vl", vision_config=deep)
     options = job("sft", "qwen2_vl", pp=2, model=folder, data=data("sft", ("image",)))
-    (trained,), (frozen,) = (
-        first_units(options | {"tower": "full"}),
-        first_units(options),
-    )
+    (trained,) = first_units(options | {"tower": "full"})
+    (frozen,) = first_units(options)
     assert trained.stack == "vision" and trained.layer >= 8
     # A block that only runs forward costs less.
     assert frozen.stack == "decoder" or frozen.layer > trained.layer

@@ -142,10 +142,8 @@ def write_model(folder, family, **overrides):
             )
     else:
         tokens = tokenizer(QWEN_TOKENS.values())
-        model, processor = (
-            _qwen(family, tokens, overrides),
-            hf.Qwen2VLImageProcessorPil(max_pixels=20 * 28 * 28),
-        )
+        model = _qwen(family, tokens, overrides)
+        processor = hf.Qwen2VLImageProcessorPil(max_pixels=20 * 28 * 28)
     tiny.randomise(model)
     for part in (model, tokens, processor):
         part.save_pretrained(folder)

@@ -11,8 +11,9 @@ import psutil
 import pytest
 
 from megatron_ext import InputError, RunError, train
+from megatron_ext.options import flags
 from tests import ranks
-from tests.conftest import flags, read_metrics
+from tests.conftest import read_metrics
 
 TIMEOUT = 4
 PHASES = ["loading", "forward", "backward", "evaluation", "saving"]

@@ -11,8 +11,9 @@ import psutil
 import pytest
 
 from megatron_ext import train
+from megatron_ext.options import flags
 from tests import oracles
-from tests.conftest import flags, read_metrics
+from tests.conftest import read_metrics
 from tests.parallel.test_faults import have_ended, steps_done, wait_until
 from tests.scripts.helpers import free_port
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from megatron_ext.data.microbatch import answers_of, build_microbatch
-from megatron_ext.data.samples import Pair, Sample
+from megatron_ext.data.microbatch import build_microbatch
+from megatron_ext.data.samples import Pair, Sample, answers_of
 from megatron_ext.models.cuts import balance
 from megatron_ext.parallel.layout import Layout
 from megatron_ext.training.batches import divide

@@ -12,12 +12,12 @@ import pytest
 from megatron_ext import plan, train
 from megatron_ext.cli.main import main
 from megatron_ext.models.families import read_model
+from megatron_ext.options import flags
 from megatron_ext.parallel.layout import Layout
 from megatron_ext.training.planning.options import PlanOptions
 from megatron_ext.training.planning.plan import read_workload
 from megatron_ext.training.planning.search import estimate
 from tests import ranks, tiny
-from tests.conftest import flags
 from tests.scripts.helpers import ROOT, job_options, printed
 from tests.scripts.test_launch import NODE
 
@@ -161,10 +161,8 @@ def test_memory_is_within_15_percent_on_smollm2(job, tmp_path, monkeypatch, name
     layout = Layout(**vars(layout) | {"dp": options["nproc"] // layout.ranks})
     predicted = estimate(read_workload(PlanOptions.parse(options), on_gpu=False), layout)
     for rank in range(layout.ranks):
-        measured, expected = (
-            int((tmp_path / f"{rank}.peak").read_text()),
-            predicted.ranks[rank * layout.pp // layout.ranks],
-        )
+        measured = int((tmp_path / f"{rank}.peak").read_text())
+        expected = predicted.ranks[rank * layout.pp // layout.ranks]
         print(
             f"{name}, rank {rank}: measured {measured / 1e6:.0f} MB, predicted {expected.total / 1e6:.0f} MB"
         )

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from megatron_ext.cli.main import main
+from megatron_ext.options import flags
 from tests import tiny
-from tests.conftest import flags
 
 
 @pytest.fixture

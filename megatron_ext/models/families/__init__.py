@@ -8,7 +8,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from megatron_ext.data.media_format import parse_config
+from megatron_ext.configs import nested_sections, parse_config
 from megatron_ext.errors import InputError
 from megatron_ext.files import read_json
 from megatron_ext.models.families import llava, qwen, text
@@ -58,9 +58,8 @@ def read_model(folder: Path) -> ModelSpec:
 
 def first_layers(spec: ModelSpec, layers: int) -> ModelSpec:
     """The same model with only its first decoder layers."""
-    config = decoder = deepcopy(spec.config)
-    for key in ("thinker_config", "text_config"):
-        decoder = decoder.get(key) or decoder
+    config = deepcopy(spec.config)
+    decoder = nested_sections(config)[-1]
     decoder["num_hidden_layers"] = layers
     if decoder.get("layer_types"):
         decoder["layer_types"] = decoder["layer_types"][:layers]

@@ -32,10 +32,8 @@ def _rotary(config: Any, head_width: int) -> tuple[tuple[float, ...], float]:
     if (fraction := rope.get("partial_rotary_factor") or 1) != 1:
         raise InputError(f"partial_rotary_factor {fraction} is not implemented; only 1 is")
     if rope["rope_type"] == "default":
-        frequencies, scale = (
-            1.0 / rope["rope_theta"] ** (torch.arange(0, head_width, 2).float() / head_width),
-            1.0,
-        )
+        frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_width, 2).float() / head_width)
+        scale = 1.0
     else:
         frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
     return tuple(frequencies.tolist()), float(scale)

@@ -32,10 +32,8 @@ class _Rank:
     ) -> None:
         self.work, self.spec, self.layout, self.load = work, work.spec, layout, load
         self.rank, self.chunks = rank, stages[rank :: layout.pp]
-        self.passes, self.trained_names = (
-            passes(work.spec, work.trained),
-            {weight.name for weight in work.trained},
-        )
+        self.passes = passes(work.spec, work.trained)
+        self.trained_names = {weight.name for weight in work.trained}
         self.by_token = layout.tp if layout.sequence_parallel else 1
         self.vocabulary = -(-self.spec.decoder.vocabulary // layout.tp)
         self.trains_vocabulary = any(weight.role == "vocabulary" for weight in work.trained)

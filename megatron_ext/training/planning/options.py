@@ -2,7 +2,7 @@
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from megatron_ext.data.options import Texts
+from megatron_ext.options import Texts
 from megatron_ext.training.options import JobOptions
 
 

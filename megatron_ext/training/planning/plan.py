@@ -1,7 +1,7 @@
 """The `plan` command."""
 
 import shlex
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,23 +16,8 @@ from megatron_ext.models.lora_spec import trained_weights
 from megatron_ext.training.job import check_layout, resolve_lora
 from megatron_ext.training.options import JobOptions
 from megatron_ext.training.planning.options import PlanOptions
-from megatron_ext.training.planning.search import USABLE, Estimate, flags, search
+from megatron_ext.training.planning.search import USABLE, Estimate, search, train_flags
 from megatron_ext.training.planning.workload import FullLength, Workload
-
-_COLUMNS = (
-    "TP",
-    "PP",
-    "DP",
-    "recompute",
-    "weights",
-    "gradients",
-    "optimizer",
-    "activations",
-    "head",
-    "total",
-    "bubble",
-    "fits",
-)
 
 
 @dataclass(frozen=True)
@@ -43,25 +28,24 @@ class Plan:
     gpu_bytes: float
     command: str | None
 
+    def _row(self, estimate: Estimate) -> dict[str, object]:
+        layout, memory = estimate.layout, estimate.memory
+        sizes = vars(memory) | {"total": memory.total}
+        return {
+            "TP": layout.tp,
+            "PP": layout.pp,
+            "DP": layout.dp,
+            "recompute": "yes" if estimate.recompute else "no",
+            **{name: f"{size / 1e9:.1f}" for name, size in sizes.items()},
+            "bubble": f"{estimate.bubble:.0%}",
+            "fits": "yes" if estimate.fits(self.gpu_bytes) else "no",
+        }
+
     def __str__(self) -> str:
-        rows: list[tuple[object, ...]] = [_COLUMNS]
-        for e in self.estimates:
-            sizes = (f"{size / 1e9:.1f}" for size in (*astuple(e.memory), e.memory.total))
-            yes = {True: "yes", False: "no"}
-            rows.append(
-                (
-                    e.layout.tp,
-                    e.layout.pp,
-                    e.layout.dp,
-                    yes[e.recompute],
-                    *sizes,
-                    f"{e.bubble:.0%}",
-                    yes[e.fits(self.gpu_bytes)],
-                )
-            )
+        rows = list(map(self._row, self.estimates))
+        header: dict[str, object] = {name: name for name in rows[0]}
         table = [
-            "  ".join(f"{cell!s:>{max(len(name), 3)}}" for cell, name in zip(row, _COLUMNS, strict=True))
-            for row in rows
+            "  ".join(f"{cell:>{max(len(name), 3)}}" for name, cell in row.items()) for row in [header, *rows]
         ]
         title = f"GB on the fullest rank; a layout fits within {USABLE:.0%} of {self.gpu_bytes / 1e9:.0f} GB"
         ending = ["", f"Recommended: {self.estimates[0].layout}", self.command] if self.command else []
@@ -82,7 +66,7 @@ def read_workload(options: PlanOptions, on_gpu: bool = True) -> Workload:
         dataset = FullLength(options.max_length, options.task == "dpo", options.global_batch_size)
     else:
         raise InputError("plan needs lengths; give --data, or --max-length for the worst case")
-    trained = trained_weights(spec, lora, options.components("frozen") if spec.towers else ())
+    trained = trained_weights(spec, lora, options.components("frozen"))
     return Workload(options, spec, lora, trained, dataset, options.dtype or "bf16", on_gpu)
 
 
@@ -95,10 +79,10 @@ def _command(options: PlanOptions, best: Estimate) -> str:
         | best.options
     )
     if gpus <= per_node:
-        return shlex.join(["megatron-ext", "train", *flags(values | {"nproc": gpus})])
+        return shlex.join(["megatron-ext", "train", *train_flags(values | {"nproc": gpus})])
     nodes = f"--nnodes {gpus // per_node} --nproc-per-node {per_node} "
     nodes += '--node-rank "$NODE_RANK" --master-addr "$MASTER_ADDR"'
-    return f"torchrun {nodes} -m megatron_ext train {shlex.join(flags(values | {'nproc': None}))}"
+    return f"torchrun {nodes} -m megatron_ext train {shlex.join(train_flags(values | {'nproc': None}))}"
 
 
 def plan(config: str | Path | None = None, **options: Any) -> Plan:

@@ -12,7 +12,7 @@ import torch
 
 from megatron_ext.errors import InputError
 from megatron_ext.models.cuts import stage_layers
-from megatron_ext.options import flag
+from megatron_ext.options import flags
 from megatron_ext.parallel.layout import Layout
 from megatron_ext.training.job import Job, check_layout
 from megatron_ext.training.options import JobOptions
@@ -97,13 +97,12 @@ def search(work: Workload, gpus: int, gpus_per_node: int, fixed: set[str]) -> It
             yield estimate(variant, check_layout(variant.options, work.spec, gpus))
 
 
-def flags(options: Mapping[str, object]) -> list[str]:
-    words = []
-    for name, value in options.items():
-        if value is not None and (value is not False or JobOptions.model_fields[name].default):
-            values = [] if isinstance(value, bool) else value if isinstance(value, list) else [value]
-            words += [flag(f"no_{name}" if value is False else name), *map(str, values)]
-    return words
+def train_flags(options: Mapping[str, object]) -> list[str]:
+    """A switch that is off by default has no --no- form."""
+    fields = JobOptions.model_fields
+    return flags(
+        {name: value for name, value in options.items() if value is not False or fields[name].default}
+    )
 
 
 def memory_advice(job: Job, device: torch.device) -> str:
@@ -122,7 +121,7 @@ def memory_advice(job: Job, device: torch.device) -> str:
     if fitting := [candidate for candidate in smaller if candidate.fits(gpu_bytes)]:
         best = min(fitting, key=lambda candidate: candidate.relative_time)
         lines.append(
-            f"On the same ranks, {' '.join(flags(best.options))} needs about {best.memory.total / 1e9:.1f} GB."
+            f"On the same ranks, {' '.join(train_flags(best.options))} needs about {best.memory.total / 1e9:.1f} GB."
         )
     lines.append(
         "A lower --micro-batch-tokens or --max-length, --recompute and --lora-rank all save memory; "

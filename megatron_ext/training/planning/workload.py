@@ -6,9 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from megatron_ext.checkpoint.tensors import DTYPES
-from megatron_ext.data.microbatch import Ints, answers_of
-from megatron_ext.data.modalities import Tower
-from megatron_ext.data.samples import Dataset, Pair, Sample, encoder_rows
+from megatron_ext.data.modalities import Ints, Tower
+from megatron_ext.data.samples import Dataset, Pair, Sample, answers_of, encoder_rows
 from megatron_ext.models.lora_spec import LoraSpec
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.models.weights import Weight
