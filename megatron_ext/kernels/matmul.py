@@ -21,7 +21,9 @@ def _cpu_backend(dtype: torch.dtype, threads: int) -> Backend:
     if dtype == torch.float16:  # without hardware support, torch's half products are up to 100 times slower
         return "widened"
     if dtype == torch.bfloat16:
-        return "torch" if onednn and torch.ops.mkldnn._is_mkldnn_bf16_supported() else "ours"
+        # oneDNN also accepts processors on which it emulates bfloat16, at a quarter of our speed.
+        in_hardware = any(has for name, has in torch.cpu.get_capabilities().items() if name.endswith("bf16"))
+        return "torch" if onednn and in_hardware else "ours"
     if not (cpu.exists() and "AuthenticAMD" in cpu.read_text()):
         return "torch"
     # MKL, torch's default for fp32, leaves AVX-512 unused on AMD, and is an eighth slower than ours on AVX2.
