@@ -3,6 +3,7 @@
 import json
 import shutil
 import socket
+from pathlib import Path
 
 import av
 import numpy as np
@@ -98,10 +99,8 @@ def test_llava_pads_to_a_square_as_its_processor_does(model, tmp_path):
     ("codec", "rate"), [("wav", 8000), ("wav", 44_100), ("flac", 48_000), ("mp3", 44_100)]
 )
 def test_sound_at_any_rate(measured, tmp_path, codec, rate, channels):
-    path, sine = (
-        tmp_path / f"sound.{codec}",
-        np.sin(2 * np.pi * 440 * np.arange(rate) / rate).astype(np.float32),
-    )
+    path = tmp_path / f"sound.{codec}"
+    sine = np.sin(2 * np.pi * 440 * np.arange(rate) / rate).astype(np.float32)
     samples = np.outer(sine, np.float32([0.4] if channels == 1 else [0.6, 0.2]))
     if codec == "wav":
         tiny.write_wav(path, samples, rate)
@@ -300,6 +299,17 @@ def test_a_pairs_media_are_encoded_once(model, data, form):
     vision = batch.towers["vision"]
     assert sorted(item.kind for item in vision.items) == ["image", "image", "video"]
     assert set(np.bincount(vision.features)) == {2 if form == "stacked" else 1}
+
+
+def test_version_2_stays_readable(model):
+    folder = Path(__file__).with_name("shards_v2")
+    text, mixed = (load(model("thinker"), folder / "media")[index] for index in (0, 1))
+    assert text.media == () and text.ids[text.trained].tolist() == [82, 282, 308]
+    assert mixed.ids[5:18].tolist() == [309, *[311] * 4, 310, 313, *[315] * 5, 314]
+    assert [(item.kind, item.path, item.start, item.grid, item.audio_samples) for item in mixed.media] == [
+        ("image", str(folder / "picture.png"), 5, (1, 4, 4), 0),
+        ("audio", str(folder / "tone.wav"), 11, (0, 0, 0), 3200),
+    ]
 
 
 def test_shards_move_with_their_media_and_notice_changes(model, tmp_path):

@@ -13,8 +13,9 @@ import transformers
 
 from megatron_ext import RunError, train, verify
 from megatron_ext.cli.main import main
+from megatron_ext.options import flags
 from tests import oracles, ranks, tiny
-from tests.conftest import SHARED, flags, read_metrics
+from tests.conftest import SHARED, read_metrics
 
 
 def test_dpo_follows_a_hand_written_loop_with_a_live_reference(job, tmp_path):
@@ -81,6 +82,22 @@ def test_a_packed_row_has_the_loss_that_it_has_alone(job, tmp_path):
         )
         losses.append([read_metrics(output)[0][name] for name in ("loss", "grad_norm")])
     assert losses[1] == pytest.approx(losses[0], rel=1e-5)
+
+
+def test_both_forms_train_the_same_tokens_when_padding_is_the_end_token(job, tmp_path):
+    options = job(steps=1, global_batch_size=19, micro_batch_size=4, save_every=0)
+    options["model"] = tiny.write_model(tmp_path / "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options["model"], pad_token="<|im_end|>")
+    tokenizer.eos_token = tokenizer.pad_token
+    tokenizer.save_pretrained(options["model"])
+    turns = [turn for row in tiny.rows("sft", 19) for turn in row["messages"] if turn["role"] == "assistant"]
+    expected = sum(len(tokenizer.encode(turn["content"] + "<|im_end|>")) for turn in turns)
+    packed, stacked = (
+        read_metrics(train(**options, batch_form=form, output=tmp_path / form))[0]
+        for form in ("packed", "stacked")
+    )
+    assert packed["trained_tokens"] == stacked["trained_tokens"] == expected
+    assert packed["loss"] == pytest.approx(stacked["loss"], rel=1e-5)
 
 
 def test_reference_scores_are_made_only_when_needed(job, tiny_model, tmp_path, capfd):
