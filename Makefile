@@ -9,6 +9,8 @@ DATA ?= ../shared/real-data
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml setup.py constraints.txt $(wildcard csrc/*/*)
 INSTALL := -m pip install --quiet --constraint constraints.txt
+# Environments installed with --no-compile would otherwise compile torch in every process.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-newest test-install test-gpu lint benchmark
 
@@ -24,8 +26,8 @@ test-slow: $(VENV)/.tools
 test-newest: .venv-newest/.installed
 	.venv-newest/bin/pytest -m "parity and not slow"
 
-test-install: $(VENV)/.tools
-	tests/install.sh $(BIN)/python
+test-install:
+	tests/install.sh $(PYTHON)
 
 test-gpu: $(VENV)/.tools
 	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'no GPU was found')"
@@ -58,5 +60,5 @@ $(VENV)/.tools: $(SOURCES)
 
 .venv-newest/.installed: $(SOURCES)
 	test -x .venv-newest/bin/python || $(NEWEST_PYTHON) -m venv .venv-newest
-	.venv-newest/bin/python $(INSTALL) --editable ".[media]" hypothesis peft psutil pytest pytest-timeout
+	.venv-newest/bin/python $(INSTALL) --no-compile --editable ".[media]" hypothesis peft psutil pytest pytest-timeout
 	touch $@
