@@ -15,7 +15,7 @@ import torch
 
 from megatron_ext.kernels import head
 from megatron_ext.models import layers
-from megatron_ext.parallel import status
+from megatron_ext.parallel import board, status
 from megatron_ext.training import checkpoints, loop, optimizer, trainer
 from megatron_ext.verification import probe
 
@@ -65,6 +65,12 @@ def fault(number, rank, kind, phase, step=0, delay=0.0, log=None):
 
     if number == rank:
         wrap(status, "enter", enter)
+
+
+def die_before_second_note(number, rank):
+    if number == rank:
+        board.Board.post = lambda *_: None
+    fault(number, rank, "SIGKILL", "loading")
 
 
 def wrong_gradient(number):

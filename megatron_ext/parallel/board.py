@@ -29,9 +29,14 @@ class Board:
     def post(self, note: Note) -> None:
         self._write(f"note/{note.rank}", asdict(note))
 
+    def record_place(self, rank: int, place: str) -> None:
+        """At once, since the rank may die before its next note."""
+        self._write(f"place/{rank}", place)
+
     def note(self, rank: int) -> Note | None:
-        fields = self._read(f"note/{rank}")
-        return Note(**fields) if fields else None
+        if not (fields := self._read(f"note/{rank}")):
+            return None
+        return Note(**fields | {"place": fields["place"] or self._read(f"place/{rank}") or ""})
 
     def stalled(self, advanced: bool = False) -> bool:
         """Whether the whole job, not just the caller, has gone `timeout` seconds without progress."""

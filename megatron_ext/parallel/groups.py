@@ -71,6 +71,7 @@ def joined_groups(
     After an exception the groups stay up: taking them down would make the peers fail as well, and hide it.
     """
     status.current.place = layout.place(rank.number)
+    rank.board.record_place(rank.number, status.current.place)
     status.enter("start-up")
     rank.board.agree(rank.number, identity)
     try:

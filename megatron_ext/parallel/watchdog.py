@@ -56,6 +56,7 @@ class Watchdog:
         self._failed, self._done = threading.Event(), threading.Event()
         self._contact, self._idle, self._ticks = Stopwatch(), Stopwatch(), -1
         self._neighbour: Note | None = None
+        board.post(self.note)  # before any work, so that a rank that dies at once is known to have joined
         self._threads = [
             threading.Thread(target=job, daemon=True) for job in (self._watch, self._guard_contact)
         ]

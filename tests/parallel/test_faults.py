@@ -70,6 +70,12 @@ def test_one_faulty_rank(job, tmp_path, monkeypatch, rank, kind, phase):
     assert [step["step"] for step in read_metrics(train(**options, steps=2))] == [1, 2]
 
 
+def test_a_rank_that_dies_between_two_notes_is_named_with_its_place(job, tmp_path, monkeypatch):
+    ranks.plant(monkeypatch, "die_before_second_note", rank=1)
+    with pytest.raises(RunError, match=r"^rank 1 \(tp 0, pp 1, dp 0; .*was killed by SIGKILL"):
+        train(**job(pp=2), output=tmp_path / "run")
+
+
 def test_slow_work_that_advances_is_no_stall(job, tmp_path, monkeypatch):
     ranks.plant(monkeypatch, "slow_saves", seconds=1.5 * TIMEOUT)
     output = train(**job(pp=2, steps=1, timeout=TIMEOUT), output=tmp_path / "run")
