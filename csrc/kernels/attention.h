@@ -22,20 +22,12 @@ template <bool accumulate>
 __attribute__((noinline)) void multiply(Matrix a, Panels b, Matrix c, Index rows, Index columns, Index depth) {
     for (Index j = 0; j < columns; j += TILE_COLUMNS) {
         for (Index i = 0; i < rows; i += TILE_ROWS) {
-            Vec low[TILE_ROWS], high[TILE_ROWS];
-#pragma GCC unroll 6
-            for (int r = 0; r < TILE_ROWS; ++r) {
-                low[r] = accumulate ? load(c.row(i + r) + j) : Vec{};
-                high[r] = accumulate ? load(c.row(i + r) + j + LANES) : Vec{};
-            }
+            Tile tile;
+            tile.each(CELLWISE(r, at, sum) { sum = accumulate ? load(c.row(i + r) + j + at) : Vec{}; });
             const float *left = a.row(i), *right = b.data + j / TILE_COLUMNS * b.panel_stride;
             for (Index k = 0; k < depth; ++k, left += a.column_stride, right += b.row_stride)
-                add_outer(low, high, left, a.row_stride, right);
-#pragma GCC unroll 6
-            for (int r = 0; r < TILE_ROWS; ++r) {
-                store(c.row(i + r) + j, low[r]);
-                store(c.row(i + r) + j + LANES, high[r]);
-            }
+                tile.add_outer(left, a.row_stride, right);
+            tile.each(CELLWISE(r, at, sum) { store(c.row(i + r) + j + at, sum); });
         }
     }
 }
@@ -91,7 +83,7 @@ struct Keys {
         Index most = 0;
         for (const Segment* s = shape.segments; s < shape.segments + shape.segment_count; ++s)
             most = std::max(most, s->prefix_length + s->length);
-        return round_up(most, 32) + 16;
+        return round_up(most, std::max<Index>(32, TILE_COLUMNS)) + 16;
     }
 
     Keys(const AttentionShape& shape, const T* qkv)

@@ -10,26 +10,24 @@
 
 namespace {
 
-constexpr Index SLAB_ROWS = 256 * TILE_ROWS, BLOCK_ROWS = 16 * TILE_ROWS, BLOCK_DEPTH = 576, BLOCK_COLUMNS = 160;
+constexpr Index SLAB_ROWS = 256 * TILE_ROWS, BLOCK_ROWS = 16 * TILE_ROWS, BLOCK_DEPTH = 576;
+constexpr Index BLOCK_COLUMNS = LANES == 16 ? 192 : 160;
 
 // Not inlined, or the compiler spills accumulators.
 __attribute__((noinline)) void product_tile(const float* a, const float* b, Index depth, float* c, Index stride,
                                             Index rows, Index columns, bool accumulate) {
-    Vec low[TILE_ROWS] = {}, high[TILE_ROWS] = {};
-    for (Index r = 0; r < rows; ++r) __builtin_prefetch(c + r * stride + columns - 1, 1);
+    Tile tile{};
+    for (Index r = 0; r < rows; ++r)
+        for (Index at = columns - 1; at >= 0; at -= 16) __builtin_prefetch(c + r * stride + at, 1);
 #pragma GCC unroll 4
-    for (Index k = 0; k < depth; ++k, a += TILE_ROWS, b += TILE_COLUMNS) add_outer(low, high, a, 1, b);
+    for (Index k = 0; k < depth; ++k, a += TILE_ROWS, b += TILE_COLUMNS) tile.add_outer(a, 1, b);
     auto write = [&](float* to, Vec sum, Index count) __attribute__((always_inline)) {
         store(to, accumulate ? load(to, count) + sum : sum, count);
     };
-    if (rows == TILE_ROWS && columns == TILE_COLUMNS) {
-#pragma GCC unroll 6
-        for (int r = 0; r < TILE_ROWS; ++r, c += stride) write(c, low[r], LANES), write(c + LANES, high[r], LANES);
-        return;
-    }
+    if (rows == TILE_ROWS && columns == TILE_COLUMNS)
+        return tile.each(CELLWISE(r, at, sum) { write(c + r * stride + at, sum, LANES); });
     float sums[TILE_ROWS][TILE_COLUMNS];
-#pragma GCC unroll 6
-    for (int r = 0; r < TILE_ROWS; ++r) store(sums[r], low[r]), store(sums[r] + LANES, high[r]);
+    tile.each(CELLWISE(r, at, sum) { store(sums[r] + at, sum); });
     for (Index r = 0; r < rows; ++r, c += stride) sweep(columns, LANEWISE(at, n) { write(c + at, load(sums[r] + at, n), n); });
 }
 

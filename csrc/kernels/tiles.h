@@ -5,19 +5,29 @@
 
 namespace {
 
-constexpr Index TILE_ROWS = 6, TILE_COLUMNS = 2 * LANES;  // twelve accumulators fit every register file
+// Three quarters of the registers hold sums: AVX-512 has 32 of them, the others 16.
+constexpr Index TILE_ROWS = 6, TILE_VECTORS = LANES == 16 ? 4 : 2, TILE_COLUMNS = TILE_VECTORS * LANES;
 
-// Adds a column of TILE_ROWS values times a row of TILE_COLUMNS to the tile, whose halves are low and high.
-__attribute__((always_inline)) inline void add_outer(Vec* low, Vec* high, const float* column, Index stride,
-                                                     const float* row) {
-    Vec row_low = load(row), row_high = load(row + LANES);
+#define CELLWISE(row, at, sum) [&](Index row, Index at, Vec& sum) __attribute__((always_inline))
+
+struct Tile {
+    Vec sums[TILE_ROWS][TILE_VECTORS];
+
+    // Calls body(row, first column, sums), unrolled so that the sums stay in registers.
+    template <class Body>
+    __attribute__((always_inline)) void each(Body body) {
 #pragma GCC unroll 6
-    for (int r = 0; r < TILE_ROWS; ++r) {
-        Vec factor = splat(column[r * stride]);
-        low[r] += factor * row_low;
-        high[r] += factor * row_high;
+        for (int r = 0; r < TILE_ROWS; ++r) {
+#pragma GCC unroll 4
+            for (int v = 0; v < TILE_VECTORS; ++v) body(r, v * LANES, sums[r][v]);
+        }
     }
-}
+
+    // Adds a column of TILE_ROWS values times a row of TILE_COLUMNS.
+    __attribute__((always_inline)) void add_outer(const float* column, Index stride, const float* row) {
+        each(CELLWISE(r, at, sum) { sum += splat(column[r * stride]) * load(row + at); });
+    }
+};
 
 #ifdef __clang__
 #define SHUFFLE __builtin_shufflevector

@@ -21,15 +21,15 @@ _GPU_FLOPS = {
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """One rank's rate: the data sheet's for a known GPU, otherwise the best of a few timed products."""
+    """One rank's rate: the data sheet's for a known GPU, otherwise the best of some timed products."""
     on_gpu = device.type == "cuda"
     if on_gpu and dtype != torch.float32:
         name = torch.cuda.get_device_name(device)
         if rate := next((rate for known, rate in _GPU_FLOPS.items() if known in name), None):
             return rate
-    size, seconds = 4096 if on_gpu else 512, []
+    size, seconds = 4096 if on_gpu else 512, list[float]()
     matrix = torch.ones(size, size, dtype=dtype, device=device)
-    for _ in range(5):
+    while len(seconds) < 5 or sum(seconds) < 0.05:  # idle cores and threads take a while to reach full speed
         start = time.perf_counter()
         product(matrix, matrix)[0, 0].item()
         seconds.append(time.perf_counter() - start)
