@@ -1,8 +1,8 @@
 // A blocked matrix product for processors that torch's libraries serve badly. Operands are packed into fp32
 // panels, so bfloat16 costs no copy of a whole weight.
 //
-// A slab of `a` is packed once, for all threads, and stays in L3. A thread packs a block of `b` into its L2 and
-// runs the slab's panels past it, each from L1.
+// A thread packs a block of `b` into its L2 and runs a slab of `a` past it, a panel at a time. The slab stays in
+// L3. Unless its rows are fp32 and dense already, it is packed too, once for all threads.
 #pragma once
 
 #include "tasks.h"
@@ -10,17 +10,19 @@
 
 namespace {
 
-constexpr Index SLAB_ROWS = 256 * TILE_ROWS, BLOCK_ROWS = 16 * TILE_ROWS, BLOCK_DEPTH = 576;
+constexpr Index SLAB_ROWS = 384 * TILE_ROWS, BLOCK_ROWS = 16 * TILE_ROWS, BLOCK_DEPTH = 576;
 constexpr Index BLOCK_COLUMNS = LANES == 16 ? 192 : 160;
 
 // Not inlined, or the compiler spills accumulators.
-__attribute__((noinline)) void product_tile(const float* a, const float* b, Index depth, float* c, Index stride,
-                                            Index rows, Index columns, bool accumulate) {
+template <bool packed>
+__attribute__((noinline)) void product_tile(const float* a, Index a_stride, const float* b, Index depth, float* c,
+                                            Index stride, Index rows, Index columns, bool accumulate) {
     Tile tile{};
     for (Index r = 0; r < rows; ++r)
         for (Index at = columns - 1; at >= 0; at -= 16) __builtin_prefetch(c + r * stride + at, 1);
 #pragma GCC unroll 4
-    for (Index k = 0; k < depth; ++k, a += TILE_ROWS, b += TILE_COLUMNS) tile.add_outer(a, 1, b);
+    for (Index k = 0; k < depth; ++k, a += packed ? TILE_ROWS : 1, b += TILE_COLUMNS)
+        tile.add_outer(a, packed ? 1 : a_stride, b);
     auto write = [&](float* to, Vec sum, Index count) __attribute__((always_inline)) {
         store(to, accumulate ? load(to, count) + sum : sum, count);
     };
@@ -48,10 +50,11 @@ void product(Strided<T> a, Strided<T> b, float* c, Index rows, Index columns, In
         for (Index k = 0; k < depth; k += slab_depth) {
             Index height = least(slab_rows, rows - top), run = least(slab_depth, depth - k);
             Index row_blocks = pieces(height, BLOCK_ROWS), packed = -1;
+            Index in_place = std::is_same_v<T, float> && a.column_stride == 1 ? height / TILE_ROWS * TILE_ROWS : 0;
 #pragma omp single nowait
             tasks.deal(row_blocks * pieces(columns, block_columns));
 #pragma omp for schedule(dynamic)
-            for (Index row = 0; row < height; row += BLOCK_ROWS)
+            for (Index row = in_place; row < height; row += BLOCK_ROWS)
                 pack<TILE_ROWS>(slab + row * run, a.at(top + row, k), a.row_stride, a.column_stride,
                                 least(BLOCK_ROWS, height - row), run);
 
@@ -63,11 +66,13 @@ void product(Strided<T> a, Strided<T> b, float* c, Index rows, Index columns, In
                 if (std::exchange(packed, column) != column)
                     pack<TILE_COLUMNS>(block, b.at(k, column), b.column_stride, b.row_stride, width, run);
                 Index row = task % row_blocks * BLOCK_ROWS;
-                for (Index i = row; i < least(row + BLOCK_ROWS, height); i += TILE_ROWS)
+                for (Index i = row; i < least(row + BLOCK_ROWS, height); i += TILE_ROWS) {
+                    auto tile = i < in_place ? product_tile<false> : product_tile<true>;
+                    const float* panel = i < in_place ? (const float*)a.at(top + i, k) : slab + i * run;
                     for (Index j = 0; j < width; j += TILE_COLUMNS)
-                        product_tile(slab + i * run, block + j * run, run, c + (top + i) * columns + column + j,
-                                     columns, least(TILE_ROWS, height - i), least(TILE_COLUMNS, width - j),
-                                     accumulate || k > 0);
+                        tile(panel, a.row_stride, block + j * run, run, c + (top + i) * columns + column + j, columns,
+                             least(TILE_ROWS, height - i), least(TILE_COLUMNS, width - j), accumulate || k > 0);
+                }
             });
         }
     }
