@@ -17,18 +17,17 @@ struct Panels {
 
 inline Panels panels(Matrix matrix) { return {matrix.data, matrix.row_stride, TILE_COLUMNS}; }
 
-// c[rows, columns] (+)= a[rows, depth] b[depth, columns], in whole tiles.
+// c[rows, columns] (+)= a[rows, depth] b[depth, columns], in whole vectors and whole tiles of rows.
 template <bool accumulate>
 __attribute__((noinline)) void multiply(Matrix a, Panels b, Matrix c, Index rows, Index columns, Index depth) {
     for (Index j = 0; j < columns; j += TILE_COLUMNS) {
-        for (Index i = 0; i < rows; i += TILE_ROWS) {
-            Tile tile;
-            tile.each(CELLWISE(r, at, sum) { sum = accumulate ? load(c.row(i + r) + j + at) : Vec{}; });
+        for (Index i = 0; i < rows; i += TILE_ROWS) with_tile(columns - j, TILEWISE(tile) {
+            if (accumulate) tile.each(CELLWISE(r, at, sum) { sum = load(c.row(i + r) + j + at); });
             const float *left = a.row(i), *right = b.data + j / TILE_COLUMNS * b.panel_stride;
             for (Index k = 0; k < depth; ++k, left += a.column_stride, right += b.row_stride)
                 tile.add_outer(left, a.row_stride, right);
             tile.each(CELLWISE(r, at, sum) { store(c.row(i + r) + j + at, sum); });
-        }
+        });
     }
 }
 
@@ -88,7 +87,7 @@ struct Keys {
 
     Keys(const AttentionShape& shape, const T* qkv)
         : shape(shape), qkv(qkv), heads(shape.groups * shape.heads_per_group), width(shape.width),
-          padded_width(round_up(width, TILE_COLUMNS)), capacity(capacity_for(shape)),
+          padded_width(round_up(width, LANES)), capacity(capacity_for(shape)),
           softmax_scale(1.0f / std::sqrt(static_cast<float>(width))), keys(capacity, padded_width),
           values(capacity, padded_width), key_columns(capacity, width), queries(QUERY_BLOCK, padded_width),
           scores(QUERY_BLOCK, capacity) {}

@@ -17,20 +17,22 @@ constexpr Index BLOCK_COLUMNS = LANES == 16 ? 192 : 160;
 template <bool packed>
 __attribute__((noinline)) void product_tile(const float* a, Index a_stride, const float* b, Index depth, float* c,
                                             Index stride, Index rows, Index columns, bool accumulate) {
-    Tile tile{};
     for (Index r = 0; r < rows; ++r)
         for (Index at = columns - 1; at >= 0; at -= 16) __builtin_prefetch(c + r * stride + at, 1);
-#pragma GCC unroll 4
-    for (Index k = 0; k < depth; ++k, a += packed ? TILE_ROWS : 1, b += TILE_COLUMNS)
-        tile.add_outer(a, packed ? 1 : a_stride, b);
     auto write = [&](float* to, Vec sum, Index count) __attribute__((always_inline)) {
         store(to, accumulate ? load(to, count) + sum : sum, count);
     };
-    if (rows == TILE_ROWS && columns == TILE_COLUMNS)
-        return tile.each(CELLWISE(r, at, sum) { write(c + r * stride + at, sum, LANES); });
-    float sums[TILE_ROWS][TILE_COLUMNS];
-    tile.each(CELLWISE(r, at, sum) { store(sums[r] + at, sum); });
-    for (Index r = 0; r < rows; ++r, c += stride) sweep(columns, LANEWISE(at, n) { write(c + at, load(sums[r] + at, n), n); });
+    with_tile(columns, TILEWISE(tile) {
+#pragma GCC unroll 4
+        for (Index k = 0; k < depth; ++k, a += packed ? TILE_ROWS : 1, b += TILE_COLUMNS)
+            tile.add_outer(a, packed ? 1 : a_stride, b);
+        if (rows == TILE_ROWS && columns == tile.COLUMNS)
+            return tile.each(CELLWISE(r, at, sum) { write(c + r * stride + at, sum, LANES); });
+        float sums[TILE_ROWS][TILE_COLUMNS];
+        tile.each(CELLWISE(r, at, sum) { store(sums[r] + at, sum); });
+        for (Index r = 0; r < rows; ++r, c += stride)
+            sweep(columns, LANEWISE(at, n) { write(c + at, load(sums[r] + at, n), n); });
+    });
 }
 
 // The size of the fewest equal pieces, each a multiple of `unit` and at most `limit`.

@@ -10,8 +10,10 @@ constexpr Index TILE_ROWS = 6, TILE_VECTORS = LANES == 16 ? 4 : 2, TILE_COLUMNS 
 
 #define CELLWISE(row, at, sum) [&](Index row, Index at, Vec& sum) __attribute__((always_inline))
 
+template <int VECTORS>
 struct Tile {
-    Vec sums[TILE_ROWS][TILE_VECTORS];
+    static constexpr Index COLUMNS = VECTORS * LANES;
+    Vec sums[TILE_ROWS][VECTORS];
 
     // Calls body(row, first column, sums), unrolled so that the sums stay in registers.
     template <class Body>
@@ -19,15 +21,24 @@ struct Tile {
 #pragma GCC unroll 6
         for (int r = 0; r < TILE_ROWS; ++r) {
 #pragma GCC unroll 4
-            for (int v = 0; v < TILE_VECTORS; ++v) body(r, v * LANES, sums[r][v]);
+            for (int v = 0; v < VECTORS; ++v) body(r, v * LANES, sums[r][v]);
         }
     }
 
-    // Adds a column of TILE_ROWS values times a row of TILE_COLUMNS.
+    // Adds a column of TILE_ROWS values times a row of COLUMNS.
     __attribute__((always_inline)) void add_outer(const float* column, Index stride, const float* row) {
         each(CELLWISE(r, at, sum) { sum += splat(column[r * stride]) * load(row + at); });
     }
 };
+
+// Calls body with the narrowest tile, zeroed, that holds `columns`; or with the widest.
+template <int VECTORS = TILE_VECTORS, class Body>
+__attribute__((always_inline)) inline void with_tile(Index columns, Body body) {
+    if constexpr (VECTORS > 1)
+        if (columns <= (VECTORS - 1) * LANES) return with_tile<VECTORS - 1>(columns, body);
+    body(Tile<VECTORS>{});
+}
+#define TILEWISE(tile) [&](auto tile) __attribute__((always_inline))
 
 #ifdef __clang__
 #define SHUFFLE __builtin_shufflevector
