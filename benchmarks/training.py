@@ -128,6 +128,11 @@ def main() -> None:
     def columns(figures: Figures) -> list[float]:
         return [figures["reference"] + figures["steps"], figures["steps"], figures["memory"]]
 
+    if given.suite == "scaling":
+        alone = next(iter(results.values()))["steps"]
+        rows = ([name, f["steps"], alone / f["steps"]] for name, f in results.items())
+        print_table(["Layout", "Seconds", "Speed-up"], rows)
+        return
     base = columns(next(iter(results.values())))
     print_table(
         [
