@@ -131,7 +131,8 @@ class FusedHead:
                 for rows in self._split(start, stop):
                     work.advance(rows)
             elif stop - start <= self.rows + hidden.shape[1]:  # holding the tiles is smaller than a term
-                held = [(rows, work.score(rows)) for rows in self._split(start, stop)]
+                # They are all live at once, so larger ones cost no memory, and read the weight less often.
+                held = [(rows, work.score(rows)) for rows in self._split(start, stop, hidden.shape[1])]
             else:
                 ratio = None if ratios is None else float(ratios[pairs.start])
                 terms = self._unscaled_terms(work, start, start + int(lengths[pairs.start, 0]), stop, ratio)
@@ -165,8 +166,8 @@ class FusedHead:
             yield slice(first, stop)
             first = stop
 
-    def _split(self, start: int, stop: int) -> list[slice]:
-        count = -(-(stop - start) // self.rows)
+    def _split(self, start: int, stop: int, allowed_rows: int = 0) -> list[slice]:
+        count = -(-(stop - start) // max(self.rows, allowed_rows))
         return [
             slice(start + (stop - start) * i // count, start + (stop - start) * (i + 1) // count)
             for i in range(count)
