@@ -15,7 +15,7 @@ import torch
 
 from megatron_ext.kernels import head
 from megatron_ext.models import layers
-from megatron_ext.parallel import board, status
+from megatron_ext.parallel import board, shared_sum, status
 from megatron_ext.training import checkpoints, loop, optimizer, trainer
 from megatron_ext.verification import probe
 
@@ -90,6 +90,23 @@ def stock_linears(number):
     del layers._CpuArithmetic._forward_impl
 
 
+def shared_sums(number, mark, unreachable=None, dying=None):
+    """Every TP sum goes through shared memory, in several pieces."""
+
+    def add(real, *arguments):
+        Path(mark).touch()
+        if number == dying:
+            os.kill(os.getpid(), signal.SIGKILL)
+        real(*arguments)
+
+    shared_sum._SMALLEST_BYTES, shared_sum._PIECE_BYTES = 0, 1 << 14
+    wrap(shared_sum._SharedSum, "__call__", add)
+    if number == unreachable:
+        wrap(
+            shared_sum, "_map", lambda real, process, descriptor, token: real(process, descriptor, token + 1)
+        )
+
+
 def small_tiles(number):
     wrap(head.FusedHead, "__init__", lambda real, self, *arguments: real(self, *arguments[:4], 7))
 
@@ -137,20 +154,22 @@ def watch(number, folder, every=1):
     wrap(trainer.Trainer, "update", update)
 
 
-def _allocations(events):
-    for event in events:
+def allocations(profile):
+    events = list(profile.profiler.kineto_results.experimental_event_tree())
+    while events:
+        event = events.pop()
+        events += event.children
         if event.tag == torch._C._profiler._EventType.Allocation:
             yield event.start_time_ns, event.extra_fields.ptr, event.extra_fields.alloc_size
-        yield from _allocations(event.children)
 
 
-def peak_of(allocations):
+def peak_of(events):
     """Takes (time, address, size) events, whose size is negative for a free.
 
     The profiler misses a free in another thread, such as gloo's. Reuse of the address then shows it.
     """
     live, total, peak = [], 0, 0  # sorted (start, stop)
-    for _, address, size in sorted(allocations):
+    for _, address, size in sorted(events):
         first = bisect_right(live, address, key=itemgetter(1))
         last = bisect_left(live, (address + abs(size),))
         total += max(size, 0) - sum(stop - start for start, stop in live[first:last])
@@ -166,8 +185,7 @@ def trace_memory(number, folder):
     def export(trainer, *_):
         profile.stop()
         mapped = {path.stat().st_size for path in trainer.job.weights.files}  # reported like allocations
-        events = _allocations(profile.profiler.kineto_results.experimental_event_tree())
-        peak = peak_of(event for event in events if abs(event[2]) not in mapped)
+        peak = peak_of(event for event in allocations(profile) if abs(event[2]) not in mapped)
         Path(folder, f"{number}.peak").write_text(str(peak))
 
     loop._export = export
