@@ -76,6 +76,13 @@ def test_exactly_the_answers_are_trained_whatever_the_text_spells(with_template,
     check()
 
 
+def test_a_one_token_answer_trains_that_token_and_the_end_of_turn(with_template):
+    tokenizer = with_template(template_named("qwen2_5"))
+    found = labelled(tokenizer, TemplateEncoder(tokenizer, train_header=False), [user("q"), assistant("A")])
+    trained = [label for label in found["labels"] if label != -100]
+    assert trained == tokenizer.convert_tokens_to_ids(["A", "<|im_end|>"])
+
+
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1", "yi"])
 @pytest.mark.parametrize("train_header", [False, True])
 def test_search_by_ids_agrees_with_character_offsets(with_template, name, train_header):

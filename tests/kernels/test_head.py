@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_ext.kernels import _cpu, head, matmul
 from megatron_ext.kernels.head import FusedHead, answer_sums
+from tests import ranks
 
 HIDDEN, VOCABULARY = 12, 1031
 # With tiles of 8 rows: two pairs share a tile, one is held in several, and two are too long to hold.
@@ -99,6 +100,18 @@ def test_no_product_is_wasted_and_no_tensor_is_tokens_by_vocabulary(monkeypatch,
         train_pairs(fused, hidden, targets, name)
     assert count.work == products * len(targets) * HIDDEN * VOCABULARY
     assert count.largest == weight.numel()
+
+
+def test_the_measured_peak_does_not_grow_with_length_times_vocabulary():
+    def peak(length):
+        hidden, weight = torch.randn(2 * length, HIDDEN), torch.randn(VOCABULARY, HIDDEN)
+        fused, targets = FusedHead(weight, torch.zeros_like(weight), rows=8), torch.arange(2 * length)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            fused.train_pairs(hidden, targets, np.full((1, 2), length), lambda _, sums: sums, -np.ones(1))
+        return ranks.peak_of(ranks.allocations(profile))
+
+    added_rows = 2 * (400 - 40)
+    assert 0 < peak(400) - peak(40) <= added_rows * 2 * 4 * HIDDEN  # a gradient and a few numbers for each
 
 
 def test_row_kernel_ignores_a_target_on_another_rank(instruction_set):

@@ -43,7 +43,7 @@ def test_norm_and_swiglu(instruction_set, width, dtype, limit):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("size", [(1, 1, 1), (7, 600, 33), (101, 5, 1100), (1600, 1153, 17)])
+@pytest.mark.parametrize("size", [(1, 1, 1), (7, 600, 33), (101, 5, 1100), (2400, 1153, 17)])
 def test_our_product_at_any_strides_and_thread_count(instruction_set, monkeypatch, size, dtype):
     rows, depth, columns = size
     for turn_a, turn_b in itertools.product([False, True], repeat=2):
@@ -125,7 +125,7 @@ def check_batch(batch, width, dtype, limit, device):
 
 
 @pytest.mark.parametrize(("dtype", "limit"), PRECISIONS)
-@pytest.mark.parametrize("width", [6, 24, 64])
+@pytest.mark.parametrize("width", [6, 24, 40, 64, 128])
 def test_packed_attention_equals_the_dense_mask(instruction_set, width, dtype, limit):
     check_attention(width, dtype, limit)
 

@@ -47,6 +47,13 @@ def test_layout(job, layout, task, batching):
     assert_parity(job(task, **LAYOUTS[layout], **BATCHING[batching]))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["sft", "dpo"])
+@pytest.mark.parametrize(("tp", "pp"), [(1, 1), (2, 1), (1, 2), (2, 2)])
+def test_micro_batches_of_two(job, task, tp, pp):
+    assert_parity(job(task, tp=tp, pp=pp, micro_batch_size=2))
+
+
 @pytest.mark.parametrize("family", ["qwen2-tied", "qwen2-yarn", "qwen3", "llama3"])
 def test_family(job, family):
     assert_parity(job("dpo", family, tp=2))
