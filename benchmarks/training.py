@@ -125,14 +125,15 @@ def main() -> None:
         model = write_even_model(given.model, folder) if given.suite == "scaling" else given.model
         results = alternate(__file__, given.only or names, given.repeats, [*sys.argv[1:], "--model", model])
 
-    def columns(figures: Figures) -> list[float]:
-        return [figures["reference"] + figures["steps"], figures["steps"], figures["memory"]]
-
     if given.suite == "scaling":
         alone = next(iter(results.values()))["steps"]
         rows = ([name, f["steps"], alone / f["steps"]] for name, f in results.items())
         print_table(["Layout", "Seconds", "Speed-up"], rows)
         return
+
+    def columns(figures: Figures) -> list[float]:
+        return [figures["reference"] + figures["steps"], figures["steps"], figures["memory"]]
+
     base = columns(next(iter(results.values())))
     print_table(
         [

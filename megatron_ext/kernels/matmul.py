@@ -24,13 +24,13 @@ def _cpu_backend(dtype: torch.dtype, threads: int) -> Backend:
         # oneDNN also accepts processors on which it emulates bfloat16, at a quarter of our speed.
         in_hardware = any(has for name, has in torch.cpu.get_capabilities().items() if name.endswith("bf16"))
         return "torch" if onednn and in_hardware else "ours"
-    sets = _cpu.instruction_sets() if threads <= _FEW_THREADS else []
+    sets, few = _cpu.instruction_sets(), threads <= _FEW_THREADS
     if not (cpu.exists() and "AuthenticAMD" in cpu.read_text()):
-        return "ours" if "avx512" in sets else "torch"  # MKL equals ours on layers, and is slower on a head
+        return "ours" if few and "avx512" in sets else "torch"  # MKL is a few percent slower there
     # MKL, torch's default for fp32, leaves AVX-512 unused on AMD, and is an eighth slower than ours on AVX2.
-    if onednn and "avx512" in _cpu.instruction_sets():
+    if onednn and "avx512" in sets:
         return "onednn"
-    return "ours" if "avx2" in sets else "torch"
+    return "ours" if few and "avx2" in sets else "torch"
 
 
 def _backend(a: Tensor) -> Backend:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-_SMALLEST_BYTES = 1 << 17  # below this, gloo's all-reduce costs no more than its barrier
+_SMALLEST_BYTES = 1 << 17  # smaller sums have little to gain, and stay with gloo
 _PIECE_BYTES = 1 << 22
 
 
