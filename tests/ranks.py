@@ -1,8 +1,11 @@
 """Rank entries that plant a fault and then run the real one. Settings arrive in the environment."""
 
+import ctypes
+import gc
 import json
 import os
 import signal
+import sys
 import threading
 import time
 from bisect import bisect_left, bisect_right
@@ -132,26 +135,50 @@ def slow_saves(number, seconds):
         wrap(checkpoints, "_boxes", boxes)
 
 
-def watch(number, folder, every=1):
-    """Logs the process's resources, and what has gradient buffers and optimizer state."""
-
+def log_after_updates(path, describe, every=1):
     def update(real, self, step, outcome):
         real(self, step, outcome)
         if step % every == 0:
-            process, state = psutil.Process(), self.engine.optimizer._adamw.state.values()
-            entry = {
-                "rss": process.memory_info().rss,
-                "files": process.num_fds(),
-                "threads": process.num_threads(),
-                "buffered": [
-                    b.weight.name for b in self.engine.model.bindings if hasattr(b.parameter, "main_grad")
-                ],
-                "moments": sum(entry["exp_avg"].numel() for entry in state),
-            }
-            with Path(folder, f"{number}.jsonl").open("a") as file:
+            entry = describe(self.engine)
+            with path.open("a") as file:
                 file.write(json.dumps(entry) + "\n")
 
     wrap(trainer.Trainer, "update", update)
+
+
+def watch_state(number, folder):
+    """Logs what has gradient buffers and optimizer state."""
+
+    def describe(engine):
+        return {
+            "buffered": [b.weight.name for b in engine.model.bindings if hasattr(b.parameter, "main_grad")],
+            "moments": sum(entry["exp_avg"].numel() for entry in engine.optimizer._adamw.state.values()),
+        }
+
+    log_after_updates(Path(folder, f"{number}.jsonl"), describe)
+
+
+def watch_resources(number, folder, every):
+    """Logs what is allocated, and not only what is resident, which moves with the allocator's spare room."""
+    libc, process = ctypes.CDLL(None), psutil.Process()
+    fields = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    layout = {"_fields_": [(name, ctypes.c_size_t) for name in fields.split()]}
+    libc.mallinfo2.restype = type("Mallinfo", (ctypes.Structure,), layout)
+    libc.prctl(41, 1, 0, 0, 0)  # PR_SET_THP_DISABLE: with huge pages, one more byte can count as 2 MB
+
+    def describe(_):
+        gc.collect()
+        heap = libc.mallinfo2()
+        return {
+            "heap": heap.uordblks + heap.hblkhd,
+            "objects": sys.getallocatedblocks(),
+            "rss": process.memory_info().rss,
+            "files": process.num_fds(),
+            "threads": process.num_threads(),
+        }
+
+    gc.freeze()  # so that collections pass over the imported libraries
+    log_after_updates(Path(folder, f"{number}.jsonl"), describe, every)
 
 
 def allocations(profile):

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from megatron_ext.parallel.stacks import Stack, awaited_collective, stack_lines
+
 Failure = Literal["input", "run", "agreed", "bug", "communication"]
 _LISTED_RANKS = 8
 
@@ -23,8 +25,7 @@ class Note:
     phase: str = "starting"
     step: int | None = None
     microbatch: int | None = None
-    stack: list[str] = field(default_factory=list)
-    waiting_in: str | None = None  # the collective, if the rank is inside one
+    stack: Stack = field(default_factory=list)
     idle_seconds: float = 0.0
     failure: Failure | None = None
     error: str = ""
@@ -34,6 +35,10 @@ class Note:
     @property
     def name(self) -> str:
         return f"rank {self.rank} ({self.place + '; ' if self.place else ''}node {self.node}, {self.host})"
+
+    @property
+    def waiting_in(self) -> str | None:
+        return awaited_collective(self.stack)
 
     @property
     def moment(self) -> str:
@@ -88,7 +93,7 @@ def diagnose(
 
     def report(culprit: Note, what: str, stack_title: str = "Its stack") -> Report:
         others = _others(notes, culprit)
-        lines = [f"{culprit.name} {what}", f"{stack_title}:", *culprit.stack]
+        lines = [f"{culprit.name} {what}", f"{stack_title}:", *stack_lines(culprit.stack)]
         return Report(
             "\n".join([*lines, *(["The other ranks:", *others] if others else [])]), False, unresponsive
         )

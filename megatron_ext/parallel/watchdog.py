@@ -8,7 +8,6 @@ import threading
 import time
 import traceback
 from contextlib import suppress
-from pathlib import Path
 from typing import NoReturn
 
 from megatron_ext import progress
@@ -16,27 +15,7 @@ from megatron_ext.errors import InputError, RunError
 from megatron_ext.parallel import status
 from megatron_ext.parallel.board import BEAT_SECONDS, Board, Stopwatch
 from megatron_ext.parallel.diagnosis import Note, Report, is_communication_error
-
-_STACK_FRAMES = 8
-_PLUMBING = ("torch/nn/modules/module.py", "torch/autograd/", "torch/utils/_contextlib.py", "c10d_logger.py")
-
-
-def _describe(frames: traceback.StackSummary) -> tuple[list[str], str | None]:
-    """The innermost frames as text, and the collective that they are waiting in, if any."""
-    kept = [frame for frame in frames if not any(part in frame.filename for part in _PLUMBING)]
-    names = [frame.name for frame in kept]
-    waiting = None
-    if kept and ("torch/distributed/" in kept[-1].filename or "p2p_communication" in kept[-1].filename):
-        waiting = next(name for name in reversed(names) if not name.startswith(("_", "<")))
-    elif "agree" in names:
-        waiting = "the start-up comparison"
-    elif kept and ".wait()" in (kept[-1].line or ""):
-        waiting = f"a collective of {names[-1]}"
-    lines = [
-        f"  {Path(*Path(f.filename).parts[-2:])}:{f.lineno} in {f.name}: {f.line}"
-        for f in kept[-_STACK_FRAMES:]
-    ]
-    return lines, waiting
+from megatron_ext.parallel.stacks import innermost
 
 
 def _is_gone(pid: int) -> bool:
@@ -71,7 +50,6 @@ class Watchdog:
     def fail(self, error: BaseException) -> NoReturn:
         """Reports the main thread's exception. The process stays until the report is made."""
         note = self.note
-        note.stack, note.waiting_in = _describe(traceback.extract_tb(error.__traceback__))
         if isinstance(error, InputError | RunError):
             agreed = isinstance(error, status.AgreedStop)
             note.error = str(error)
@@ -79,6 +57,7 @@ class Watchdog:
         else:
             note.error = "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", [])])
             note.failure = "communication" if is_communication_error(error) else "bug"
+        note.stack = innermost(traceback.walk_tb(error.__traceback__))  # after the error, which guards it
         self._failed.set()
         while True:
             time.sleep(1)
@@ -92,9 +71,9 @@ class Watchdog:
         note.idle_seconds = self._idle.read()
         if not self._failed.is_set():
             frame = sys._current_frames()[threading.main_thread().ident or 0]
-            described = _describe(traceback.extract_stack(frame, limit=3 * _STACK_FRAMES))
+            stack = innermost(reversed(list(traceback.walk_stack(frame))))
             if not note.error:
-                note.stack, note.waiting_in = described
+                note.stack = stack
         self.board.post(note)
         self._contact = Stopwatch()
         return advanced

@@ -62,6 +62,8 @@ def test_one_faulty_rank(job, tmp_path, monkeypatch, rank, kind, phase):
         rf"rank {rank} \(tp {rank % 2}, pp {rank // 2}, dp 0; .*\) " + KINDS[kind].format(phase=phase), report
     )
     assert "stack:\n  " in report and "The other ranks:" in report
+    if kind == "hang":
+        assert "in strike: time.sleep(600)" in report
     if stalls:
         assert "waiting in" in report
     if kind in ("exception", "hang") and phase in ("forward", "backward"):

@@ -103,7 +103,7 @@ def test_pissa_starts_where_peft_does(shape):
 
 
 def test_frozen_weights_have_no_buffers_and_a_base_model_gets_a_warning(job, tmp_path, monkeypatch, capsys):
-    ranks.plant(monkeypatch, "watch", folder=str(tmp_path))
+    ranks.plant(monkeypatch, "watch_state", folder=str(tmp_path))
     output = train(**job(lora_rank=4, steps=1), output=tmp_path / "run")
     seen, adapter = json.loads((tmp_path / "0.jsonl").read_text()), oracles.weights(output / "adapter")
     assert len(seen["buffered"]) == len(adapter) == 5 * 7 * 2

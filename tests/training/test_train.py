@@ -1,5 +1,6 @@
 """From a data file to a Hugging Face model."""
 
+import ctypes
 import json
 import math
 import shutil
@@ -227,8 +228,9 @@ def test_a_separator_shard_of_pai_trains_with_parity(job, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33 or later")
 def test_a_long_run_leaks_neither_memory_nor_files(job, tmp_path, monkeypatch):
-    ranks.plant(monkeypatch, "watch", folder=str(tmp_path), every=100)
+    ranks.plant(monkeypatch, "watch_resources", folder=str(tmp_path), every=100)
     model = tiny.write_model(tmp_path / "model", num_hidden_layers=2)
     options = job(
         "dpo",
@@ -244,8 +246,10 @@ def test_a_long_run_leaks_neither_memory_nor_files(job, tmp_path, monkeypatch):
     for rank in (0, 1):
         log = [json.loads(line) for line in (tmp_path / f"{rank}.jsonl").read_text().splitlines()]
         assert len(log) == 20
-        # Every rank's memory settles by step 1,000; after that, a leak of 2.5 KB a step would show.
+        # By step 1,000 torch's ring of the last 2,000 collectives is full.
+        assert log[-1]["heap"] - log[9]["heap"] < 1000 * 250
         assert log[-1]["rss"] - log[9]["rss"] < 1000 * 2500
+        assert log[-1]["objects"] - log[2]["objects"] < 1000  # one a step would show
         assert (log[-1]["files"], log[-1]["threads"]) == (log[4]["files"], log[4]["threads"])
 
 

@@ -1,0 +1,38 @@
+"""A rank's stack, noted several times a second. Source files are read only for a report.
+
+Reading them for every note would fill Python's line cache as a run goes on, and could block the watchdog on a
+network file system.
+"""
+
+import linecache
+from collections.abc import Iterable
+from pathlib import Path
+from types import FrameType
+
+Stack = list[tuple[str, int, str]]  # (file, line, function), the innermost last
+_FRAMES = 8
+_PLUMBING = ("torch/nn/modules/module.py", "torch/autograd/", "torch/utils/_contextlib.py", "c10d_logger.py")
+
+
+def innermost(frames: Iterable[tuple[FrameType, int]]) -> Stack:
+    """Takes frames with their line numbers, the outermost first."""
+    stack = [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in frames]
+    return [entry for entry in stack if not any(part in entry[0] for part in _PLUMBING)][-_FRAMES:]
+
+
+def stack_lines(stack: Stack) -> list[str]:
+    return [
+        f"  {Path(*Path(file).parts[-2:])}:{line} in {function}: {linecache.getline(file, line).strip()}"
+        for file, line, function in stack
+    ]
+
+
+def awaited_collective(stack: Stack) -> str | None:
+    if not stack:
+        return None
+    (file, line, function), names = stack[-1], [entry[2] for entry in reversed(stack)]
+    if "torch/distributed/" in file or "p2p_communication" in file:
+        return next((name for name in names if not name.startswith(("_", "<"))), function)
+    if "agree" in names:
+        return "the start-up comparison"
+    return f"a collective of {function}" if ".wait()" in linecache.getline(file, line) else None
