@@ -15,6 +15,7 @@ from torch import Tensor
 
 from megatron_ext.kernels import _cpu, native
 from megatron_ext.kernels.device import to_device
+from megatron_ext.kernels.embedding import add_rows
 from megatron_ext.kernels.matmul import add_product, product
 
 # (which pairs, their answers' summed log-probs [pairs, 2]) -> d loss / d those sums
@@ -69,10 +70,7 @@ class _Tile:
     def add_weight_gradient(self, total: Tensor, slopes: Tensor | float) -> None:
         scaled = self.hidden.float() * slopes
         add_product(total, self.others.t(), (scaled * -self.scale).to(self.others.dtype))
-        if total.is_cuda:  # each device's deterministic way to add rows
-            total.index_put_((self.column,), scaled * self.miss, accumulate=True)
-        else:
-            total.index_add_(0, self.column, scaled * self.miss)
+        add_rows(total, self.column, scaled * self.miss)
 
 
 class FusedHead:

@@ -100,18 +100,23 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return y if bias is None else y + bias
 
 
+def _add_in_place(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """total[..., N] += a[M, K] @ b[K, N], all in one dtype."""
+    rows = total.view(len(a), -1)
+    if total.dtype == torch.float32:
+        add_product(rows, a, b)
+    elif _backend(a) == "torch":
+        rows.addmm_(a, b)
+    else:
+        rows += product(a, b)
+    return total
+
+
 class _AddLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, y: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        total = y.detach()
-        if y.dtype == torch.float32:
-            add_product(total.view(len(x), -1), x, weight.t())
-        elif _backend(x) == "torch":
-            total.view(len(x), -1).addmm_(x, weight.t())
-        else:
-            total += product(x, weight.t()).view(y.shape)
-        return total
+        return _add_in_place(y.detach(), x, weight.t())
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -122,3 +127,23 @@ class _AddLinear(torch.autograd.Function):
 def add_linear(y: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     """`y + F.linear(x, weight)`, in the memory of `y`, which the caller gives up."""
     return _AddLinear.apply(y.contiguous(), x.flatten(0, -2), weight)
+
+
+class _Branch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(x, weight)
+        return x.detach(), product(x.flatten(0, -2), weight.t())
+
+    @staticmethod
+    def backward(ctx: Any, dx: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
+        x, weight = ctx.saved_tensors
+        return _add_in_place(dx.contiguous(), dy, weight), product(dy.t(), x.flatten(0, -2))
+
+
+def branch(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """`x` and `F.linear(x, weight)`. The first must go to one linear layer, whose input gradient is added to."""
+    if not x.requires_grad:
+        return x, linear(x, weight)
+    passed, y = _Branch.apply(x, weight)
+    return passed, y.unflatten(0, x.shape[:-1])

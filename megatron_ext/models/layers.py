@@ -1,10 +1,11 @@
-"""megatron-core's TP layers with CPU arithmetic, and a norm that allows sequence parallelism."""
+"""megatron-core's TP layers with our arithmetic, and a norm that allows sequence parallelism."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from megatron_ext.kernels.embedding import lookup
 from megatron_ext.kernels.matmul import linear
 from megatron_ext.kernels.pointwise import rms_norm
 from megatron_ext.parallel.mcore import tensor_parallel
@@ -33,13 +34,29 @@ class RowLinear(_CpuArithmetic, tensor_parallel.RowParallelLinear):
     """Input channels are split over TP; the output is summed over it."""
 
 
+class Embedding(tensor_parallel.VocabParallelEmbedding):
+    """Rows are split over TP. The stock backward makes and adds a whole table for every microbatch."""
+
+    def forward(self, ids: Tensor) -> Tensor:
+        """[S, B] to [S, B, H], or to this rank's S / TP of that."""
+        if self.tp_group.size() == 1:
+            return lookup(ids, self.weight)
+        own = (ids >= self.vocab_start_index) & (ids < self.vocab_end_index)
+        x = lookup((ids - self.vocab_start_index) * own, self.weight).masked_fill(~own[..., None], 0)
+        if self.reduce_scatter_embeddings:
+            return tensor_parallel.reduce_scatter_to_sequence_parallel_region(x, group=self.tp_group)
+        return tensor_parallel.reduce_from_tensor_model_parallel_region(x, group=self.tp_group)
+
+
 def project(layer: nn.Module, x: Tensor, dropout_keys: Tensor | None = None) -> Tensor:
     """A TP linear layer, with its bias and its LoRA adapter if it has them."""
-    y, bias = layer(x)
-    if bias is not None:
-        y = y + bias
+
+    def base(x: Tensor) -> Tensor:
+        y, bias = layer(x)
+        return y if bias is None else y + bias
+
     adapter = getattr(layer, "adapter", None)
-    return y if adapter is None else adapter(x, y, dropout_keys)
+    return base(x) if adapter is None else adapter(x, base, dropout_keys)
 
 
 class RMSNorm(nn.Module):

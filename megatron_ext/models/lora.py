@@ -1,6 +1,7 @@
 """LoRA on a TP linear layer. Only rank-sized activations cross ranks."""
 
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from megatron_ext.kernels.matmul import add_linear, linear
+from megatron_ext.kernels.matmul import add_linear, branch, linear
 from megatron_ext.models.lora_spec import LoraSpec
 from megatron_ext.models.weights import Weight
 from megatron_ext.parallel.mcore import tensor_parallel
@@ -78,13 +79,13 @@ class Adapter(nn.Module):
         dist.all_reduce(count, group=self.group)
         return not count
 
-    def forward(self, x: Tensor, y: Tensor, dropout_keys: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, base: Callable[[Tensor], Tensor], dropout_keys: Tensor | None) -> Tensor:
         if self.skipped:
-            return y
+            return base(x)
         a, b = self.fused_factors()
         scale = self.spec.scale
         if dropout_keys is None:
-            low = linear(x, a)
+            x, low = branch(x, a)
         else:
             if len(dropout_keys) != len(x):  # x holds this rank's tokens only
                 dropout_keys = dropout_keys.chunk(self.group.size())[self.group.rank()]
@@ -93,7 +94,7 @@ class Adapter(nn.Module):
                 [linear(x * m, f) for m, f in zip(masks, a.split(self.spec.rank), strict=True)], -1
             )
             scale /= 1 - self.spec.dropout
-        return add_linear(y, self._exchange(low * scale), b)
+        return add_linear(base(x), self._exchange(low * scale), b)
 
     def _exchange(self, low: Tensor) -> Tensor:
         """The collective of the base layer, applied between A and B."""

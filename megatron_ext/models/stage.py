@@ -20,7 +20,7 @@ from megatron_ext.kernels.device import to_device
 from megatron_ext.kernels.head import FusedHead, tile_rows
 from megatron_ext.kernels.matmul import gradient_placeholder
 from megatron_ext.models.decoder import Context, build_block
-from megatron_ext.models.layers import ColumnLinear
+from megatron_ext.models.layers import ColumnLinear, Embedding
 from megatron_ext.models.lora import dropout_keys
 from megatron_ext.models.spec import DecoderSpec, ModelSpec
 from megatron_ext.models.tower import TowerPart
@@ -131,7 +131,7 @@ class Stage(mcore.LanguageModule):
         shared = {"config": config, "init_method": config.init_method, "tp_group": groups.tp}
         if self.pre_process:
             self.embedding: Any = nn.Module()
-            self.embedding.word_embeddings = tensor_parallel.VocabParallelEmbedding(
+            self.embedding.word_embeddings = Embedding(
                 vocabulary, spec.hidden, reduce_scatter_embeddings=layout.sequence_parallel, **shared
             )
         self.towers: list[TowerPart] = []
@@ -187,8 +187,7 @@ class Stage(mcore.LanguageModule):
         return x[: len(batch.targets), 0]
 
     def _embed(self, batch: Microbatch) -> Tensor:
-        x = self.embedding.word_embeddings(to_device(batch.tokens, self.device))
-        return x if self.config.sequence_parallel else x.transpose(0, 1).contiguous()
+        return self.embedding.word_embeddings(to_device(batch.tokens.T.copy(), self.device))
 
     def _encode(
         self, tower: TowerPart, x: Tensor, batch: Microbatch, dropout_seed: tuple[int, int] | None

@@ -11,6 +11,7 @@ from megatron_ext.data.microbatch import build_microbatch
 from megatron_ext.data.samples import Pair, Sample
 from megatron_ext.kernels import _cpu, attention, matmul, native
 from megatron_ext.kernels.attention import Geometry, attend
+from megatron_ext.kernels.embedding import lookup
 from megatron_ext.kernels.pointwise import rms_norm, swiglu
 
 PRECISIONS = [(torch.float32, 1e-5), (torch.bfloat16, 2e-2), (torch.float16, 3e-3)]
@@ -57,6 +58,11 @@ def test_our_product_at_any_strides_and_thread_count(instruction_set, monkeypatc
         torch.testing.assert_close(totals[0].double(), 1 + a.double() @ b.double(), rtol=0, atol=2e-4)
 
 
+def two_branches(x, first, second):
+    x, y = matmul.branch(x, second)
+    return matmul.linear(x, first) + y
+
+
 @pytest.mark.parametrize(
     ("backend", "precision"),
     [("torch", 0), ("onednn", 0), ("ours", 0), ("torch", 1), ("ours", 1), ("widened", 2)],
@@ -74,10 +80,28 @@ def test_linear(monkeypatch, shape, backend, precision):
         dtype,
         limit,
     )
+    assert_same_function(
+        two_branches,
+        lambda x, first, second: F.linear(x, first + second),
+        [(7, 2, shape[1]), shape, shape],
+        dtype,
+        limit,
+    )
     total, a, b = torch.ones(shape), torch.randn(9, shape[0]).to(dtype), torch.randn(9, shape[1]).to(dtype)
     matmul.add_product(total, a.t(), b)
     expected = 1 + a.double().t() @ b.double()
     assert (total - expected).norm() <= limit * expected.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_lookup_adds_its_gradient_in_fp32_and_makes_no_table(dtype):
+    weight, ids = torch.randn(9, 5).to(dtype).requires_grad_(), torch.tensor([[3, 8], [3, 0], [3, 8]])
+    weight.main_grad, slopes = torch.ones(9, 5), torch.randn(3, 2, 5).to(dtype)
+    rows = lookup(ids, weight)
+    rows.backward(slopes)
+    assert torch.equal(rows, weight[ids]) and weight.grad is None
+    expected = 1 + F.one_hot(ids.flatten(), 9).double().t() @ slopes.flatten(0, 1).double()
+    torch.testing.assert_close(weight.main_grad, expected.float())
 
 
 def packed_pairs():

@@ -19,7 +19,7 @@ class Memory:
     gradients: float
     optimizer: float
     activations: float
-    head: float  # its tiles, or on the first stage the embedding's gradient for one microbatch
+    head: float  # its tiles
 
     @property
     def total(self) -> float:
@@ -112,8 +112,6 @@ class _Rank:
         moments = [(waiting + working, 0.0)]
         if self.rank == layout.pp - 1:
             moments.append((waiting, self._head()))
-        if self.rank == 0 and self.trains_vocabulary:
-            moments.append((waiting - kept, size * self.vocabulary * self.spec.decoder.hidden))
         return Memory(size * self.parameters(table), 4 * trained, state, *max(moments, key=sum))
 
 
