@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from megatron_ext import progress
 from megatron_ext.errors import InputError
 
 
@@ -18,6 +19,7 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+    progress.tick()
 
 
 def remove(path: Path) -> None:

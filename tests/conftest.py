@@ -22,6 +22,14 @@ def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("MEGATRON_EXT_CACHE", str(tmp_path / "cache"))
 
 
+@pytest.fixture(autouse=True)
+def seeded_torch():
+    """So that no test's draws depend on which tests ran before it."""
+    import torch
+
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """`tiny_model(family)` is a folder with a random five-layer model and its tokenizer."""

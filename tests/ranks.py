@@ -10,16 +10,18 @@ import threading
 import time
 from bisect import bisect_left, bisect_right
 from functools import partial
+from itertools import count
 from operator import itemgetter
 from pathlib import Path
 
 import psutil
 import torch
 
+from megatron_ext.checkpoint import torch_dist
 from megatron_ext.kernels import head
 from megatron_ext.models import layers
 from megatron_ext.parallel import board, shared_sum, status
-from megatron_ext.training import checkpoints, loop, optimizer, trainer
+from megatron_ext.training import checkpoints, loop, metrics, optimizer, output, trainer
 from megatron_ext.verification import probe
 
 SETTINGS = "TEST_RANK_SETTINGS"
@@ -51,7 +53,7 @@ def fault(number, rank, kind, phase, step=0, delay=0.0, log=None):
 
     def strike():
         if log:
-            Path(log).write_text(json.dumps({"time": time.time(), "phase": status.current.phase}))
+            Path(log).write_text(json.dumps({"time": time.time()}))
         if kind == "exception":
             raise ZeroDivisionError("planted")
         if kind == "out of memory":
@@ -68,6 +70,28 @@ def fault(number, rank, kind, phase, step=0, delay=0.0, log=None):
 
     if number == rank:
         wrap(status, "enter", enter)
+
+
+SAVING_POINTS = {
+    "among the blocks": (torch_dist, "_saved", 40),
+    "before the index": (checkpoints, "write_index", 1),
+    "before the rename": (checkpoints, "publish", 1),
+    "while pruning": (output, "remove", 1),
+}
+
+
+def die_saving(number, rank, step, point):
+    """`rank` is killed at a point of the first save at or after `step` that gets there."""
+    owner, name, fatal_call = SAVING_POINTS[point]
+    calls = count(1)
+
+    def call(real, *arguments):
+        if status.current.phase == "saving" and status.current.step >= step and next(calls) == fatal_call:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return real(*arguments)
+
+    if number == rank:
+        wrap(owner, name, call)
 
 
 def die_before_second_note(number, rank):
@@ -177,6 +201,12 @@ def watch_resources(number, folder, every):
             "threads": process.num_threads(),
         }
 
+    def record(real, self, figures):
+        real(self, figures)
+        if (figures["step"] + 1) % every == 0:
+            self.board.flush()  # or TensorBoard's thread may have its file open during the next sample
+
+    wrap(metrics.Recorder, "record", record)
     gc.freeze()  # so that collections pass over the imported libraries
     log_after_updates(Path(folder, f"{number}.jsonl"), describe, every)
 

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -48,14 +49,16 @@ class Board:
     def alarmed(self) -> bool:
         return self.store.check(["alarm"])
 
-    def record_exits(self, exit_codes: dict[int, int]) -> None:
-        self._write("exits", list(exit_codes.items()))
+    def investigate(self, exit_codes: Callable[[], dict[int, int]] | None = None) -> Report:
+        """Raises the alarm and waits for answers. Every caller gets the same report.
 
-    def investigate(self) -> Report:
-        """Raises the alarm and waits for answers. Every caller gets the same report."""
+        A launcher passes `exit_codes`, which is asked again and again: peers can notice a death before it does.
+        """
         self._write("alarm", True)
         deadline, leads = time.monotonic() + _ANSWER_SECONDS, self.claim("investigation")
         while not self.store.check(["report"]):
+            if exit_codes:
+                self._write("exits", list(exit_codes().items()))
             if not leads and time.monotonic() < deadline + 2:  # or N ranks would each read N notes
                 time.sleep(BEAT_SECONDS / 5)
                 continue

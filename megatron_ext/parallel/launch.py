@@ -108,13 +108,14 @@ def _join(work: Work, timeout: float) -> None:
 
 
 def _child(
-    work: Work, number: int, ranks: int, port: int, timeout: float, environment: dict[str, str]
+    module: str, work: Work, number: int, ranks: int, port: int, timeout: float, environment: dict[str, str]
 ) -> None:
     os.environ.clear()
     os.environ.update(environment, LOCAL_RANK=str(number), LOCAL_WORLD_SIZE=str(ranks))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher decides what Ctrl-C means
     exit_with_parent()
+    import_module(module)  # before the watchdog's clock starts
 
     def connect() -> Board:
         return Board(dist.TCPStore(_LOOPBACK, port, timeout=_STORE_TIMEOUT), ranks, ranks, timeout)
@@ -141,18 +142,19 @@ def _preload(module: str) -> None:
 
 
 def _supervise(board: Board, processes: list[BaseProcess]) -> None:
+    def failures() -> dict[int, int]:
+        return {number: process.exitcode for number, process in enumerate(processes) if process.exitcode}
+
     while running := [process.sentinel for process in processes if process.exitcode is None]:
         connection.wait(running, BEAT_SECONDS)
-        if any(process.exitcode for process in processes) or board.alarmed() or board.stalled():
+        if failures() or board.alarmed() or board.stalled():
             break
-    exits = {number: process.exitcode for number, process in enumerate(processes) if process.exitcode}
-    if exits or any(process.exitcode is None for process in processes):
-        board.record_exits(exits)
-        report = board.investigate()
+    if any(process.exitcode != 0 for process in processes):
+        report = board.investigate(failures)
         raise (InputError if report.bad_input else RunError)(report.text)
 
 
-def _launch(work: Work, ranks: int, timeout: float) -> None:
+def _launch(module: str, work: Work, ranks: int, timeout: float) -> None:
     listener = socket.create_server((_LOOPBACK, 0))
     port = listener.getsockname()[1]
     store = dist.TCPStore(
@@ -175,7 +177,7 @@ def _launch(work: Work, ranks: int, timeout: float) -> None:
         with _hidden_main():
             for number in range(ranks):
                 process = context.Process(
-                    target=_child, args=(work, number, ranks, port, timeout, dict(os.environ))
+                    target=_child, args=(module, work, number, ranks, port, timeout, dict(os.environ))
                 )
                 process.start()
                 processes.append(process)
@@ -203,7 +205,7 @@ def run_ranks(entry: str, prepare: Callable[[], tuple[int, Prepared]], timeout: 
     if torchrun_ranks() is None:
         _preload(module)
         ranks, prepared = prepare()
-        _launch(partial(_call, module, function, prepared), ranks, timeout)
+        _launch(module, partial(_call, module, function, prepared), ranks, timeout)
         return prepared
 
     import_module(module)  # before the watchdog's clock starts

@@ -4,7 +4,11 @@ Reading them for every note would fill Python's line cache as a run goes on, and
 network file system.
 """
 
+import gc
 import linecache
+import sys
+import threading
+import traceback
 from collections.abc import Iterable
 from pathlib import Path
 from types import FrameType
@@ -14,10 +18,26 @@ _FRAMES = 8
 _PLUMBING = ("torch/nn/modules/module.py", "torch/autograd/", "torch/utils/_contextlib.py", "c10d_logger.py")
 
 
-def innermost(frames: Iterable[tuple[FrameType, int]]) -> Stack:
+def _innermost(frames: Iterable[tuple[FrameType, int]]) -> Stack:
     """Takes frames with their line numbers, the outermost first."""
     stack = [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in frames]
     return [entry for entry in stack if not any(part in entry[0] for part in _PLUMBING)][-_FRAMES:]
+
+
+def raising_stack(error: BaseException) -> Stack:
+    return _innermost(traceback.walk_tb(error.__traceback__))
+
+
+def main_stack() -> Stack:
+    """Returns no frame, since one that is held keeps the main thread's tensors alive."""
+    collecting = gc.isenabled()
+    gc.disable()  # a collection inside _current_frames can deadlock Python 3.11 (CPython bug 106883)
+    try:
+        frame = sys._current_frames()[threading.main_thread().ident or 0]
+    finally:
+        if collecting:
+            gc.enable()
+    return _innermost(reversed(list(traceback.walk_stack(frame))))
 
 
 def stack_lines(stack: Stack) -> list[str]:

@@ -6,7 +6,6 @@ import socket
 import sys
 import threading
 import time
-import traceback
 from contextlib import suppress
 from typing import NoReturn
 
@@ -15,7 +14,7 @@ from megatron_ext.errors import InputError, RunError
 from megatron_ext.parallel import status
 from megatron_ext.parallel.board import BEAT_SECONDS, Board, Stopwatch
 from megatron_ext.parallel.diagnosis import Note, Report, is_communication_error
-from megatron_ext.parallel.stacks import innermost
+from megatron_ext.parallel.stacks import main_stack, raising_stack
 
 
 def _is_gone(pid: int) -> bool:
@@ -57,7 +56,7 @@ class Watchdog:
         else:
             note.error = "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", [])])
             note.failure = "communication" if is_communication_error(error) else "bug"
-        note.stack = innermost(traceback.walk_tb(error.__traceback__))  # after the error, which guards it
+        note.stack = raising_stack(error)  # after the error, which guards it
         self._failed.set()
         while True:
             time.sleep(1)
@@ -69,11 +68,9 @@ class Watchdog:
         self._idle = Stopwatch() if advanced else self._idle
         note.place, note.phase, note.step, note.microbatch = now.place, now.phase, now.step, now.microbatch
         note.idle_seconds = self._idle.read()
-        if not self._failed.is_set():
-            frame = sys._current_frames()[threading.main_thread().ident or 0]
-            stack = innermost(reversed(list(traceback.walk_stack(frame))))
-            if not note.error:
-                note.stack = stack
+        stack = main_stack()
+        if not note.error:
+            note.stack = stack
         self.board.post(note)
         self._contact = Stopwatch()
         return advanced

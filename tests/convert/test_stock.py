@@ -21,7 +21,7 @@ def on_ranks(function, layout, *arguments):
 @pytest.fixture(
     scope="module", params=[Layout(2, 2), pytest.param(Layout(), marks=pytest.mark.slow)], ids=str
 )
-def exchanged(request, tiny_model, tmp_path_factory):
+def exchanged(request, tiny_model, tmp_path_factory, fork_server):
     """A folder for each family, with our checkpoints, the stock ones, and the stock model's logits for each."""
     root, layout = tmp_path_factory.mktemp("stock"), request.param
     for family in FAMILIES:

@@ -6,12 +6,14 @@ import signal
 import subprocess
 import sys
 import time
+from multiprocessing.process import BaseProcess
 
 import psutil
 import pytest
 
 from megatron_ext import InputError, RunError, train
 from megatron_ext.options import flags
+from megatron_ext.parallel.board import Board
 from tests import ranks
 from tests.conftest import read_metrics
 
@@ -75,6 +77,24 @@ def test_one_faulty_rank(job, tmp_path, monkeypatch, rank, kind, phase):
 def test_a_rank_that_dies_between_two_notes_is_named_with_its_place(job, tmp_path, monkeypatch):
     ranks.plant(monkeypatch, "die_before_second_note", rank=1)
     with pytest.raises(RunError, match=r"^rank 1 \(tp 0, pp 1, dp 0; .*was killed by SIGKILL"):
+        train(**job(pp=2), output=tmp_path / "run")
+
+
+def test_a_death_that_peers_notice_before_the_launcher_is_still_named(job, tmp_path, monkeypatch):
+    alarms, real_code, real_alarmed = [], BaseProcess.exitcode.fget, Board.alarmed
+
+    def alarmed(board):
+        if real_alarmed(board):
+            alarms.append(time.monotonic())
+        return bool(alarms)
+
+    def late_code(process):
+        return real_code(process) if alarms and time.monotonic() > alarms[0] + 0.3 else None
+
+    monkeypatch.setattr(Board, "alarmed", alarmed)
+    monkeypatch.setattr(BaseProcess, "exitcode", property(late_code))
+    ranks.plant(monkeypatch, "fault", rank=1, kind="SIGKILL", phase="forward")
+    with pytest.raises(RunError, match=r"^rank 1 .*was killed by SIGKILL"):
         train(**job(pp=2), output=tmp_path / "run")
 
 

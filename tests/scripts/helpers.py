@@ -1,4 +1,5 @@
 import os
+import secrets
 import shlex
 import socket
 import subprocess
@@ -53,9 +54,9 @@ def assert_refused(result, message):
 
 
 def free_port():
-    """The port after it is free too, for the roll call."""
+    """Below those that outgoing connections take. The port after it is free too, for the roll call."""
     while True:
-        with socket.create_server(("127.0.0.1", 0)) as server, suppress(OSError):
-            port = server.getsockname()[1]
+        port = 20000 + secrets.randbelow(12000)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
             socket.create_server(("127.0.0.1", port + 1)).close()
             return port

@@ -4,6 +4,7 @@ import json
 import math
 import random
 import shutil
+from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -31,21 +32,20 @@ def test_killed_twenty_times(job, tmp_path, monkeypatch, layouts):
     settings = {"steps": 44, "save_every": 2, "lr": 1e-4, "global_batch_size": 4, "warmup_steps": 3}
     unbroken, output = train(**job("dpo", tp=2, **settings), output=tmp_path / "unbroken"), tmp_path / "run"
     shutil.rmtree(tmp_path / "cache" / "reference")
-    draw, struck, log = random.Random(0), [], tmp_path / "log"
-    for kill in range(20):
-        phase = (
-            ["loading", "reference scoring"][kill]
-            if kill < 2
-            else draw.choice(["saving", "forward", "backward"])
-        )
-        moment = {"phase": phase, "step": 0 if kill < 2 else 2 * kill, "delay": draw.uniform(0.001, 0.04)}
+    draw, points = random.Random(0), cycle(ranks.SAVING_POINTS)
+    for kill, phase in enumerate(["loading", "reference scoring", *["forward", "backward", "saving"] * 6]):
+        rank, step = draw.randrange(2), 0 if kill < 2 else 2 * kill
         with monkeypatch.context() as patch, pytest.raises(RunError, match="SIGKILL"):
-            ranks.plant(patch, "fault", rank=draw.randrange(2), kind="SIGKILL", log=str(log), **moment)
+            if phase == "saving":
+                point = next(points)
+                rank *= point == "among the blocks"  # the rest of a save is rank 0's
+                ranks.plant(patch, "die_saving", rank=rank, step=step, point=point)
+            else:
+                moment = {"phase": phase, "step": step, "delay": draw.uniform(0.001, 0.04)}
+                ranks.plant(patch, "fault", rank=rank, kind="SIGKILL", **moment)
             train(**job("dpo", **layouts[kill * len(layouts) // 20], **settings), output=output, resume=True)
-        struck.append(json.loads(log.read_text())["phase"])
     train(**job("dpo", **layouts[-1], **settings), output=output, resume=True)
 
-    assert struck.count("saving") >= 3
     assert [step for step, *_ in curve(output)] == list(range(1, 45))
     assert sorted(path.name for path in (output / "checkpoints").iterdir()) == [
         "iter_0000042",

@@ -105,7 +105,9 @@ def test_reference_scores_are_made_only_when_needed(job, tiny_model, tmp_path, c
     from safetensors.numpy import load_file
 
     def scored(name, **changes):
-        output = train(**job("dpo", save_every=0, **{"steps": 1} | changes), output=tmp_path / name)
+        # The same microbatches in every run, since a library may round a row by how many it is given.
+        options = job("dpo", save_every=0, micro_batch_size=2, **{"steps": 1} | changes)
+        output = train(**options, output=tmp_path / name)
         assert read_metrics(output)[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
         (table,) = (output / "reference").iterdir()
         return table, len(load_file(table)["pairs"])
