@@ -14,6 +14,9 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-newest test-install test-gpu lint benchmark
 
+# These start more ranks than a machine may have GPUs.
+test test-slow test-newest: export CUDA_VISIBLE_DEVICES =
+
 demo: $(VENV)/.installed
 	$(BIN)/megatron-ext demo
 
@@ -30,7 +33,7 @@ test-install:
 	tests/install.sh $(PYTHON)
 
 test-gpu: $(VENV)/.tools
-	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'no GPU was found')"
+	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else f'torch {torch.__version__} finds no GPU')"
 	$(BIN)/pytest -m parity
 	$(MAKE) benchmark
 

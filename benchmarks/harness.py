@@ -14,6 +14,7 @@ import torch
 
 Figures = dict[str, float]
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+ROWS_FACTOR = 16 if DEVICE.type == "cuda" else 1  # or a GPU would spend most of a run loading its kernels
 
 
 def synchronize() -> None:
@@ -38,14 +39,17 @@ def hand_back(figures: Figures) -> None:
 
 
 def alternate(
-    script: str, names: Sequence[str], repeats: int, arguments: Sequence[str]
+    script: str, names: Sequence[str], repeats: int, arguments: Sequence[str], gpus: int = 1
 ) -> dict[str, Figures]:
     """Runs `script --contender NAME ARGUMENTS` for each name, `repeats` times over."""
+    environment = dict(os.environ)
+    if DEVICE.type == "cuda":  # shown several GPUs, Transformers picks DataParallel, which TRL refuses
+        visible = environment.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus))))
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[:gpus])
     runs: dict[str, list[Figures]] = {name: [] for name in names}
     for name in list(names) * repeats:
-        done = subprocess.run(
-            [sys.executable, script, "--contender", name, *arguments], capture_output=True, text=True
-        )
+        command = [sys.executable, script, "--contender", name, *arguments]
+        done = subprocess.run(command, capture_output=True, text=True, env=environment)
         if done.returncode:
             sys.exit(f"{name} failed:\n{done.stderr[-3000:]}")
         runs[name].append(json.loads(done.stdout.splitlines()[-1]))

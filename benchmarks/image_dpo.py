@@ -20,7 +20,17 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers as hf
-from harness import DEVICE, Figures, alternate, hand_back, peak_mb, print_table, process_mb, synchronize
+from harness import (
+    DEVICE,
+    ROWS_FACTOR,
+    Figures,
+    alternate,
+    hand_back,
+    peak_mb,
+    print_table,
+    process_mb,
+    synchronize,
+)
 from PIL import Image
 
 import megatron_ext
@@ -145,7 +155,7 @@ def main() -> None:
     parser.add_argument(
         "--side", type=int, default=560, help="of each image, in pixels; 560 makes 400 tokens"
     )
-    parser.add_argument("--rows", type=int, default=2 * BATCH)
+    parser.add_argument("--rows", type=int, default=2 * BATCH * ROWS_FACTOR)
     parser.add_argument(
         "--dtype", choices=["fp32", "bf16"], default="bf16" if DEVICE.type == "cuda" else "fp32"
     )

@@ -17,8 +17,9 @@ from pathlib import Path
 from typing import Any
 
 import peers
+import torch
 import transformers
-from harness import DEVICE, Figures, alternate, hand_back, print_table, process_mb
+from harness import DEVICE, ROWS_FACTOR, Figures, alternate, hand_back, print_table, process_mb
 
 import megatron_ext
 from megatron_ext.allocator import keep_freed_memory
@@ -118,12 +119,17 @@ def main() -> None:
     if given.contender:
         if not given.contender.endswith("stock"):
             keep_freed_memory()
-        rows = first_rows(given.data, task, given.model, given.rows or count)
+        rows = first_rows(given.data, task, given.model, given.rows or count * ROWS_FACTOR)
         hand_back(CONTENDERS[given.contender](given.model, rows, batch, given.dtype))
+        return
+    gpus = 2 if given.suite == "scaling" else 1
+    if 0 < torch.cuda.device_count() < gpus:
+        print(f"\nThe {given.suite} suite is skipped: it needs {gpus} GPUs")
         return
     with tempfile.TemporaryDirectory() as folder:
         model = write_even_model(given.model, folder) if given.suite == "scaling" else given.model
-        results = alternate(__file__, given.only or names, given.repeats, [*sys.argv[1:], "--model", model])
+        arguments = [*sys.argv[1:], "--model", model]
+        results = alternate(__file__, given.only or names, given.repeats, arguments, gpus)
 
     if given.suite == "scaling":
         alone = next(iter(results.values()))["steps"]

@@ -102,7 +102,9 @@ def _by_segment(query: Tensor, key: Tensor, value: Tensor, segments: NDArray[np.
 
 
 def has_flash(qkv: Tensor) -> bool:
-    return qkv.is_cuda and qkv.element_size() == 2 and torch.cuda.get_device_capability(qkv.device) >= (8, 0)
+    """The last axis is a head's width, which the variable-length kernel does not pad."""
+    accepted = qkv.element_size() == 2 and qkv.shape[-1] % 8 == 0 and qkv.shape[-1] <= 256
+    return qkv.is_cuda and accepted and torch.cuda.get_device_capability(qkv.device) >= (8, 0)
 
 
 def attend(qkv: Tensor, geometry: Geometry) -> Tensor:

@@ -1,4 +1,4 @@
-"""Reads and updates chosen rows of a vocabulary-sized table, without a temporary of the table's size."""
+"""Reads and adds to chosen rows of a table. Sums have a fixed order, so that TP ranks' copies stay equal."""
 
 from typing import Any
 
@@ -9,8 +9,13 @@ from torch import Tensor
 from megatron_ext.kernels.matmul import gradient_placeholder
 
 
+def take_rows(table: Tensor, ids: Tensor) -> Tensor:
+    """table[ids], where ids may repeat."""
+    return table[ids] if table.is_cuda else table.index_select(0, ids)
+
+
 def add_rows(table: Tensor, ids: Tensor, rows: Tensor) -> None:
-    """table[ids] += rows, where ids may repeat, in each device's deterministic way."""
+    """table[ids] += rows, where ids may repeat."""
     if table.is_cuda:
         table.index_put_((ids,), rows, accumulate=True)
     else:

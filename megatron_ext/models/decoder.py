@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from megatron_ext.kernels.attention import Geometry, attend
+from megatron_ext.kernels.embedding import take_rows
 from megatron_ext.kernels.pointwise import swiglu
 from megatron_ext.models.layers import ColumnLinear, RMSNorm, RowLinear, project
 from megatron_ext.parallel import mcore
@@ -59,7 +60,7 @@ class LastLayer(Layer):
             x = tensor_parallel.gather_from_sequence_parallel_region(
                 x, tensor_parallel_output_grad=False, group=group
             )
-        x = x.flatten(0, 1).index_select(0, context.sources).unsqueeze(1)
+        x = take_rows(x.flatten(0, 1), context.sources).unsqueeze(1)
         if self.config.sequence_parallel:
             x = tensor_parallel.scatter_to_sequence_parallel_region(x, group=group)
         return x, None if keys is None else keys.flatten()[context.sources, None]

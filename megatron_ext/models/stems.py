@@ -40,12 +40,18 @@ def _clip(spec: TowerSpec, weights: nn.ParameterDict, item: Media, frames: Tenso
     return F.layer_norm(x + weights["positions"], (spec.hidden,), *norm)
 
 
+def _bicubic(old: int, new: int, device: torch.device) -> Tensor:
+    """Resizing as a matrix [new, old]: on CUDA, the backward of `interpolate` would vary between TP ranks."""
+    return F.interpolate(torch.eye(old, device=device)[None, None], (new, old), mode="bicubic")[0, 0]
+
+
 def _dinov2(spec: TowerSpec, weights: nn.ParameterDict, item: Media, frames: Tensor) -> Tensor:
     x = _embed_patches(weights["patch_weight"], item, frames) + weights["patch_bias"]
     first, grid = weights["positions"][0, :1], weights["positions"][0, 1:]
     if item.grid[1:] != (side := math.isqrt(len(grid)), side):
-        table = grid.float().view(1, side, side, -1).permute(0, 3, 1, 2)
-        grid = F.interpolate(table, item.grid[1:], mode="bicubic")[0].flatten(1).t().to(x.dtype)
+        down, across = (_bicubic(side, size, x.device) for size in item.grid[1:])
+        table = (down @ grid.float().view(side, -1)).unflatten(1, (side, -1))  # [height, side, H]
+        grid = (across @ table).flatten(0, 1).to(x.dtype)
     return torch.cat([weights["class_token"][0] + first, x + grid])
 
 

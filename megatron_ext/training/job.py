@@ -18,6 +18,7 @@ from megatron_ext.data.loading import TrainingData, prepare_data
 from megatron_ext.digests import digest, files_digest
 from megatron_ext.errors import InputError
 from megatron_ext.hub import model_folder
+from megatron_ext.kernels.device import gpu_count
 from megatron_ext.models.cuts import stage_layers
 from megatron_ext.models.families import read_model
 from megatron_ext.models.lora_spec import ALL_LINEAR, LoraSpec, trained_weights
@@ -98,7 +99,7 @@ def check_layout(options: JobOptions, spec: ModelSpec, ranks: int) -> Layout:
 
 
 def _ranks(options: JobOptions) -> int:
-    gpus, joined = torch.cuda.device_count(), torchrun_ranks()
+    gpus, joined = gpu_count(), torchrun_ranks()
     if joined:
         options.refuse("nproc", because="under torchrun, which starts the ranks")
     local = int(os.environ["LOCAL_RANK"]) + 1 if joined else options.nproc or gpus or options.tp * options.pp

@@ -51,6 +51,8 @@ def _run_steps(
         with _profiled(trace) if options.profile and step == trainer.steps[:2][-1] else nullcontext():
             outcome, losses = trainer.differentiate(step, batch)
             trainer.update(step, outcome)
+            if engine.groups.device.type == "cuda":
+                torch.cuda.synchronize()  # the update is only queued, and belongs in this step's time
         seconds, tokens, last = time.perf_counter() - began, int(batch.lengths.sum()), step == schedule.steps
         metrics: Metrics = {
             "step": step,

@@ -15,6 +15,8 @@ FAMILIES = ("qwen2", "qwen2-tied", "qwen3")
 
 
 def on_ranks(function, layout, *arguments):
+    if 0 < torch.cuda.device_count() < layout.ranks:
+        pytest.skip(f"{layout} needs {layout.ranks} GPUs")
     run_ranks(f"tests.convert.stock:{function}", lambda: (layout.ranks, (layout, *arguments)), 120)
 
 

@@ -209,9 +209,10 @@ def test_torch_accepts_our_flash_call():
 
 @pytest.mark.parity
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("width", [12, 64])
 @pytest.mark.parametrize(("dtype", "limit"), PRECISIONS)
-def test_packed_attention_on_cuda(dtype, limit):
-    check_attention(64, dtype, limit, "cuda")
+def test_packed_attention_on_cuda(width, dtype, limit):
+    check_attention(width, dtype, limit, "cuda")
 
 
 def test_segments_that_leave_the_buffer_are_refused():

@@ -85,6 +85,8 @@ VARIANTS = {
     "mean over samples": {"loss_average": "sample", "nproc": 2},
     "warm-up, no clipping": {"warmup_steps": 2, "clip_grad": 0, "lr_schedule": "linear", "steps": 5},
     "bf16": {"task": "dpo", "dtype": "bf16", "tp": 2, "pp": 2, "lr": 1e-4},
+    "bf16, one rank": {"task": "dpo", "dtype": "bf16", "lr": 1e-4},
+    "bf16 LoRA, one rank": {"dtype": "bf16", "lora_rank": 4},
     "bf16, DP2": {"dtype": "bf16", "nproc": 2, "family": "qwen2-tied"},
     "fp16": {"dtype": "fp16", "pp": 2},
 }

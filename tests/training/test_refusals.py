@@ -115,3 +115,9 @@ def test_an_output_folder_in_use_is_left_alone(refusal, model, tmp_path):
     assert "already holds a run; add --resume" in refusal(output=tmp_path)
     assert "finished run with no checkpoint" in refusal(output=tmp_path, resume=True)
     assert (model / "model.safetensors").exists()
+
+
+def test_gpus_that_cuda_cannot_open_do_not_become_cpu_ranks(refusal, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert "shows 8 GPU(s), but torch's CUDA" in refusal(nproc=None)

@@ -11,6 +11,7 @@ from megatron_ext.data.loading import prepare_data
 from megatron_ext.data.samples import Dataset
 from megatron_ext.errors import InputError
 from megatron_ext.hub import model_folder
+from megatron_ext.kernels.device import gpu_count
 from megatron_ext.models.families import read_model
 from megatron_ext.models.lora_spec import trained_weights
 from megatron_ext.training.job import check_layout, resolve_lora
@@ -87,7 +88,7 @@ def _command(options: PlanOptions, best: Estimate) -> str:
 
 def plan(config: str | Path | None = None, **options: Any) -> Plan:
     """Lists a job's legal layouts on a cluster. Takes the options of `train`, and reads no weights."""
-    settings, present = PlanOptions.load(config, options), torch.cuda.device_count()
+    settings, present = PlanOptions.load(config, options), gpu_count()
     if not (gpus := settings.gpus or settings.nproc or present):
         raise InputError("this machine has no GPU; say how many the job will have with --gpus")
     if gpus > settings.gpus_per_node and gpus % settings.gpus_per_node:
