@@ -7,6 +7,7 @@ import resource
 import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -32,6 +33,19 @@ def process_mb(field: str) -> float:
     """A line of /proc/self/status, such as VmRSS."""
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 2**10
+
+
+def print_product_limit(dtype: torch.dtype) -> None:
+    """The best rate of torch's product on large square matrices, which bounds every contender."""
+    size, seconds = 8192 if DEVICE.type == "cuda" else 2048, []
+    matrix = torch.randn(size, size, device=DEVICE).to(dtype)
+    result = torch.empty_like(matrix)
+    for _ in range(30):
+        began = time.perf_counter()
+        torch.mm(matrix, matrix, out=result)
+        synchronize()
+        seconds.append(time.perf_counter() - began)
+    print(f"\nProducts reach {2 * size**3 / min(seconds) / 1e9:,.0f} GFLOP/s at best")
 
 
 def hand_back(figures: Figures) -> None:

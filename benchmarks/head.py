@@ -12,7 +12,16 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, Figures, alternate, hand_back, print_table, process_mb, synchronize
+from harness import (
+    DEVICE,
+    Figures,
+    alternate,
+    hand_back,
+    print_product_limit,
+    print_table,
+    process_mb,
+    synchronize,
+)
 from torch import Tensor
 
 from megatron_ext.kernels.head import FusedHead
@@ -130,6 +139,7 @@ def main() -> None:
         hand_back(measure(given.contender, getattr(torch, given.dtype)))
         return
     results = alternate(__file__, given.only, given.repeats, sys.argv[1:])
+    print_product_limit(getattr(torch, given.dtype))
     base = next(iter(results.values()))
     print_table(
         ["Contender", "Seconds", "Added MB", "Ratio", "Memory ratio", "Loss"],

@@ -19,7 +19,16 @@ from typing import Any
 import peers
 import torch
 import transformers
-from harness import DEVICE, ROWS_FACTOR, Figures, alternate, hand_back, print_table, process_mb
+from harness import (
+    DEVICE,
+    ROWS_FACTOR,
+    Figures,
+    alternate,
+    hand_back,
+    print_product_limit,
+    print_table,
+    process_mb,
+)
 
 import megatron_ext
 from megatron_ext.allocator import keep_freed_memory
@@ -140,6 +149,7 @@ def main() -> None:
     def columns(figures: Figures) -> list[float]:
         return [figures["reference"] + figures["steps"], figures["steps"], figures["memory"]]
 
+    print_product_limit(torch.bfloat16 if given.dtype == "bf16" else torch.float32)
     base = columns(next(iter(results.values())))
     print_table(
         [
