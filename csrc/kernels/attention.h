@@ -2,40 +2,12 @@
 // Scores exist for one block of queries at a time, and only up to the causal edge.
 #pragma once
 
+#include "operands.h"
 #include "tasks.h"
-#include "tiles.h"
 
 namespace {
 
 constexpr Index QUERY_BLOCK = 8 * TILE_ROWS;
-
-// The right operand of a product: element (k, j) of panel p is data[p * panel_stride + k * row_stride + j].
-struct Panels {
-    float* data;
-    Index row_stride, panel_stride;
-};
-
-inline Panels panels(Matrix matrix) { return {matrix.data, matrix.row_stride, TILE_COLUMNS}; }
-
-// c[rows, columns] (+)= a[rows, depth] b[depth, columns], in whole vectors and whole tiles of rows.
-template <bool accumulate>
-__attribute__((noinline)) void multiply(Matrix a, Panels b, Matrix c, Index rows, Index columns, Index depth) {
-    for (Index j = 0; j < columns; j += TILE_COLUMNS) {
-        for (Index i = 0; i < rows; i += TILE_ROWS) with_tile(columns - j, TILEWISE(tile) {
-            if (accumulate) tile.each(CELLWISE(r, at, sum) { sum = load(c.row(i + r) + j + at); });
-            const float *left = a.row(i), *right = b.data + j / TILE_COLUMNS * b.panel_stride;
-            for (Index k = 0; k < depth; ++k, left += a.column_stride, right += b.row_stride)
-                tile.add_outer(left, a.row_stride, right);
-            tile.each(CELLWISE(r, at, sum) { store(c.row(i + r) + j + at, sum); });
-        });
-    }
-}
-
-// Writes the transpose of rows [count, width] as panels of TILE_COLUMNS keys.
-inline Panels transpose_into(Matrix to, Matrix rows, Index count, Index width) {
-    pack<TILE_COLUMNS>(to.data, rows.data, rows.row_stride, 1, count, width);
-    return {to.data, TILE_COLUMNS, TILE_COLUMNS * width};
-}
 
 template <class To, class From>
 inline void copy_row(To* to, const From* from, Index width, float scale = 1.0f) {
@@ -73,6 +45,7 @@ struct Keys {
     Index heads, width, padded_width, capacity;
     float softmax_scale;
     Scratch keys, values, key_columns, queries, scores;
+    Words<T> key_words, value_words, block_words, score_words;
     const Segment* segment = nullptr;
     Index group = 0, count = 0;
     Panels key_panels{};
@@ -90,7 +63,8 @@ struct Keys {
           padded_width(round_up(width, LANES)), capacity(capacity_for(shape)),
           softmax_scale(1.0f / std::sqrt(static_cast<float>(width))), keys(capacity, padded_width),
           values(capacity, padded_width), key_columns(capacity, width), queries(QUERY_BLOCK, padded_width),
-          scores(QUERY_BLOCK, capacity) {}
+          scores(QUERY_BLOCK, capacity), key_words(capacity, padded_width), value_words(capacity, padded_width),
+          block_words(QUERY_BLOCK, padded_width), score_words(QUERY_BLOCK, capacity) {}
 
     // Returns whether these keys were not here already.
     bool select(const Segment* wanted, Index wanted_group) {
@@ -102,8 +76,28 @@ struct Keys {
             rotate(keys.row(key), stored, shape, token_of(key), 1, 1);
             copy_row(values.row(key), stored + width, width);
         }
-        key_panels = transpose_into(key_columns, keys, count, width);
+        key_panels = transposed(keys, key_words, key_columns);
         return true;
+    }
+
+    Panels transposed(Matrix rows, Words<T>& words, Matrix to) {
+        return transpose_into(to, words.along_rows(rows, count, width), count, width / PER_WORD<T>);
+    }
+
+    // to[rows, keys] = block[rows, width] columns[width, keys]
+    void spread(Matrix block, Panels columns, Matrix to, Index rows, Index keys) {
+        multiply<T, false>(block_words.along_rows(block, rows, width), columns, to, rows, keys, width);
+    }
+
+    // to[rows, width] = weights[rows, keys] by_key[keys, width]
+    void mix(Matrix weights, Panels by_key, Matrix to, Index rows, Index keys) {
+        multiply<T, false>(score_words.along_rows(weights, rows, keys), by_key, to, rows, padded_width, keys);
+    }
+
+    // to[keys, width] += transposed weights[rows, keys] block[rows, width]
+    void gather(Matrix weights, Matrix block, Matrix to, Index rows, Index keys) {
+        multiply<T, true>(score_words.down_columns(weights, rows, round_up(keys, TILE_ROWS)).transposed(),
+                          panels(block_words.down_columns(block, rows, padded_width)), to, keys, padded_width, rows);
     }
 
     Index token_of(Index key) const {
@@ -125,14 +119,14 @@ struct Keys {
                 prefetch_row(qkv + offset(least(token + i + 8, shape.tokens - 1), slot), width);
                 rotate(queries.row(i), qkv + offset(token + i, slot), shape, token + i, 1, softmax_scale);
             }
-            multiply<false>(queries, key_panels, scores, rows, before + rows, width);
+            spread(queries, key_panels, scores, rows, before + rows);
             body(token, rows, before + 1, before + rows);
         }
     }
 };
 
 template <class T>
-void attend(Keys<T>& k, Index head, Matrix mixed, T* out, float* lse) {
+void attend(Keys<T>& k, Panels values, Index head, Matrix mixed, T* out, float* lse) {
     k.for_each_block(head, [&](Index token, Index rows, Index first_visible, Index keys) {
         float sums[QUERY_BLOCK];
         for (Index i = 0; i < rows; ++i) {
@@ -144,7 +138,7 @@ void attend(Keys<T>& k, Index head, Matrix mixed, T* out, float* lse) {
             lse[(token + i) * k.heads + head] = top + std::log(sums[i]);
             prefetch_row(out + ((token + i) * k.heads + head) * k.width, k.width);
         }
-        multiply<false>(k.scores, panels(k.values), mixed, rows, k.padded_width, keys);
+        k.mix(k.scores, values, mixed, rows, keys);
         for (Index i = 0; i < rows; ++i)
             copy_row(out + ((token + i) * k.heads + head) * k.width, mixed.row(i), k.width, 1.0f / sums[i]);
     });
@@ -159,9 +153,11 @@ void attention(const AttentionShape& shape, const T* qkv, T* out, float* lse, in
     for (Index thread = 0; thread < threads; ++thread) {
         Keys<T> k(shape, qkv);
         Scratch mixed(QUERY_BLOCK, k.padded_width);
+        Panels values{};
         tasks.take(thread, [&](Index task) {
-            k.select(shape.segments + task / per_group % count, task / per_group / count);
-            attend(k, k.group * per_group + task % per_group, mixed, out, lse);
+            if (k.select(shape.segments + task / per_group % count, task / per_group / count))
+                values = panels(k.value_words.down_columns(k.values, k.count, k.padded_width));
+            attend(k, values, k.group * per_group + task % per_group, mixed, out, lse);
         });
     }
 }
@@ -172,7 +168,7 @@ struct Backward : Keys<T> {
     const T *out, *dout;
     const float* lse;
     Scratch value_columns, dscores, dkeys, dvalues, dmixed, dqueries;
-    Panels value_panels{};
+    Panels value_panels{}, key_rows{};
 
     Backward(const AttentionShape& shape, const T* qkv, const T* out, const float* lse, const T* dout)
         : Keys<T>(shape, qkv), out(out), dout(dout), lse(lse), value_columns(this->capacity, this->width),
@@ -184,14 +180,17 @@ struct Backward : Keys<T> {
     void run(const Segment* segment, Index head, T* dqkv, float* dkv) {
         Keys<T>& k = *this;
         Index width = k.width, per_group = k.shape.heads_per_group;
-        if (k.select(segment, head / per_group)) value_panels = transpose_into(value_columns, k.values, k.count, width);
+        if (k.select(segment, head / per_group)) {
+            value_panels = k.transposed(k.values, k.value_words, value_columns);
+            key_rows = panels(k.key_words.down_columns(k.keys, k.count, k.padded_width));
+        }
         for (Matrix sums : {Matrix(dkeys), Matrix(dvalues)}) std::fill(sums.data, sums.row(k.count), 0.0f);
         k.for_each_block(head, [&](Index token, Index rows, Index first_visible, Index keys) {
             auto slot = [&](Index i) { return (token + i) * k.heads + head; };
             for (Index i = 0; i < rows; ++i) prefetch_row(dout + slot(i) * width, width);
             for (Index i = 0; i < rows; ++i) copy_row(dmixed.row(i), dout + slot(i) * width, width);
             for (Index i = 0; i < rows; ++i) prefetch_row(out + slot(i) * width, width);
-            multiply<false>(dmixed, value_panels, dscores, rows, keys, width);
+            k.spread(dmixed, value_panels, dscores, rows, keys);
             for (Index i = 0; i < rows; ++i) {
                 float *row = k.scores.row(i), *drow = dscores.row(i), shift = lse[slot(i)];
                 Index visible = first_visible + i;
@@ -206,9 +205,9 @@ struct Backward : Keys<T> {
                 for (float* hidden : {row, drow}) std::fill(hidden + visible, hidden + round_up(keys, TILE_ROWS), 0.0f);
                 prefetch_row(dqkv + k.offset(token + i, head % per_group), width);
             }
-            multiply<true>(k.scores.transposed(), panels(dmixed), dvalues, keys, k.padded_width, rows);
-            multiply<true>(dscores.transposed(), panels(k.queries), dkeys, keys, k.padded_width, rows);
-            multiply<false>(dscores, panels(k.keys), dqueries, rows, k.padded_width, keys);
+            k.gather(k.scores, dmixed, dvalues, rows, keys);
+            k.gather(dscores, k.queries, dkeys, rows, keys);
+            k.mix(dscores, key_rows, dqueries, rows, keys);
             for (Index i = 0; i < rows; ++i)
                 rotate(dqkv + k.offset(token + i, head % per_group), dqueries.row(i), k.shape, token + i, -1, k.softmax_scale);
         });

@@ -14,6 +14,9 @@
 
 #if defined(__x86_64__) && defined(__GNUC__) && !defined(__clang__)
 #define X86_KERNELS
+#if __GNUC__ >= 11
+#define X86_BF16_KERNELS
+#endif
 #endif
 
 using Index = std::int64_t;
@@ -44,7 +47,13 @@ struct Strided {
     const T* at(Index row, Index column) const { return data + row * row_stride + column * column_stride; }
 };
 
-// T is the storage type. All arithmetic is fp32, and no result depends on the thread count.
+// A dense matrix that a product writes or adds to: in fp32, in bfloat16, or absent.
+struct Sums {
+    float* wide = nullptr;
+    BFloat16* narrow = nullptr;
+};
+
+// T is the storage type. All sums are fp32, and no result depends on the thread count.
 template <class T>
 struct Kernels {
     void (*exp_rows)(T* logits, const Index* targets, float* stats, Index rows, Index width, int threads);
@@ -57,7 +66,7 @@ struct Kernels {
     void (*attention)(const AttentionShape&, const T* qkv, T* out, float* lse, int threads);
     void (*attention_backward)(const AttentionShape&, const T* qkv, const T* out, const float* lse,
                                const T* dout, T* dqkv, int threads);
-    void (*product)(Strided<T> a, Strided<T> b, float* c, Index rows, Index columns, Index depth, bool accumulate,
+    void (*product)(Strided<T> a, Strided<T> b, Sums c, Index rows, Index columns, Index depth, bool accumulate,
                     int threads);
 };
 
@@ -69,4 +78,7 @@ struct InstructionSet {
 extern const InstructionSet portable;
 #ifdef X86_KERNELS
 extern const InstructionSet avx2, avx512;
+#endif
+#ifdef X86_BF16_KERNELS
+extern const Kernels<BFloat16> avx512_bf16;
 #endif

@@ -12,7 +12,7 @@ namespace py = pybind11;
 
 namespace {
 
-using Named = std::pair<std::string, const InstructionSet*>;
+using Named = std::pair<std::string, InstructionSet>;
 
 std::vector<Named> supported() {  // the fastest first
     std::vector<Named> sets;
@@ -20,10 +20,15 @@ std::vector<Named> supported() {  // the fastest first
     __builtin_cpu_init();
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
-        sets.push_back({"avx512", &avx512});
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets.push_back({"avx2", &avx2});
+        sets.push_back({"avx512", avx512});
+#ifdef X86_BF16_KERNELS
+    // Only AMD multiplies bfloat16 pairs at the rate of single fp32 values, so elsewhere they are second choice.
+    if (!sets.empty() && __builtin_cpu_supports("avx512bf16"))
+        sets.insert(__builtin_cpu_is("amd") ? sets.begin() : sets.end(), {"avx512_bf16", {avx512.fp32, avx512_bf16}});
 #endif
-    sets.push_back({"portable", &portable});
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets.push_back({"avx2", avx2});
+#endif
+    sets.push_back({"portable", portable});
     return sets;
 }
 
@@ -62,7 +67,7 @@ void run(Kernel kernel, const Arguments&... arguments) {
 // Calls body(kernels, T{}) for the storage type T of `array`.
 template <class Body>
 void dispatch(const py::array& array, Body body) {
-    array.itemsize() == 2 ? body(active.second->bf16, BFloat16{}) : body(active.second->fp32, float{});
+    array.itemsize() == 2 ? body(active.second.bf16, BFloat16{}) : body(active.second.fp32, float{});
 }
 
 AttentionShape attention_shape(py::array& qkv, py::array& cos, py::array& sin, py::array& segments) {
@@ -137,10 +142,10 @@ PYBIND11_MODULE(_cpu, m) {
     m.def("product", [](A a, A b, A c, bool accumulate, int threads) {
         require(a.ndim() == 2 && b.ndim() == 2 && a.shape(1) == b.shape(0) && a.shape(1) > 0, "shapes must be [M, K] and [K, N]");
         Index rows = a.shape(0), columns = b.shape(1), depth = a.shape(1);
+        Sums sums = c.itemsize() == 2 ? Sums{nullptr, buffer<BFloat16>(c, rows * columns)} : Sums{buffer<float>(c, rows * columns)};
         dispatch(a, [&](auto& kernels, auto type) {
             using T = decltype(type);
-            run(kernels.product, strided<T>(a), strided<T>(b), buffer<float>(c, rows * columns), rows, columns, depth,
-                accumulate, threads);
+            run(kernels.product, strided<T>(a), strided<T>(b), sums, rows, columns, depth, accumulate, threads);
         });
     });
     m.def("attention", [](A qkv, A cos, A sin, A segments, A out, A lse, int threads) {

@@ -26,6 +26,22 @@ inline float widen(BFloat16 value) {
 
 inline Vec splat(float value) { return value - Vec{}; }
 
+#ifdef BF16_INSTRUCTIONS
+inline __mmask16 first_lanes(Index count) { return (1u << count) - 1; }
+
+inline Vec load(const float* from, Index count = LANES) { return _mm512_maskz_loadu_ps(first_lanes(count), from); }
+
+inline Vec load(const BFloat16* from, Index count = LANES) {
+    __mmask16 lanes = first_lanes(count);
+    return (Vec)((Bits)_mm512_maskz_cvtepu16_epi32(lanes, _mm256_maskz_loadu_epi16(lanes, from)) << 16);
+}
+
+inline void store(float* to, Vec value, Index count = LANES) { _mm512_mask_storeu_ps(to, first_lanes(count), value); }
+
+inline void store(BFloat16* to, Vec value, Index count = LANES) {
+    _mm256_mask_storeu_epi16(to, first_lanes(count), (__m256i)_mm512_cvtneps_pbh(value));
+}
+#else
 inline Vec load(const float* from, Index count = LANES) {
     Vec value{};
     std::memcpy(&value, from, sizeof(float) * count);
@@ -40,12 +56,17 @@ inline Vec load(const BFloat16* from, Index count = LANES) {
 
 inline void store(float* to, Vec value, Index count = LANES) { std::memcpy(to, &value, sizeof(float) * count); }
 
-inline void store(BFloat16* to, Vec value, Index count = LANES) {
+inline Vec to_bfloat16(Vec value) {
     Bits bits = (Bits)value;
     Bits nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-    HalfBits half = __builtin_convertvector(value == value ? nearest_even : Bits{} + 0x7fc0, HalfBits);
+    return (Vec)((value == value ? nearest_even : Bits{} + 0x7fc0) << 16);
+}
+
+inline void store(BFloat16* to, Vec value, Index count = LANES) {
+    HalfBits half = __builtin_convertvector((Bits)to_bfloat16(value) >> 16, HalfBits);
     std::memcpy(to, &half, sizeof(BFloat16) * count);
 }
+#endif
 
 // Calls body(offset, count) over [0, width). Inlined, so that count is a constant in all but the last call.
 template <class Body>

@@ -18,13 +18,15 @@ _FEW_THREADS = 4  # beyond this, our product's threads repeat too much of each o
 def _cpu_backend(dtype: torch.dtype, threads: int) -> Backend:
     """By rule rather than by timing, so that a resumed run rounds as the first did."""
     onednn, cpu = torch.backends.mkldnn.is_available(), Path("/proc/cpuinfo")
+    sets, few = _cpu.instruction_sets(), threads <= _FEW_THREADS
     if dtype == torch.float16:  # without hardware support, torch's half products are up to 100 times slower
         return "widened"
     if dtype == torch.bfloat16:
+        if few and sets[0] == "avx512_bf16":  # a quarter faster than oneDNN, and adds in fp32
+            return "ours"
         # oneDNN also accepts processors on which it emulates bfloat16, at a quarter of our speed.
         in_hardware = any(has for name, has in torch.cpu.get_capabilities().items() if name.endswith("bf16"))
         return "torch" if onednn and in_hardware else "ours"
-    sets, few = _cpu.instruction_sets(), threads <= _FEW_THREADS
     if not (cpu.exists() and "AuthenticAMD" in cpu.read_text()):
         return "ours" if few and "avx512" in sets else "torch"  # MKL is a few percent slower there
     # MKL, torch's default for fp32, leaves AVX-512 unused on AMD, and is an eighth slower than ours on AVX2.
@@ -44,9 +46,9 @@ def product(a: Tensor, b: Tensor) -> Tensor:
         case "onednn":
             return torch.ops.mkldnn._linear_pointwise(a, b.t(), None, "none", [], "")
         case "ours":
-            result = a.new_empty(len(a), b.shape[1], dtype=torch.float32)
+            result = a.new_empty(len(a), b.shape[1])
             native.call(_cpu.product, a, b, result, False)
-            return result.to(a.dtype)
+            return result
         case "widened":
             return product(a.float(), b.float()).to(a.dtype)
     return a @ b
@@ -103,7 +105,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def _add_in_place(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """total[..., N] += a[M, K] @ b[K, N], all in one dtype."""
     rows = total.view(len(a), -1)
-    if total.dtype == torch.float32:
+    if total.dtype == torch.float32 or _backend(a) == "ours":
         add_product(rows, a, b)
     elif _backend(a) == "torch":
         rows.addmm_(a, b)

@@ -43,19 +43,38 @@ def test_norm_and_swiglu(instruction_set, width, dtype, limit):
     )
 
 
+def among_nans(rows, columns, turned, dtype):
+    """A random matrix inside a larger buffer, so that reading past an edge shows."""
+    if turned:
+        return among_nans(columns, rows, False, dtype).t()
+    inner = torch.full((rows + 2, columns + 3), torch.nan, dtype=dtype)[1:-1, 1:-2]
+    return inner.copy_(torch.randn(rows, columns))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("size", [(1, 1, 1), (7, 600, 33), (101, 5, 1100), (2400, 1153, 17)])
 def test_our_product_at_any_strides_and_thread_count(instruction_set, monkeypatch, size, dtype):
     rows, depth, columns = size
     for turn_a, turn_b in itertools.product([False, True], repeat=2):
-        a = (torch.randn(depth, rows).t() if turn_a else torch.randn(rows, depth + 3)[:, 3:]).to(dtype)
-        b = (torch.randn(columns, depth).t() if turn_b else torch.randn(depth, columns)).to(dtype)
+        a, b = among_nans(rows, depth, turn_a, dtype), among_nans(depth, columns, turn_b, dtype)
         totals = torch.ones(2, rows, columns)
         for total, threads in zip(totals, (1, 3), strict=True):
             monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
             native.call(_cpu.product, a, b, total, True)
         assert torch.equal(*totals)
         torch.testing.assert_close(totals[0].double(), 1 + a.double() @ b.double(), rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize("accumulate", [False, True])
+@pytest.mark.parametrize("size", [(13, 9, 70), (13, 3001, 70), (2400, 1200, 17)])
+def test_our_product_rounds_a_bfloat16_result_once(instruction_set, size, accumulate):
+    """Small integers add up exactly in fp32, so any earlier rounding would show."""
+    rows, depth, columns = size
+    shapes = [(rows, depth), (depth, columns), (rows, columns)]
+    a, b, total = (torch.randint(-40, 41, shape).bfloat16() for shape in shapes)
+    expected = a.double() @ b.double() + total.double() * accumulate
+    native.call(_cpu.product, a, b, total, accumulate)
+    assert torch.equal(total, expected.bfloat16())
 
 
 def two_branches(x, first, second):
@@ -154,11 +173,14 @@ def test_packed_attention_equals_the_dense_mask(instruction_set, width, dtype, l
     check_attention(width, dtype, limit)
 
 
-def test_attention_keeps_a_non_finite_sample_to_itself_at_any_thread_count(instruction_set, monkeypatch):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_attention_keeps_a_non_finite_sample_to_itself_at_any_thread_count(
+    instruction_set, monkeypatch, dtype
+):
     batch = packed_pairs()
     length, (start, size, _, _) = batch.tokens.shape[1], batch.segments[3]
     angles, results = torch.randn(length, 1, 12), []
-    qkv = torch.randn(length, 1, 2, 5, 24)
+    qkv = torch.randn(length, 1, 2, 5, 24).to(dtype)
     qkv[start : start + size] = torch.nan
     for threads in (1, 3):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
