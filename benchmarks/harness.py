@@ -16,6 +16,8 @@ import torch
 Figures = dict[str, float]
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ROWS_FACTOR = 16 if DEVICE.type == "cuda" else 1  # or a GPU would spend most of a run loading its kernels
+# Whether bf16 is the fastest precision here, for us and the peers alike.
+HAS_BF16 = DEVICE.type == "cuda" or bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def synchronize() -> None:

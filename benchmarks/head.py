@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from harness import (
     DEVICE,
+    HAS_BF16,
     Figures,
     alternate,
     hand_back,
@@ -129,7 +130,7 @@ def measure(name: str, dtype: torch.dtype) -> Figures:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--dtype", choices=["float32", "bfloat16"], default="bfloat16" if DEVICE.type == "cuda" else "float32"
+        "--dtype", choices=["float32", "bfloat16"], default="bfloat16" if HAS_BF16 else "float32"
     )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))

@@ -22,6 +22,7 @@ import torch.nn.functional as F
 import transformers as hf
 from harness import (
     DEVICE,
+    HAS_BF16,
     ROWS_FACTOR,
     Figures,
     alternate,
@@ -156,9 +157,7 @@ def main() -> None:
         "--side", type=int, default=560, help="of each image, in pixels; 560 makes 400 tokens"
     )
     parser.add_argument("--rows", type=int, default=2 * BATCH * ROWS_FACTOR)
-    parser.add_argument(
-        "--dtype", choices=["fp32", "bf16"], default="bf16" if DEVICE.type == "cuda" else "fp32"
-    )
+    parser.add_argument("--dtype", choices=["fp32", "bf16"], default="bf16" if HAS_BF16 else "fp32")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--contender", help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)

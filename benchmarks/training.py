@@ -21,6 +21,7 @@ import torch
 import transformers
 from harness import (
     DEVICE,
+    HAS_BF16,
     ROWS_FACTOR,
     Figures,
     alternate,
@@ -115,9 +116,7 @@ def main() -> None:
     parser.add_argument("suite", choices=SUITES)
     parser.add_argument("--data", required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument(
-        "--dtype", choices=["fp32", "bf16"], default="bf16" if DEVICE.type == "cuda" else "fp32"
-    )
+    parser.add_argument("--dtype", choices=["fp32", "bf16"], default="bf16" if HAS_BF16 else "fp32")
     parser.add_argument("--rows", type=int, help="how many of the fitting rows to use")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, help="other contenders than the suite's")
