@@ -24,10 +24,10 @@ class _StepTimer(transformers.TrainerCallback):
         self.seconds += time.perf_counter() - self.began
 
 
-def _load(model: str) -> Any:
-    """fp32 weights; with --dtype bf16 the peers run under autocast, so both sides keep fp32 masters."""
+def _load(model: str, narrow: bool = False) -> Any:
+    """Trained weights stay in fp32 under autocast, as our masters do. A frozen base can be stored `narrow`."""
     return transformers.AutoModelForCausalLM.from_pretrained(
-        model, dtype=torch.float32, attn_implementation="sdpa"
+        model, dtype=torch.bfloat16 if narrow else torch.float32, attn_implementation="sdpa"
     )
 
 
@@ -74,7 +74,7 @@ def trl_dpo(
 
     with tempfile.TemporaryDirectory() as folder:
         Timed(
-            model=_load(model),
+            model=_load(model, narrow=lora and dtype == "bf16"),
             args=DPOConfig(
                 precompute_ref_log_probs=True, **_settings(folder, batch, micro_batch, dtype, recompute)
             ),
