@@ -68,10 +68,11 @@ def alternate(
         done = subprocess.run(command, capture_output=True, text=True, env=environment)
         if done.returncode:
             sys.exit(f"{name} failed:\n{done.stderr[-3000:]}")
-        runs[name].append(json.loads(done.stdout.splitlines()[-1]))
-        print(
-            name, {key: round(value, 4) for key, value in runs[name][-1].items()}, file=sys.stderr, flush=True
-        )
+        figures = json.loads(done.stdout.splitlines()[-1])
+        if "reference" in figures:  # per run, since the medians of the parts do not add up
+            figures["seconds"] = figures["reference"] + figures["steps"]
+        runs[name].append(figures)
+        print(name, {key: round(value, 4) for key, value in figures.items()}, file=sys.stderr, flush=True)
     return {
         name: {key: statistics.median(run[key] for run in found) for key in found[0]}
         for name, found in runs.items()

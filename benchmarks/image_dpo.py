@@ -170,7 +170,7 @@ def main() -> None:
         write_model(Path(folder, "model"))
         write_rows(Path(folder), given.rows, given.side)
         results = alternate(__file__, list(contenders), given.repeats, [*sys.argv[1:], "--folder", folder])
-    rows = {name: [f["reference"] + f["steps"], f["steps"], f["memory"]] for name, f in results.items()}
+    rows = {name: [f["seconds"], f["steps"], f["memory"]] for name, f in results.items()}
     ratios = [theirs / own for own, theirs in zip(*rows.values(), strict=True)]
     table = [[name, *row, f"{results[name]['loss']:.5f}"] for name, row in rows.items()]
     print_table(

@@ -146,7 +146,7 @@ def main() -> None:
         return
 
     def columns(figures: Figures) -> list[float]:
-        return [figures["reference"] + figures["steps"], figures["steps"], figures["memory"]]
+        return [figures["seconds"], figures["steps"], figures["memory"]]
 
     print_product_limit(torch.bfloat16 if given.dtype == "bf16" else torch.float32)
     base = columns(next(iter(results.values())))
