@@ -43,9 +43,9 @@ void pack(float* __restrict to, const T* from, Index line_stride, Index depth_st
     Index words = pieces(depth, PER_WORD<T>), word_stride = PER_WORD<T> * depth_stride;
     Index quick_lines = 0, quick_words = 0;  // the part that vector instructions pack
     auto place = [&](Index line, Index k) { return to + line / WIDTH * WIDTH * words + k * WIDTH + line % WIDTH; };
-    constexpr Index STEP = std::min<Index>(WIDTH, LANES);
+    constexpr Index STEP = WIDTH % LANES ? WIDTH : LANES;
     if (line_stride == 1) {
-        quick_lines = WIDTH % STEP ? count / WIDTH * WIDTH : count / STEP * STEP, quick_words = depth / PER_WORD<T>;
+        quick_lines = count / STEP * STEP, quick_words = depth / PER_WORD<T>;
         for (Index k = 0; k < quick_words; ++k) {
             const T* source = from + k * word_stride;
             for (Index row = 8; row < 8 + PER_WORD<T>; ++row)
@@ -53,10 +53,8 @@ void pack(float* __restrict to, const T* from, Index line_stride, Index depth_st
                     __builtin_prefetch(source + row * depth_stride + line);
             for (Index line = 0; line < quick_lines; line += WIDTH) {
                 float* panel = to + line * words + k * WIDTH;
-                for (Index r = 0; r < WIDTH && line + r < quick_lines; r += STEP) {
-                    Index n = least(STEP, WIDTH - r);
-                    store(panel + r, words_at(source + line + r, depth_stride, n), n);
-                }
+                for (Index r = 0; r < WIDTH && line + r < quick_lines; r += STEP)
+                    copy_words<STEP>(panel + r, source + line + r, depth_stride);
             }
         }
     } else if (depth_stride == 1) {
@@ -73,7 +71,7 @@ void pack(float* __restrict to, const T* from, Index line_stride, Index depth_st
             }
         }
     }
-    for (Index line = 0; line < round_up(count, WIDTH % STEP ? WIDTH : STEP); ++line) {
+    for (Index line = 0; line < round_up(count, STEP); ++line) {
         float* panel = place(line, 0);
         for (Index k = line < quick_lines ? quick_words : 0; k < words; ++k) {
             bool last = k * PER_WORD<T> == depth - 1;

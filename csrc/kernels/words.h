@@ -51,11 +51,16 @@ inline float word_at(const T* from, Index depth_stride, bool last = false) {
     }
 }
 
-// The words that start at `count` adjacent elements.
-template <class T>
-inline Vec words_at(const T* from, Index depth_stride, Index count) {
-    if constexpr (PER_WORD<T> == 1) return load(from, count);
-    else return pair_up(load(from, count), load(from + depth_stride, count));
+// Copies the words that start at COUNT adjacent elements. Single values skip the Vec: without masked loads, a
+// partial one is built on the stack, which stalls the store that follows.
+template <Index COUNT, class T>
+inline void copy_words(float* __restrict to, const T* from, Index depth_stride) {
+    if constexpr (PER_WORD<T> == 1) {
+        for (Index i = 0; i < COUNT; ++i) to[i] = widen(from[i]);
+    } else {
+        static_assert(COUNT <= LANES);
+        store(to, pair_up(load(from, COUNT), load(from + depth_stride, COUNT)), COUNT);
+    }
 }
 
 }  // namespace
