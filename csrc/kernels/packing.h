@@ -6,13 +6,13 @@
 namespace {
 
 #ifdef __clang__
-#define SHUFFLE __builtin_shufflevector
+#define SHUFFLE(Order, ...) __builtin_shufflevector(__VA_ARGS__)
 #else
-using QuadIndex = int __attribute__((vector_size(16)));
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, QuadIndex{__VA_ARGS__})
+#define SHUFFLE(Order, a, b, ...) __builtin_shuffle(a, b, Order{__VA_ARGS__})
 #endif
 
 using Quad = float __attribute__((vector_size(16)));
+using QuadBits = std::uint32_t __attribute__((vector_size(16)));
 
 template <class T>
 inline Quad load_quad(const T* from) {
@@ -27,19 +27,46 @@ template <class T>
 __attribute__((always_inline)) inline void transpose_quad(float* to, Index to_stride, const T* from, Index from_stride) {
     Quad a = load_quad(from), b = load_quad(from + from_stride);
     Quad c = load_quad(from + 2 * from_stride), d = load_quad(from + 3 * from_stride);
-    Quad ab_low = SHUFFLE(a, b, 0, 4, 1, 5), ab_high = SHUFFLE(a, b, 2, 6, 3, 7);
-    Quad cd_low = SHUFFLE(c, d, 0, 4, 1, 5), cd_high = SHUFFLE(c, d, 2, 6, 3, 7);
+    Quad ab_low = SHUFFLE(QuadBits, a, b, 0, 4, 1, 5), ab_high = SHUFFLE(QuadBits, a, b, 2, 6, 3, 7);
+    Quad cd_low = SHUFFLE(QuadBits, c, d, 0, 4, 1, 5), cd_high = SHUFFLE(QuadBits, c, d, 2, 6, 3, 7);
     auto write = [&](Index k, Quad row) { std::memcpy(to + k * to_stride, &row, sizeof row); };
-    write(0, SHUFFLE(ab_low, cd_low, 0, 1, 4, 5));
-    write(1, SHUFFLE(ab_low, cd_low, 2, 3, 6, 7));
-    write(2, SHUFFLE(ab_high, cd_high, 0, 1, 4, 5));
-    write(3, SHUFFLE(ab_high, cd_high, 2, 3, 6, 7));
+    write(0, SHUFFLE(QuadBits, ab_low, cd_low, 0, 1, 4, 5));
+    write(1, SHUFFLE(QuadBits, ab_low, cd_low, 2, 3, 6, 7));
+    write(2, SHUFFLE(QuadBits, ab_high, cd_high, 0, 1, 4, 5));
+    write(3, SHUFFLE(QuadBits, ab_high, cd_high, 2, 3, 6, 7));
+}
+
+// Alternate lanes of `a` and `b`, from lane FIRST on.
+template <int FIRST, int... LANE>
+__attribute__((always_inline)) inline Vec interleave(Vec a, Vec b, std::integer_sequence<int, LANE...>) {
+    return SHUFFLE(Bits, a, b, (FIRST + LANE / 2 + LANE % 2 * LANES)...);
+}
+
+// The same for k and r below LANES, which writes whole cache lines.
+template <class T>
+__attribute__((always_inline)) inline void transpose_square(float* to, Index to_stride, const T* from, Index from_stride) {
+    constexpr std::make_integer_sequence<int, LANES> lanes;
+    Vec rows[LANES], mixed[LANES];
+#pragma GCC unroll 16
+    for (int r = 0; r < LANES; ++r) rows[r] = load_words(from + r * from_stride);
+#pragma GCC unroll 4
+    for (int round = 1; round < LANES; round *= 2) {
+#pragma GCC unroll 8
+        for (int r = 0; r < LANES / 2; ++r) {
+            mixed[2 * r] = interleave<0>(rows[r], rows[r + LANES / 2], lanes);
+            mixed[2 * r + 1] = interleave<LANES / 2>(rows[r], rows[r + LANES / 2], lanes);
+        }
+#pragma GCC unroll 16
+        for (int r = 0; r < LANES; ++r) rows[r] = mixed[r];
+    }
+#pragma GCC unroll 16
+    for (int k = 0; k < LANES; ++k) store(to + k * to_stride, rows[k]);
 }
 
 // Copies `count` lines of `depth` elements into panels [words, WIDTH], in the order in which the source lies.
 // The last panel is padded with zeros as far as a tile reads it.
 template <Index WIDTH, class T>
-void pack(float* __restrict to, const T* from, Index line_stride, Index depth_stride, Index count, Index depth) {
+__attribute__((noinline)) void pack(float* __restrict to, const T* from, Index line_stride, Index depth_stride, Index count, Index depth) {
     Index words = pieces(depth, PER_WORD<T>), word_stride = PER_WORD<T> * depth_stride;
     Index quick_lines = 0, quick_words = 0;  // the part that vector instructions pack
     auto place = [&](Index line, Index k) { return to + line / WIDTH * WIDTH * words + k * WIDTH + line % WIDTH; };
@@ -55,6 +82,14 @@ void pack(float* __restrict to, const T* from, Index line_stride, Index depth_st
                 float* panel = to + line * words + k * WIDTH;
                 for (Index r = 0; r < WIDTH && line + r < quick_lines; r += STEP)
                     copy_words<STEP>(panel + r, source + line + r, depth_stride);
+            }
+        }
+    } else if (depth_stride == 1 && WIDTH % LANES == 0) {
+        quick_lines = count / LANES * LANES, quick_words = depth / PER_WORD<T> / LANES * LANES;
+        for (Index line = 0; line < quick_lines; line += LANES) {
+            for (Index k = 0; k < quick_words; k += LANES) {
+                const T* source = from + line * line_stride + k * PER_WORD<T>;
+                transpose_square(place(line, k), WIDTH, source, line_stride);
             }
         }
     } else if (depth_stride == 1) {

@@ -41,6 +41,13 @@ inline float stored_word(const void* from) {
     return word;
 }
 
+// The LANES words of a dense run.
+template <class T>
+inline Vec load_words(const T* from) {
+    if constexpr (IS_WORDS<T>) return load(reinterpret_cast<const float*>(from));
+    else return load(from);
+}
+
 // The word that starts at `from`. At the `last` element of the summed axis, a pair ends in zero.
 template <class T>
 inline float word_at(const T* from, Index depth_stride, bool last = false) {

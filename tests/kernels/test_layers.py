@@ -52,7 +52,7 @@ def among_nans(rows, columns, turned, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("size", [(1, 1, 1), (7, 600, 33), (101, 5, 1100), (2400, 1153, 17)])
+@pytest.mark.parametrize("size", [(1, 1, 1), (7, 600, 33), (101, 5, 1100), (2400, 1153, 17), (203, 3101, 70)])
 def test_our_product_at_any_strides_and_thread_count(instruction_set, monkeypatch, size, dtype):
     rows, depth, columns = size
     for turn_a, turn_b in itertools.product([False, True], repeat=2):
@@ -66,7 +66,7 @@ def test_our_product_at_any_strides_and_thread_count(instruction_set, monkeypatc
 
 
 @pytest.mark.parametrize("accumulate", [False, True])
-@pytest.mark.parametrize("size", [(13, 9, 70), (13, 3001, 70), (2400, 1200, 17)])
+@pytest.mark.parametrize("size", [(13, 9, 70), (13, 6201, 70), (2400, 3100, 17)])
 def test_our_product_rounds_a_bfloat16_result_once(instruction_set, size, accumulate):
     """Small integers add up exactly in fp32, so any earlier rounding would show."""
     rows, depth, columns = size
