@@ -51,7 +51,7 @@ def awaited_collective(stack: Stack) -> str | None:
     if not stack:
         return None
     (file, line, function), names = stack[-1], [entry[2] for entry in reversed(stack)]
-    if "torch/distributed/" in file or "p2p_communication" in file:
+    if any(part in file for part in ("torch/distributed/", "p2p_communication", "shared_barrier")):
         return next((name for name in names if not name.startswith(("_", "<"))), function)
     if "agree" in names:
         return "the start-up comparison"
