@@ -8,6 +8,8 @@ DATA ?= ../shared/real-data
 
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml setup.py constraints.txt $(wildcard csrc/*/*)
+# Most tests keep one core busy, so two run at once. Those with deadlines of seconds then get the machine alone.
+TOGETHER := --numprocesses 2 --dist worksteal
 INSTALL := -m pip install --quiet --constraint constraints.txt
 # Environments installed with --no-compile would otherwise compile torch in every process.
 unexport PYTHONDONTWRITEBYTECODE
@@ -21,13 +23,15 @@ demo: $(VENV)/.installed
 	$(BIN)/megatron-ext demo
 
 test: $(VENV)/.tools
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest $(TOGETHER) -m "not slow and not deadline"
+	$(BIN)/pytest -m "not slow and deadline"
 
 test-slow: $(VENV)/.tools
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest $(TOGETHER) -m "slow and not deadline"
+	$(BIN)/pytest -m "slow and deadline"
 
 test-newest: .venv-newest/.installed
-	.venv-newest/bin/pytest -m "parity and not slow"
+	.venv-newest/bin/pytest $(TOGETHER) -m "parity and not slow"
 
 test-install:
 	tests/install.sh $(PYTHON)
@@ -63,5 +67,5 @@ $(VENV)/.tools: $(SOURCES)
 
 .venv-newest/.installed: $(SOURCES)
 	test -x .venv-newest/bin/python || $(NEWEST_PYTHON) -m venv .venv-newest
-	.venv-newest/bin/python $(INSTALL) --no-compile --editable ".[media]" hypothesis peft psutil pytest pytest-timeout
+	.venv-newest/bin/python $(INSTALL) --no-compile --editable ".[media]" hypothesis peft psutil pytest pytest-timeout pytest-xdist
 	touch $@

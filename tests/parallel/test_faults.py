@@ -17,6 +17,8 @@ from megatron_ext.parallel.board import Board
 from tests import ranks
 from tests.conftest import read_metrics
 
+pytestmark = pytest.mark.deadline
+
 TIMEOUT = 4
 PHASES = ["loading", "forward", "backward", "evaluation", "saving"]
 KINDS = {

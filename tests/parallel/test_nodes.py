@@ -17,7 +17,7 @@ from tests.conftest import read_metrics
 from tests.parallel.test_faults import have_ended, steps_done, wait_until
 from tests.scripts.helpers import free_port
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.deadline]
 
 
 class Node:

@@ -171,6 +171,7 @@ def test_two_nodes_end_to_end_through_the_slurm_example(slurm, tiny_run):
 
 
 @pytest.mark.slow
+@pytest.mark.deadline
 def test_a_node_that_never_connects_is_named(tiny_run):
     nodes = NODE | {"NNODES": 3, "GPUS_PER_NODE": 1, "MASTER_PORT": free_port(), "JOIN_TIMEOUT": 8}
     with ThreadPoolExecutor() as pool:
