@@ -73,14 +73,16 @@ else
     whole_number NODE_RANK 0
     whole_number MASTER_PORT 1
     ((NODE_RANK < NNODES)) || fail "NODE_RANK is $NODE_RANK, but $NNODES nodes are numbered 0 to $((NNODES - 1))"
-    # With the variable, ranks start once every node has connected, and can name one that then falls silent.
-    command=(env TORCH_ELASTIC_WORKER_IDENTICAL=1 torchrun --nnodes "$NNODES" --node-rank "$NODE_RANK"
+    # With the first variable, ranks start once every node has connected, and can name one that then falls silent.
+    # With the second, they run the installed package even if the working folder is a checkout.
+    command=(env TORCH_ELASTIC_WORKER_IDENTICAL=1 PYTHONSAFEPATH=1
+        torchrun --nnodes "$NNODES" --node-rank "$NODE_RANK"
         --nproc-per-node "${GPUS_PER_NODE:-gpu}" --master-addr "$MASTER_ADDR" --master-port "$MASTER_PORT"
         --max-restarts "$MAX_RESTARTS" -m megatron_ext "$action")
     ((MAX_RESTARTS == 0)) || options+=(--resume)
     whole_number JOIN_TIMEOUT 1
     if ((NNODES > 1)) && ! switched_on DRY_RUN 0; then
-        python -m megatron_ext.parallel.roll_call "$MASTER_ADDR" $((MASTER_PORT + 1)) "$NNODES" "$NODE_RANK" "$JOIN_TIMEOUT"
+        python -P -m megatron_ext.parallel.roll_call "$MASTER_ADDR" $((MASTER_PORT + 1)) "$NNODES" "$NODE_RANK" "$JOIN_TIMEOUT"
     fi
 fi
 print_and_run "${command[@]}" "${options[@]}" "$@"

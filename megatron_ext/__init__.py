@@ -27,4 +27,5 @@ __all__ = ["InputError", "RunError", "convert", "demo", "inspect", "plan", "prep
 def __getattr__(name: str) -> Any:
     if name not in _COMMANDS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    import_module("megatron_ext.installation").check_built()
     return getattr(import_module(_COMMANDS[name]), name)

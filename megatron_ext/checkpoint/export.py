@@ -87,9 +87,9 @@ def export_adapter(
         (draft / "config.json").unlink()  # or loaders would take the folder for a whole model
         write_json(draft / peft.CONFIG, peft.adapter_config(lora, spec, base_model))
 
-    parts = [peft.stored_part(part) for part in chain.from_iterable(weight.parts for weight in weights)]
+    parts = [peft.stored_part(part, spec) for weight in weights for part in weight.parts]
     inside = tuple(f"{module}." for module in peft.whole_modules(lora, spec))  # PEFT wants these complete
     idle = (part for part in spec.idle if part.loaded_name.startswith(inside) and part.name in base.shapes)
-    carried = {part.name: peft.stored_name(part.loaded_name) for part in idle}
+    carried = {part.name: peft.stored_part(part, spec).name for part in idle}
     tensors = gather(model, weights, factor, model.dtype)
     _write(folder, parts, model.dtype, tensors, describe_adapter, peft.STEM, base, carried)

@@ -13,7 +13,7 @@ from megatron_ext.checkpoint.tensors import check_tensors
 from megatron_ext.errors import InputError
 from megatron_ext.files import read_json
 from megatron_ext.models.lora_spec import LoraSpec
-from megatron_ext.models.spec import ModelSpec
+from megatron_ext.models.spec import ModelSpec, respell
 from megatron_ext.models.weights import Part
 
 CONFIG, STEM = "adapter_config.json", "adapter_model"
@@ -50,7 +50,10 @@ def whole_modules(lora: LoraSpec, model: ModelSpec) -> list[str]:
 def _aliases(model: ModelSpec) -> dict[str, Part]:
     """Adapters name a tensor as their release of Transformers did, within a whole Omni model or its thinker."""
     parts = [Part(model.head_name, (), model.loaded_head_name), *model.parts, *model.idle]
-    names = {name.removeprefix("thinker."): part for part in parts for name in (part.name, part.loaded_name)}
+    names = {}
+    for part in parts:
+        for name in (respell(part.loaded_name, model.older_spelling), part.name, part.loaded_name):
+            names[name.removeprefix("thinker.")] = part
     return names | {f"thinker.{name}": part for name, part in names.items()}
 
 
@@ -71,8 +74,8 @@ def adapter_config(lora: LoraSpec, model: ModelSpec, base_model: str) -> dict[st
         "lora_dropout": lora.dropout,
         "use_rslora": lora.rank_stabilised,
         "bias": "none",
-        "target_modules": sorted(short if short_names_suffice else adapted),
-        "modules_to_save": whole_modules(lora, model) or None,
+        "target_modules": sorted(short if short_names_suffice else map(model.installed_name, adapted)),
+        "modules_to_save": list(map(model.installed_name, whole_modules(lora, model))) or None,
         **({"ensure_weight_tying": True} if tied else {}),
     }
 
@@ -157,5 +160,6 @@ def doubled(lora: LoraSpec) -> LoraSpec:
     return replace(lora, rank=2 * lora.rank, alpha=lora.alpha * (2**0.5 if lora.rank_stabilised else 2))
 
 
-def stored_part(part: Part) -> Part:
-    return Part(stored_name(part.loaded_name), part.shape)
+def stored_part(part: Part, model: ModelSpec) -> Part:
+    """Named for the installed Transformers, so that PEFT beside it finds the module."""
+    return Part(stored_name(model.installed_name(part.loaded_name)), part.shape)

@@ -8,6 +8,7 @@ from importlib import import_module
 
 from megatron_ext import __version__
 from megatron_ext.errors import InputError, RunError
+from megatron_ext.installation import check_built
 
 _COMMANDS = {
     "preprocess": "turn data files into token shards",
@@ -35,8 +36,9 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
-    values = vars(_parser(arguments[0] if arguments else None).parse_args(arguments))
     try:
+        check_built()
+        values = vars(_parser(arguments[0] if arguments else None).parse_args(arguments))
         import_module(f"megatron_ext.cli.{values.pop('command')}").run(values)
     except (InputError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)

@@ -1,14 +1,24 @@
 """What a model is, apart from how it is spread over ranks. Needs only `config.json`."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from megatron_ext.data.modalities import Tower
 from megatron_ext.errors import InputError
+from megatron_ext.installation import transformers_before
 from megatron_ext.models.weights import Part, Weight
 
 EMBEDDING, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
+Spelling = Sequence[tuple[str, str]]  # patterns and replacements that turn one name of a tensor into another
+
+
+def respell(name: str, spelling: Spelling) -> str:
+    for pattern, replacement in spelling:
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 @dataclass(frozen=True)
@@ -82,6 +92,14 @@ class ModelSpec:
     idle: tuple[Part, ...] = field(default=(), repr=False)
     companions: tuple[str, ...] = ()
     loaded_head_name: str = "lm_head.weight"
+    # Loaded names are those of today's Transformers, in checkpoints too. Releases before `renamed_in` differ.
+    renamed_in: str | None = None
+    older_spelling: Spelling = field(default=(), repr=False)
+
+    def installed_name(self, loaded_name: str) -> str:
+        """Of a tensor or a module, in a model that the installed Transformers has loaded."""
+        is_older = self.renamed_in and transformers_before(self.renamed_in)
+        return respell(loaded_name, self.older_spelling) if is_older else loaded_name
 
     def carries(self, name: str) -> bool:
         return name.startswith(self.companions) or any(part.name == name for part in self.idle)

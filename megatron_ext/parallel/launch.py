@@ -15,7 +15,7 @@ from functools import partial
 from importlib import import_module
 from multiprocessing import connection, forkserver
 from multiprocessing.process import BaseProcess
-from types import ModuleType
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -26,6 +26,7 @@ from megatron_ext.errors import InputError, RunError
 from megatron_ext.machine import exit_with_parent
 from megatron_ext.parallel import status
 from megatron_ext.parallel.board import BEAT_SECONDS, Board
+from megatron_ext.parallel.interpreter import PACKAGE, check_same_package, launchers_imports
 from megatron_ext.parallel.watchdog import Watchdog
 
 _LOOPBACK = "127.0.0.1"
@@ -123,21 +124,11 @@ def _child(
     _run_watched(work, number, connect, supervised=True)
 
 
-@contextmanager
-def _hidden_main() -> Iterator[None]:
-    """Keeps children from importing the caller's script, so that it needs no `__main__` guard."""
-    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
-    try:
-        yield
-    finally:
-        sys.modules["__main__"] = main
-
-
 def _preload(module: str) -> None:
     """On a CPU, imports `module` once in the background, for all ranks to fork from. CUDA cannot fork."""
     if not torch.cuda.is_available():
         multiprocessing.set_forkserver_preload([module])
-        with _hidden_main():
+        with launchers_imports():
             forkserver.ensure_running()
 
 
@@ -173,11 +164,12 @@ def _launch(module: str, work: Work, ranks: int, timeout: float) -> None:
         for process in processes:
             process.terminate()
 
+    environment = dict(os.environ)
     try:
-        with _hidden_main():
+        with launchers_imports():
             for number in range(ranks):
                 process = context.Process(
-                    target=_child, args=(module, work, number, ranks, port, timeout, dict(os.environ))
+                    target=_child, args=(module, work, number, ranks, port, timeout, environment)
                 )
                 process.start()
                 processes.append(process)
@@ -190,7 +182,8 @@ def _launch(module: str, work: Work, ranks: int, timeout: float) -> None:
             process.join()
 
 
-def _call(module: str, function: str, arguments: tuple[Any, ...], rank: Rank) -> None:
+def _call(package: Path, module: str, function: str, arguments: tuple[Any, ...], rank: Rank) -> None:
+    check_same_package(package)
     getattr(import_module(module), function)(*arguments, rank)
 
 
@@ -205,7 +198,7 @@ def run_ranks(entry: str, prepare: Callable[[], tuple[int, Prepared]], timeout: 
     if torchrun_ranks() is None:
         _preload(module)
         ranks, prepared = prepare()
-        _launch(module, partial(_call, module, function, prepared), ranks, timeout)
+        _launch(module, partial(_call, PACKAGE, module, function, prepared), ranks, timeout)
         return prepared
 
     import_module(module)  # before the watchdog's clock starts
@@ -213,7 +206,7 @@ def run_ranks(entry: str, prepare: Callable[[], tuple[int, Prepared]], timeout: 
 
     def work(rank: Rank) -> None:
         results.append(prepare()[1])
-        _call(module, function, results[0], rank)
+        _call(PACKAGE, module, function, results[0], rank)
 
     _join(work, timeout)
     return results[0]

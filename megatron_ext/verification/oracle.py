@@ -19,6 +19,7 @@ from megatron_ext.errors import InputError
 from megatron_ext.training.job import Job
 from megatron_ext.training.options import JobOptions
 from megatron_ext.verification.inputs import MediaInputs
+from megatron_ext.verification.positions import misplaces_video, video_positions
 
 
 def check_installed(options: JobOptions) -> None:
@@ -31,7 +32,7 @@ def _with_peft(model: Any, job: Job) -> Any:
 
     lora = job.lora
     assert lora is not None
-    modules = [_path(part.module) for weight in job.spec.weights for part in lora.adapted(weight)]
+    modules = [_path(job, part.module) for weight in job.spec.weights for part in lora.adapted(weight)]
     config = LoraConfig(
         r=lora.rank, lora_alpha=lora.alpha, use_rslora=lora.rank_stabilised, target_modules=modules
     )
@@ -49,9 +50,10 @@ def _start_adapters(model: Any, parameters: dict[str, Any], start: TensorSource,
             layer.base_layer.weight -= layer.get_delta_weight("default")
 
 
-def _path(loaded_name: str) -> str:
+def _path(job: Job, loaded_name: str) -> str:
     """Within the oracle, which is only the thinker of a whole Omni model."""
-    return re.sub(r"\.lora_[AB]\.", r"\g<0>default.", loaded_name.removeprefix("thinker."))
+    name = job.spec.installed_name(loaded_name).removeprefix("thinker.")
+    return re.sub(r"\.lora_[AB]\.", r"\g<0>default.", name)
 
 
 def pair_loss(options: JobOptions, policy: Tensor, reference: Tensor, lengths: Tensor) -> Tensor:
@@ -78,8 +80,9 @@ class Oracle:
         model = load_transformers(job.spec, job.weights, rounded_to=DTYPES[job.dtype])
         self.model = (_with_peft(model, job) if job.lora else model).to(device)
         self.media_inputs = MediaInputs(job.folder)
+        self.corrected_positions = False
         parts = (part for weight in job.trained_weights for part in weight.parts)
-        self.parameters = {part.name: self.model.get_parameter(_path(part.loaded_name)) for part in parts}
+        self.parameters = {part.name: self.model.get_parameter(_path(job, part.loaded_name)) for part in parts}
         trained = list(self.parameters.values())
         # Whatever Transformers or PEFT would train must train here too, unless the job says otherwise.
         assert job.spec.towers or set(trained) >= {p for p in self.model.parameters() if p.requires_grad}
@@ -101,7 +104,11 @@ class Oracle:
 
     def _log_prob(self, sample: Sample) -> Tensor:
         ids, labels = (torch.as_tensor(array, device=self.device) for array in (sample.ids, sample.labels))
-        logits = self.model(input_ids=ids[None], use_cache=False, **self.media_inputs(sample)).logits[0]
+        inputs = self.media_inputs(sample)
+        if misplaces_video(inputs):
+            inputs["position_ids"] = video_positions(self.model.config, inputs)
+            self.corrected_positions = True
+        logits = self.model(input_ids=ids[None], use_cache=False, **inputs).logits[0]
         return -F.cross_entropy(logits[:-1], labels[1:], reduction="none").double().sum()
 
     def _pair_log_probs(self, pair: Sample | Pair) -> Tensor:

@@ -22,6 +22,7 @@ from megatron_ext.training.job import Job, prepare_job
 from megatron_ext.verification.inputs import check_comparable
 from megatron_ext.verification.options import STEPS, VerifyOptions
 from megatron_ext.verification.oracle import Oracle, check_installed
+from megatron_ext.verification.positions import FIXED_IN
 
 RANK_ENTRY = "megatron_ext.verification.probe:probe_rank"
 # Relative errors. Half precision is held against the fp32 oracle, so its limits only catch gross faults.
@@ -124,6 +125,11 @@ def _compare(job: Job, steps: range, folder: Path) -> Verdict:
                 errors["gradients"] += _tensor_errors(pairs, 0.01)
             oracle.update(step, figures["gradient norm"])
             advance(1)
+    if oracle.corrected_positions:
+        progress.warn(
+            f"Transformers before {FIXED_IN} gives video other positions than this model was trained with, so it "
+            f"was handed the right ones. Run the finished model on {FIXED_IN} or later"
+        )
     updates = (
         (n, end.read(n) - start.read(n), p.detach() - start.read(n)) for n, p in oracle.parameters.items()
     )

@@ -24,7 +24,8 @@ def test_each_script_fits_its_model(script):
     config = parse_config(spec.config)
     with torch.device("meta"):
         model = hf.AutoModelForImageTextToText.from_config(getattr(config, "thinker_config", config))
-    ours = {part.loaded_name.removeprefix("thinker."): part.shape for part in (*spec.parts, *spec.idle)}
+    parts = (*spec.parts, *spec.idle)
+    ours = {spec.installed_name(part.loaded_name).removeprefix("thinker."): part.shape for part in parts}
     assert ours == {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
 
     options = job_options(printed(script, "dpo", DATA="data.jsonl", MASTER_ADDR="127.0.0.1", NODE_RANK=0))

@@ -94,7 +94,7 @@ def test_settings_become_flags_and_flags_win():
 
 def test_restarts_resume():
     words = printed(LAUNCH, "sft", MODEL="a/b", DATA="x", MAX_RESTARTS=3)
-    assert words[:3] == ["env", "TORCH_ELASTIC_WORKER_IDENTICAL=1", "torchrun"]
+    assert words[:4] == ["env", "TORCH_ELASTIC_WORKER_IDENTICAL=1", "PYTHONSAFEPATH=1", "torchrun"]
     assert (after("--max-restarts", words), after("--master-addr", words)) == ("3", "127.0.0.1")
     assert job_options(words).resume
 

@@ -1,12 +1,13 @@
 """LLaVA-1.5: a CLIP or DINOv2 tower and a two-layer projector, in front of any supported text decoder."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import Any
 
 from megatron_ext.errors import InputError
 from megatron_ext.models.families import text, towers
-from megatron_ext.models.families.towers import BlockNames, Spelling, plain
-from megatron_ext.models.spec import ModelSpec, TowerSpec
+from megatron_ext.models.families.towers import BlockNames, plain
+from megatron_ext.models.spec import ModelSpec, Spelling, TowerSpec
 from megatron_ext.models.weights import Weight
 
 MODEL_TYPES = ("llava",)
@@ -114,6 +115,7 @@ def describe(config: dict[str, Any], parsed: Any, stored: Collection[str]) -> Mo
     idle = tuple(part for weight in unused for part in weight.parts)
     inner = _PUBLISHED_TOWER[tower.stem]
     spellings = [[*_PUBLISHED, *inner], _PUBLISHED, inner, []]
-    return towers.as_stored(
-        ModelSpec(config, decoder, weights, towers=(tower,), idle=idle), spellings, stored
-    )
+    spec = ModelSpec(config, decoder, weights, towers=(tower,), idle=idle)
+    if tower.stem == "dinov2":
+        spec = replace(spec, renamed_in="5.18", older_spelling=inner)
+    return towers.as_stored(spec, spellings, stored)

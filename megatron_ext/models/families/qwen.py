@@ -14,6 +14,7 @@ from megatron_ext.models.weights import Part, Weight
 MODEL_TYPES = ("qwen2_vl", "qwen2_5_vl", "qwen2_5_omni", "qwen2_5_omni_thinker")
 
 _PUBLISHED = [(r"model\.language_model\.", "model."), (r"model\.(visual|audio_tower)\.", r"\1.")]
+_OLDER_OMNI = [(r"^(thinker\.)?model\.(visual|audio_tower)\b", r"\1\2"), (r"model\.language_model\b", "model")]
 
 
 def _decoder(config: Any) -> DecoderSpec:
@@ -121,4 +122,6 @@ def describe(config: dict[str, Any], parsed: Any, stored: Collection[str]) -> Mo
     weights += decoder_weights(decoder, f"{root}model.language_model.", head)
     companions = ("talker.", "token2wav.") if whole_omni else ()
     spec = ModelSpec(config, decoder, tuple(weights), head, tuple(stacks), tuple(idle), companions)
+    if omni:
+        spec = replace(spec, renamed_in="5.21", older_spelling=_OLDER_OMNI)
     return towers.as_stored(spec, [_PUBLISHED, []], stored)

@@ -3,16 +3,14 @@
 Their tables are written with the names of a loaded Transformers model, and respelt for the files.
 """
 
-import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from megatron_ext.errors import InputError
-from megatron_ext.models.spec import ModelSpec, TowerSpec
+from megatron_ext.models.spec import ModelSpec, Spelling, TowerSpec, respell
 from megatron_ext.models.weights import Part, Weight
 
 ACTIVATIONS = ("gelu", "quick_gelu", "gelu_pytorch_tanh", "silu", "relu")
-Spelling = Sequence[tuple[str, str]]  # patterns and replacements that make a loaded name a stored one
 
 
 @dataclass(frozen=True)
@@ -87,24 +85,18 @@ def projector_weights(tower: TowerSpec, first: str, second: str, outputs: int) -
     yield from linear(f"{ours}linear_fc2", [second], outputs, width, 1, bias)
 
 
-def _respell(name: str, spelling: Spelling) -> str:
-    for pattern, replacement in spelling:
-        name = re.sub(pattern, replacement, name)
-    return name
-
-
 def as_stored(spec: ModelSpec, spellings: Sequence[Spelling], stored: Collection[str]) -> ModelSpec:
     """Takes the spelling that fits most of `stored`; the first, if none is known."""
     names = [part.name for part in (*spec.parts, *spec.idle)] if stored else []
-    spelling = max(spellings, key=lambda rules: sum(_respell(name, rules) in stored for name in names))
+    spelling = max(spellings, key=lambda rules: sum(respell(name, rules) in stored for name in names))
 
     def respelt(parts: Sequence[Part]) -> tuple[Part, ...]:
-        return tuple(Part(_respell(part.name, spelling), part.shape, part.name) for part in parts)
+        return tuple(Part(respell(part.name, spelling), part.shape, part.name) for part in parts)
 
     return replace(
         spec,
         weights=tuple(replace(weight, parts=respelt(weight.parts)) for weight in spec.weights),
         idle=respelt(spec.idle),
-        head_name=_respell(spec.head_name, spelling),
+        head_name=respell(spec.head_name, spelling),
         loaded_head_name=spec.head_name,
     )
