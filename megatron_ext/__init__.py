@@ -18,10 +18,22 @@ _COMMANDS = {
     "plan": "megatron_ext.training.planning.plan",
     "demo": "megatron_ext.demonstration.demo",
     "verify": "megatron_ext.verification.verify",
+    "check": "megatron_ext.verification.check",
     "convert": "megatron_ext.checkpoint.convert",
 }
 
-__all__ = ["InputError", "RunError", "convert", "demo", "inspect", "plan", "preprocess", "train", "verify"]
+__all__ = [
+    "InputError",
+    "RunError",
+    "check",
+    "convert",
+    "demo",
+    "inspect",
+    "plan",
+    "preprocess",
+    "train",
+    "verify",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -4,13 +4,22 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+import torch
 
 from megatron_ext import InputError
 
 # Tiny models gain nothing from threads, and idle ones spin on the cores that the ranks need.
+torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+if not torch.cuda.is_available():  # Triton reads this when it is first imported, as megatron-core does
+    os.environ["TRITON_INTERPRET"] = "1"
 
 SHARED = Path(__file__).parents[2] / "shared"
+
+
+def slow_unless(names, *quick):
+    """Parameters, of which `make test` runs only the quick ones."""
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
 
 
 def read_metrics(output):
@@ -25,8 +34,6 @@ def private_cache(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def seeded_torch():
     """So that no test's draws depend on which tests ran before it."""
-    import torch
-
     torch.manual_seed(0)
 
 

@@ -10,6 +10,7 @@ import threading
 import time
 from bisect import bisect_left, bisect_right
 from functools import partial
+from importlib import import_module
 from itertools import count
 from operator import itemgetter
 from pathlib import Path
@@ -19,8 +20,9 @@ import torch
 
 from megatron_ext.checkpoint import torch_dist
 from megatron_ext.kernels import head
-from megatron_ext.models import layers
-from megatron_ext.parallel import board, shared_sum, status
+from megatron_ext.kernels.cpu.backend import CpuBackend
+from megatron_ext.models import decoder
+from megatron_ext.parallel import board, mcore, shared_sum, status
 from megatron_ext.training import checkpoints, loop, metrics, optimizer, output, trainer
 from megatron_ext.verification import probe
 
@@ -28,19 +30,22 @@ SETTINGS = "TEST_RANK_SETTINGS"
 
 
 def plant(monkeypatch, name, **settings):
-    """Makes `train` and `verify` call this module's function `name` on each rank before they start."""
+    """Makes the commands call `name` on each rank before they start: a function of this module, or "module:name"."""
     monkeypatch.setenv(SETTINGS, json.dumps([name, settings]))
     monkeypatch.setattr("megatron_ext.training.train.RANK_ENTRY", "tests.ranks:train")
     monkeypatch.setattr("megatron_ext.verification.verify.RANK_ENTRY", "tests.ranks:verify")
+    monkeypatch.setattr("megatron_ext.verification.check.RANK_ENTRY", "tests.ranks:check")
 
 
 def _entry(real, *arguments):
     name, settings = json.loads(os.environ[SETTINGS])
-    globals()[name](arguments[-1].number, **settings)
+    module, _, name = name.rpartition(":")
+    getattr(import_module(module or __name__), name)(arguments[-1].number, **settings)
     real(*arguments)
 
 
 train, verify = partial(_entry, loop.train_rank), partial(_entry, probe.probe_rank)
+check = partial(_entry, probe.operations_rank)
 
 
 def wrap(owner, name, wrapper):
@@ -112,9 +117,16 @@ def wrong_gradient(number):
     wrap(optimizer.Optimizer, "__init__", build)
 
 
+def wrong_norm_and_failing_steps(number):
+    wrap(CpuBackend, "rms_norm", lambda real, *arguments: real(*arguments) * 1.001)
+    probe._TIMED_SIZES["cpu"] = probe.Sizes()
+    fault(number, 0, "exception", "forward")
+
+
 def stock_linears(number):
-    """Runs the TP linear layers as they run on CUDA."""
-    del layers._CpuArithmetic._forward_impl
+    """Linear layers that run themselves, as Transformer Engine's do."""
+    decoder.ColumnLinear = mcore.tensor_parallel.ColumnParallelLinear
+    decoder.RowLinear = mcore.tensor_parallel.RowParallelLinear
 
 
 def shared_sums(number, mark, unreachable=None, dying=None, hanging=None):
@@ -137,7 +149,7 @@ def shared_sums(number, mark, unreachable=None, dying=None, hanging=None):
 
 
 def small_tiles(number):
-    wrap(head.FusedHead, "__init__", lambda real, self, *arguments: real(self, *arguments[:4], 7))
+    wrap(head.FusedHead, "__init__", lambda real, *arguments, rows: real(*arguments, rows=7))
 
 
 def full_disk(number, step):

@@ -10,8 +10,13 @@ from megatron_ext.data.modalities import QWEN_VISION_MARKERS
 from megatron_ext.models.spec import ModelSpec
 
 
-def load_transformers(spec: ModelSpec, weights: TensorSource, rounded_to: torch.dtype = torch.float32) -> Any:
-    """An fp32 model. Transformers does its own name mapping and tying. No code from the model's folder is run.
+def load_transformers(
+    spec: ModelSpec,
+    weights: TensorSource,
+    rounded_to: torch.dtype = torch.float32,
+    dtype: torch.dtype = torch.float32,
+) -> Any:
+    """On the CPU. Transformers does its own name mapping and tying. No code from the model's folder is run.
 
     Of a whole Omni model, this is the thinker.
     """
@@ -19,8 +24,8 @@ def load_transformers(spec: ModelSpec, weights: TensorSource, rounded_to: torch.
 
     transformers.logging.disable_progress_bar()
     config = trainable_config(spec.config)
-    state = {part.name: weights.read(part.name).to(rounded_to, copy=True).float() for part in spec.parts}
-    state |= {part.name: torch.zeros(part.shape) for part in spec.idle}
+    state = {part.name: weights.read(part.name).to(rounded_to, copy=True).to(dtype) for part in spec.parts}
+    state |= {part.name: torch.zeros(part.shape, dtype=dtype) for part in spec.idle}
     if "omni" in config.model_type and not hasattr(config, "vision_start_token_id"):
         config.vision_start_token_id = QWEN_VISION_MARKERS[0]  # its position code reads one
     classes = (
@@ -30,7 +35,7 @@ def load_transformers(spec: ModelSpec, weights: TensorSource, rounded_to: torch.
     )
     model_class = classes[type(config)]
     model, report = model_class.from_pretrained(
-        None, config=config, state_dict=state, dtype=torch.float32, output_loading_info=True
+        None, config=config, state_dict=state, dtype=dtype, output_loading_info=True
     )
     assert not report["missing_keys"] and not report["unexpected_keys"], report
     return model.eval()

@@ -16,6 +16,7 @@ _COMMANDS = {
     "train": "fine-tune a model with SFT or DPO",
     "convert": "move weights between Hugging Face and megatron-core formats",
     "verify": "check a model, data and layout against plain Transformers",
+    "check": "check this machine's kernels and parallel layouts, offline",
     "plan": "list the layouts that fit a cluster, and recommend one",
     "demo": "fine-tune a small model with SFT and then DPO",
 }

@@ -1,1 +1,1 @@
-"""The fused head and the kernels under it."""
+"""The fused head, linear layers and the fast operations under them. `ops` is the way in."""

@@ -1,4 +1,4 @@
-"""Reads and adds to chosen rows of a table. Sums have a fixed order, so that TP ranks' copies stay equal."""
+"""An embedding lookup whose backward adds only the rows that were read."""
 
 from typing import Any
 
@@ -6,20 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_ext.kernels.matmul import gradient_placeholder
-
-
-def take_rows(table: Tensor, ids: Tensor) -> Tensor:
-    """table[ids], where ids may repeat."""
-    return table[ids] if table.is_cuda else table.index_select(0, ids)
-
-
-def add_rows(table: Tensor, ids: Tensor, rows: Tensor) -> None:
-    """table[ids] += rows, where ids may repeat."""
-    if table.is_cuda:
-        table.index_put_((ids,), rows, accumulate=True)
-    else:
-        table.index_add_(0, ids, rows)
+from megatron_ext.kernels import ops
+from megatron_ext.kernels.gradients import gradient_placeholder
 
 
 class _Lookup(torch.autograd.Function):
@@ -32,7 +20,7 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[None, Tensor | None]:
         total = ctx.weight.main_grad
-        add_rows(total, ctx.saved_tensors[0].flatten(), dy.flatten(0, -2).to(total.dtype))
+        ops.backend.add_rows(total, ctx.saved_tensors[0].flatten(), dy.flatten(0, -2).to(total.dtype))
         return None, gradient_placeholder(ctx.weight)
 
 

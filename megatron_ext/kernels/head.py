@@ -13,40 +13,40 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
-from megatron_ext.kernels import _cpu, native
+from megatron_ext.kernels import ops
 from megatron_ext.kernels.device import to_device
-from megatron_ext.kernels.embedding import add_rows
-from megatron_ext.kernels.matmul import add_product, product
+from megatron_ext.parallel.hardware import Hardware
 
 # (which pairs, their answers' summed log-probs [pairs, 2]) -> d loss / d those sums
 Slopes = Callable[[slice, Tensor], Tensor]
 
 
-def tile_rows(vocabulary: int, on_gpu: bool) -> int:
+def tile_rows(vocabulary: int, hardware: Hardware) -> int:
     """Enough rows for the products to run at full speed, in about 128 MB on a CPU and 512 MB on a GPU."""
-    return int(np.clip((1 << 28 if on_gpu else 1 << 25) // vocabulary, 192, 4096))
+    return int(np.clip(hardware.head_tile_elements // vocabulary, 192, 4096))
 
 
 def answer_sums(log_probs: Tensor, lengths: NDArray[np.int64]) -> Tensor:
     """Sums in fp64, since a preference loss takes small differences of these. Shaped like `lengths`."""
-    return torch.stack([run.sum() for run in log_probs.double().split(lengths.ravel().tolist())]).view(
-        lengths.shape
-    )
+    runs = to_device(lengths.flatten(), log_probs.device)
+    return ops.backend.segment_sums(log_probs.double(), runs).view(lengths.shape)
 
 
-def _exp_rows(logits: Tensor, targets: Tensor) -> Tensor:
-    stats = logits.new_empty(len(logits), 3, dtype=torch.float32)
-    if logits.is_cuda:
-        from megatron_ext.kernels import triton_rows
+def _aligned_blocks(vocabulary: int) -> list[slice]:
+    """A vocabulary of awkward size is multiplied in two blocks, so that all but its last few rows go fast."""
+    bulk = vocabulary - vocabulary % ops.backend.alignment
+    return [slice(0, bulk), slice(bulk, vocabulary)] if 0 < bulk < vocabulary else [slice(0, vocabulary)]
 
-        triton_rows.exp_rows(logits, targets, stats)
-    elif native.supports(logits):
-        native.call(_cpu.exp_rows, logits, targets, stats)
-    else:
-        wide = logits.float()
-        native.call(_cpu.exp_rows, wide, targets, stats)
-        logits.copy_(wide)
-    return stats
+
+def _logits(hidden: Tensor, weight: Tensor) -> Tensor:
+    """[rows, local vocabulary]. Each row starts at an aligned address."""
+    blocks = _aligned_blocks(len(weight))
+    if len(blocks) == 1:
+        return ops.backend.product(hidden, weight.t())
+    padded = hidden.new_empty(len(hidden), blocks[0].stop + ops.backend.alignment)
+    for block in blocks:
+        torch.mm(hidden, weight[block].t(), out=padded[:, block])
+    return padded[:, : len(weight)]
 
 
 @dataclass(frozen=True)
@@ -65,12 +65,17 @@ class _Tile:
     miss: Tensor  # [rows, 1]: 1 - p, or 0 where another rank holds the target
 
     def hidden_gradient(self, weight: Tensor) -> Tensor:
-        return self.miss * weight[self.column] - self.scale * product(self.others, weight)
+        gradient = self.miss * weight[self.column]
+        for block in _aligned_blocks(len(weight)):
+            gradient.addcmul_(self.scale, ops.backend.product(self.others[:, block], weight[block]), value=-1)
+        return gradient
 
     def add_weight_gradient(self, total: Tensor, slopes: Tensor | float) -> None:
         scaled = self.hidden.float() * slopes
-        add_product(total, self.others.t(), (scaled * -self.scale).to(self.others.dtype))
-        add_rows(total, self.column, scaled * self.miss)
+        narrow = (scaled * -self.scale).to(self.others.dtype)
+        for block in _aligned_blocks(len(total)):
+            ops.backend.add_product(total[block], self.others[:, block].t(), narrow)
+        ops.backend.add_rows(total, self.column, scaled * self.miss)
 
 
 class FusedHead:
@@ -86,11 +91,12 @@ class FusedHead:
         weight_gradient: Tensor | None = None,
         first_id: int = 0,
         group: dist.ProcessGroup | None = None,
-        rows: int | None = None,
+        *,
+        rows: int,
     ) -> None:
         self.weight, self.weight_gradient, self.first_id = weight.detach(), weight_gradient, first_id
         self.group = group if group is not None and group.size() > 1 else None
-        self.rows = rows or tile_rows(len(weight), weight.is_cuda)  # must be equal on all ranks of `group`
+        self.rows = rows  # in a tile; must be equal on all ranks of `group`
 
     @torch.no_grad()
     def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
@@ -172,8 +178,9 @@ class FusedHead:
         ]
 
     def _tile(self, hidden: Tensor, targets: Tensor) -> _Tile:
-        column, others = targets - self.first_id, product(hidden, self.weight.t())
-        stats = _exp_rows(others, column)
+        column = targets - self.first_id
+        others = _logits(hidden, self.weight)
+        stats = ops.backend.exp_rows(others, column)
         everyone = stats[None]
         if self.group is not None:  # the one collective: three numbers a row
             everyone = stats.new_empty(self.group.size(), *stats.shape)

@@ -6,12 +6,10 @@ Hidden states are [S, B, H]; with sequence parallelism each TP rank holds S / TP
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from megatron_ext.kernels.attention import Geometry, attend
-from megatron_ext.kernels.embedding import take_rows
-from megatron_ext.kernels.pointwise import swiglu
+from megatron_ext.kernels import ops
+from megatron_ext.kernels.geometry import Geometry
 from megatron_ext.models.layers import ColumnLinear, RMSNorm, RowLinear, project
 from megatron_ext.parallel import mcore
 from megatron_ext.parallel.mcore import tensor_parallel
@@ -31,39 +29,45 @@ class Attention(mcore.SelfAttention):
         qkv = project(self.linear_qkv, x, context.dropout_keys)
         qkv = qkv.unflatten(-1, (self.num_query_groups_per_partition, -1, self.config.kv_channels))
         if self.config.qk_layernorm:
-            query, key, value = qkv.split([qkv.shape[3] - 2, 1, 1], 3)
-            qkv = torch.cat([self.q_layernorm(query), self.k_layernorm(key), value], 3)
-        return project(self.linear_proj, attend(qkv, context.geometry), context.dropout_keys)
+            weights = self.q_layernorm.weight, self.k_layernorm.weight
+            qkv = ops.backend.head_norm(qkv, *weights, self.q_layernorm.eps)
+        return project(self.linear_proj, ops.backend.attention(qkv, context.geometry), context.dropout_keys)
 
 
 class GatedMLP(mcore.MLP):
     def forward(self, x: Tensor, dropout_keys: Tensor | None) -> Tensor:
-        return project(self.linear_fc2, swiglu(project(self.linear_fc1, x, dropout_keys)), dropout_keys)
+        gate_up = project(self.linear_fc1, x, dropout_keys)
+        return project(self.linear_fc2, ops.backend.swiglu(gate_up), dropout_keys)
 
 
 class Layer(mcore.TransformerLayer):
     def forward(self, hidden_states: Tensor, packed_seq_params: Context, **_: Any) -> tuple[Tensor, None]:
-        x = hidden_states + self.self_attention(self.input_layernorm(hidden_states), packed_seq_params)
-        x, dropout_keys = self.rows_for_mlp(x, packed_seq_params)
-        return x + self.mlp(self.pre_mlp_layernorm(x), dropout_keys), None
+        context = packed_seq_params
+        x, normed = self.input_layernorm.on_stream(hidden_states)
+        x, normed, dropout_keys = self.enter_mlp(x, self.self_attention(normed, context), context)
+        return x + self.mlp(normed, dropout_keys), None
 
-    def rows_for_mlp(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor | None]:
-        return x, context.dropout_keys
+    def enter_mlp(self, x: Tensor, update: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The stream with attention's update, its norm, and their rows' dropout keys."""
+        x, normed = self.pre_mlp_layernorm.on_stream(x, update)
+        return x, normed, context.dropout_keys
 
 
 class LastLayer(Layer):
     """No later attention reads this layer, so only the rows that predict a target go on: [rows, 1, H]."""
 
-    def rows_for_mlp(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor | None]:
+    def enter_mlp(self, x: Tensor, update: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor | None]:
         group, keys = self.pg_collection.tp, context.dropout_keys
+        x = x + update
         if self.config.sequence_parallel:
             x = tensor_parallel.gather_from_sequence_parallel_region(
                 x, tensor_parallel_output_grad=False, group=group
             )
-        x = take_rows(x.flatten(0, 1), context.sources).unsqueeze(1)
+        x = ops.backend.take_rows(x.flatten(0, 1), context.sources).unsqueeze(1)
         if self.config.sequence_parallel:
             x = tensor_parallel.scatter_to_sequence_parallel_region(x, group=group)
-        return x, None if keys is None else keys.flatten()[context.sources, None]
+        x, normed = self.pre_mlp_layernorm.on_stream(x)
+        return x, normed, None if keys is None else keys.flatten()[context.sources]
 
 
 def _layer_spec(layer: type[Layer], config: Any, groups: Any) -> Any:

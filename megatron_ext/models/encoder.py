@@ -4,21 +4,17 @@ Rows are [N, 1, H]: all of a microbatch's items end to end.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property, partial
-from itertools import groupby
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron_ext.kernels.attention import has_flash, rotate
-from megatron_ext.kernels.device import to_device
-from megatron_ext.kernels.matmul import linear
-from megatron_ext.kernels.pointwise import swiglu
-from megatron_ext.models.layers import ColumnLinear, RMSNorm, RowLinear, project
+from megatron_ext.kernels import ops
+from megatron_ext.kernels.geometry import Segments
+from megatron_ext.kernels.reference import rotate
+from megatron_ext.models.layers import ColumnLinear, RMSNorm, RowLinear, WholeLinear, project
 from megatron_ext.models.spec import TowerSpec
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -27,36 +23,8 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "quick_gelu": lambda x: F.silu(1.702 * x) / 1.702,
     "relu": F.relu,
     "silu": F.silu,
-    "swiglu": swiglu,
+    "swiglu": lambda gate_up: ops.backend.swiglu(gate_up),
 }
-
-
-@dataclass(frozen=True)
-class Segments:
-    """Runs of rows that attend to each other, both ways."""
-
-    lengths: list[int]
-    device: torch.device
-
-    @cached_property
-    def _bounds(self) -> Tensor:
-        return to_device(np.cumsum([0, *self.lengths]).astype(np.int32), self.device)
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """All are [N, heads, width]."""
-        if has_flash(query):
-            from torch.nn.attention.varlen import varlen_attn
-
-            longest = max(self.lengths)
-            out = varlen_attn(query, key, value, self._bounds, self._bounds, longest, longest)
-            assert isinstance(out, Tensor)
-            return out
-        runs = [(len(list(equal)), length) for length, equal in groupby(self.lengths)]  # each is one batch
-        sizes, outputs = [count * length for count, length in runs], []
-        for run, *pieces in zip(runs, query.split(sizes), key.split(sizes), value.split(sizes), strict=True):
-            q, k, v = (piece.unflatten(0, run).transpose(1, 2) for piece in pieces)
-            outputs.append(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(0, 1))
-        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 
 def _norm(config: Any, spec: TowerSpec) -> nn.Module:
@@ -103,26 +71,14 @@ class Block(nn.Module):
             query_bias, value_bias = self.query_value_bias.view(self.heads, 2, -1).unbind(1)
             query, value = query + query_bias, value + value_bias
         if rotary is not None:  # in fp32, as the towers were trained
-            query, key = (rotate(part.float(), *rotary).to(x.dtype) for part in (query, key))
-        mixed = segments.attend(query, key, value).reshape(len(x), 1, -1)
+            query, key = (rotate(part, *rotary) for part in (query, key))
+        mixed = ops.backend.encoder_attention(query, key, value, segments).reshape(len(x), 1, -1)
         scaled = self.spec.stem == "dinov2"
         update = project(self.linear_proj, mixed, dropout_keys)
         x = x + (update * self.attention_scale if scaled else update)
         inner = project(self.linear_fc1, self.pre_mlp_layernorm(x), dropout_keys)
         update = project(self.linear_fc2, _ACTIVATIONS[self.spec.activation](inner), dropout_keys)
         return x + (update * self.mlp_scale if scaled else update)
-
-
-class _WholeLinear(nn.Module):
-    """A linear layer of which every TP rank has a copy. It returns what megatron-core's layers return."""
-
-    def __init__(self, inputs: int, outputs: int, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(outputs, inputs, dtype=dtype))
-        self.bias = nn.Parameter(torch.empty(outputs, dtype=dtype))
-
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return linear(x, self.weight), self.bias
 
 
 class Projector(nn.Module):
@@ -136,7 +92,7 @@ class Projector(nn.Module):
             self.linear_fc1 = _column(config, group, inputs, spec.projector_width, spec.projector_bias)
             self.linear_fc2 = _row(config, group, spec.projector_width, outputs, spec.projector_bias)
         else:
-            self.linear = _WholeLinear(inputs, outputs, config.params_dtype)
+            self.linear = WholeLinear(inputs, outputs, config.params_dtype)
 
     def forward(self, x: Tensor, dropout_keys: Tensor | None) -> Tensor:
         joined = self.spec.merge**2

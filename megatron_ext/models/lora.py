@@ -1,7 +1,12 @@
-"""LoRA on a TP linear layer. Only rank-sized activations cross ranks."""
+"""LoRA on a TP linear layer, as a term inside that layer's own autograd function.
+
+It needs no collective of its own. One factor is split like the base weight, so a rank's term joins the sums that
+the base layer makes anyway. The other factor is whole on every rank and gets a partial gradient there, which
+`sum_whole_factors` completes once a step.
+"""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -10,10 +15,9 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from megatron_ext.kernels.matmul import add_linear, branch, linear
+from megatron_ext.kernels import ops
 from megatron_ext.models.lora_spec import LoraSpec
 from megatron_ext.models.weights import Weight
-from megatron_ext.parallel.mcore import tensor_parallel
 
 
 def dropout_keys(identities: NDArray[np.int64], seed: int, step: int) -> NDArray[np.int32]:
@@ -24,86 +28,142 @@ def dropout_keys(identities: NDArray[np.int64], seed: int, step: int) -> NDArray
     return np.ascontiguousarray((x >> np.uint64(32)).astype(np.uint32).view(np.int32))
 
 
-def keep_mask(token_keys: Tensor, channel_keys: Tensor, probability: float) -> Tensor:
-    """[..., channels], each False with the given probability."""
-    x = (token_keys[..., None] ^ channel_keys).mul_(0x7FEB352D)
-    x = x.bitwise_xor_(x >> 15).mul_(0x2C1B3C6D)
-    return x >= int(probability * 2**32) - 2**31
-
-
 class Adapter(nn.Module):
-    """The adapters of one fused weight: a separate A and B for each adapted part, as in PEFT."""
+    """The adapters of one fused weight: a separate A and B for each adapted part, as in PEFT.
 
-    def __init__(
-        self, spec: LoraSpec, weight: Weight, base: Tensor, group: Any, sequence_parallel: bool
-    ) -> None:
+    Products use them joined: A [parts * rank, in] and B [out, parts * rank], so that B A has the base weight's
+    local layout. Those are copies, which `join_factors` renews. A weight of one part needs none.
+    """
+
+    def __init__(self, spec: LoraSpec, weight: Weight, base: Tensor, group: Any) -> None:
         super().__init__()
-        self.spec, self.axis, self.rows = spec, weight.axis, len(base)
-        self.group, self.sequence_parallel = group, sequence_parallel
-        self.slices = [s for s in weight.slices(group.rank(), group.size()) if s.part in spec.adapted(weight)]
-        self.slices = self.slices[:: weight.sections]
-        self.whole = len(weight.parts) == 1  # B's rows then lie as the base weight's do
-        self.a, self.b = nn.ParameterDict(), nn.ParameterDict()
-        self.channel_keys, self.skipped = [], False
+        self.spec = spec
+        self.axis = weight.axis
+        self.group = group
+        self.skipped = False
+        slices = [s for s in weight.slices(group.rank(), group.size()) if s.part in spec.adapted(weight)]
+        self.slices = slices[:: weight.sections]
+        self.a = nn.ParameterDict()
+        self.b = nn.ParameterDict()
+        self.channel_keys = []
         for piece in self.slices:
             for factors, factor in zip((self.a, self.b), spec.factors(weight, piece.part), strict=True):
-                parameter = nn.Parameter(base.new_empty(factor.local_shape(group.size())))
-                # A replicated factor sees only this rank's tokens, so its gradient is summed over TP.
-                vars(parameter)["sequence_parallel"] = sequence_parallel and factor.axis is None
-                factors[factor.name.rpartition(".")[2]] = parameter
+                shape = factor.local_shape(group.size())
+                factors[factor.name.rpartition(".")[2]] = nn.Parameter(base.new_empty(shape))
             random = np.random.default_rng(zlib.crc32(piece.part.name.encode()))
             keys = torch.from_numpy(random.integers(-(2**31), 2**31, piece.part.shape[1], dtype=np.int32))
-            self.channel_keys.append(
-                (keys[piece.start : piece.stop] if self.axis == 1 else keys).to(base.device)
-            )
+            own = keys[piece.start : piece.stop] if self.axis == 1 else keys
+            self.channel_keys.append(own.to(base.device))
+        self.factors: tuple[Tensor, ...] = (*self.a.values(), *self.b.values())
+        self.is_joined = len(weight.parts) > 1
+        width = len(self.slices) * spec.rank
+        joined = (
+            (base.new_zeros(width, base.shape[1]), base.new_zeros(len(base), width))
+            if self.is_joined
+            else None
+        )
+        self.matrices = joined or self.factors  # a tuple, so that the module does not register them again
 
-    def fused_factors(self) -> tuple[Tensor, Tensor]:
-        """A [parts * rank, in] and B [out, parts * rank], whose product has the base weight's local layout."""
-        a, rank = torch.cat(list(self.a.values())), self.spec.rank
-        if self.whole:
-            return a, torch.cat(list(self.b.values()))
-        b = a.new_zeros(self.rows, len(a))
-        for index, (piece, factor) in enumerate(zip(self.slices, self.b.values(), strict=True)):
-            piece.write(b[:, index * rank : (index + 1) * rank], factor)
-        return a, b
+    def _b_blocks(self, joined: Tensor) -> list[Tensor]:
+        """Each part's block of a joined B or its gradient: views [groups, rows in a group, rank]."""
+        columns = joined.split(self.spec.rank, 1)
+        return [piece.within(own) for piece, own in zip(self.slices, columns, strict=True)]
+
+    def copies(self) -> tuple[list[tuple[Tensor, Tensor]], list[tuple[Tensor, Tensor]]]:
+        """(a view of the joined matrix, the factor that it copies), for A and for B."""
+        a, b = self.matrices
+        a_pairs = list(zip(a.split(self.spec.rank), self.a.values(), strict=True))
+        b_pairs = zip(self._b_blocks(b), self.b.values(), strict=True)
+        return a_pairs, [(block, factor.view(block.shape)) for block, factor in b_pairs]
 
     @torch.no_grad()
     def update(self) -> Tensor:
         """What this adapter adds to the base weight, in fp32."""
-        a, b = self.fused_factors()
+        join_factors([self])
+        a, b = self.matrices
         return self.spec.scale * (b.float() @ a.float())
 
     def is_zero(self) -> bool:
-        """On every TP rank, so that all of them skip its collective or none."""
+        """On every TP rank, so that all of them skip it or none."""
         count = torch.stack([factor.count_nonzero() for factor in self.b.values()]).sum()
         dist.all_reduce(count, group=self.group)
         return not count
 
-    def forward(self, x: Tensor, base: Callable[[Tensor], Tensor], dropout_keys: Tensor | None) -> Tensor:
-        if self.skipped:
-            return base(x)
-        a, b = self.fused_factors()
-        scale = self.spec.scale
-        if dropout_keys is None:
-            x, low = branch(x, a)
-        else:
-            if len(dropout_keys) != len(x):  # x holds this rank's tokens only
-                dropout_keys = dropout_keys.chunk(self.group.size())[self.group.rank()]
-            masks = (keep_mask(dropout_keys, keys, self.spec.dropout) for keys in self.channel_keys)
-            low = torch.cat(
-                [linear(x * m, f) for m, f in zip(masks, a.split(self.spec.rank), strict=True)], -1
-            )
-            scale /= 1 - self.spec.dropout
-        return add_linear(base(x), self._exchange(low * scale), b)
+    # The rest is `kernels.linear.LowRankTerm`.
 
-    def _exchange(self, low: Tensor) -> Tensor:
-        """The collective of the base layer, applied between A and B."""
-        if self.axis is None:
-            return low
-        if self.axis == 0 and self.sequence_parallel:
-            return tensor_parallel.gather_from_sequence_parallel_region(low, group=self.group)
-        if self.axis == 0:
-            return tensor_parallel.copy_to_tensor_model_parallel_region(low, group=self.group)
-        if self.sequence_parallel:
-            return tensor_parallel.reduce_scatter_to_sequence_parallel_region(low, group=self.group)
-        return tensor_parallel.reduce_from_tensor_model_parallel_region(low, group=self.group)
+    def _scale(self, dropout_keys: Tensor | None) -> float:
+        return self.spec.scale if dropout_keys is None else self.spec.scale / (1 - self.spec.dropout)
+
+    def _dropped(self, x: Tensor, dropout_keys: Tensor, part: int) -> Tensor:
+        return ops.backend.drop(x, dropout_keys, self.channel_keys[part], self.spec.dropout)
+
+    def zero_output(self, x: Tensor) -> Tensor:
+        return x.new_zeros(len(x), len(self.matrices[1]))
+
+    def add_output(self, y: Tensor, x: Tensor, dropout_keys: Tensor | None) -> Tensor:
+        a, b = self.matrices
+        if dropout_keys is None:
+            low = ops.backend.product(x, a.t())
+        else:  # each part has its own mask
+            parts = enumerate(self.a.values())
+            low = torch.cat(
+                [ops.backend.product(self._dropped(x, dropout_keys, n), f.t()) for n, f in parts], 1
+            )
+        ops.backend.add_product(y, low, b.t(), self._scale(dropout_keys))
+        return low
+
+    def low_gradient(self, dy: Tensor) -> Tensor:
+        """Without the scale, which the products that read it apply."""
+        return ops.backend.product(dy, self.matrices[1])
+
+    def add_input_gradient(self, dx: Tensor, dlow: Tensor, dropout_keys: Tensor | None) -> None:
+        scale = self._scale(dropout_keys)
+        if dropout_keys is None:
+            ops.backend.add_product(dx, dlow, self.matrices[0], scale)
+            return
+        for part, (factor, own) in enumerate(
+            zip(self.a.values(), dlow.split(self.spec.rank, 1), strict=True)
+        ):
+            dx.add_(self._dropped(ops.backend.product(own, factor), dropout_keys, part), alpha=scale)
+
+    def add_factor_gradients(
+        self, x: Tensor, low: Tensor, dlow: Tensor, dy: Tensor, dropout_keys: Tensor | None
+    ) -> None:
+        scale = self._scale(dropout_keys)
+        a_totals = [factor.main_grad for factor in self.a.values()]
+        b_totals = [factor.main_grad for factor in self.b.values()]
+        if dropout_keys is not None:
+            for part, (total, own) in enumerate(zip(a_totals, dlow.split(self.spec.rank, 1), strict=True)):
+                ops.backend.add_product(total, own.t(), self._dropped(x, dropout_keys, part), scale)
+        elif self.is_joined:  # one pass over x serves all parts
+            da = ops.backend.wide_product(dlow.t(), x)
+            torch._foreach_add_(a_totals, da.split(self.spec.rank), alpha=scale)
+        else:
+            ops.backend.add_product(a_totals[0], dlow.t(), x, scale)
+        if not self.is_joined:
+            ops.backend.add_product(b_totals[0], dy.t(), low, scale)
+            return
+        db = ops.backend.wide_product(low.t(), dy).t()
+        for total, block in zip(b_totals, self._b_blocks(db), strict=True):
+            total.view(block.shape).add_(block, alpha=scale)
+
+
+@torch.no_grad()
+def join_factors(adapters: Iterable[Adapter]) -> None:
+    """Must be called between a change to the factors and the next forward pass."""
+    copies = [adapter.copies() for adapter in adapters if adapter.is_joined]
+    for side in zip(*copies, strict=True):  # apart, since only A's contiguous blocks can go in one kernel
+        pairs = [pair for own in side for pair in own]
+        torch._foreach_copy_([view for view, _ in pairs], [factor for _, factor in pairs])
+
+
+def sum_whole_factors(adapters: Collection[Adapter], group: dist.ProcessGroup) -> None:
+    """Sums over TP the gradients of the factors that it does not split."""
+    split = [adapter for adapter in adapters if adapter.axis is not None]
+    if group.size() == 1 or not split:
+        return
+    whole = (adapter.a if adapter.axis == 0 else adapter.b for adapter in split)
+    gradients = [factor.main_grad.view(-1) for factors in whole for factor in factors.values()]
+    flat = torch.cat(gradients)
+    dist.all_reduce(flat, group=group)
+    torch._foreach_copy_(gradients, flat.split([len(gradient) for gradient in gradients]))

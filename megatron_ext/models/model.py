@@ -113,7 +113,4 @@ class Model:
             weight, base = binding.weight, binding.parameter
             if lora.adapted(weight):
                 layer = owners[base]
-                adapter = Adapter(
-                    lora, weight, base, self.groups.tp, getattr(layer, "sequence_parallel", False)
-                )
-                layer.adapter = self.adapters[weight.name] = adapter
+                layer.adapter = self.adapters[weight.name] = Adapter(lora, weight, base, self.groups.tp)

@@ -15,10 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_ext.data.microbatch import Microbatch, TowerBatch
-from megatron_ext.kernels.attention import Geometry
 from megatron_ext.kernels.device import to_device
+from megatron_ext.kernels.geometry import Geometry
+from megatron_ext.kernels.gradients import gradient_placeholder
 from megatron_ext.kernels.head import FusedHead, tile_rows
-from megatron_ext.kernels.matmul import gradient_placeholder
 from megatron_ext.models.decoder import Context, build_block
 from megatron_ext.models.layers import ColumnLinear, Embedding
 from megatron_ext.models.lora import dropout_keys
@@ -73,7 +73,7 @@ def transformer_config(decoder: DecoderSpec, groups: Groups, arithmetic: Arithme
         fp8="hybrid" if arithmetic.fp8 else None,
         fp8_recipe="tensorwise",  # scales come from each tensor, so checkpoints need no FP8 state
         transformer_impl="transformer_engine" if arithmetic.transformer_engine else "local",
-        use_cpu_initialization=groups.device.type != "cuda",
+        use_cpu_initialization=not groups.hardware.has_own_memory,
         perform_initialization=False,
         calculate_per_token_loss=True,  # DDP then sums gradients; the objective has already normalised them
         variable_seq_lengths=True,
@@ -94,14 +94,14 @@ class _GivenGradient(torch.autograd.Function):
     """A scalar whose backward delivers the hidden gradient that the fused head has already formed."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, gradient: Tensor) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor | None, gradient: Tensor) -> Tensor:
         ctx.save_for_backward(gradient)
         ctx.weight = weight
         return hidden.new_zeros((), dtype=torch.float32)
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        return ctx.saved_tensors[0], gradient_placeholder(ctx.weight), None
+        return ctx.saved_tensors[0], None if ctx.weight is None else gradient_placeholder(ctx.weight), None
 
 
 class Stage(mcore.LanguageModule):
@@ -128,6 +128,7 @@ class Stage(mcore.LanguageModule):
         self.trained_upstream: set[str] = set()  # the stacks of which earlier stages train something
 
         vocabulary = spec.vocabulary + -spec.vocabulary % layout.tp
+        self.head_rows = tile_rows(vocabulary // layout.tp, groups.hardware)
         shared = {"config": config, "init_method": config.init_method, "tp_group": groups.tp}
         if self.pre_process:
             self.embedding: Any = nn.Module()
@@ -248,7 +249,10 @@ class Stage(mcore.LanguageModule):
         first_id = group.rank() * len(weight)
         real = slice(0, self.spec.vocabulary - first_id)
         gradient = weight.main_grad[real] if hasattr(weight, "main_grad") else None
-        return FusedHead(weight[real], gradient, first_id, group, tile_rows(len(weight), weight.is_cuda))
+        return FusedHead(weight[real], gradient, first_id, group, rows=self.head_rows)
 
     def backward_root(self, hidden: Tensor, gradient: Tensor) -> Tensor:
-        return _GivenGradient.apply(hidden, self.head_weight, gradient)
+        embeds_too = (
+            self.spec.tied and self.pre_process
+        )  # the lookup's backward then reports the weight as ready
+        return _GivenGradient.apply(hidden, None if embeds_too else self.head_weight, gradient)

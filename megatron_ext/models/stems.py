@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from megatron_ext.data.modalities import Media
 from megatron_ext.kernels.device import to_device
-from megatron_ext.kernels.matmul import linear
+from megatron_ext.kernels.linear import linear
 from megatron_ext.models.spec import TowerSpec
 
 

@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from megatron_ext.data.microbatch import TowerBatch
 from megatron_ext.data.modalities import Ints, Media
 from megatron_ext.kernels.device import to_device
-from megatron_ext.models.encoder import Block, Projector, Segments
+from megatron_ext.kernels.geometry import Segments
+from megatron_ext.models.encoder import Block, Projector
 from megatron_ext.models.spec import ModelSpec, TowerSpec
 from megatron_ext.models.stems import STEMS
 

@@ -27,6 +27,7 @@ class Note:
     microbatch: int | None = None
     stack: Stack = field(default_factory=list)
     idle_seconds: float = 0.0
+    gpu_behind: bool = False  # its GPU has work left, and the phase, step and microbatch are the GPU's
     failure: Failure | None = None
     error: str = ""
     answered: bool = False  # written after the alarm, so the rank is alive
@@ -38,7 +39,7 @@ class Note:
 
     @property
     def waiting_in(self) -> str | None:
-        return awaited_collective(self.stack)
+        return awaited_collective(self.stack) or ("its GPU's queue" if self.gpu_behind else None)
 
     @property
     def moment(self) -> str:

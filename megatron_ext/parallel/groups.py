@@ -10,9 +10,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron_ext.allocator import keep_freed_memory
 from megatron_ext.machine import core_count
-from megatron_ext.parallel import cpu, mcore, status
+from megatron_ext.parallel import mcore, status
+from megatron_ext.parallel.hardware import Hardware
 from megatron_ext.parallel.launch import Rank
 from megatron_ext.parallel.layout import Layout
 
@@ -22,6 +22,7 @@ _NEVER = timedelta(days=7)  # the watchdog ends a stalled job; a collective's ow
 @dataclass(frozen=True)
 class Groups:
     layout: Layout
+    hardware: Hardware
     device: torch.device
     collection: Any  # megatron-core's ProcessGroupCollection
 
@@ -37,16 +38,20 @@ class Groups:
     def dp(self) -> dist.ProcessGroup:
         return self.collection.dp
 
+    def least(self, value: float) -> float:
+        """Over all ranks. It waits for them."""
+        found = torch.tensor([value], dtype=torch.float64, device=self.device)
+        dist.all_reduce(found, dist.ReduceOp.MIN)
+        status.mark()
+        return found.item()
 
-def _start(store: dist.Store, rank: int, layout: Layout, threads: int | None) -> Groups:
-    if torch.cuda.is_available():
-        device, backend = torch.device("cuda", int(os.environ["LOCAL_RANK"])), "nccl"
-        torch.cuda.set_device(device)
-        torch.backends.cudnn.allow_tf32 = False  # or the encoders' fp32 convolutions would not be fp32
-    else:
-        device, backend = torch.device("cpu"), "gloo"
-        cpu.adapt_megatron_core()
-        keep_freed_memory()
+    def holds_everywhere(self, fact: bool) -> bool:
+        return bool(self.least(fact))
+
+
+def _start(store: dist.Store, rank: int, layout: Layout, hardware: Hardware, threads: int | None) -> Groups:
+    device = hardware.device(int(os.environ["LOCAL_RANK"]))
+    backend = hardware.start(device)
     torch.set_num_threads(threads or max(1, core_count() // int(os.environ["LOCAL_WORLD_SIZE"])))
     dist.init_process_group(backend, store=store, rank=rank, world_size=layout.ranks, timeout=_NEVER)
     mcore.parallel_state.initialize_model_parallel(
@@ -54,9 +59,10 @@ def _start(store: dist.Store, rank: int, layout: Layout, threads: int | None) ->
         pipeline_model_parallel_size=layout.pp,
         virtual_pipeline_model_parallel_size=layout.virtual_stages if layout.virtual_stages > 1 else None,
         distributed_timeout_minutes=_NEVER // timedelta(minutes=1),
+        create_gloo_process_groups=False,  # unused, and they can fail on a cluster where NCCL works
     )
     mcore.tensor_parallel.model_parallel_cuda_manual_seed(0)  # the block forks this state, but never draws
-    groups = Groups(layout, device, mcore.ProcessGroupCollection.use_mpu_process_groups())
+    groups = Groups(layout, hardware, device, mcore.ProcessGroupCollection.use_mpu_process_groups())
     for group in (None, groups.pp):  # NCCL needs a collective on a group before sends between some members
         dist.all_reduce(torch.zeros(1, device=device), group=group)
     return groups
@@ -64,7 +70,7 @@ def _start(store: dist.Store, rank: int, layout: Layout, threads: int | None) ->
 
 @contextmanager
 def joined_groups(
-    rank: Rank, layout: Layout, identity: dict[str, Any], threads: int | None = None
+    rank: Rank, layout: Layout, hardware: Hardware, identity: dict[str, Any], threads: int | None = None
 ) -> Iterator[Groups]:
     """Ranks first compare `identity`, so none waits on a peer that runs another job.
 
@@ -75,10 +81,10 @@ def joined_groups(
     status.enter("start-up")
     rank.board.agree(rank.number, identity)
     try:
-        yield _start(rank.store, rank.number, layout, threads)
+        yield _start(rank.store, rank.number, layout, hardware, threads)
     except status.AgreedStop:
-        dist.barrier()
+        hardware.barrier()
         raise
-    dist.barrier()
+    hardware.barrier()
     mcore.parallel_state.destroy_model_parallel()
     dist.destroy_process_group()

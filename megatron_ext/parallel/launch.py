@@ -18,7 +18,6 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 
 from megatron_ext import progress
@@ -26,6 +25,7 @@ from megatron_ext.errors import InputError, RunError
 from megatron_ext.machine import exit_with_parent
 from megatron_ext.parallel import status
 from megatron_ext.parallel.board import BEAT_SECONDS, Board
+from megatron_ext.parallel.hardware import cuda_environment, detect
 from megatron_ext.parallel.interpreter import PACKAGE, check_same_package, launchers_imports
 from megatron_ext.parallel.watchdog import Watchdog
 
@@ -114,6 +114,7 @@ def _child(
     os.environ.clear()
     os.environ.update(environment, LOCAL_RANK=str(number), LOCAL_WORLD_SIZE=str(ranks))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ["NCCL_SOCKET_IFNAME"] = "lo"  # all ranks are here, and a cluster's interface may not be
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher decides what Ctrl-C means
     exit_with_parent()
     import_module(module)  # before the watchdog's clock starts
@@ -126,7 +127,7 @@ def _child(
 
 def _preload(module: str) -> None:
     """On a CPU, imports `module` once in the background, for all ranks to fork from. CUDA cannot fork."""
-    if not torch.cuda.is_available():
+    if detect().can_fork:
         multiprocessing.set_forkserver_preload([module])
         with launchers_imports():
             forkserver.ensure_running()
@@ -145,13 +146,13 @@ def _supervise(board: Board, processes: list[BaseProcess]) -> None:
         raise (InputError if report.bad_input else RunError)(report.text)
 
 
-def _launch(module: str, work: Work, ranks: int, timeout: float) -> None:
+def _launch(module: str, work: Work, ranks: int, timeout: float, environment: dict[str, str]) -> None:
     listener = socket.create_server((_LOOPBACK, 0))
     port = listener.getsockname()[1]
     store = dist.TCPStore(
         _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
-    context: Any = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+    context: Any = multiprocessing.get_context("forkserver" if detect().can_fork else "spawn")
     processes: list[BaseProcess] = []
     stopping = False
 
@@ -164,7 +165,6 @@ def _launch(module: str, work: Work, ranks: int, timeout: float) -> None:
         for process in processes:
             process.terminate()
 
-    environment = dict(os.environ)
     try:
         with launchers_imports():
             for number in range(ranks):
@@ -187,7 +187,9 @@ def _call(package: Path, module: str, function: str, arguments: tuple[Any, ...],
     getattr(import_module(module), function)(*arguments, rank)
 
 
-def run_ranks(entry: str, prepare: Callable[[], tuple[int, Prepared]], timeout: float) -> Prepared:
+def run_ranks(
+    entry: str, prepare: Callable[[], tuple[int, Prepared]], timeout: float, tp: int = 1
+) -> Prepared:
     """Calls `entry` ("module:function") with what `prepare` returns and a `Rank`, on every rank.
 
     `prepare` gives the number of ranks and a picklable tuple. It runs before ranks start, which then leave
@@ -198,9 +200,11 @@ def run_ranks(entry: str, prepare: Callable[[], tuple[int, Prepared]], timeout: 
     if torchrun_ranks() is None:
         _preload(module)
         ranks, prepared = prepare()
-        _launch(module, partial(_call, PACKAGE, module, function, prepared), ranks, timeout)
+        environment = dict(os.environ) | cuda_environment(tp)
+        _launch(module, partial(_call, PACKAGE, module, function, prepared), ranks, timeout, environment)
         return prepared
 
+    os.environ.update(cuda_environment(tp))
     import_module(module)  # before the watchdog's clock starts
     results = []
 

@@ -25,6 +25,7 @@ with warnings.catch_warnings():
     from megatron.core.models.common.language_module.language_module import LanguageModule
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
     from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+    from megatron.core.pipeline_parallel import p2p_communication
     from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
     from megatron.core.pipeline_parallel.schedules import get_forward_backward_func, get_schedule_table
     from megatron.core.process_groups_config import ProcessGroupCollection
@@ -65,11 +66,19 @@ __all__ = [
     "get_schedule_table",
     "mlp_spec",
     "optimizer_shard",
+    "p2p_communication",
     "parallel_state",
     "param_and_grad_buffer",
+    "replace_private",
     "tensor_parallel",
     "transformer_engine",
 ]
+
+
+def replace_private(owner: Any, name: str, replacement: Any) -> None:
+    """If a release renames the original, this fails, where an assignment would do nothing."""
+    assert hasattr(owner, name), f"megatron-core {__version__} has no {name}"
+    setattr(owner, name, replacement)
 
 
 def mlp_spec(mlp: Any, submodules: MLPSubmodules, tp_group: Any) -> Any:

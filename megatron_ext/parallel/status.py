@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from megatron_ext import progress
 from megatron_ext.errors import RunError
+from megatron_ext.parallel.gpu_queue import GpuQueue, Position
 
 
 class AgreedStop(RunError):
@@ -17,6 +18,12 @@ class Status:
     step: int | None = None
     microbatch: int | None = None
     stop_requested: bool = False  # by SIGTERM
+    queue: GpuQueue | None = None
+
+    @property
+    def position(self) -> Position:
+        """The host's."""
+        return Position(self.phase, self.step, self.microbatch)
 
 
 current = Status()
@@ -24,4 +31,11 @@ current = Status()
 
 def enter(phase: str, microbatch: int | None = None) -> None:
     current.phase, current.microbatch = phase, microbatch
+    mark()
     progress.tick()
+
+
+def mark() -> None:
+    """Call this before waiting for a GPU, so that the watchdog sees a wait and not idleness."""
+    if current.queue:
+        current.queue.mark(current.position)

@@ -63,10 +63,14 @@ class Watchdog:
 
     def _post(self) -> bool:
         """Returns whether this rank advanced since the last note."""
-        note, now, ticks = self.note, status.current, progress.ticks()
+        note, now = self.note, status.current
+        behind = now.queue.behind_at() if now.queue and not note.error else None
+        ticks = progress.ticks() + (now.queue.passed if now.queue else 0)
         advanced, self._ticks = ticks != self._ticks, ticks
         self._idle = Stopwatch() if advanced else self._idle
-        note.place, note.phase, note.step, note.microbatch = now.place, now.phase, now.step, now.microbatch
+        note.place = now.place
+        note.phase, note.step, note.microbatch = behind or now.position
+        note.gpu_behind = behind is not None
         note.idle_seconds = self._idle.read()
         stack = main_stack()
         if not note.error:

@@ -45,7 +45,7 @@ class Batch:
         )
 
 
-def divide(lengths: Ints, options: JobOptions, layout: Layout, on_gpu: bool) -> list[list[Ints]]:
+def divide(lengths: Ints, options: JobOptions, layout: Layout, default_tokens: int) -> list[list[Ints]]:
     """[replica][microbatch] slots, longest microbatch first."""
     if size := options.micro_batch_size:
         shares = plan_microbatches(lengths, layout.dp, int(lengths.sum()))
@@ -53,7 +53,7 @@ def divide(lengths: Ints, options: JobOptions, layout: Layout, on_gpu: bool) -> 
         ranked = [slots[np.argsort(-lengths[slots], kind="stable")] for slots in whole]
         counts = [-(-len(slots) // size) for slots in ranked]
         return [[slots[i::count] for i in range(count)] for slots, count in zip(ranked, counts, strict=True)]
-    budget = options.micro_batch_tokens or (4096 if on_gpu else 1024)
+    budget = options.micro_batch_tokens or default_tokens
     if layout.pp > 1 and not options.micro_batch_tokens:  # aim at a bubble of an eighth
         budget = min(budget, max(_FEWEST_TOKENS, int(lengths.sum()) // (8 * layout.dp * (layout.pp - 1))))
     return plan_microbatches(lengths, layout.dp, budget)
@@ -70,7 +70,7 @@ class Batcher:
     layout: Layout
     replica: int
     token_multiple: int
-    on_gpu: bool
+    default_tokens: int  # a microbatch's budget, unless the options give one
     stems: Collection[Tower] = ()  # the towers whose media this rank decodes
     share_openings: bool = False
 
@@ -100,7 +100,7 @@ class Batcher:
         """`share` overrides which slots form this replica's microbatches."""
         samples, lengths = [dataset[int(index)] for index in indices], dataset.lengths(indices)
         if share is None:
-            share = divide(lengths, self.options, self.layout, self.on_gpu)[self.replica]
+            share = divide(lengths, self.options, self.layout, self.default_tokens)[self.replica]
         form, multiple = self.options.batch_form, self.token_multiple
         microbatches = [
             build_microbatch([samples[slot] for slot in slots], slots, form, multiple, self.share_openings)

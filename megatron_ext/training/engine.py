@@ -1,19 +1,20 @@
 """Runs a global batch through the sharded model. A step ends in one collective, which all ranks share."""
 
-import resource
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from megatron_ext.checkpoint.initial import load_initial
 from megatron_ext.checkpoint.tensors import DTYPES
+from megatron_ext.kernels import ops
 from megatron_ext.kernels.device import to_device
 from megatron_ext.kernels.head import answer_sums
+from megatron_ext.models.lora import join_factors
 from megatron_ext.models.model import Model
 from megatron_ext.models.stage import Arithmetic
 from megatron_ext.parallel import status
@@ -23,6 +24,7 @@ from megatron_ext.training.batches import FILLER, Batch, Batcher
 from megatron_ext.training.job import Job
 from megatron_ext.training.objectives import Objective
 from megatron_ext.training.optimizer import Optimizer
+from megatron_ext.training.planning.sizing import micro_batch_tokens
 
 
 @dataclass(frozen=True)
@@ -35,15 +37,10 @@ class Outcome:
     peak_bytes: int  # of the fullest rank
 
 
-def _peak_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
 class Engine:
     def __init__(self, job: Job, groups: Groups) -> None:
         options = job.options
+        ops.select(groups.device, groups.holds_everywhere, only_torch=options.kernels == "torch")
         status.enter("loading")
         arithmetic = Arithmetic(DTYPES[job.dtype], options.recompute, options.transformer_engine, options.fp8)
         self.job, self.groups = job, groups
@@ -55,7 +52,7 @@ class Engine:
             job.layout,
             groups.dp.rank(),
             self.model.token_multiple,
-            on_gpu=groups.device.type == "cuda",
+            default_tokens=micro_batch_tokens(job, groups),
             stems=self.model.stems,
             share_openings=not (job.lora and job.lora.dropout),  # each sample's dropout is its own
         )
@@ -107,6 +104,7 @@ class Engine:
         for chunk in self.optimizer.chunks:
             chunk.train(objective is not None)
         status.enter(phase)
+        join_factors(model.adapters.values())
         run_schedule(
             self.groups,
             model.config,
@@ -120,17 +118,19 @@ class Engine:
 
     def _share(self, sums: Tensor, squared_norm: Tensor | None) -> Outcome:
         groups = self.groups
-        facts = torch.zeros(2 + groups.layout.ranks, dtype=torch.float64)
-        facts[1], facts[2 + dist.get_rank()] = status.current.stop_requested, _peak_bytes(groups.device)
+        own = np.zeros(2 + groups.layout.ranks)  # the squared norm, the stop flag, and each rank's peak
+        own[1] = status.current.stop_requested
+        own[2 + dist.get_rank()] = groups.hardware.peak_bytes(groups.device)
         message = torch.cat(
             [
-                facts.to(groups.device),
+                to_device(own, groups.device),
                 sums.flatten() if groups.tp.rank() == 0 else torch.zeros_like(sums).flatten(),
             ]
         )
         if squared_norm is not None:
             message[0] = squared_norm
         dist.all_reduce(message)
-        facts, everyone = message.cpu().split([len(facts), sums.numel()])
+        status.mark()
+        facts, everyone = message.cpu().split([len(own), sums.numel()])
         norm = None if squared_norm is None else facts[0].sqrt().item()
         return Outcome(everyone.view(sums.shape), norm, bool(facts[1]), int(facts[2:].max()))

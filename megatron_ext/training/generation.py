@@ -10,7 +10,7 @@ from megatron_ext import progress
 from megatron_ext.checkpoint.formats import open_weights
 from megatron_ext.checkpoint.huggingface import stop_ids
 from megatron_ext.checkpoint.peft import StoredAdapter
-from megatron_ext.checkpoint.tensors import TensorSource
+from megatron_ext.checkpoint.tensors import DTYPES, TensorSource
 from megatron_ext.checkpoint.transformers_model import load_transformers
 from megatron_ext.data.tokenizer import load_tokenizer
 from megatron_ext.errors import InputError
@@ -19,6 +19,7 @@ from megatron_ext.machine import memory_bytes
 from megatron_ext.training.job import Job
 
 NEW_TOKENS = 64
+_GPU_SHARE = 0.7  # that the weights may take
 
 
 @dataclass(frozen=True)
@@ -47,9 +48,20 @@ class _Merged:
         return whole[(*[slice(None)] * axis, slice(start, stop))]
 
 
+def _placement(job: Job) -> tuple[torch.device, torch.dtype]:
+    """The first GPU and the training dtype if the model fits there, and otherwise the CPU and fp32."""
+    device, dtype = job.hardware.device(0), DTYPES[job.dtype]
+    needed = job.spec.size * dtype.itemsize
+    if job.hardware.has_own_memory and needed < _GPU_SHARE * job.hardware.total_bytes(device):
+        return device, dtype
+    return torch.device("cpu"), torch.float32
+
+
 def check_fits(job: Job) -> None:
-    needed, memory = 2 * 4 * job.spec.size, memory_bytes()
-    if job.options.sample_prompts and needed > memory:
+    if not job.options.sample_prompts:
+        return
+    needed = 2 * _placement(job)[1].itemsize * job.spec.size
+    if needed > (memory := memory_bytes()):
         raise InputError(
             f"--sample-prompts loads the whole model in one process, which needs about {needed / 1e9:.0f} GB, "
             f"and this machine has {memory / 1e9:.0f} GB; drop the option"
@@ -58,7 +70,9 @@ def check_fits(job: Job) -> None:
 
 @torch.no_grad()
 def _answers(job: Job, weights: TensorSource, adapter: StoredAdapter | None) -> list[str]:
-    model = load_transformers(job.spec, weights if adapter is None else _Merged(weights, adapter))
+    device, dtype = _placement(job)
+    source = weights if adapter is None else _Merged(weights, adapter)
+    model = load_transformers(job.spec, source, dtype=dtype).to(device)
     tokenizer = load_tokenizer(job.folder, job.data.chat_template)
     stops = [*job.data.stop_token_ids, *stop_ids(job.folder)]
     answers = []
@@ -69,7 +83,11 @@ def _answers(job: Job, weights: TensorSource, adapter: StoredAdapter | None) -> 
         else:
             inputs = tokenizer(prompt, return_tensors="pt")
         ids = model.generate(
-            **inputs, max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=stops or None, pad_token_id=0
+            **inputs.to(device),
+            max_new_tokens=NEW_TOKENS,
+            do_sample=False,
+            eos_token_id=stops or None,
+            pad_token_id=0,
         )
         answers.append(tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
     return answers
@@ -78,11 +96,13 @@ def _answers(job: Job, weights: TensorSource, adapter: StoredAdapter | None) -> 
 def write_samples(job: Job, output: Path) -> None:
     """Greedy, so that any difference comes from training."""
     progress.say("Answering the sample prompts")
+    job.hardware.release_cached_memory()  # under torchrun, this process has just been a rank
     before = _answers(job, job.weights, job.adapter)
     if job.lora:
         after = _answers(job, job.weights, StoredAdapter(output / "adapter", job.spec))
     else:
         after = _answers(job, open_weights(output / "model", job.spec), None)
+    job.hardware.release_cached_memory()  # or the ranks of a later run would find less
     rows = zip(job.options.sample_prompts or [], before, after, strict=True)
     samples = [{"prompt": prompt, "before": first, "after": second} for prompt, first, second in rows]
     write_json(output / "samples.json", {"samples": samples})

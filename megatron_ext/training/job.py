@@ -18,12 +18,12 @@ from megatron_ext.data.loading import TrainingData, prepare_data
 from megatron_ext.digests import digest, files_digest
 from megatron_ext.errors import InputError
 from megatron_ext.hub import model_folder
-from megatron_ext.kernels.device import gpu_count
 from megatron_ext.models.cuts import stage_layers
 from megatron_ext.models.families import read_model
 from megatron_ext.models.lora_spec import ALL_LINEAR, LoraSpec, trained_weights
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.models.weights import Component, Weight
+from megatron_ext.parallel.hardware import Cuda, Hardware, detect
 from megatron_ext.parallel.launch import torchrun_ranks
 from megatron_ext.parallel.layout import Layout
 from megatron_ext.training.costs import unit_costs
@@ -47,6 +47,7 @@ class Job:
     layout: Layout
     stage_layers: tuple[range, ...]  # of `spec.units`
     dtype: str
+    hardware: Hardware
 
     @property
     def frozen(self) -> tuple[Component, ...]:
@@ -68,7 +69,7 @@ class Job:
                 f"the version of {name}": version(name) for name in ("megatron-core", "torch", "transformers")
             },
             "the version of megatron-ext": __version__,
-            "CUDA": torch.cuda.is_available(),
+            "the device": self.hardware.name,
             "the model's fingerprint": self.model_digest,
             "the data's fingerprint": self.data.train.fingerprint,
             "the held-out data's fingerprint": held_out.fingerprint if held_out else None,
@@ -98,18 +99,16 @@ def check_layout(options: JobOptions, spec: ModelSpec, ranks: int) -> Layout:
     return layout
 
 
-def _ranks(options: JobOptions) -> int:
-    gpus, joined = gpu_count(), torchrun_ranks()
-    if joined:
+def _ranks(options: JobOptions, hardware: Hardware) -> tuple[int, Hardware]:
+    if joined := torchrun_ranks():
         options.refuse("nproc", because="under torchrun, which starts the ranks")
-    local = int(os.environ["LOCAL_RANK"]) + 1 if joined else options.nproc or gpus or options.tp * options.pp
-    if gpus and local > gpus:
-        raise InputError(f"{local} ranks need a GPU each, but this machine shows {gpus}; start fewer")
-    return joined or local
+        return joined, hardware.hosting(int(os.environ["LOCAL_RANK"]) + 1, may_share=False)
+    ranks = options.nproc or hardware.gpus() or options.tp * options.pp
+    return ranks, hardware.hosting(ranks)
 
 
-def _check_packages(options: JobOptions, dtype: str) -> None:
-    cuda = torch.cuda.is_available()
+def _check_packages(options: JobOptions, dtype: str, hardware: Hardware) -> None:
+    cuda = isinstance(hardware, Cuda)
 
     def require(option: str, package: str, module: str, fix: str) -> None:
         if not (cuda and find_spec(module)):
@@ -125,12 +124,6 @@ def _check_packages(options: JobOptions, dtype: str) -> None:
         raise InputError("--fp8 needs --dtype bf16 and an Ada, Hopper or newer GPU")
     if options.wandb and not find_spec("wandb"):
         raise InputError("--wandb needs the wandb package; install the `wandb` extra, or drop the option")
-
-
-def default_dtype() -> str:
-    if not torch.cuda.is_available():
-        return "fp32"
-    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
 
 
 def resolve_lora(options: JobOptions, spec: ModelSpec) -> tuple[LoraSpec | None, StoredAdapter | None]:
@@ -181,11 +174,13 @@ def _warn_if_unable_to_stop(job: Job) -> None:
         )
 
 
-def prepare_job(options: JobOptions) -> Job:
+def prepare_job(options: JobOptions, hardware: Hardware | None = None) -> Job:
     """The cheap checks come first, so that a wrong layout is refused before any download or tokenizing."""
     spec = read_model(model_folder(options.model, weights=False))
-    layout, dtype = check_layout(options, spec, _ranks(options)), options.dtype or default_dtype()
-    _check_packages(options, dtype)
+    ranks, hardware = _ranks(options, hardware or detect())
+    layout = check_layout(options, spec, ranks)
+    dtype = options.dtype or hardware.default_dtype()
+    _check_packages(options, dtype, hardware)
     lora, adapter = resolve_lora(options, spec)
     folder = model_folder(options.model).absolute()
     if spec.towers:  # the names of their tensors depend on the files, which may only now have arrived
@@ -200,6 +195,13 @@ def prepare_job(options: JobOptions) -> Job:
         unit_costs(spec, trained, data.train), layout.stages, options.pipeline_cuts, spec.units
     )
     model_digest = digest([spec.config, files_digest([*weights.files, *(adapter.files if adapter else [])])])
-    job = Job(options, folder, spec, weights, adapter, lora, model_digest, data, layout, layers, dtype)
+    job = Job(
+        options, folder, spec, weights, adapter, lora, model_digest, data, layout, layers, dtype, hardware
+    )
     _warn_if_unable_to_stop(job)
+    if options.fp8 and options.needs_reference:
+        progress.warn(
+            "FP8 scales depend on what shares a microbatch, which adds noise to DPO's margins; reference scores "
+            "are not shared with other runs, and dropping --fp8 removes the noise"
+        )
     return job

@@ -14,9 +14,12 @@ from megatron_ext.checkpoint.huggingface import write_description
 from megatron_ext.checkpoint.tensors import DTYPES
 from megatron_ext.errors import RunError
 from megatron_ext.files import atomic, cache_folder
+from megatron_ext.kernels import ops
 from megatron_ext.parallel import status
 from megatron_ext.parallel.groups import Groups, joined_groups
 from megatron_ext.parallel.launch import Rank
+from megatron_ext.selfcheck.cases import Sizes
+from megatron_ext.selfcheck.comparison import refuse_wrong_kernels
 from megatron_ext.training.checkpoints import load_checkpoint, save_checkpoint
 from megatron_ext.training.costs import data_profile
 from megatron_ext.training.job import Job
@@ -43,7 +46,7 @@ def _run_steps(
     """`once` goes into the first step's metrics."""
     job, engine = trainer.job, trainer.engine
     options, schedule = job.options, job.schedule
-    capacity = peak_flops(engine.groups.device, engine.model.dtype) * job.layout.ranks
+    capacity = peak_flops(engine.groups, engine.model.dtype) * job.layout.ranks
     _, context = data_profile(job.data.train)
     trace = output.folder / "profile" / f"rank{dist.get_rank()}.json"
     began = time.perf_counter()
@@ -51,8 +54,7 @@ def _run_steps(
         with _profiled(trace) if options.profile and step == trainer.steps[:2][-1] else nullcontext():
             outcome, losses = trainer.differentiate(step, batch)
             trainer.update(step, outcome)
-            if engine.groups.device.type == "cuda":
-                torch.cuda.synchronize()  # the update is only queued, and belongs in this step's time
+            job.hardware.synchronize()  # the update is only queued, and belongs in this step's time
         seconds, tokens, last = time.perf_counter() - began, int(batch.lengths.sum()), step == schedule.steps
         metrics: Metrics = {
             "step": step,
@@ -102,19 +104,47 @@ def _export(trainer: Trainer, output: Output, describe: Describe) -> None:
         ) from None
 
 
-def _train(job: Job, output: Output, done: int, groups: Groups, stack: ExitStack) -> None:
-    leads, steps = dist.get_rank() == 0, range(done + 1, job.schedule.steps + 1)
-    if leads:
+@contextmanager
+def _memory_advice(job: Job, groups: Groups, default_tokens: int) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        error.add_note(memory_advice(job, groups.device, default_tokens))
+        raise
+
+
+def _check_kernels(job: Job, groups: Groups) -> None:
+    """A GPU's kernels are compiled and chosen on the user's machine, so no test of ours has run these very ones."""
+    if job.hardware.compiles_kernels:
+        status.enter("checking kernels")
+        refuse_wrong_kernels(
+            Sizes.of(job.spec.decoder, job.layout.tp), job.hardware, groups.device, job.dtype
+        )
+        progress.say(f"Kernels match their references: {ops.backend.description}")
+
+
+def _start(job: Job, output: Output, done: int, groups: Groups, stack: ExitStack) -> None:
+    steps = range(done + 1, job.schedule.steps + 1)
+    if dist.get_rank() == 0:
         stack.enter_context(output.claim(job, done))
-    dist.barrier()
+    job.hardware.barrier()
     if job.options.save_every:
         output.check_shared()
 
-    trainer = Trainer(job, groups, steps)
-    if len(steps) > _SHORT_RUN:
+    with _memory_advice(job, groups, job.hardware.micro_batch_tokens):
+        trainer = Trainer(job, groups, steps)
+    with _memory_advice(job, groups, trainer.engine.batch.default_tokens):
+        _check_kernels(job, groups)
+        _train(trainer, output, done)
+
+
+def _train(trainer: Trainer, output: Output, done: int) -> None:
+    job = trainer.job
+    if len(trainer.steps) > _SHORT_RUN:
         trainer.rehearse()
     began = time.perf_counter()
-    trainer.score_references([cache_folder() / "reference", output.folder / "reference"])
+    shared = [] if job.options.fp8 else [cache_folder() / "reference"]  # FP8 scores depend on the batching
+    trainer.score_references([*shared, output.folder / "reference"])
     once = {"reference_seconds": time.perf_counter() - began} if job.options.needs_reference else {}
     if done:
         load_checkpoint(trainer.engine, output.checkpoint(done))
@@ -125,7 +155,7 @@ def _train(job: Job, output: Output, done: int, groups: Groups, stack: ExitStack
             job.folder, folder, DTYPES[job.dtype], job.data.chat_template, job.data.stop_token_ids
         )
 
-    with recording(job, output, done + 1) if leads else nullcontext() as recorder:
+    with recording(job, output, done + 1) if dist.get_rank() == 0 else nullcontext() as recorder:
         _run_steps(trainer, output, recorder, describe, once)
     _export(trainer, output, describe)
 
@@ -133,9 +163,8 @@ def _train(job: Job, output: Output, done: int, groups: Groups, stack: ExitStack
 def train_rank(job: Job, output: Output, done: int, rank: Rank) -> None:
     """Goes on from the checkpoint of step `done`, if that is not 0."""
     identity = job.identity() | {"the newest checkpoint": done}
-    with joined_groups(rank, job.layout, identity, job.options.threads) as groups, ExitStack() as stack:
-        try:
-            _train(job, output, done, groups, stack)
-        except torch.OutOfMemoryError as error:
-            error.add_note(memory_advice(job, groups.device))
-            raise
+    with (
+        joined_groups(rank, job.layout, job.hardware, identity, job.options.threads) as groups,
+        ExitStack() as stack,
+    ):
+        _start(job, output, done, groups, stack)

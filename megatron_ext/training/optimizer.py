@@ -8,12 +8,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_ext.kernels import ops
+from megatron_ext.models.lora import sum_whole_factors
 from megatron_ext.models.model import Binding, Model
 from megatron_ext.parallel import mcore
 from megatron_ext.training.options import JobOptions
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
-_NORM_BLOCK = 1 << 16  # a CPU sums fp32 squares in order, which loses digits over a whole embedding
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class _Shard:
 
 def _wrap(model: Model, options: JobOptions, sharded: bool) -> list[Any]:
     groups, config = model.groups, model.config
-    wanted = {"on": True, "off": False, "auto": groups.device.type == "cuda"}[options.overlap_grad_reduce]
+    wanted = groups.hardware.overlaps_reduction(options.overlap_grad_reduce)
     # A replica whose microbatch has no media never reaches the encoders, and the others would wait for it.
     overlap = wanted and groups.layout.dp > 1 and all(w.component == "decoder" for w in model.trained_weights)
     settings = mcore.DistributedDataParallelConfig(
@@ -35,10 +36,13 @@ def _wrap(model: Model, options: JobOptions, sharded: bool) -> list[Any]:
         vars(binding.parameter)["reduces_early"] = overlap
     if overlap:
         config.no_sync_func = [chunk.no_sync for chunk in chunks] if len(chunks) > 1 else chunks[0].no_sync
-    # Without a token count: the objective has already normalised the gradients.
-    config.finalize_model_grads_func = lambda stages, _, **rest: mcore.finalize_model_grads(
-        stages, None, **rest
-    )
+
+    def finalize(stages: list[Any], _: Tensor, **rest: Any) -> None:
+        # Without a token count: the objective has already normalised the gradients.
+        mcore.finalize_model_grads(stages, None, **rest)
+        sum_whole_factors(model.adapters.values(), groups.tp)
+
+    config.finalize_model_grads_func = finalize
     return chunks
 
 
@@ -71,7 +75,8 @@ class Optimizer:
             initial_loss_scale=2.0**16,
             hysteresis=1,
         )
-        (self._mixed,) = mcore.get_megatron_optimizer(config, self.chunks).chained_optimizers
+        chain = mcore.get_megatron_optimizer(config, self.chunks, use_gloo_process_groups=False)
+        (self._mixed,) = chain.chained_optimizers
         self._adamw = self._mixed.optimizer = _fused_adamw(self._mixed.optimizer.param_groups, options)
         self._scaler: Any = getattr(self._mixed, "grad_scaler", None)
         found = {binding: mcore.optimizer_shard(self._mixed, binding.parameter) for binding in model.trained}
@@ -79,6 +84,15 @@ class Optimizer:
         for shard in self._shards.values():  # now, so that too little memory shows before the first step
             self._adamw.state[shard.master] = {name: torch.zeros_like(shard.master) for name in MOMENTS}
         self._count_updates(0)
+        if model.dtype != torch.float32:
+            mcore.replace_private(self._mixed, "_copy_main_params_to_model_params", self._round_masters)
+
+    def _round_masters(self) -> None:
+        """Into the model's weights, in one call. megatron-core makes one for each parameter."""
+        if self._shards:
+            shards = self._shards.items()
+            weights = [binding.parameter.data.view(-1)[shard.elements] for binding, shard in shards]
+            torch._foreach_copy_(weights, [shard.master.data.view(-1) for _, shard in shards])
 
     def _count_updates(self, updates: int) -> None:
         self.updates = updates
@@ -106,14 +120,21 @@ class Optimizer:
         counted = [s.master.grad for b, s in self._shards.items() if b.primary and s.master.grad is not None]
         if not counted or (self.groups.dp.rank() > 0 and not self.sharded):
             return torch.zeros((), dtype=torch.float64, device=self.groups.device)
-        if self.groups.device.type == "cpu":
-            counted = [block for gradient in counted for block in gradient.view(-1).split(_NORM_BLOCK)]
-        return torch.stack(torch._foreach_norm(counted)).double().square().sum()
+        return ops.backend.square_sum(counted)
+
+    def _clip(self, gradient_norm: float) -> None:
+        excess = (gradient_norm + 1e-6) / self.clip if self.clip else 0.0
+        if isinstance(
+            self._adamw, torch.optim.AdamW
+        ):  # its fused kernel divides each gradient as it reads it
+            divisor = torch.full((), excess, device=self.groups.device) if excess > 1 else None
+            vars(self._adamw)["grad_scale"] = divisor
+        elif excess > 1 and self._shards:
+            gradients = [shard.master.grad for shard in self._shards.values()]
+            torch._foreach_div_([gradient for gradient in gradients if gradient is not None], excess)
 
     def step(self, lr: float, gradient_norm: float) -> None:
-        gradients = [shard.master.grad for shard in self._shards.values() if shard.master.grad is not None]
-        if gradients and 0 < self.clip < gradient_norm + 1e-6:
-            torch._foreach_mul_(gradients, self.clip / (gradient_norm + 1e-6))
+        self._clip(gradient_norm)
         for group in self._adamw.param_groups:
             group["lr"] = lr
         self._mixed.step_with_ready_grads()

@@ -41,9 +41,11 @@ class LayoutOptions(Options):
     micro_batch_size: PositiveInt | None = None
     """Samples or pairs in a microbatch (default: as many as fit --micro-batch-tokens)."""
     micro_batch_tokens: PositiveInt | None = None
-    """Tokens in a microbatch (default: 4096 on CUDA, 1024 on a CPU; fewer if that keeps a pipeline full)."""
+    """Tokens in a microbatch (default: what a GPU's free memory holds, or 1024 on a CPU; fewer to fill a pipeline)."""
     batch_form: Literal["packed", "stacked"] = "packed"
     """One token stream with each prompt once, or padded rows under a mask."""
+    kernels: Literal["auto", "torch"] = "auto"
+    """The fastest kernels that launch here, or only those that come with torch."""
     threads: PositiveInt | None = None
     """CPU threads for each rank (default: an equal share of the cores)."""
 

@@ -4,8 +4,9 @@ import time
 
 import torch
 
-from megatron_ext.kernels.matmul import product
+from megatron_ext.kernels import ops
 from megatron_ext.models.cuts import passes, tower_costs
+from megatron_ext.parallel.groups import Groups
 from megatron_ext.training.batches import Batch
 from megatron_ext.training.job import Job
 
@@ -20,18 +21,18 @@ _GPU_FLOPS = {
 }
 
 
-def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+def peak_flops(groups: Groups, dtype: torch.dtype) -> float:
     """One rank's rate: the data sheet's for a known GPU, otherwise the best of some timed products."""
-    on_gpu = device.type == "cuda"
-    if on_gpu and dtype != torch.float32:
-        name = torch.cuda.get_device_name(device)
+    hardware, device = groups.hardware, groups.device
+    if dtype != torch.float32:
+        name = hardware.device_name(device)
         if rate := next((rate for known, rate in _GPU_FLOPS.items() if known in name), None):
             return rate
-    size, seconds = 4096 if on_gpu else 512, list[float]()
+    size, seconds = hardware.saturating_size, list[float]()
     matrix = torch.ones(size, size, dtype=dtype, device=device)
     while len(seconds) < 5 or sum(seconds) < 0.05:  # idle cores and threads take a while to reach full speed
         start = time.perf_counter()
-        product(matrix, matrix)[0, 0].item()
+        ops.backend.product(matrix, matrix)[0, 0].item()
         seconds.append(time.perf_counter() - start)
     return 2 * size**3 / min(seconds)
 

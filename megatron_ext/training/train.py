@@ -40,7 +40,7 @@ def train(config: str | Path | None = None, **options: Any) -> Path:
     if settings.output is None:
         raise InputError("--output is required")
     output = Output(settings.output.expanduser().absolute())
-    job, _, _ = run_ranks(RANK_ENTRY, partial(_prepare, settings, output), settings.timeout)
+    job, _, _ = run_ranks(RANK_ENTRY, partial(_prepare, settings, output), settings.timeout, settings.tp)
     if settings.sample_prompts and is_first_process():
         write_samples(job, output.folder)
         write_report(output.folder)

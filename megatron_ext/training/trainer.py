@@ -42,7 +42,7 @@ class Trainer:
             status.enter("rehearsal")
             lengths = dataset.lengths(indices)
             if number < _STEPS_SEARCHED or lengths.max() > tokens:
-                shares = divide(lengths, job.options, job.layout, engine.batch.on_gpu)
+                shares = divide(lengths, job.options, job.layout, engine.batch.default_tokens)
                 slots = max(
                     (slots for share in shares for slots in share), key=lambda slots: lengths[slots].sum()
                 )

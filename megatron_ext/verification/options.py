@@ -1,10 +1,22 @@
-"""Options of `verify`."""
+"""Options of `verify` and `check`."""
 
-from pydantic import PositiveInt
+from typing import Annotated
 
+from pydantic import Field, PositiveInt
+
+from megatron_ext.options import Options
 from megatron_ext.training.options import JobOptions
 
 STEPS = 3
+
+
+class CheckOptions(Options):
+    """Check."""
+
+    nproc: Annotated[int, Field(ge=1, le=32)] | None = None
+    """Ranks to start (default: one for each GPU, and two at least). Ranks beyond the GPUs present share them."""
+    benchmark: bool = False
+    """Also time each operation beside its reference."""
 
 
 class VerifyOptions(JobOptions):

@@ -82,7 +82,9 @@ class Oracle:
         self.media_inputs = MediaInputs(job.folder)
         self.corrected_positions = False
         parts = (part for weight in job.trained_weights for part in weight.parts)
-        self.parameters = {part.name: self.model.get_parameter(_path(job, part.loaded_name)) for part in parts}
+        self.parameters = {
+            part.name: self.model.get_parameter(_path(job, part.loaded_name)) for part in parts
+        }
         trained = list(self.parameters.values())
         # Whatever Transformers or PEFT would train must train here too, unless the job says otherwise.
         assert job.spec.towers or set(trained) >= {p for p in self.model.parameters() if p.requires_grad}

@@ -1,9 +1,11 @@
-"""What each rank of `verify` does: real training steps, with their tensors written down by rank 0."""
+"""What the ranks of `verify` and `check` do. They write down what they compute, and the launcher judges it."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,12 +15,24 @@ from megatron_ext.checkpoint.safetensors_files import write_safetensors
 from megatron_ext.checkpoint.transfer import gather
 from megatron_ext.errors import RunError
 from megatron_ext.files import write_json
+from megatron_ext.kernels import ops
+from megatron_ext.kernels.reference import Reference
 from megatron_ext.models.model import Binding
-from megatron_ext.parallel.groups import joined_groups
+from megatron_ext.parallel.groups import Groups, joined_groups
+from megatron_ext.parallel.hardware import Hardware
 from megatron_ext.parallel.launch import Rank
+from megatron_ext.parallel.layout import Layout
+from megatron_ext.selfcheck.cases import CASES, Sizes
+from megatron_ext.selfcheck.comparison import operation_error, operation_seconds
 from megatron_ext.training.engine import Engine
 from megatron_ext.training.job import Job
 from megatron_ext.training.trainer import Trainer
+
+# For timing: Qwen2.5-7B's on a GPU, and Qwen2.5-0.5B's with a small vocabulary on a CPU.
+_TIMED_SIZES = {
+    "cuda": Sizes(4096, 3584, 18944, 4, 7, 128, vocabulary=152064, targets=2048, product_width=3584),
+    "cpu": Sizes(512, 896, 4864, 2, 7, 64, vocabulary=16384, targets=256, product_width=896),
+}
 
 
 def _record(engine: Engine, folder: Path, stem: str, value: Callable[[Binding], Tensor]) -> None:
@@ -43,7 +57,8 @@ def _unequal_copies(engine: Engine) -> list[str]:
 
 
 def probe_rank(job: Job, steps: range, folder: Path, rank: Rank) -> None:
-    with joined_groups(rank, job.layout, job.identity(), job.options.threads) as groups:
+    """Real training steps, with their tensors written down by rank 0."""
+    with joined_groups(rank, job.layout, job.hardware, job.identity(), job.options.threads) as groups:
         trainer = Trainer(job, groups, steps)
         engine, figures = trainer.engine, []
         trainer.score_references([])  # stored scores would leave this layout's own unchecked
@@ -62,3 +77,40 @@ def probe_rank(job: Job, steps: range, folder: Path, rank: Rank) -> None:
         unequal = _unequal_copies(engine)
         if rank.number == 0:
             write_json(folder / "figures.json", {"steps": figures, "unequal copies": unequal})
+
+
+def _attempt(name: str, device: torch.device, dtype: str) -> dict[str, str]:
+    """Numbers go as text, since JSON has no infinity."""
+    try:
+        error, failure = operation_error(name, Sizes(), device, dtype), ""
+    except Exception as problem:  # one operation that cannot run must not hide the others
+        error, failure = math.inf, f"{type(problem).__name__}: {problem}"
+    return {"name": name, "dtype": dtype, "error": repr(error), "failure": failure}
+
+
+def _timing(name: str, groups: Groups) -> dict[str, Any]:
+    hardware = groups.hardware
+    dtype = hardware.default_dtype()
+    seconds = partial(operation_seconds, name, _TIMED_SIZES[hardware.name], hardware, groups.device, dtype)
+    return {
+        "name": name,
+        "dtype": dtype,
+        "seconds": seconds(ops.backend),
+        "reference_seconds": seconds(Reference()),
+    }
+
+
+def operations_rank(hardware: Hardware, benchmark: bool, folder: Path, rank: Rank) -> None:
+    """Each operation's error on this rank's device."""
+    with joined_groups(rank, Layout(dp=rank.board.ranks), hardware, {}) as groups:
+        backend = ops.select(groups.device, groups.holds_everywhere)
+        dtypes = ["fp32", "fp16"] if hardware.default_dtype() == "fp16" else ["fp32", "bf16", "fp16"]
+        errors = [_attempt(name, groups.device, dtype) for name in CASES for dtype in dtypes]
+        timed = benchmark and rank.number == 0 and not any(result["failure"] for result in errors)
+        report = {
+            "device": hardware.describe(groups.device),
+            "kernels": backend.description,
+            "errors": errors,
+            "timings": [_timing(name, groups) for name in CASES if timed],
+        }
+        write_json(folder / f"operations-{rank.number}.json", report)

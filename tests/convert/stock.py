@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from megatron_ext.parallel import mcore
 from megatron_ext.parallel.groups import joined_groups
+from megatron_ext.parallel.hardware import detect
 from tests.convert.helpers import TOKENS
 
 with warnings.catch_warnings():
@@ -113,7 +114,7 @@ def save_theirs(case, groups):
 
 
 def exchange(layout, cases, rank):
-    with joined_groups(rank, layout, {}) as groups, torch.compiler.set_stance("force_eager"):
+    with joined_groups(rank, layout, detect(), {}) as groups, torch.compiler.set_stance("force_eager"):
         if groups.device.type == "cpu":  # newer releases name the device here
             vars(rotary_pos_embedding.torch)["device"] = lambda *_: groups.device
         for case in cases:
@@ -122,7 +123,7 @@ def exchange(layout, cases, rank):
 
 
 def load_whole_tensors(layout, checkpoint, path, rank):
-    with joined_groups(rank, layout, {}):
+    with joined_groups(rank, layout, detect(), {}):
         wanted = dist_checkpointing.load_tensors_metadata(str(checkpoint))
         for tensor in wanted.values():
             tensor.init_data("cpu")

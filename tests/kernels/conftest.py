@@ -1,6 +1,12 @@
 import pytest
 
-from megatron_ext.kernels import _cpu
+from megatron_ext.kernels import _cpu, ops
+from megatron_ext.kernels.cpu.backend import CpuBackend
+
+
+@pytest.fixture(autouse=True)
+def cpu_backend(monkeypatch):
+    monkeypatch.setattr(ops, "backend", CpuBackend())
 
 
 @pytest.fixture(params=_cpu.instruction_sets())

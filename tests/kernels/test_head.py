@@ -6,8 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megatron_ext.kernels import _cpu, head, matmul
+from megatron_ext.kernels import _cpu, ops
+from megatron_ext.kernels.cpu import matmul
 from megatron_ext.kernels.head import FusedHead, answer_sums
+from megatron_ext.kernels.reference import Reference
 from tests import ranks
 
 HIDDEN, VOCABULARY = 12, 1031
@@ -61,7 +63,11 @@ def test_pairs(instruction_set, name, dtype, limit):
     assert_near([*found, gradient - 1], expected, limit)
 
 
-def test_tokens(instruction_set):
+@pytest.mark.parametrize("alignment", [1, 8])
+def test_tokens(instruction_set, monkeypatch, alignment):
+    if alignment > 1:  # as on CUDA, which multiplies a vocabulary of this size in two blocks
+        monkeypatch.setattr(ops, "backend", Reference())
+        ops.backend.alignment = alignment
     (hidden, weight, targets), gradient = inputs(), torch.zeros(VOCABULARY, HIDDEN)
     slopes = torch.randn(len(targets))
     found = FusedHead(weight, gradient, rows=8).train_tokens(hidden, targets, slopes)
@@ -76,7 +82,11 @@ def test_huge_logits_stay_finite_and_nan_stays_nan(instruction_set):
     hidden[3, 0] = torch.nan
     expected = -F.cross_entropy(hidden.double() @ weight.double().t(), targets, reduction="none")
     torch.testing.assert_close(
-        FusedHead(weight).log_probs(hidden, targets), expected.float(), equal_nan=True, rtol=1e-5, atol=1e-3
+        FusedHead(weight, rows=64).log_probs(hidden, targets),
+        expected.float(),
+        equal_nan=True,
+        rtol=1e-5,
+        atol=1e-3,
     )
 
 
@@ -117,7 +127,7 @@ def test_the_measured_peak_does_not_grow_with_length_times_vocabulary():
 def test_row_kernel_ignores_a_target_on_another_rank(instruction_set):
     logits = torch.randn(3, 37)
     changed = logits.clone()
-    stats = head._exp_rows(changed, torch.tensor([-5, 37, 36]))
+    stats = ops.backend.exp_rows(changed, torch.tensor([-5, 37, 36]))
     expected = (logits - logits.amax(1, keepdim=True)).exp()
     torch.testing.assert_close(
         stats, torch.stack([logits.amax(1), expected.sum(1), logits[:, 36] * torch.tensor([0, 0, 1])], 1)

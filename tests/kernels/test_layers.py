@@ -9,10 +9,14 @@ import torch.nn.functional as F
 
 from megatron_ext.data.microbatch import build_microbatch
 from megatron_ext.data.samples import Pair, Sample
-from megatron_ext.kernels import _cpu, attention, matmul, native
-from megatron_ext.kernels.attention import Geometry, attend
+from megatron_ext.kernels import _cpu, ops
+from megatron_ext.kernels.cpu import matmul, native
 from megatron_ext.kernels.embedding import lookup
-from megatron_ext.kernels.pointwise import rms_norm, swiglu
+from megatron_ext.kernels.geometry import Geometry
+from megatron_ext.kernels.linear import linear
+from megatron_ext.kernels.reference import Reference
+from megatron_ext.selfcheck.cases import CASES, Sizes
+from megatron_ext.selfcheck.comparison import LIMITS, operation_error
 
 PRECISIONS = [(torch.float32, 1e-5), (torch.bfloat16, 2e-2), (torch.float16, 3e-3)]
 
@@ -37,9 +41,15 @@ def test_norm_and_swiglu(instruction_set, width, dtype, limit):
     def norm(x, weight):
         return x * (x.square().mean(-1, keepdim=True) + 0.01).rsqrt() * weight
 
-    assert_same_function(lambda x, w: rms_norm(x, w, 0.01), norm, [(41, 2, width), (width,)], dtype, limit)
     assert_same_function(
-        swiglu, lambda x: F.silu(x[..., :width]) * x[..., width:], [(41, 2, 2 * width)], dtype, limit
+        lambda x, w: ops.backend.rms_norm(x, w, 0.01), norm, [(41, 2, width), (width,)], dtype, limit
+    )
+    assert_same_function(
+        ops.backend.swiglu,
+        lambda x: F.silu(x[..., :width]) * x[..., width:],
+        [(41, 2, 2 * width)],
+        dtype,
+        limit,
     )
 
 
@@ -77,11 +87,6 @@ def test_our_product_rounds_a_bfloat16_result_once(instruction_set, size, accumu
     assert torch.equal(total, expected.bfloat16())
 
 
-def two_branches(x, first, second):
-    x, y = matmul.branch(x, second)
-    return matmul.linear(x, first) + y
-
-
 @pytest.mark.parametrize(
     ("backend", "precision"),
     [("torch", 0), ("onednn", 0), ("ours", 0), ("torch", 1), ("ours", 1), ("widened", 2)],
@@ -91,25 +96,12 @@ def test_linear(monkeypatch, shape, backend, precision):
     dtype, limit = PRECISIONS[precision]
     monkeypatch.setattr(matmul, "_TEMPORARY_ELEMENTS", 100)
     monkeypatch.setattr(matmul, "_backend", lambda a: backend if a.dtype == dtype else "torch")
-    assert_same_function(matmul.linear, F.linear, [(7, 2, shape[1]), shape, shape[:1]], dtype, limit)
-    assert_same_function(
-        lambda y, x, weight: matmul.add_linear(y.clone(), x, weight),
-        lambda y, x, weight: y + F.linear(x, weight),
-        [(7, 2, shape[0]), (7, 2, shape[1]), shape],
-        dtype,
-        limit,
-    )
-    assert_same_function(
-        two_branches,
-        lambda x, first, second: F.linear(x, first + second),
-        [(7, 2, shape[1]), shape, shape],
-        dtype,
-        limit,
-    )
-    total, a, b = torch.ones(shape), torch.randn(9, shape[0]).to(dtype), torch.randn(9, shape[1]).to(dtype)
-    matmul.add_product(total, a.t(), b)
-    expected = 1 + a.double().t() @ b.double()
-    assert (total - expected).norm() <= limit * expected.norm()
+    assert_same_function(linear, F.linear, [(7, 2, shape[1]), shape, shape[:1]], dtype, limit)
+    a, b = torch.randn(9, shape[0]).to(dtype), torch.randn(9, shape[1]).to(dtype)
+    for total in (torch.ones(shape), torch.ones(shape, dtype=dtype)):
+        ops.backend.add_product(total, a.t(), b, 0.3)
+        expected = 1 + 0.3 * a.double().t() @ b.double()
+        assert (total - expected).norm() <= limit * expected.norm()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -163,7 +155,12 @@ def check_batch(batch, width, dtype, limit, device):
 
     geometry = Geometry(angles.cos().to(device), angles.sin().to(device), batch.segments)
     assert_same_function(
-        lambda qkv: attend(qkv, geometry), dense, [(length, 1, 2, 5, width)], dtype, limit, device
+        lambda qkv: ops.backend.attention(qkv, geometry),
+        dense,
+        [(length, 1, 2, 5, width)],
+        dtype,
+        limit,
+        device,
     )
 
 
@@ -184,7 +181,9 @@ def test_attention_keeps_a_non_finite_sample_to_itself_at_any_thread_count(
     qkv[start : start + size] = torch.nan
     for threads in (1, 3):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
-        out = attend(qkv.requires_grad_(), Geometry(angles.cos(), angles.sin(), batch.segments))
+        out = ops.backend.attention(
+            qkv.requires_grad_(), Geometry(angles.cos(), angles.sin(), batch.segments)
+        )
         results.append([out, *torch.autograd.grad(out, qkv, torch.ones_like(out))])
     torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
     pair = slice(start, batch.segments[5, 0])
@@ -192,53 +191,19 @@ def test_attention_keeps_a_non_finite_sample_to_itself_at_any_thread_count(
         assert result[: pair.start].isfinite().all() and result[pair.stop :].isfinite().all()
 
 
-def test_flash_indices_equal_the_dense_mask(monkeypatch):
-    """Checks the index arithmetic without a GPU, under flash attention's documented rule."""
-
-    def varlen(
-        query, key, value, query_bounds, key_bounds, longest_query, longest_key, *, window_size, enable_gqa
-    ):
-        assert (window_size, enable_gqa, query_bounds.dtype) == ((-1, 0), True, torch.int32)
-        assert (longest_query, longest_key) == (query_bounds.diff().max(), key_bounds.diff().max())
-        runs = (
-            x.split(b.diff().tolist())
-            for x, b in ((query, query_bounds), (key, key_bounds), (value, key_bounds))
-        )
-        outputs = []
-        for q, k, v in zip(*runs, strict=True):
-            bottom_right = torch.ones(len(q), len(k), dtype=torch.bool).tril(len(k) - len(q))
-            heads_first = (x.transpose(0, 1) for x in (q, k, v))
-            outputs.append(
-                F.scaled_dot_product_attention(*heads_first, bottom_right, enable_gqa=True).transpose(0, 1)
-            )
-        return torch.cat(outputs)
-
-    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", varlen)
-    monkeypatch.setattr(attention, "has_flash", lambda _: True)
-    monkeypatch.setattr(native, "supports", lambda _: False)
+def test_the_reference_attention_equals_the_dense_mask(monkeypatch):
+    monkeypatch.setattr(ops, "backend", Reference())
     check_attention(16, torch.float32, 1e-5)
 
 
-def test_torch_accepts_our_flash_call():
-    """On meta tensors the real `varlen_attn` checks its arguments and gives shapes."""
-    batch = packed_pairs()
-    query, key = (
-        torch.empty(batch.tokens.shape[1], heads, 64, device="meta", dtype=torch.bfloat16) for heads in (6, 2)
-    )
-    index = Geometry(torch.empty(0), torch.empty(0), batch.segments).varlen
-    assert attention._flash(query, key, key, index).shape == query.shape
-
-
-@pytest.mark.parity
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("width", [12, 64])
-@pytest.mark.parametrize(("dtype", "limit"), PRECISIONS)
-def test_packed_attention_on_cuda(width, dtype, limit):
-    check_attention(width, dtype, limit, "cuda")
+@pytest.mark.parametrize("dtype", LIMITS)
+def test_every_operation_equals_its_reference(dtype):
+    errors = {name: operation_error(name, Sizes(), torch.device("cpu"), dtype) for name in CASES}
+    assert {name: error for name, error in errors.items() if error > LIMITS[dtype]} == {}
 
 
 def test_segments_that_leave_the_buffer_are_refused():
     qkv, angles = torch.zeros(4, 1, 1, 3, 2), torch.zeros(4, 1, 1)
     for segments in ([[0, 5, 0, 0]], [[0, 3, 0, 0]], [[0, 2, 0, 0], [2, 2, 1, 9]]):
         with pytest.raises(ValueError, match="segments"):
-            attend(qkv, Geometry(angles, angles, np.array(segments)))
+            ops.backend.attention(qkv, Geometry(angles, angles, np.array(segments)))

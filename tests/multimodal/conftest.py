@@ -6,11 +6,6 @@ pytest.importorskip("av", reason="needs the `media` extra")
 pytest.importorskip("PIL", reason="needs the `media` extra")
 
 
-def slow_unless(names, *quick):
-    """Parameters, of which `make test` runs only the quick ones."""
-    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
-
-
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     """`model(family, **config)` is a folder with a tiny random model, its tokenizer and its processor."""

@@ -7,8 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from megatron_ext import convert, train
-from tests.conftest import read_metrics
-from tests.multimodal.conftest import slow_unless
+from tests.conftest import read_metrics, slow_unless
 
 
 def assert_same_model(found, original):

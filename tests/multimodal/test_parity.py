@@ -5,9 +5,8 @@ import json
 import pytest
 
 from megatron_ext import verify
-from tests import ranks
+from tests.conftest import slow_unless
 from tests.multimodal import tiny
-from tests.multimodal.conftest import slow_unless
 
 pytestmark = pytest.mark.parity
 
@@ -122,11 +121,6 @@ VARIANTS = {
 def test_variant(job, name):
     task, family, options = VARIANTS[name]
     assert_parity(job(task, family, **options))
-
-
-def test_the_linear_layers_that_gpus_run(job, monkeypatch):
-    ranks.plant(monkeypatch, "stock_linears")
-    assert_parity(job("dpo", "qwen2_5_vl", tp=2, sequence_parallel=True, tower="full"))
 
 
 def test_llava_with_its_other_settings(job, model):

@@ -19,9 +19,8 @@ from megatron_ext.options import flags
 from megatron_ext.training.job import prepare_job
 from megatron_ext.training.options import JobOptions
 from megatron_ext.verification.inputs import MediaInputs
-from tests.conftest import SHARED, read_metrics
+from tests.conftest import SHARED, read_metrics, slow_unless
 from tests.multimodal import tiny
-from tests.multimodal.conftest import slow_unless
 
 
 def weights(folder):

@@ -9,7 +9,8 @@ from peft import LoraConfig, get_peft_model
 
 from megatron_ext import InputError, train
 from megatron_ext.checkpoint.initial import principal_factors
-from megatron_ext.models.lora import dropout_keys, keep_mask
+from megatron_ext.kernels.reference import Reference
+from megatron_ext.models.lora import dropout_keys
 from tests import oracles, ranks
 from tests.conftest import read_metrics
 from tests.training.test_train import assert_gives_trainers_log_probs
@@ -83,7 +84,7 @@ def test_one_seed_gives_one_adapter_at_any_layout_even_with_dropout(job, tmp_pat
 
 def test_dropout_masks_are_fair_and_independent():
     tokens, channels = (torch.from_numpy(dropout_keys(torch.arange(512).numpy(), 0, step)) for step in (1, 2))
-    dropped = (~keep_mask(tokens, channels, 0.25)).double()
+    dropped = 1 - Reference().drop(torch.ones(512, 512).double(), tokens, channels, 0.25)
     assert dropped.mean() == pytest.approx(0.25, abs=0.005)
     for rows in (dropped, dropped.t()):
         correlations = torch.corrcoef(rows).fill_diagonal_(0)

@@ -13,6 +13,7 @@ from megatron_ext import plan, train
 from megatron_ext.cli.main import main
 from megatron_ext.models.families import read_model
 from megatron_ext.options import flags
+from megatron_ext.parallel.hardware import Cpu, Cuda
 from megatron_ext.parallel.layout import Layout
 from megatron_ext.training.planning.options import PlanOptions
 from megatron_ext.training.planning.plan import read_workload
@@ -60,7 +61,7 @@ def test_the_bubble_of_equal_stages_and_microbatches_is_the_textbook_one():
         "global_batch_size": 12,
         "micro_batch_size": 1,
     }
-    work = read_workload(PlanOptions.parse(values))
+    work = read_workload(PlanOptions.parse(values), Cuda())
     vars(work)["costs"] = [1.0] * 80
     assert estimate(work, Layout(pp=4)).bubble == pytest.approx(3 / (12 + 3))
     assert estimate(work, Layout(pp=4, virtual_stages=2)).bubble == pytest.approx(1.5 / (12 + 1.5))
@@ -96,15 +97,16 @@ from megatron_ext.models.model import Model
 from megatron_ext.models.stage import Arithmetic
 from megatron_ext.parallel import cpu, mcore
 from megatron_ext.parallel.groups import Groups
+from megatron_ext.parallel.hardware import Cpu
 from megatron_ext.parallel.layout import Layout
 from megatron_ext.training.planning.options import PlanOptions
 from megatron_ext.training.planning.plan import read_workload
 
-work = read_workload(PlanOptions.parse(json.loads(sys.argv[1])))
+work = read_workload(PlanOptions.parse(json.loads(sys.argv[1])), Cpu())
 cpu.adapt_megatron_core()
 torch.distributed.init_process_group("fake", store=FakeStore(), rank=63, world_size=64)
 mcore.parallel_state.initialize_model_parallel(8, 4, create_gloo_process_groups=False)
-groups = Groups(Layout(8, 4, 2), torch.device("meta"), mcore.ProcessGroupCollection.use_mpu_process_groups())
+groups = Groups(Layout(8, 4, 2), Cpu(), torch.device("meta"), mcore.ProcessGroupCollection.use_mpu_process_groups())
 with torch.device("meta"):
     model = Model(work.spec, groups, stage_layers(work.costs, 4), Arithmetic(torch.bfloat16))
 print(sum(parameter.numel() for stage in model.stages for parameter in stage.parameters()))
@@ -159,7 +161,7 @@ def test_memory_is_within_15_percent_on_smollm2(job, tmp_path, monkeypatch, name
         options.get("tp", 1), options.get("pp", 1), sequence_parallel="sequence_parallel" in options
     )
     layout = Layout(**vars(layout) | {"dp": options["nproc"] // layout.ranks})
-    predicted = estimate(read_workload(PlanOptions.parse(options), on_gpu=False), layout)
+    predicted = estimate(read_workload(PlanOptions.parse(options), Cpu()), layout)
     for rank in range(layout.ranks):
         measured = int((tmp_path / f"{rank}.peak").read_text())
         expected = predicted.ranks[rank * layout.pp // layout.ranks]

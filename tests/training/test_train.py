@@ -142,11 +142,15 @@ def test_verify_takes_the_first_layers_of_a_model_too_large_for_one_process(job,
 
 
 @pytest.mark.parity
-@pytest.mark.parametrize("change", ["stock_linears", "small_tiles"])
+@pytest.mark.parametrize(("change", "lora"), [("stock_linears", {"lora_rank": 4}), ("small_tiles", {})])
 @pytest.mark.parametrize("sequence_parallel", [False, True])
-def test_parity_on_the_paths_that_gpus_and_long_answers_take(job, monkeypatch, change, sequence_parallel):
+def test_parity_with_foreign_linear_layers_and_long_answers(
+    job, monkeypatch, change, lora, sequence_parallel
+):
     ranks.plant(monkeypatch, change)
-    verdict = verify(**job("dpo", "qwen2-tied", tp=2, sequence_parallel=sequence_parallel, loss="ipo"))
+    verdict = verify(
+        **job("dpo", "qwen2-tied", tp=2, sequence_parallel=sequence_parallel, loss="ipo", **lora)
+    )
     assert verdict.passed, str(verdict)
 
 

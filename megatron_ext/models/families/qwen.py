@@ -14,7 +14,10 @@ from megatron_ext.models.weights import Part, Weight
 MODEL_TYPES = ("qwen2_vl", "qwen2_5_vl", "qwen2_5_omni", "qwen2_5_omni_thinker")
 
 _PUBLISHED = [(r"model\.language_model\.", "model."), (r"model\.(visual|audio_tower)\.", r"\1.")]
-_OLDER_OMNI = [(r"^(thinker\.)?model\.(visual|audio_tower)\b", r"\1\2"), (r"model\.language_model\b", "model")]
+_OLDER_OMNI = [
+    (r"^(thinker\.)?model\.(visual|audio_tower)\b", r"\1\2"),
+    (r"model\.language_model\b", "model"),
+]
 
 
 def _decoder(config: Any) -> DecoderSpec:

@@ -43,16 +43,12 @@ class _Rank:
         return sum(prod(weight.local_shape(self.layout.tp)) for weight in held)
 
     def _linear_inputs(self, unit: int, whole_input: float) -> float:
-        """A linear layer keeps its input only to train its weight or an adapter; dropout keeps masked copies."""
+        """A linear layer keeps its input only to train its weight or an adapter."""
         kept, lora = 0.0, self.work.lora
         for weight in self.work.linears[unit]:
             adapters = len(lora.adapted(weight)) if lora else 0
-            copies = (
-                adapters * 1.5
-                if lora and lora.dropout
-                else bool(adapters or weight.name in self.trained_names)
-            )
-            kept += copies * (whole_input if weight.axis != 1 else weight.local_shape(self.layout.tp)[1])
+            if adapters or weight.name in self.trained_names:
+                kept += whole_input if weight.axis != 1 else weight.local_shape(self.layout.tp)[1]
             kept += adapters * lora.rank if lora else 0
         return kept
 
@@ -60,8 +56,9 @@ class _Rank:
         """Elements of the layer's input, and of all that it keeps for backward."""
         d, tp = self.spec.decoder, self.layout.tp
         own, qkv = d.hidden / self.by_token, (d.heads + 2 * d.kv_heads) * d.head_width / tp
-        # On CUDA a sequence-parallel layer keeps its shard and gathers it again; on a CPU it keeps the whole.
-        inputs = self._linear_inputs(unit, own if self.work.on_gpu else d.hidden)
+        inputs = self._linear_inputs(
+            unit, own
+        )  # a sequence-parallel layer keeps its shard, and gathers it again
         kept = 2 * own + qkv * (1 + d.qk_norm) + 2 * d.mlp_width / tp + inputs
         return own * self.load.tokens, kept * self.load.tokens
 
@@ -91,7 +88,7 @@ class _Rank:
 
     def _head(self) -> float:
         hidden, load, size = self.spec.decoder.hidden, self.load, self.work.element_bytes
-        rows = min(tile_rows(self.vocabulary, self.work.on_gpu), load.targets)
+        rows = min(tile_rows(self.vocabulary, self.work.hardware), load.targets)
         row_bytes = rows * size
         if self.work.options.task == "dpo" and self.trains_vocabulary:  # a pair's tiles, or an fp32 term
             terms = 2 if self.work.options.sft_weight or self.work.options.loss == "orpo" else 1

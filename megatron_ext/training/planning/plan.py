@@ -5,15 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from megatron_ext.data.loading import prepare_data
 from megatron_ext.data.samples import Dataset
 from megatron_ext.errors import InputError
 from megatron_ext.hub import model_folder
-from megatron_ext.kernels.device import gpu_count
 from megatron_ext.models.families import read_model
 from megatron_ext.models.lora_spec import trained_weights
+from megatron_ext.parallel.hardware import Cuda, Hardware, detect
 from megatron_ext.training.job import check_layout, resolve_lora
 from megatron_ext.training.options import JobOptions
 from megatron_ext.training.planning.options import PlanOptions
@@ -53,7 +51,7 @@ class Plan:
         return "\n".join([title, *table, *ending])
 
 
-def read_workload(options: PlanOptions, on_gpu: bool = True) -> Workload:
+def read_workload(options: PlanOptions, hardware: Hardware) -> Workload:
     folder = model_folder(options.model, weights=False)
     spec = read_model(folder)
     lora, _ = resolve_lora(options, spec)
@@ -68,7 +66,9 @@ def read_workload(options: PlanOptions, on_gpu: bool = True) -> Workload:
     else:
         raise InputError("plan needs lengths; give --data, or --max-length for the worst case")
     trained = trained_weights(spec, lora, options.components("frozen"))
-    return Workload(options, spec, lora, trained, dataset, options.dtype or "bf16", on_gpu)
+    return Workload(
+        options, spec, lora, trained, dataset, options.dtype or "bf16", hardware, hardware.micro_batch_tokens
+    )
 
 
 def _command(options: PlanOptions, best: Estimate) -> str:
@@ -88,15 +88,18 @@ def _command(options: PlanOptions, best: Estimate) -> str:
 
 def plan(config: str | Path | None = None, **options: Any) -> Plan:
     """Lists a job's legal layouts on a cluster. Takes the options of `train`, and reads no weights."""
-    settings, present = PlanOptions.load(config, options), gpu_count()
+    settings = PlanOptions.load(config, options)
+    here = detect()
+    present = here.gpus()
     if not (gpus := settings.gpus or settings.nproc or present):
         raise InputError("this machine has no GPU; say how many the job will have with --gpus")
     if gpus > settings.gpus_per_node and gpus % settings.gpus_per_node:
         raise InputError(
             f"--gpus {gpus} does not fill nodes of {settings.gpus_per_node}; set --gpus-per-node"
         )
-    own = torch.cuda.get_device_properties(0).total_memory if present else 80e9
-    gpu_bytes, work = settings.gpu_memory * 1e9 if settings.gpu_memory else own, read_workload(settings)
+    own = here.total_bytes(here.device(0)) if present else 80e9
+    gpu_bytes = settings.gpu_memory * 1e9 if settings.gpu_memory else own
+    work = read_workload(settings, Cuda())
     found = list(search(work, gpus, settings.gpus_per_node, settings.model_fields_set))
     if not found:
         check_layout(settings, work.spec, gpus)  # the layout as given was among those refused; this says why

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
-from math import inf, log2
+from math import log2
 
 import numpy as np
 import torch
@@ -105,11 +105,11 @@ def train_flags(options: Mapping[str, object]) -> list[str]:
     )
 
 
-def memory_advice(job: Job, device: torch.device) -> str:
+def memory_advice(job: Job, device: torch.device, default_tokens: int) -> str:
     """For a rank that ran out of memory."""
-    on_gpu, layout = device.type == "cuda", job.layout
-    work = Workload(job.options, job.spec, job.lora, job.trained_weights, job.data.train, job.dtype, on_gpu)
-    gpu_bytes = torch.cuda.get_device_properties(device).total_memory if on_gpu else inf
+    layout = job.layout
+    work = Workload.of(job, default_tokens)
+    gpu_bytes = job.hardware.total_bytes(device)
     gpus_per_node = int(os.environ["LOCAL_WORLD_SIZE"])
     now = estimate(work, layout).memory
     parts = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in vars(now).items())

@@ -11,9 +11,11 @@ from megatron_ext.data.samples import Dataset, Pair, Sample, answers_of, encoder
 from megatron_ext.models.lora_spec import LoraSpec
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.models.weights import Weight
+from megatron_ext.parallel.hardware import Hardware
 from megatron_ext.parallel.layout import Layout
 from megatron_ext.training.batches import divide
 from megatron_ext.training.costs import unit_costs
+from megatron_ext.training.job import Job
 from megatron_ext.training.options import JobOptions
 from megatron_ext.training.schedule import Schedule
 
@@ -61,7 +63,13 @@ class Workload:
     trained: list[Weight]
     dataset: Dataset
     dtype: str
-    on_gpu: bool
+    hardware: Hardware
+    default_tokens: int  # a microbatch's budget, unless the options give one
+
+    @classmethod
+    def of(cls, job: Job, default_tokens: int) -> "Workload":
+        trained, dataset = job.trained_weights, job.data.train
+        return cls(job.options, job.spec, job.lora, trained, dataset, job.dtype, job.hardware, default_tokens)
 
     def varied(self, options: JobOptions) -> "Workload":
         """With other layout options, keeping what has been read from the data."""
@@ -100,7 +108,7 @@ class Workload:
         return [
             [
                 [step[slots] for slots in share]
-                for share in divide(self.dataset.lengths(step), self.options, layout, self.on_gpu)
+                for share in divide(self.dataset.lengths(step), self.options, layout, self.default_tokens)
             ]
             for step in self.steps
         ]

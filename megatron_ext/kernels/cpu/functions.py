@@ -1,17 +1,17 @@
-"""RMSNorm and SwiGLU in one pass each. They keep only their input for backward."""
+"""RMSNorm, SwiGLU and packed attention as autograd functions over the C++ kernels."""
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_ext.kernels import _cpu, native
+from megatron_ext.kernels import _cpu
+from megatron_ext.kernels.cpu import native
 
 _WEIGHT_GRADIENT_PARTS = 32  # fixed, so that the sum does not depend on the thread count
 
 
-class _RMSNorm(torch.autograd.Function):
+class RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         y, scales = torch.empty_like(x), torch.empty(x.shape[:-1])
@@ -27,19 +27,10 @@ class _RMSNorm(torch.autograd.Function):
         return dx, dweight.sum(0).to(weight.dtype), None
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    if native.supports(x):
-        return _RMSNorm.apply(x.contiguous(), weight, eps)
-    return F.rms_norm(x, weight.shape, weight, eps)
-
-
-class _SwiGLU(torch.autograd.Function):
+class SwiGLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate_up: Tensor) -> Tensor:
         ctx.save_for_backward(gate_up)
-        if not native.supports(gate_up):
-            gate, up = gate_up.chunk(2, -1)
-            return F.silu(gate).mul_(up)
         y = gate_up.new_empty(*gate_up.shape[:-1], gate_up.shape[-1] // 2)
         native.call(_cpu.swiglu, gate_up, y.flatten(0, -2))
         return y
@@ -47,14 +38,24 @@ class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Tensor:
         (gate_up,) = ctx.saved_tensors
-        if not native.supports(gate_up):
-            gate, up = gate_up.chunk(2, -1)
-            return torch.cat([torch.ops.aten.silu_backward(dy * up, gate), dy * F.silu(gate)], -1)
         dgate_up = torch.empty_like(gate_up)
         native.call(_cpu.swiglu_backward, dy.contiguous().flatten(0, -2), gate_up, dgate_up)
         return dgate_up
 
 
-def swiglu(gate_up: Tensor) -> Tensor:
-    """[..., 2F] to [..., F], the gate first."""
-    return _SwiGLU.apply(gate_up.contiguous())
+class Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor, segments: Tensor) -> Tensor:
+        tokens, groups, slots, width = qkv.shape
+        out = qkv.new_empty(tokens, groups * (slots - 2), width)
+        lse = torch.empty(tokens, groups * (slots - 2))
+        native.call(_cpu.attention, qkv, cos, sin, segments, out, lse)
+        ctx.save_for_backward(qkv, cos, sin, segments, out, lse)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, None, None, None]:
+        saved = ctx.saved_tensors
+        dqkv = torch.empty_like(saved[0])
+        native.call(_cpu.attention_backward, *saved, dout.contiguous(), dqkv)
+        return dqkv, None, None, None

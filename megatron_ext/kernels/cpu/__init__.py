@@ -1,0 +1,1 @@
+"""The C++ kernels, for CPU ranks."""

@@ -1,0 +1,64 @@
+"""The operations that the C++ kernels speed up. They take fp32 and bf16; anything else goes to the reference."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_ext.kernels import _cpu
+from megatron_ext.kernels.cpu import functions, matmul, native
+from megatron_ext.kernels.geometry import Geometry
+from megatron_ext.kernels.reference import Reference
+from megatron_ext.parallel import shared_sum
+
+_NORM_BLOCK = 1 << 16  # a CPU sums fp32 squares in order, which loses digits over a whole embedding
+
+
+class CpuBackend(Reference):
+    description = "C++ kernels"
+
+    def product(self, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+        result = matmul.product(a, b)
+        return result if bias is None else result.add_(bias)
+
+    def wide_product(self, a: Tensor, b: Tensor) -> Tensor:
+        total = torch.zeros(len(a), b.shape[1])
+        matmul.add_product(total, a, b)
+        return total
+
+    def add_product(self, total: Tensor, a: Tensor, b: Tensor, scale: float = 1.0) -> None:
+        if scale != 1 and a.numel() < b.numel():
+            a = a * scale
+        elif scale != 1:
+            b = b * scale
+        matmul.add_product(total, a, b)
+
+    def square_sum(self, tensors: list[Tensor]) -> Tensor:
+        blocks = [block for tensor in tensors for block in tensor.view(-1).split(_NORM_BLOCK)]
+        return torch.stack(torch._foreach_norm(blocks)).double().square().sum()
+
+    def exp_rows(self, logits: Tensor, targets: Tensor) -> Tensor:
+        if not native.supports(logits):
+            return super().exp_rows(logits, targets)
+        stats = torch.empty(len(logits), 3)
+        native.call(_cpu.exp_rows, logits, targets, stats)
+        return stats
+
+    def start_all_reduce(self, tensor: Tensor, group: dist.ProcessGroup) -> None:
+        shared_sum.all_reduce(tensor, group)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        if not native.supports(x):
+            return super().rms_norm(x, weight, eps)
+        return functions.RMSNorm.apply(x.contiguous(), weight, eps)
+
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        if not native.supports(gate_up):
+            return super().swiglu(gate_up)
+        return functions.SwiGLU.apply(gate_up.contiguous())
+
+    def attention(self, qkv: Tensor, geometry: Geometry) -> Tensor:
+        if geometry.segments is None or not native.supports(qkv):
+            return super().attention(qkv, geometry)
+        segments = torch.from_numpy(geometry.segments)
+        out = functions.Attention.apply(qkv.squeeze(1).contiguous(), geometry.cos, geometry.sin, segments)
+        return out.flatten(1).unsqueeze(1)

@@ -1,0 +1,68 @@
+"""Matrix products on the fastest library for the processor and dtype."""
+
+from functools import cache
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from megatron_ext.kernels import _cpu
+from megatron_ext.kernels.cpu import native
+
+Backend = Literal["torch", "onednn", "ours", "widened"]
+_TEMPORARY_ELEMENTS = 1 << 23  # where a back end cannot add into its result, it works this much at a time
+_FEW_THREADS = 4  # beyond this, our product's threads repeat too much of each other's packing
+
+
+@cache
+def _cpu_backend(dtype: torch.dtype, threads: int) -> Backend:
+    """By rule rather than by timing, so that a resumed run rounds as the first did."""
+    onednn, cpu = torch.backends.mkldnn.is_available(), Path("/proc/cpuinfo")
+    sets, few = _cpu.instruction_sets(), threads <= _FEW_THREADS
+    if dtype == torch.float16:  # without hardware support, torch's half products are up to 100 times slower
+        return "widened"
+    if dtype == torch.bfloat16:
+        if few and sets[0] == "avx512_bf16":  # a quarter faster than oneDNN, and adds in fp32
+            return "ours"
+        # oneDNN also accepts processors on which it emulates bfloat16, at a quarter of our speed.
+        in_hardware = any(has for name, has in torch.cpu.get_capabilities().items() if name.endswith("bf16"))
+        return "torch" if onednn and in_hardware else "ours"
+    if not (cpu.exists() and "AuthenticAMD" in cpu.read_text()):
+        return "ours" if few and "avx512" in sets else "torch"  # MKL is a few percent slower there
+    # MKL, torch's default for fp32, leaves AVX-512 unused on AMD, and is an eighth slower than ours on AVX2.
+    if onednn and "avx512" in sets:
+        return "onednn"
+    return "ours" if few and "avx2" in sets else "torch"
+
+
+def _backend(a: Tensor) -> Backend:
+    usual = a.dtype == torch.float64 or a.numel() == 0
+    return "torch" if usual else _cpu_backend(a.dtype, torch.get_num_threads())
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """a[M, K] @ b[K, N], in their dtype."""
+    match _backend(a):
+        case "onednn":
+            return torch.ops.mkldnn._linear_pointwise(a, b.t(), None, "none", [], "")
+        case "ours":
+            result = a.new_empty(len(a), b.shape[1])
+            native.call(_cpu.product, a, b, result, False)
+            return result
+        case "widened":
+            return product(a.float(), b.float()).to(a.dtype)
+    return a @ b
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """total[M, N] += a[M, K] @ b[K, N], with total in fp32 or their dtype, and no temporary of its size."""
+    backend = _backend(a)
+    if backend == "ours":
+        native.call(_cpu.product, a, b, total, True)
+    elif backend == "torch" and a.dtype == total.dtype:
+        total.addmm_(a, b)
+    else:
+        step = max(1, _TEMPORARY_ELEMENTS // max(b.shape))
+        for part, left in zip(total.split(step), a.split(step), strict=True):
+            part += product(left.float(), b.float()) if backend == "widened" else product(left, b)

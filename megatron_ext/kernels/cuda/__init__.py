@@ -1,0 +1,1 @@
+"""Triton kernels, flash attention and cuBLAS, for CUDA ranks."""

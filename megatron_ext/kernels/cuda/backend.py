@@ -1,0 +1,51 @@
+"""What torch itself does fast on CUDA. The Triton backend adds our own kernels to this."""
+
+import torch
+from torch import Tensor
+
+from megatron_ext.kernels.cuda import flash
+from megatron_ext.kernels.geometry import Geometry, Segments
+from megatron_ext.kernels.reference import Reference
+
+
+class CudaBackend(Reference):
+    alignment = 8
+    pointwise = "PyTorch's pointwise operations"
+
+    def __init__(self, flash_name: str | None) -> None:
+        """`flash_name` is None for a GPU older than Ampere, which has no flash attention."""
+        self.has_flash = flash_name is not None
+        self.description = f"{self.pointwise}, {flash_name or 'attention by segment'}"
+
+    def wide_product(self, a: Tensor, b: Tensor) -> Tensor:
+        return a @ b if a.dtype == torch.float32 else torch.mm(a, b, out_dtype=torch.float32)
+
+    def add_product(self, total: Tensor, a: Tensor, b: Tensor, scale: float = 1.0) -> None:
+        if a.dtype == total.dtype:
+            total.addmm_(a, b, alpha=scale)
+        else:
+            torch.addmm(total, a, b, out_dtype=total.dtype, alpha=scale, out=total)
+
+    def add_rows(self, table: Tensor, ids: Tensor, rows: Tensor) -> None:
+        table.index_put_((ids,), rows, accumulate=True)  # it sorts, where `index_add_` uses atomic adds
+
+    def take_rows(self, table: Tensor, ids: Tensor) -> Tensor:
+        return table[ids]  # likewise in backward
+
+    def segment_sums(self, values: Tensor, lengths: Tensor) -> Tensor:
+        return torch.segment_reduce(values, "sum", lengths=lengths, unsafe=True)  # its checks would wait
+
+    def square_sum(self, tensors: list[Tensor]) -> Tensor:
+        return torch.stack(torch._foreach_norm(tensors)).double().square().sum()
+
+    def attention(self, qkv: Tensor, geometry: Geometry) -> Tensor:
+        if geometry.segments is None or not (self.has_flash and flash.accepts(qkv)):
+            return super().attention(qkv, geometry)
+        index = geometry.varlen
+        query, key, value = self.split_rotated(qkv, geometry.cos, geometry.sin, index.shared)
+        return flash.attend(query, key, value, index, causal=True).flatten(1).unsqueeze(1)
+
+    def encoder_attention(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
+        if not (self.has_flash and flash.accepts(query)):
+            return super().encoder_attention(query, key, value, segments)
+        return flash.attend(query, key, value, segments.varlen, causal=False)

@@ -1,0 +1,29 @@
+"""Variable-length attention through torch's `varlen_attn`.
+
+That runs FlashAttention 2, or 3 once it is activated. Recent releases of torch take cuDNN instead where it is
+faster and right: on Hopper and Blackwell, when queries and keys are given the very same bounds.
+"""
+
+import inspect
+
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+from megatron_ext.kernels.geometry import VarlenIndex
+
+# torch 2.11 takes fewer KV heads than query heads without being told.
+_GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+
+
+def accepts(heads: Tensor) -> bool:
+    """The last axis is a head's width, which the variable-length kernel does not pad."""
+    return heads.element_size() == 2 and heads.shape[-1] % 8 == 0 and heads.shape[-1] <= 256
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, index: VarlenIndex, *, causal: bool) -> Tensor:
+    """All are [rows, heads, width]. With more keys than queries, a segment's last query sees its last key."""
+    sizes = index.query_bounds, index.key_bounds, index.longest_query, index.longest_key
+    window = (-1, 0) if causal else (-1, -1)
+    out = varlen_attn(query, key, value, *sizes, window_size=window, **_GROUPED)  # type: ignore[arg-type]
+    assert isinstance(out, Tensor)
+    return out

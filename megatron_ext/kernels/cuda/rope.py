@@ -1,0 +1,172 @@
+"""From the fused QKV to what flash attention takes, in one kernel each way: split, rotate, repeat shared keys.
+
+A program takes some tokens of one KV group, and holds each head as its two halves. Backward writes the whole
+gradient of the fused QKV, and sums the copies of a shared key in a fixed order.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from megatron_ext.kernels.cuda import tiles
+from megatron_ext.kernels.geometry import SharedKeys
+
+
+@triton.jit
+def _load_halves(head: tl.tensor, inside: tl.tensor, HALF: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    first = tl.load(head, mask=inside, other=0.0).to(tl.float32)
+    second = tl.load(head + HALF, mask=inside, other=0.0).to(tl.float32)
+    return first, second
+
+
+@triton.jit
+def _store_rotated(
+    head: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    inside: tl.tensor,
+    HALF: tl.constexpr,
+) -> None:
+    tl.store(head, first * cos - second * sin, mask=inside)
+    tl.store(head + HALF, second * cos + first * sin, mask=inside)
+
+
+@triton.jit(do_not_specialize=["token_count", "key_count"])
+def rope_kernel(
+    qkv: tl.tensor,
+    cosines: tl.tensor,
+    sines: tl.tensor,
+    key_tokens: tl.tensor,
+    query: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    token_count: tl.tensor,
+    key_count: tl.tensor,
+    GROUPS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    HALF: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    group = tl.program_id(1)
+    columns = tl.arange(0, COLUMNS)[None, :]
+
+    inside = (rows < token_count) & (columns < HALF)
+    cos = tl.load(cosines + rows * HALF + columns, mask=inside, other=0.0)
+    sin = tl.load(sines + rows * HALF + columns, mask=inside, other=0.0)
+    source = qkv + (rows * GROUPS + group) * ((QUERIES + 2) * 2 * HALF) + columns
+    target = query + (rows * GROUPS + group) * (QUERIES * 2 * HALF) + columns
+    for head in range(QUERIES):
+        first, second = _load_halves(source + head * 2 * HALF, inside, HALF)
+        _store_rotated(target + head * 2 * HALF, first, second, cos, sin, inside, HALF)
+
+    if key_tokens is not None:  # the same rows of the keys then belong to other tokens
+        inside = (rows < key_count) & (columns < HALF)
+        tokens = tl.load(key_tokens + rows, mask=rows < key_count, other=0).to(tl.int64)
+        cos = tl.load(cosines + tokens * HALF + columns, mask=inside, other=0.0)
+        sin = tl.load(sines + tokens * HALF + columns, mask=inside, other=0.0)
+        source = qkv + (tokens * GROUPS + group) * ((QUERIES + 2) * 2 * HALF) + columns
+    offsets = (rows * GROUPS + group) * (2 * HALF) + columns
+    first, second = _load_halves(source + QUERIES * 2 * HALF, inside, HALF)
+    _store_rotated(key + offsets, first, second, cos, sin, inside, HALF)
+    first, second = _load_halves(source + (QUERIES + 1) * 2 * HALF, inside, HALF)
+    tl.store(value + offsets, first, mask=inside)
+    tl.store(value + offsets + HALF, second, mask=inside)
+
+
+@triton.jit(do_not_specialize=["token_count"])
+def rope_backward_kernel(
+    dqkv: tl.tensor,
+    cosines: tl.tensor,
+    sines: tl.tensor,
+    copy_rows: tl.tensor,
+    copy_starts: tl.tensor,
+    dquery: tl.tensor,
+    dkey: tl.tensor,
+    dvalue: tl.tensor,
+    token_count: tl.tensor,
+    GROUPS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    HALF: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    group = tl.program_id(1)
+    columns = tl.arange(0, COLUMNS)[None, :]
+
+    inside = (rows < token_count) & (columns < HALF)
+    cos = tl.load(cosines + rows * HALF + columns, mask=inside, other=0.0)
+    sin = -tl.load(sines + rows * HALF + columns, mask=inside, other=0.0)  # a rotation's transpose turns back
+    source = dquery + (rows * GROUPS + group) * (QUERIES * 2 * HALF) + columns
+    target = dqkv + (rows * GROUPS + group) * ((QUERIES + 2) * 2 * HALF) + columns
+    for head in range(QUERIES):
+        first, second = _load_halves(source + head * 2 * HALF, inside, HALF)
+        _store_rotated(target + head * 2 * HALF, first, second, cos, sin, inside, HALF)
+
+    if copy_rows is None:
+        offsets = (rows * GROUPS + group) * (2 * HALF) + columns
+        key_first, key_second = _load_halves(dkey + offsets, inside, HALF)
+        value_first, value_second = _load_halves(dvalue + offsets, inside, HALF)
+    else:
+        key_first = tl.zeros([ROWS, COLUMNS], tl.float32)
+        key_second = tl.zeros([ROWS, COLUMNS], tl.float32)
+        value_first = tl.zeros([ROWS, COLUMNS], tl.float32)
+        value_second = tl.zeros([ROWS, COLUMNS], tl.float32)
+        start = tl.load(copy_starts + rows, mask=rows < token_count, other=0)
+        copies = tl.load(copy_starts + rows + 1, mask=rows < token_count, other=0) - start
+        left = tl.max(copies)
+        while left > 0:  # Triton 3.6's interpreter cannot run a `for` up to a computed bound
+            left -= 1
+            row = tl.load(copy_rows + start + left, mask=left < copies, other=0).to(tl.int64)
+            copy = (row * GROUPS + group) * (2 * HALF) + columns
+            first, second = _load_halves(dkey + copy, inside & (left < copies), HALF)
+            key_first += first
+            key_second += second
+            first, second = _load_halves(dvalue + copy, inside & (left < copies), HALF)
+            value_first += first
+            value_second += second
+    _store_rotated(target + QUERIES * 2 * HALF, key_first, key_second, cos, sin, inside, HALF)
+    tl.store(target + (QUERIES + 1) * 2 * HALF, value_first, mask=inside)
+    tl.store(target + (QUERIES + 1) * 2 * HALF + HALF, value_second, mask=inside)
+
+
+def _launch(kernel: Any, shape: torch.Size, rows: int, *arguments: Tensor | int | None) -> None:
+    groups, slots, width = shape[-3:]
+    tile = tiles.tile(width // 2, tiles.ELEMENTS // 4)  # a program holds several such tiles at once
+    kernel[tiles.blocks(rows, tile["ROWS"]), groups](*arguments, groups, slots - 2, width // 2, **tile)
+
+
+class SplitRotated(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor, shared: SharedKeys | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        length, batch, groups, slots, width = qkv.shape
+        tokens = length * batch
+        key_rows = len(shared.tokens) if shared else tokens
+        query = qkv.new_empty(tokens, groups * (slots - 2), width)
+        key = qkv.new_empty(key_rows, groups, width)
+        value = torch.empty_like(key)
+        index = shared.tokens if shared else None
+        _launch(rope_kernel, qkv.shape, key_rows, qkv, cos, sin, index, query, key, value, tokens, key_rows)
+        ctx.save_for_backward(cos, sin)
+        ctx.shared = shared
+        ctx.shape = qkv.shape
+        return query, key, value
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None]:
+        dquery, dkey, dvalue = (gradient.contiguous() for gradient in gradients)
+        dqkv = dquery.new_empty(ctx.shape)
+        index = (ctx.shared.rows, ctx.shared.starts) if ctx.shared else (None, None)
+        tokens = len(dquery)
+        tensors = dqkv, *ctx.saved_tensors, *index, dquery, dkey, dvalue
+        _launch(rope_backward_kernel, ctx.shape, tokens, *tensors, tokens)
+        return dqkv, None, None, None

@@ -1,0 +1,25 @@
+"""How the Triton kernels cut their work. A program takes a tile of whole or partial rows.
+
+In every kernel, row numbers are widened to int64 before they are multiplied: a microbatch's MLP activations and
+a tile of logits can hold more than 2^31 elements. Widths are compile-time constants, and row counts are not
+specialised on, so each kernel is compiled once for a model whatever the microbatch.
+"""
+
+from typing import Any
+
+ELEMENTS = 4096  # in a tile
+
+
+def power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def blocks(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def tile(columns: int, elements: int | None = None) -> dict[str, Any]:
+    """A kernel's keywords for tiles that are `columns` wide, rounded up."""
+    columns = power_of_two(columns)
+    rows = max(1, (elements or ELEMENTS) // columns)
+    return {"ROWS": rows, "COLUMNS": columns, "num_warps": min(16, max(4, rows * columns // 512))}

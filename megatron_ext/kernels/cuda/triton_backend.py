@@ -1,0 +1,40 @@
+"""The CUDA backend with our Triton kernels. Importing this module imports Triton."""
+
+from torch import Tensor
+
+from megatron_ext.kernels.cuda import dropout, softmax
+from megatron_ext.kernels.cuda.backend import CudaBackend
+from megatron_ext.kernels.cuda.head_norm import HeadNorm
+from megatron_ext.kernels.cuda.norm import AddRMSNorm
+from megatron_ext.kernels.cuda.rope import SplitRotated
+from megatron_ext.kernels.cuda.swiglu import SwiGLU
+from megatron_ext.kernels.geometry import SharedKeys
+
+
+class TritonBackend(CudaBackend):
+    pointwise = "Triton kernels"
+
+    def exp_rows(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return softmax.exp_rows(logits, targets)
+
+    def drop(self, x: Tensor, token_keys: Tensor, channel_keys: Tensor, probability: float) -> Tensor:
+        return dropout.drop(x.contiguous(), token_keys.contiguous(), channel_keys.contiguous(), probability)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self.add_rms_norm(x, None, weight, eps)[1]
+
+    def add_rms_norm(
+        self, x: Tensor, update: Tensor | None, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        return AddRMSNorm.apply(x.contiguous(), None if update is None else update.contiguous(), weight, eps)
+
+    def head_norm(self, qkv: Tensor, query_weight: Tensor, key_weight: Tensor, eps: float) -> Tensor:
+        return HeadNorm.apply(qkv.contiguous(), query_weight, key_weight, eps)
+
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        return SwiGLU.apply(gate_up.contiguous())
+
+    def split_rotated(
+        self, qkv: Tensor, cos: Tensor, sin: Tensor, shared: SharedKeys | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        return SplitRotated.apply(qkv.contiguous(), cos.contiguous(), sin.contiguous(), shared)

@@ -1,0 +1,26 @@
+"""The backend seam. A rank calls `select` once, and the model calls each operation as `ops.backend.NAME`."""
+
+from collections.abc import Callable
+
+import torch
+
+from megatron_ext.kernels.cpu.backend import CpuBackend
+from megatron_ext.kernels.cuda.selection import best_cuda_backend
+from megatron_ext.kernels.reference import Reference
+
+backend = Reference()  # right on any device, until a faster one is selected
+
+
+def select(
+    device: torch.device, on_every_rank: Callable[[bool], bool] = bool, *, only_torch: bool = False
+) -> Reference:
+    """`on_every_rank` tells whether something holds on all ranks.
+
+    They must take the same kernels, or their copies of a weight would drift apart.
+    """
+    global backend
+    if device.type == "cuda":
+        backend = best_cuda_backend(device, on_every_rank, only_torch)
+    else:
+        backend = Reference() if only_torch else CpuBackend()
+    return backend

@@ -1,0 +1,173 @@
+"""Every fast operation in plain PyTorch, for any device and dtype. Gradients come from autograd.
+
+This is the contract of each operation. A backend overrides those that it can do faster, and `selfcheck` holds
+it to these.
+"""
+
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+
+from megatron_ext.kernels.geometry import Geometry, Segments, SharedKeys
+
+HASH_FACTORS = 0x7FEB352D, 0x2C1B3C6D  # of dropout
+
+
+def widened(x: Tensor) -> Tensor:
+    """In fp32 at least."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """x is [..., heads, width]; cos and sin are [..., width / 2]. The arithmetic is in fp32."""
+    first, second = widened(x).chunk(2, -1)
+    cos, sin = cos.unsqueeze(-2), sin.unsqueeze(-2)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
+
+
+def drop_threshold(probability: float) -> int:
+    """Dropout keeps an element whose hash, as an int32, is at least this."""
+    return int(probability * 2**32) - 2**31
+
+
+def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Any) -> Tensor:
+    """All are [S, B, heads, width]. KV heads are repeated, as the memory-efficient CUDA kernel requires."""
+    key, value = (x.repeat_interleave(query.shape[2] // x.shape[2], 2) for x in (key, value))
+    query, key, value = (x.permute(1, 2, 0, 3) for x in (query, key, value))
+    return F.scaled_dot_product_attention(query, key, value, mask).permute(2, 0, 1, 3)
+
+
+def _by_segment(query: Tensor, key: Tensor, value: Tensor, segments: NDArray[np.int64]) -> Tensor:
+    """Never builds an S x S mask."""
+    outputs = []
+    for start, length, prefix_start, prefix_length in segments.tolist():
+        own = slice(start, start + length)
+        prefix = slice(prefix_start, prefix_start + prefix_length)
+        keys, values = (torch.cat([x[prefix], x[own]]) for x in (key, value))
+        outputs.append(_sdpa(query[own], keys, values, causal_lower_right(length, len(keys))))
+    return torch.cat(outputs)
+
+
+class Reference:
+    """A fused QKV is [S, B, KV groups, query heads in a group + 2, width]: a group's queries, its key, its value."""
+
+    description = "plain PyTorch"
+    alignment = 1  # products are fast only if each matrix's contiguous side is a multiple of this
+
+    # Products and rows. Callers form the gradients of these themselves.
+
+    def product(self, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+        """a[M, K] @ b[K, N] + bias[N], in their dtype."""
+        return a @ b if bias is None else torch.addmm(bias, a, b)
+
+    def wide_product(self, a: Tensor, b: Tensor) -> Tensor:
+        """a[M, K] @ b[K, N], in fp32."""
+        return widened(a) @ widened(b)
+
+    def add_product(self, total: Tensor, a: Tensor, b: Tensor, scale: float = 1.0) -> None:
+        """total[M, N] += scale * a[M, K] @ b[K, N]. `total` is in fp32, or in the dtype of the others."""
+        total.addmm_(a.to(total.dtype), b.to(total.dtype), alpha=scale)
+
+    def add_rows(self, table: Tensor, ids: Tensor, rows: Tensor) -> None:
+        """table[ids] += rows. Repeated ids are summed in a fixed order, so that TP ranks' copies stay equal."""
+        table.index_add_(0, ids, rows)
+
+    def segment_sums(self, values: Tensor, lengths: Tensor) -> Tensor:
+        """The sums of consecutive runs of `values`. One that is not finite stays in its own run."""
+        return torch.stack([run.sum() for run in values.split(lengths.tolist())])
+
+    def square_sum(self, tensors: list[Tensor]) -> Tensor:
+        """Of all their elements, as an fp64 scalar."""
+        return torch.stack([tensor.double().square().sum() for tensor in tensors]).sum()
+
+    def exp_rows(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Turns logits [rows, V] into exp(logit - the row's maximum) in place, with 0 at the row's target.
+
+        Returns [rows, 3] in fp32: the maximum, the sum of all the exponentials, and the target's logit. A target
+        outside [0, V) is on another rank, and its logit is given as 0.
+        """
+        wide = widened(logits)
+        is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+        top = wide.amax(1)
+        exponentials = (wide - top[:, None]).exp_()
+        stats = torch.stack([top, exponentials.sum(1), wide.where(is_target, 0).sum(1)], 1)
+        logits.copy_(exponentials.masked_fill_(is_target, 0))
+        return stats
+
+    def drop(self, x: Tensor, token_keys: Tensor, channel_keys: Tensor, probability: float) -> Tensor:
+        """x [tokens, channels], with zeros where a hash of the two int32 keys says so. Nothing is rescaled."""
+        mixed = (token_keys[:, None] ^ channel_keys).mul_(HASH_FACTORS[0])
+        mixed = mixed.bitwise_xor_(mixed >> 15).mul_(HASH_FACTORS[1])
+        return x.where(mixed >= drop_threshold(probability), 0)
+
+    def start_all_reduce(self, tensor: Tensor, group: dist.ProcessGroup) -> dist.Work | None:
+        """Sums over the group in place. Returns what to wait for, or None if the sum is already done."""
+        return dist.all_reduce(tensor, group=group, async_op=True)
+
+    # Differentiable operations.
+
+    def take_rows(self, table: Tensor, ids: Tensor) -> Tensor:
+        """table[ids]. Backward sums as `add_rows` does."""
+        return table.index_select(0, ids)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return F.rms_norm(x, weight.shape, weight, eps)
+
+    def add_rms_norm(
+        self, x: Tensor, update: Tensor | None, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        """The residual stream `x + update`, and its norm. Go on with that stream even if there is no update."""
+        stream = x if update is None else x + update
+        return stream, self.rms_norm(stream, weight, eps)
+
+    def head_norm(self, qkv: Tensor, query_weight: Tensor, key_weight: Tensor, eps: float) -> Tensor:
+        """RMSNorm of each query and key head of a fused QKV."""
+        query, key, value = qkv.split([qkv.shape[3] - 2, 1, 1], 3)
+        return torch.cat(
+            [self.rms_norm(query, query_weight, eps), self.rms_norm(key, key_weight, eps), value], 3
+        )
+
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        """[..., 2F] to [..., F], the gate first."""
+        gate, up = gate_up.chunk(2, -1)
+        return F.silu(gate) * up
+
+    def split_rotated(
+        self, qkv: Tensor, cos: Tensor, sin: Tensor, shared: SharedKeys | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """A fused QKV as rotated queries [S * B, heads, width], and rotated keys and values [rows, groups, width].
+
+        The rows are the tokens, or `shared.tokens`.
+        """
+        qkv, cos, sin = (x.flatten(0, 1) for x in (qkv, cos, sin))
+        query = rotate(qkv[:, :, :-2].flatten(1, 2), cos, sin)
+        key = rotate(qkv[:, :, -2], cos, sin)
+        value = qkv[:, :, -1].contiguous()
+        if shared is None:
+            return query, key, value
+        return query, self.take_rows(key, shared.tokens), self.take_rows(value, shared.tokens)
+
+    def attention(self, qkv: Tensor, geometry: Geometry) -> Tensor:
+        """Rotary embedding and causal attention, from a fused QKV to [S, B, heads * width]."""
+        parts = self.split_rotated(qkv, geometry.cos, geometry.sin)
+        query, key, value = (part.unflatten(0, qkv.shape[:2]) for part in parts)
+        if geometry.segments is None:
+            return _sdpa(query, key, value, geometry.mask).flatten(2)
+        return _by_segment(query, key, value, geometry.segments).flatten(2)
+
+    def encoder_attention(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
+        """All are [N, heads, width]. Neighbouring segments of one length form a batch."""
+        runs = [(len(list(equal)), length) for length, equal in groupby(segments.lengths)]
+        sizes = [count * length for count, length in runs]
+        outputs = []
+        for run, *pieces in zip(runs, query.split(sizes), key.split(sizes), value.split(sizes), strict=True):
+            q, k, v = (piece.unflatten(0, run).transpose(1, 2) for piece in pieces)
+            outputs.append(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(0, 1))
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]

@@ -1,0 +1,280 @@
+"""What ranks run on. `detect` is the one place that asks whether there is a GPU.
+
+The launcher detects the hardware and puts it in the job. Code outside this file and `kernels/` asks it for facts,
+and does not test the device.
+"""
+
+import gc
+import os
+import resource
+import shutil
+import subprocess
+import sys
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from math import inf
+from typing import ClassVar
+
+import torch
+import torch.distributed as dist
+
+from megatron_ext.allocator import keep_freed_memory
+from megatron_ext.errors import InputError
+from megatron_ext.parallel import status
+from megatron_ext.parallel.gpu_queue import GpuQueue
+
+SHARING = "MEGATRON_EXT_SHARE_GPUS"
+
+
+class Hardware(ABC):
+    """A kind of device. It holds no resources, so it can be sent to the ranks."""
+
+    name: ClassVar[str]
+    can_fork: ClassVar[bool]  # whether ranks may be forked from a process that has imported the libraries
+    has_own_memory: ClassVar[bool]  # apart from the host's
+    compiles_kernels: ClassVar[bool]  # on the user's machine, when a run starts
+    micro_batch_tokens: ClassVar[int]  # the budget where none is given or measured
+    head_tile_elements: ClassVar[int]  # logits in one tile of the fused head
+    saturating_size: ClassVar[int]  # of a square product that reaches the device's full speed
+
+    @abstractmethod
+    def gpus(self) -> int:
+        """On this machine."""
+
+    @abstractmethod
+    def hosting(self, ranks: int, may_share: bool = True) -> "Hardware":
+        """This hardware as `ranks` ranks on one machine will use it. Refuses too many."""
+
+    def allowing_sharing(self) -> "Hardware":
+        """Such that ranks may outnumber its devices."""
+        return self
+
+    @abstractmethod
+    def default_dtype(self) -> str: ...
+
+    @abstractmethod
+    def overlaps_reduction(self, option: str) -> bool:
+        """What `--overlap-grad-reduce` means here."""
+
+    @abstractmethod
+    def device(self, local_rank: int) -> torch.device: ...
+
+    @abstractmethod
+    def device_name(self, device: torch.device) -> str: ...
+
+    def describe(self, device: torch.device) -> str:
+        """For a bug report."""
+        return self.device_name(device)
+
+    @abstractmethod
+    def total_bytes(self, device: torch.device) -> float: ...
+
+    @abstractmethod
+    def free_bytes(self, device: torch.device) -> float:
+        """What this rank can still allocate. Like the total, it is infinite for the host's memory."""
+
+    @abstractmethod
+    def peak_bytes(self, device: torch.device) -> int: ...
+
+    @abstractmethod
+    def release_cached_memory(self) -> None: ...
+
+    @abstractmethod
+    def start(self, device: torch.device) -> str:
+        """Sets up this process as a rank, and returns the name of its torch.distributed back end."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Waits for the work that has been queued on this rank's device."""
+
+    @abstractmethod
+    def barrier(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Cpu(Hardware):
+    name = "cpu"
+    can_fork = True
+    has_own_memory = False
+    compiles_kernels = False
+    micro_batch_tokens = 1024
+    head_tile_elements = 1 << 25
+    saturating_size = 512
+
+    def gpus(self) -> int:
+        return 0
+
+    def hosting(self, ranks: int, may_share: bool = True) -> Hardware:
+        return self
+
+    def default_dtype(self) -> str:
+        return "fp32"
+
+    def overlaps_reduction(self, option: str) -> bool:
+        return option == "on"
+
+    def device(self, local_rank: int) -> torch.device:
+        return torch.device("cpu")
+
+    def device_name(self, device: torch.device) -> str:
+        return f"CPU ({torch.backends.cpu.get_cpu_capability()})"
+
+    def total_bytes(self, device: torch.device) -> float:
+        return inf
+
+    def free_bytes(self, device: torch.device) -> float:
+        return inf
+
+    def peak_bytes(self, device: torch.device) -> int:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    def release_cached_memory(self) -> None:
+        return None
+
+    def start(self, device: torch.device) -> str:
+        from megatron_ext.parallel import cpu  # only ranks pay for importing megatron-core
+
+        cpu.adapt_megatron_core()
+        keep_freed_memory()
+        return "gloo"
+
+    def synchronize(self) -> None:
+        return None
+
+    def barrier(self) -> None:
+        dist.barrier()
+
+
+@dataclass(frozen=True)
+class Cuda(Hardware):
+    """With `sharing` ("gloo" or "nccl"), ranks beyond the GPUs present share them. That is for checks, and slow."""
+
+    name = "cuda"
+    can_fork = False
+    has_own_memory = True
+    compiles_kernels = True
+    micro_batch_tokens = 4096
+    head_tile_elements = 1 << 28
+    saturating_size = 4096
+
+    sharing: str | None = None
+    ranks_per_gpu: int = 1
+
+    @property
+    def _over_gloo(self) -> bool:
+        return self.ranks_per_gpu > 1 and self.sharing == "gloo"
+
+    def gpus(self) -> int:
+        return torch.cuda.device_count()
+
+    def allowing_sharing(self) -> Hardware:
+        return replace(self, sharing=self.sharing or "gloo")
+
+    def hosting(self, ranks: int, may_share: bool = True) -> Hardware:
+        gpus = self.gpus()
+        if ranks > gpus and not (self.sharing and may_share):
+            raise InputError(f"{ranks} ranks need a GPU each, but this machine shows {gpus}; start fewer")
+        return replace(self, ranks_per_gpu=-(-ranks // gpus))
+
+    def default_dtype(self) -> str:
+        return "bf16" if torch.cuda.get_device_capability() >= (8, 0) else "fp16"
+
+    def overlaps_reduction(self, option: str) -> bool:
+        return option != "off" and not self._over_gloo
+
+    def device(self, local_rank: int) -> torch.device:
+        return torch.device("cuda", local_rank % self.gpus())
+
+    def device_name(self, device: torch.device) -> str:
+        return torch.cuda.get_device_name(device)
+
+    def describe(self, device: torch.device) -> str:
+        major, minor = torch.cuda.get_device_capability(device)
+        return f"{self.device_name(device)}, sm_{major}{minor}, {self.total_bytes(device) / 1e9:.0f} GB"
+
+    def total_bytes(self, device: torch.device) -> float:
+        return torch.cuda.get_device_properties(device).total_memory
+
+    def free_bytes(self, device: torch.device) -> float:
+        self.release_cached_memory()
+        return torch.cuda.mem_get_info(device)[0] // self.ranks_per_gpu
+
+    def peak_bytes(self, device: torch.device) -> int:
+        return torch.cuda.max_memory_allocated(device)
+
+    def release_cached_memory(self) -> None:
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def start(self, device: torch.device) -> str:
+        torch.cuda.set_device(device)
+        use_full_precision()
+        # NCCL would abort a rank on a fault or a stall, before the watchdog has named the one at fault.
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+        os.environ["TORCH_NCCL_ENABLE_MONITORING"] = "0"
+        status.current.queue = GpuQueue(device, status.current.position)
+        if self._over_gloo:
+            from megatron_ext.parallel import shared_gpu
+
+            shared_gpu.adapt_to_gloo()
+            return "gloo"
+        if self.ranks_per_gpu > 1:  # NCCL refuses two ranks on one GPU, unless they seem to be on two hosts
+            os.environ["NCCL_HOSTID"] = f"rank-{os.getpid()}"
+        return "nccl"
+
+    def synchronize(self) -> None:
+        status.mark()
+        torch.cuda.synchronize()
+
+    def barrier(self) -> None:
+        # The device is named here and not to `init_process_group`. That would connect each of megatron-core's
+        # many groups at once, and put the unbatched sends of virtual stages in one queue.
+        dist.barrier(device_ids=None if self._over_gloo else [torch.cuda.current_device()])
+
+
+def use_full_precision() -> None:
+    """fp32 must not become TF32, which some images switch on, and split products must be summed in fp32."""
+    torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+
+
+def detect() -> Hardware:
+    if torch.cuda.is_available():
+        sharing = os.environ.get(SHARING) or None
+        if sharing not in (None, "gloo", "nccl"):
+            raise InputError(f"{SHARING} is {sharing!r}; set it to gloo or nccl, or unset it")
+        return Cuda(sharing)
+    if count := torch.cuda.device_count():  # the driver's management library sees them all the same
+        raise InputError(
+            f"this machine shows {count} GPU(s), but torch's CUDA {torch.version.cuda} cannot open them. Update the "
+            "NVIDIA driver, install a torch built for it, or set CUDA_VISIBLE_DEVICES= to use the CPU"
+        )
+    return Cpu()
+
+
+def _has_blackwell() -> bool:
+    """Asks another process, since asking CUDA would start it."""
+    if not shutil.which("nvidia-smi"):
+        return False
+    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    majors = [
+        line.partition(".")[0]
+        for line in subprocess.run(query, capture_output=True, text=True).stdout.split()
+    ]
+    return any(major.isdecimal() and int(major) >= 10 for major in majors)
+
+
+def cuda_environment(tp: int) -> dict[str, str]:
+    """Variables that must be set before CUDA starts, less those that the user has set. A CPU ignores them."""
+    wanted = {}
+    if (
+        "PYTORCH_CUDA_ALLOC_CONF" not in os.environ
+    ):  # microbatches differ in size, which fragments fixed segments
+        wanted["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+    if (
+        tp > 1 and not _has_blackwell()
+    ):  # so that a TP collective starts before the product that should hide it
+        wanted["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
+    return {name: value for name, value in wanted.items() if name not in os.environ}

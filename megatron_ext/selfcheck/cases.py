@@ -1,0 +1,273 @@
+"""One case for each fast operation. A case draws its inputs, and returns a function that runs it on a backend.
+
+It is built twice from one seed: on the device in the dtype under test, and on the CPU in fp64 for the reference.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from megatron_ext.kernels.device import to_device
+from megatron_ext.kernels.geometry import Geometry, Segments
+from megatron_ext.kernels.head import FusedHead
+from megatron_ext.kernels.linear import linear
+from megatron_ext.kernels.reference import Reference
+from megatron_ext.models.lora import Adapter, join_factors
+from megatron_ext.models.lora_spec import LoraSpec
+from megatron_ext.models.spec import DecoderSpec
+from megatron_ext.models.weights import Part, Weight
+
+Run = Callable[[Reference], Sequence[Tensor]]
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Of one rank's share. The defaults are small and awkward, and the tokens cross flash attention's blocks."""
+
+    tokens: int = 331
+    hidden: int = 200
+    mlp_width: int = 1100
+    groups: int = 2
+    queries: int = 3  # heads in a KV group
+    head_width: int = 64
+    vocabulary: int = 4507
+    targets: int = 37
+    product_width: int = 200
+    eps: float = 1e-2
+
+    @classmethod
+    def of(cls, decoder: DecoderSpec, tp: int) -> "Sizes":
+        """Kernels are compiled for their widths, so these test the very ones that the model will run."""
+        return cls(
+            hidden=decoder.hidden,
+            mlp_width=decoder.mlp_width // tp,
+            groups=decoder.kv_heads // tp,
+            queries=decoder.heads // decoder.kv_heads,
+            head_width=decoder.head_width,
+            vocabulary=-(-decoder.vocabulary // tp),
+            eps=decoder.norm_eps,
+        )
+
+
+class Draw:
+    """Seeded inputs. If `exact`, they hold the same values in fp64."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, exact: bool = False) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.exact = exact
+        self.random = np.random.default_rng(0)
+        self.leaves: list[Tensor] = []  # whose gradients are compared
+
+    def array(self, values: NDArray[Any]) -> Tensor:
+        return to_device(values, self.device)
+
+    def normal(self, *shape: int, dtype: torch.dtype | None = None, std: float = 1.0) -> Tensor:
+        values = self.array(np.asarray(std * self.random.standard_normal(shape, np.float32)))
+        rounded = values.to(dtype or self.dtype)
+        return rounded.double() if self.exact else rounded
+
+    def leaf(self, *shape: int) -> Tensor:
+        self.leaves.append(self.normal(*shape).requires_grad_())
+        return self.leaves[-1]
+
+    def keys(self, count: int) -> Tensor:
+        return self.array(self.random.integers(-(2**31), 2**31, count, dtype=np.int32))
+
+
+def _products(sizes: Sizes, draw: Draw) -> Run:
+    """As a linear layer's forward and weight gradient lay them out."""
+    width = sizes.product_width
+    x, dy = draw.normal(sizes.tokens, width), draw.normal(sizes.tokens, width + 8)
+    weight, bias = draw.normal(width + 8, width, std=width**-0.5), draw.normal(width + 8)
+    main_grad = draw.normal(width + 8, width, dtype=torch.float32, std=sizes.tokens**0.5)
+
+    def run(backend: Reference) -> list[Tensor]:
+        total, dx = main_grad.clone(), x.clone()
+        backend.add_product(total, dy.t(), x, 0.5)
+        backend.add_product(dx, dy, weight, 2.0)
+        return [backend.product(x, weight.t(), bias), backend.wide_product(dy.t(), x), total, dx]
+
+    return run
+
+
+def _rows(sizes: Sizes, draw: Draw) -> Run:
+    table = draw.leaf(sizes.tokens, sizes.hidden)
+    ids = draw.array(draw.random.integers(0, sizes.tokens, sizes.tokens))
+    main_grad, rows = (draw.normal(sizes.tokens, sizes.hidden, dtype=torch.float32) for _ in range(2))
+
+    def run(backend: Reference) -> list[Tensor]:
+        total = main_grad.clone()
+        backend.add_rows(total, ids, rows)
+        return [backend.take_rows(table, ids), total]
+
+    return run
+
+
+def _sums(sizes: Sizes, draw: Draw) -> Run:
+    lengths = draw.random.integers(1, sizes.tokens, 9)
+    values = draw.normal(int(lengths.sum()), dtype=torch.float64)
+    gradients = [draw.normal(rows, sizes.hidden, dtype=torch.float32) for rows in (1, sizes.tokens)]
+    runs = draw.array(lengths)
+    return lambda backend: [backend.segment_sums(values, runs), backend.square_sum(gradients)]
+
+
+def _exp_rows(sizes: Sizes, draw: Draw) -> Run:
+    logits = draw.normal(sizes.targets, sizes.vocabulary, std=3.0)
+    edges = [0, sizes.vocabulary - 1, -2, sizes.vocabulary]  # the last two are on other ranks
+    targets = draw.array(np.r_[edges, draw.random.integers(0, sizes.vocabulary, sizes.targets - len(edges))])
+
+    def run(backend: Reference) -> list[Tensor]:
+        tile = logits.clone()
+        return [*backend.exp_rows(tile, targets).unbind(1), tile]
+
+    return run
+
+
+def _head(sizes: Sizes, draw: Draw) -> Run:
+    width = sizes.product_width
+    hidden = draw.normal(sizes.targets, width)
+    weight = draw.normal(sizes.vocabulary, width, std=0.5 * width**-0.5)
+    targets = draw.array(draw.random.integers(0, sizes.vocabulary, sizes.targets))
+    slopes = draw.normal(sizes.targets, dtype=torch.float32)
+
+    def run(backend: Reference) -> list[Tensor]:
+        if type(backend) is Reference:
+            leaves = hidden.detach().requires_grad_(), weight.detach().requires_grad_()
+            log_probs = -F.cross_entropy(F.linear(*leaves).to(slopes.dtype), targets, reduction="none")
+            return [log_probs.detach(), *torch.autograd.grad(log_probs, leaves, slopes)]
+        total = torch.zeros_like(weight, dtype=torch.float32)
+        head = FusedHead(weight, total, rows=sizes.targets // 2 + 1)
+        return [*head.train_tokens(hidden, targets, slopes), total]
+
+    return run
+
+
+def _norm(sizes: Sizes, draw: Draw, *, with_update: bool, trains: bool) -> Run:
+    x = draw.leaf(sizes.tokens, 1, sizes.hidden)
+    update = draw.leaf(sizes.tokens, 1, sizes.hidden) if with_update else None
+    weight = draw.leaf(sizes.hidden) if trains else draw.normal(sizes.hidden)
+    return lambda backend: backend.add_rms_norm(x, update, weight, sizes.eps)
+
+
+def _norms(sizes: Sizes, draw: Draw) -> Run:
+    """Each of these forms is a kernel of its own."""
+    forms = [_norm(sizes, draw, with_update=u, trains=t) for u, t in ((True, True), (False, False))]
+    x, weight = draw.leaf(sizes.tokens, 1, sizes.hidden), draw.leaf(sizes.hidden)
+    return lambda backend: [*forms[0](backend), *forms[1](backend), backend.rms_norm(x, weight, sizes.eps)]
+
+
+def _qkv(sizes: Sizes, draw: Draw, batch: int = 1) -> Tensor:
+    return draw.leaf(sizes.tokens // batch, batch, sizes.groups, sizes.queries + 2, sizes.head_width)
+
+
+def _head_norm(sizes: Sizes, draw: Draw) -> Run:
+    qkv, weights = _qkv(sizes, draw), [draw.leaf(sizes.head_width) for _ in range(2)]
+    return lambda backend: [backend.head_norm(qkv, weights[0], weights[1], sizes.eps)]
+
+
+def _swiglu(sizes: Sizes, draw: Draw) -> Run:
+    gate_up = draw.leaf(sizes.tokens, 1, 2 * sizes.mlp_width)
+    return lambda backend: [backend.swiglu(gate_up)]
+
+
+def _lengths(tokens: int) -> list[int]:
+    first, second = tokens // 2 + 3, tokens // 9
+    return [first, second, 1, tokens - first - second - 1]
+
+
+def _geometry(sizes: Sizes, draw: Draw, form: str) -> Geometry:
+    batch = 3 if form == "stacked" else 1
+    angles = draw.normal(sizes.tokens // batch, batch, sizes.head_width // 2, dtype=torch.float32, std=2.0)
+    if form == "stacked":
+        mask = draw.array(np.tri(len(angles), dtype=bool)).expand(batch, 1, -1, -1)
+        return Geometry(angles.cos(), angles.sin(), None, mask)
+    lengths = _lengths(sizes.tokens)
+    borrowed = [0, lengths[0] - 2, 5, lengths[0] // 2] if form == "shared" else [0] * 4  # all from the first
+    segments = np.array([np.cumsum([0, *lengths[:-1]]), lengths, [0] * 4, borrowed]).T.copy()
+    return Geometry(angles.cos(), angles.sin(), segments)
+
+
+def _rope(sizes: Sizes, draw: Draw) -> Run:
+    qkv, geometry = _qkv(sizes, draw), _geometry(sizes, draw, "shared")
+    return lambda backend: backend.split_rotated(qkv, geometry.cos, geometry.sin, geometry.varlen.shared)
+
+
+def _attention(sizes: Sizes, draw: Draw, form: str) -> Run:
+    geometry = _geometry(sizes, draw, form)
+    qkv = _qkv(sizes, draw, geometry.cos.shape[1])
+    return lambda backend: [backend.attention(qkv, geometry)]
+
+
+def _encoder_attention(sizes: Sizes, draw: Draw) -> Run:
+    qkv = draw.leaf(sizes.tokens, sizes.groups, 3, sizes.head_width)
+    segments = Segments(_lengths(sizes.tokens), draw.device)
+    return lambda backend: [backend.encoder_attention(qkv[:, :, 0], qkv[:, :, 1], qkv[:, :, 2], segments)]
+
+
+def _dropout(sizes: Sizes, draw: Draw) -> Run:
+    x, keys = draw.normal(sizes.tokens, sizes.hidden), (draw.keys(sizes.tokens), draw.keys(sizes.hidden))
+    return lambda backend: [backend.drop(x, *keys, 0.25)]
+
+
+class _Alone:
+    """A TP group of one."""
+
+    def rank(self) -> int:
+        return 0
+
+    def size(self) -> int:
+        return 1
+
+
+def _lora(sizes: Sizes, draw: Draw) -> Run:
+    """A projection of two parts, as the gate and up are."""
+    width, lora = sizes.product_width, LoraSpec(rank=16, alpha=24)
+    x, dy = draw.normal(sizes.tokens, width), draw.normal(sizes.tokens, 2 * width)
+    base = draw.normal(2 * width, width, std=width**-0.5)
+    parts = Part("gate.weight", (width, width)), Part("up.weight", (width, width))
+    adapter = Adapter(lora, Weight("mlp.fc1.weight", parts, 0, "linear"), base, _Alone())
+    with torch.no_grad():
+        for factor in adapter.factors:
+            factor.copy_(draw.normal(*factor.shape, std=factor.shape[1] ** -0.5))
+    join_factors([adapter])
+
+    def run(backend: Reference) -> list[Tensor]:
+        leaf = x.detach().requires_grad_()
+        if type(backend) is Reference:
+            pairs = zip(adapter.a.values(), adapter.b.values(), strict=True)
+            y = F.linear(leaf, base) + lora.scale * torch.cat([leaf @ a.t() @ b.t() for a, b in pairs], 1)
+            return [y.detach(), *torch.autograd.grad(y, [leaf, *adapter.factors], dy)]
+        totals = [torch.zeros_like(factor, dtype=torch.float32) for factor in adapter.factors]
+        for factor, total in zip(adapter.factors, totals, strict=True):
+            vars(factor)["main_grad"] = total
+        y = linear(leaf, base, term=adapter)
+        return [y.detach(), *torch.autograd.grad(y, leaf, dy), *totals]
+
+    return run
+
+
+CASES: dict[str, Callable[[Sizes, Draw], Run]] = {
+    "products": _products,
+    "row lookup and sum": _rows,
+    "segment and square sums": _sums,
+    "softmax rows": _exp_rows,
+    "fused head": _head,
+    "residual and norm": _norms,
+    "query and key norm": _head_norm,
+    "SwiGLU": _swiglu,
+    "RoPE and shared keys": _rope,
+    "attention, packed": partial(_attention, form="packed"),
+    "attention, shared prefix": partial(_attention, form="shared"),
+    "attention, stacked": partial(_attention, form="stacked"),
+    "attention, encoder": _encoder_attention,
+    "LoRA projection": _lora,
+    "LoRA dropout": _dropout,
+}

@@ -1,0 +1,102 @@
+"""What `check` found, as a table and as JSON."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Finding:
+    """An operation, or one quantity of a training run, in one dtype."""
+
+    name: str
+    dtype: str
+    error: float  # relative, and the worst of all devices; infinite if there was no result
+    limit: float
+    detail: str = ""  # where the error is, or why there was no result
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.limit
+
+    def as_json(self) -> dict[str, Any]:
+        error = self.error if math.isfinite(self.error) else None  # JSON has no infinity
+        return asdict(self) | {"error": error, "passed": self.passed}
+
+
+@dataclass(frozen=True)
+class Timing:
+    name: str
+    dtype: str
+    seconds: float
+    reference_seconds: float
+
+
+def _table(header: list[str], rows: list[list[str]]) -> list[str]:
+    """In Markdown, which reads well in a terminal and in a bug report."""
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    lines = [header, ["-" * width for width in widths], *rows]
+    padded = (map(str.ljust, line, widths) for line in lines)
+    return ["", *(f"| {' | '.join(cells)} |" for cells in padded)]
+
+
+def _errors_by_dtype(findings: tuple[Finding, ...]) -> list[str]:
+    limits = {finding.dtype: finding.limit for finding in findings}
+    cells: dict[str, dict[str, str]] = {}
+    for finding in findings:
+        cells.setdefault(finding.name, {})[finding.dtype] = _cell(finding)
+    header = ["Error against fp64", *(f"{dtype} (limit {limit:.0e})" for dtype, limit in limits.items())]
+    return _table(header, [[name, *(own.get(dtype, "") for dtype in limits)] for name, own in cells.items()])
+
+
+def _cell(finding: Finding) -> str:
+    return f"{finding.error:.1e} {'ok' if finding.passed else 'FAIL'}"
+
+
+@dataclass(frozen=True)
+class Checkup:
+    """`str()` gives the report."""
+
+    versions: dict[str, str]  # of the packages, with the devices and the kernels that were selected
+    operations: tuple[Finding, ...]
+    training: tuple[Finding, ...]
+    timings: tuple[Timing, ...]
+
+    @property
+    def failures(self) -> list[Finding]:
+        return [finding for finding in (*self.operations, *self.training) if not finding.passed]
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "passed": self.passed,
+            "versions": self.versions,
+            "operations": [finding.as_json() for finding in self.operations],
+            "training": [finding.as_json() for finding in self.training],
+            "timings": [asdict(timing) for timing in self.timings],
+        }
+
+    def __str__(self) -> str:
+        lines = [f"{name}: {value}" for name, value in self.versions.items()]
+        lines += _errors_by_dtype(self.operations)
+        runs = [[f.name, f.dtype, _cell(f), f"{f.limit:.0e}"] for f in self.training]
+        lines += _table(["Three DPO steps", "dtype", "Error", "Limit"], runs)
+        if self.timings:
+            times = [
+                [
+                    t.name,
+                    t.dtype,
+                    f"{1e3 * t.seconds:.3f}",
+                    f"{1e3 * t.reference_seconds:.3f}",
+                    f"{t.reference_seconds / t.seconds:.2f}",
+                ]
+                for t in self.timings
+            ]
+            lines += _table(["Forward and backward", "dtype", "ms", "Reference, ms", "Speed-up"], times)
+        lines.append("")
+        lines += [f"{f.name}, {f.dtype}: {f.detail}" for f in self.failures if f.detail]
+        lines.append("PASS" if self.passed else f"FAIL: {len(self.failures)} of the comparisons above")
+        return "\n".join(lines)

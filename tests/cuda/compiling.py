@@ -1,0 +1,57 @@
+"""Compiles every Triton kernel for a GPU that is not there, at Qwen2.5-7B's widths, and prints their names.
+
+    python -m tests.cuda.compiling 90 bf16
+
+Triton is given a driver that only names the target. Each launch goes through its real handling of arguments, and
+stops before it would run.
+"""
+
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from megatron_ext.checkpoint.tensors import DTYPES
+from megatron_ext.kernels import ops
+from megatron_ext.kernels.cuda.triton_backend import TritonBackend
+from megatron_ext.selfcheck import comparison
+from megatron_ext.selfcheck.cases import Draw, Sizes
+
+SIZES = Sizes(19, 3584, 18944, 4, 7, 128, vocabulary=152064, targets=5, eps=1e-6)
+CASES = (
+    "softmax rows",
+    "residual and norm",
+    "query and key norm",
+    "SwiGLU",
+    "RoPE and shared keys",
+    "attention, packed",
+    "LoRA dropout",
+)
+
+
+def main(architecture, dtypes):
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    run = triton.JITFunction.run
+
+    def compile_only(kernel, *arguments, warmup, **keywords):
+        compiled = run(kernel, *arguments, warmup=True, **keywords)
+        assert compiled.asm["cubin"].startswith(b"\x7fELF")
+        assert f".target sm_{architecture}" in compiled.asm["ptx"]
+        print(kernel.__name__)
+
+    triton.JITFunction.run = compile_only
+    ops.backend = TritonBackend(None)
+    for dtype in dtypes:
+        for name in CASES:
+            comparison._prepared(name, SIZES, Draw(torch.device("cpu"), DTYPES[dtype]), ops.backend)()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2:])

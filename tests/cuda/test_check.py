@@ -1,0 +1,61 @@
+"""`megatron-ext check`, on a CPU and on pretend GPUs."""
+
+import json
+
+import pytest
+
+import megatron_ext
+from megatron_ext.cli.main import main
+from megatron_ext.selfcheck.cases import CASES
+from tests import ranks
+
+
+def test_a_cpu_passes_offline(fork_server, monkeypatch, capsys):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert main(["check", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["passed"] and report["versions"]["megatron-ext"] == megatron_ext.__version__
+    assert {row["name"] for row in report["operations"]} == CASES.keys()
+    runs = {row["name"].partition(":")[0] for row in report["training"]}
+    assert runs >= {"one rank against Transformers", "TP2 against one rank", "PP2 against one rank"}
+
+
+@pytest.mark.slow
+def test_a_single_gpu_is_shared_and_passes(pretend):
+    pretend(count=1)
+    checkup = megatron_ext.check()
+    assert checkup.passed, str(checkup)
+    assert "Kernels: Triton kernels" in str(checkup) and "TP2, half precision" in str(checkup)
+
+
+@pytest.mark.slow
+def test_a_kernel_that_is_wrong_on_the_second_gpu_fails(pretend, monkeypatch, capsys):
+    pretend(count=2)
+    ranks.plant(monkeypatch, "tests.cuda.plants:wrong_kernel", rank=1)
+    assert main(["check"]) == 1
+    lines = capsys.readouterr().out.splitlines()
+    failed = {line.split("|")[1].strip() for line in lines if line.startswith("|") and "FAIL" in line}
+    assert failed & CASES.keys() == {"SwiGLU"} and "TP2 against one rank: gradients" in failed
+    assert "SwiGLU, bf16: device 1" in lines and lines[-1].startswith("FAIL")
+
+
+def test_a_wrong_cpu_kernel_and_a_run_that_dies_are_reported_with_the_timings(
+    fork_server, monkeypatch, capsys
+):
+    ranks.plant(monkeypatch, "wrong_norm_and_failing_steps")
+    assert main(["check", "--nproc", "1", "--benchmark", "--json"]) == 1
+    report = json.loads(capsys.readouterr().out)
+    assert not report["passed"]
+    assert {row["name"] for row in report["operations"] if not row["passed"]} == {
+        "residual and norm",
+        "query and key norm",
+    }
+    (run,) = report["training"]
+    assert run["error"] is None and "ZeroDivisionError: planted" in run["detail"]
+    assert [row["name"] for row in report["timings"] if row["seconds"] > 0] == list(CASES)
+
+
+@pytest.mark.parametrize("count", ["0", "33", "many"])
+def test_a_bad_rank_count_is_refused(capsys, count):
+    assert main(["check", "--nproc", count]) == 2
+    assert f"--nproc '{count}'" in capsys.readouterr().err

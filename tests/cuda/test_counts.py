@@ -1,0 +1,81 @@
+"""What a step asks of the host, counted on the pretend GPU. These are counts, and no measure of a GPU's speed."""
+
+import json
+from collections import Counter
+
+import pytest
+
+from megatron_ext import train
+from tests import ranks, tiny
+from tests.conftest import slow_unless
+
+pytestmark = pytest.mark.parity
+
+
+@pytest.fixture
+def counted(job, pretend, monkeypatch, tmp_path):
+    """`counted(layers, **options)` is each rank's counts for one bf16 step."""
+    pretend()
+
+    def run(layers, task="dpo", family="qwen2", **options):
+        folder = tmp_path / str(layers)
+        model = tiny.write_model(folder / "model", family, num_hidden_layers=layers)
+        options = job(
+            task, model=model, dtype="bf16", steps=3, save_every=0, **{"global_batch_size": 2} | options
+        )
+        ranks.plant(monkeypatch, "tests.cuda.plants:count", folder=str(folder))
+        train(**options, output=folder / "run")
+        return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(options["nproc"])]
+
+    return run
+
+
+LAYERS = {
+    "full": (36, {}),
+    "LoRA": (60, {"lora_rank": 4}),
+    "Qwen3": (36, {"family": "qwen3", "task": "sft"}),
+    "Qwen3, LoRA": (60, {"family": "qwen3", "lora_rank": 4}),
+    "TP2": (36, {"tp": 2}),
+    "TP2, LoRA": (60, {"tp": 2, "lora_rank": 4}),
+}
+
+
+@pytest.mark.parametrize("name", slow_unless(LAYERS, "full", "LoRA"))
+def test_operators_in_a_layer(counted, name):
+    """One more layer's, forward and backward, with its collectives and its share of the step's set-up."""
+    budget, options = LAYERS[name]
+    fewer, more = (counted(layers, **options)[0] for layers in (2, 3))
+    assert more["microbatches"] == 1
+    layer = Counter(more["launches"]) - Counter(fewer["launches"])
+    print(name, layer.total(), "operators")
+    assert layer.total() <= budget, layer
+    assert sum(count for key, count in layer.items() if key.startswith("triton")) >= 8
+    assert sum(count for key, count in layer.items() if key.startswith("_varlen_attn")) == 2
+    assert more["waits"] and sum(more["waits"].values()) <= 2, more["waits"]
+
+
+STEPS = {
+    "TP2 x PP2, LoRA with dropout": {
+        "tp": 2,
+        "pp": 2,
+        "sequence_parallel": True,
+        "lora_rank": 4,
+        "lora_dropout": 0.1,
+    },
+    "DP2, sharded and overlapped": {"task": "sft", "family": "qwen2-tied", "nproc": 2, "recompute": True},
+    "virtual stages": {"pp": 2, "virtual_stages": 2},
+}
+
+
+@pytest.mark.parametrize("name", slow_unless(STEPS, "DP2, sharded and overlapped"))
+def test_a_step_waits_twice_whatever_its_microbatches(counted, name):
+    options = STEPS[name]
+    for rank in counted(
+        2 * options.get("virtual_stages", 1), global_batch_size=4, micro_batch_size=1, **options
+    ):
+        assert rank["microbatches"] > 1
+        assert 0 < sum(rank["waits"].values()) <= 2, rank["waits"]
+        hooked = [
+            key for key in rank["launches"] if "distributed_data_parallel" in key or "AccumulateGrad" in key
+        ]
+        assert hooked == []  # every gradient went into its buffer in the kernel that formed it

@@ -1,0 +1,183 @@
+"""The CUDA backend's operations against fp64: on a GPU if there is one, or else in Triton's interpreter."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from megatron_ext.kernels import ops
+from megatron_ext.kernels.cuda import tiles
+from megatron_ext.kernels.geometry import Geometry
+from megatron_ext.kernels.reference import Reference
+from megatron_ext.parallel.hardware import use_full_precision
+from megatron_ext.selfcheck.cases import CASES, Sizes
+from megatron_ext.selfcheck.comparison import LIMITS, operation_error
+from tests import pretend_gpu
+
+pytestmark = [pytest.mark.parity, pytest.mark.usefixtures("fork_server")]
+
+# None is a power of two. Each has several tiles, the last of them partly empty; "wide" has them across too.
+SIZES = {
+    "narrow": Sizes(139, 77, 45, groups=1, queries=7, head_width=24, vocabulary=317, product_width=13),
+    "wide": Sizes(19, 4100, 2100, groups=3, queries=1, head_width=160, vocabulary=9001, targets=5),
+    "odd heads": Sizes(22, 3, 1, groups=2, queries=2, head_width=6, vocabulary=5, targets=5),
+}
+# Tighter than `check`, which must not stop a run on a GPU that we have never seen.
+TEST_LIMITS = LIMITS | {"fp32": 1e-5}
+
+
+def on_gpu(function, *arguments):
+    """With the tiles that a GPU takes."""
+    if torch.cuda.is_available():
+        return function(torch.device("cuda", 0), *arguments)
+    return pretend_gpu.call(function, *arguments, tile_elements=tiles.ELEMENTS)
+
+
+def errors(device, sizes, dtype):
+    use_full_precision()
+    assert "Triton" in ops.select(device).description
+    return {name: operation_error(name, sizes, device, dtype) for name in CASES}
+
+
+@pytest.mark.parametrize(
+    ("sizes", "dtype"),
+    [
+        pytest.param(name, dtype, marks=() if row == column < 2 else pytest.mark.slow)
+        for row, name in enumerate(SIZES)
+        for column, dtype in enumerate(LIMITS)
+    ],
+)
+def test_against_fp64(sizes, dtype):
+    found = on_gpu(errors, SIZES[sizes], dtype)
+    assert {name: error for name, error in found.items() if error > TEST_LIMITS[dtype]} == {}
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("dtype", LIMITS)
+def test_at_the_widths_of_7b(dtype):
+    sizes = replace(Sizes(1100, 3584, 18944, 4, 7, 128, vocabulary=152064), eps=1e-6)
+    assert {
+        name: error for name, error in on_gpu(errors, sizes, dtype).items() if error > LIMITS[dtype]
+    } == {}
+
+
+def non_finite_rows(device):
+    backend = ops.select(device)
+    logits = torch.randn(4, 50, device=device) * 3000
+    logits[1, 7] = torch.nan
+    stats = backend.exp_rows(logits, torch.tensor([0, 1, 2, 3], device=device))
+    sums = backend.segment_sums(stats[:, 1].double(), torch.tensor([1, 1, 2], device=device))
+    return sums.isfinite().tolist()
+
+
+def test_huge_logits_stay_finite_and_a_nan_stays_in_its_answer():
+    assert on_gpu(non_finite_rows) == [True, False, True]
+
+
+def _run_only_the_last_programs():
+    """The other rows are never touched, so they take no memory."""
+    from triton.runtime import interpreter
+
+    builder, run = interpreter.interpreter_builder, interpreter.InterpretedFunction.run
+
+    def last(kernel, *arguments, grid, **keywords):
+        builder.set_grid_idx = lambda x, y, z: setattr(builder, "grid_idx", (grid[0] - 2 + x, y, z))
+        return run(kernel, *arguments, grid=(2, *grid[1:]), **keywords)
+
+    interpreter.InterpretedFunction.run = last
+    pretend_gpu.interpreter.round_like_a_gpu()
+
+
+def _rope(backend, qkv, sharing):
+    tokens = len(qkv)
+    angles = torch.ones(1, 1, 64, device=qkv.device).expand(tokens, -1, -1)
+    geometry = Geometry(angles.cos(), angles.sin(), np.array([[0, tokens, 0, 0]]))
+    if sharing:  # the last segment borrows one token, so the last key's row is not its token's
+        geometry = replace(geometry, segments=np.array([[0, tokens - 1, 0, 0], [tokens - 1, 1, 0, 1]]))
+    return backend.split_rotated(qkv, geometry.cos, geometry.sin, geometry.varlen.shared)
+
+
+def _exp_rows(backend, logits):
+    targets = torch.full((len(logits),), 5, device=logits.device)
+    return backend.exp_rows(logits.detach(), targets)[:, 1], logits.detach()
+
+
+def _gains(x):
+    return torch.linspace(1, 2, x.shape[-1]).to(x)
+
+
+def _drop(backend, x):
+    channels = torch.arange(x.shape[1], dtype=torch.int32, device=x.device)
+    return [backend.drop(x.detach(), channels.new_full((len(x),), 99), channels, 0.5)]
+
+
+# The shape of a row, the elements of a row in the narrowest large tensor, and the operation.
+LARGE = {
+    "SwiGLU": ((2 * 18944,), 18944, lambda backend, x: [backend.swiglu(x)]),
+    "norm": ((3584,), 3584, lambda backend, x: backend.add_rms_norm(x, x.detach(), _gains(x), 1e-6)),
+    "head norm": (
+        (1, 4, 9, 128),
+        4608,
+        lambda backend, x: [backend.head_norm(x, _gains(x), -_gains(x), 1e-6)],
+    ),
+    "RoPE": ((1, 4, 3, 128), 512, lambda backend, x: _rope(backend, x, False)),
+    "RoPE, shared keys": ((1, 4, 3, 128), 512, lambda backend, x: _rope(backend, x, len(x) > 2)),
+    "softmax rows": ((152064,), 152064, _exp_rows),
+    "dropout": ((18944,), 18944, _drop),
+}
+
+
+def last_row_errors(device):
+    from megatron_ext.kernels.cuda.triton_backend import TritonBackend
+
+    if device.type == "cpu":
+        _run_only_the_last_programs()
+
+    def last_rows(backend, operation, rows, last):
+        def ending_in(values, shape):
+            tensor = values.new_empty(shape)
+            tensor[-1] = values
+            return tensor
+
+        x = ending_in(last, (rows, *last.shape)).requires_grad_()
+        outputs = list(operation(backend, x))
+        if outputs[0].requires_grad:
+            upstream = [ending_in(output[-1].detach(), output.shape) for output in outputs]
+            outputs += torch.autograd.grad(outputs, x, upstream)
+        return [output[-1].detach().cpu().double() for output in outputs]
+
+    found = {}
+    for name, (shape, elements, operation) in LARGE.items():
+        rows = (2**31 // elements // 256 + 2) * 256 - 3
+        last = torch.randn(shape).bfloat16()
+        ours = last_rows(TritonBackend(None), operation, rows, last.to(device))
+        exact = last_rows(Reference(), operation, 1, last.double())
+        found[name] = max(((a - b).norm() / b.norm()).item() for a, b in zip(ours, exact, strict=True))
+    return found
+
+
+def test_offsets_past_two_to_the_31():
+    """In a process of its own, since an offset that wraps would crash it."""
+    on_cuda = torch.cuda.is_available()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn" if on_cuda else "forkserver")) as pool:
+        found = pool.submit(last_row_errors, torch.device("cuda" if on_cuda else "cpu")).result()
+    assert {name: error for name, error in found.items() if not error < 1e-2} == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("architecture", "dtypes"), [(80, ["bf16", "fp16"]), (90, ["bf16", "fp32"])])
+def test_every_kernel_compiles(tmp_path, architecture, dtypes):
+    command = [sys.executable, "-m", "tests.cuda.compiling", str(architecture), *dtypes]
+    settings = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    root = Path(__file__).parents[2]
+    done = subprocess.run(command, env=os.environ | settings, cwd=root, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    sources = "".join(path.read_text() for path in Path(tiles.__file__).parent.glob("*.py"))
+    assert len(set(done.stdout.split())) == sources.count("@triton.jit(") > 0

@@ -1,0 +1,72 @@
+"""The CUDA branch against Transformers: on the GPUs present, or else on pretend ones with Triton interpreted."""
+
+import json
+
+import pytest
+
+from megatron_ext import verify
+from tests import ranks, tiny
+from tests.conftest import slow_unless
+
+pytestmark = [pytest.mark.parity, pytest.mark.usefixtures("gpu")]
+
+LORA, BF16 = {"lora_rank": 4}, {"dtype": "bf16", "lr": 1e-4}
+SEQUENCE = {"tp": 2, "sequence_parallel": True}
+# In fp32 the limits are tight, and every Triton kernel runs. Flash attention needs half precision.
+CASES = {
+    "TP2, DPO": {"task": "dpo", "tp": 2},
+    "TP2, sequence parallel, Qwen3, LoRA": {"family": "qwen3", **SEQUENCE, **LORA},
+    "PP2, virtual stages, tied": {
+        "pp": 2,
+        "virtual_stages": 2,
+        "family": "qwen2-tied",
+        "micro_batch_size": 2,
+    },
+    "DP2, sharded, tied": {"task": "dpo", "nproc": 2, "family": "qwen2-tied", "micro_batch_size": 2},
+    "bf16, DPO, TP2 x PP2": {"task": "dpo", **SEQUENCE, "pp": 2, **BF16},
+    "bf16, LoRA, DP2": {"nproc": 2, **LORA, **BF16},
+    "one rank, stacked": {"task": "dpo", "batch_form": "stacked", "micro_batch_size": 3},
+    "PP3": {"pp": 3, "family": "llama3", "micro_batch_tokens": 97},
+    "TP2, Qwen3, recomputed": {"task": "dpo", "family": "qwen3", **SEQUENCE, "recompute": True},
+    "TP2 x DP2, LoRA": {"task": "dpo", "tp": 2, "nproc": 4, **LORA, "micro_batch_size": 2},
+    "DP2 x virtual stages": {"pp": 2, "virtual_stages": 2, "nproc": 4, "micro_batch_size": 2},
+    "DP2, whole optimizer": {"nproc": 2, "distributed_optimizer": False, "family": "qwen2-yarn"},
+    "PiSSA, recomputed": {**SEQUENCE, **LORA, "lora_init": "pissa", "recompute": True},
+    "some targets, tied head": {
+        "pp": 2,
+        "family": "qwen2-tied",
+        **LORA,
+        "lora_targets": ["q_proj", "v_proj", "up_proj"],
+        "lora_also_train": ["lm_head"],
+    },
+    "bf16, DP2, Qwen3": {"task": "dpo", "nproc": 2, "family": "qwen3", **BF16},
+    "bf16, LoRA, virtual stages": {"task": "dpo", "pp": 2, "virtual_stages": 2, **LORA, **BF16},
+    "bf16, plain text, TP2": {"task": "pretrain", "tp": 2, "max_length": 31, **BF16},
+    "fp16, PP2": {"dtype": "fp16", "pp": 2},
+    "bf16, only torch's kernels": {"task": "dpo", "kernels": "torch", **BF16},
+}
+
+
+def assert_parity(options):
+    """On the fewest layers that have an ordinary one and a last one, since interpreting takes a second for each."""
+    verdict = verify(**options, layers=max(2, options.get("pp", 1) * options.get("virtual_stages", 1)))
+    assert verdict.passed, f"\n{verdict}"
+
+
+@pytest.mark.parametrize("name", slow_unless(CASES, *list(CASES)[:6]))
+def test_case(job, name):
+    assert_parity(job(**CASES[name]))
+
+
+@pytest.mark.slow
+def test_samples_that_share_system_prompts(job, tmp_path):
+    system = [{"role": "system", "content": "north of the lamp " * 4}]
+    rows = [{"messages": system + row["messages"]} for row in tiny.rows("sft", 24)]
+    (data := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    assert_parity(job(data=data, **BF16))
+
+
+@pytest.mark.slow
+def test_long_answers_in_several_tiles(job, monkeypatch):
+    ranks.plant(monkeypatch, "small_tiles")
+    assert_parity(job("dpo", "qwen2-tied", tp=2, loss="ipo", global_batch_size=3))

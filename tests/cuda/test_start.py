@@ -1,0 +1,189 @@
+"""What a rank sets up and decides when it starts on a GPU, and what it says when it stalls there."""
+
+import json
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from megatron_ext import InputError, RunError, train, verify
+from megatron_ext.parallel import hardware
+from megatron_ext.training import generation
+from megatron_ext.training.job import prepare_job
+from megatron_ext.training.options import JobOptions
+from megatron_ext.training.planning.memory import rank_memories
+from megatron_ext.training.planning.sizing import BUDGETS, largest_budget
+from megatron_ext.training.planning.workload import Load, Workload
+from tests import pretend_gpu, ranks, tiny
+from tests.conftest import read_metrics
+from tests.pretend_gpu import marks
+
+
+@pytest.fixture
+def small(job, tmp_path_factory):
+    model = tiny.write_model(tmp_path_factory.mktemp("small"), num_hidden_layers=2)
+    return lambda task="sft", **options: job(
+        task,
+        **{"model": model, "dtype": "bf16", "steps": 1, "global_batch_size": 2, "save_every": 0} | options,
+    )
+
+
+def test_settings_of_a_rank(small, pretend, monkeypatch, tmp_path):
+    pretend(memory=60 << 20)
+    monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")  # as torchrun does
+    ranks.plant(monkeypatch, "tests.cuda.plants:watch_settings", folder=str(tmp_path))
+    options = small(tp=2, dtype=None)
+    output = train(**options, output=tmp_path / "run")
+    assert json.loads((output / "run.json").read_text())["options"]["dtype"] == "bf16"
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
+    expected = {
+        "CUDA_DEVICE_MAX_CONNECTIONS": "1",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+        "PYTORCH_ALLOC_CONF": "expandable_segments:True",
+    }
+    assert expected.items() <= second["environment"].items()
+    assert "CUDA_DEVICE_MAX_CONNECTIONS" not in os.environ
+    assert not any(second["loose"]) and not second["gloo group"]
+    assert BUDGETS[-1] < first["tokens"] == second["tokens"] < BUDGETS[0]
+
+
+@pytest.mark.parametrize(
+    ("tp", "capability", "given", "expected"),
+    [(2, "9.0", None, "1"), (2, "10.0", None, None), (1, "9.0", None, None), (2, "8.0", "8", None)],
+)
+def test_one_connection_for_tp_before_blackwell(monkeypatch, tmp_path, tp, capability, given, expected):
+    (tool := tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho {capability}\n")
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_DEVICE_MAX_CONNECTIONS", raising=False)
+    if given:
+        monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", given)
+    assert hardware.cuda_environment(tp).get("CUDA_DEVICE_MAX_CONNECTIONS") == expected
+
+
+def test_the_budget_is_the_largest_that_free_memory_holds(job):
+    prepared = prepare_job(JobOptions.parse(job(dtype="bf16", nproc=1)), pretend_gpu.PretendCuda())
+
+    def needed(tokens):
+        work = Workload.of(prepared, tokens)
+        (memory,) = rank_memories(work, prepared.layout, prepared.stage_layers, Load(tokens, 0, 0, {}))
+        return memory.activations
+
+    assert largest_budget(prepared, 0, 80e9) == BUDGETS[0]
+    assert largest_budget(prepared, 0, 0) == BUDGETS[-1]
+    for free in (20e6, 50e6, 150e6):
+        budget = largest_budget(prepared, 0, free)
+        assert needed(budget) < free < needed(4 * budget)
+    recomputing = replace(prepared, options=prepared.options.model_copy(update={"recompute": True}))
+    assert largest_budget(recomputing, 0, 50e6) > largest_budget(prepared, 0, 50e6)
+
+
+@pytest.mark.parity
+@pytest.mark.parametrize(
+    ("plant", "named"), [("wrong_kernel", "SwiGLU"), ("top_left_flash", "shared prefix")]
+)
+def test_a_wrong_kernel_stops_the_run_before_step_1(small, pretend, monkeypatch, tmp_path, plant, named):
+    pretend()
+    ranks.plant(monkeypatch, f"tests.cuda.plants:{plant}")
+    with pytest.raises(RunError, match=f'{named}" is wrong on pretend GPU in bf16.*--kernels torch'):
+        train(**small(), output=tmp_path / "run")
+    assert read_metrics(tmp_path / "run") == []
+    if plant == "wrong_kernel":
+        assert len(read_metrics(train(**small(kernels="torch"), output=tmp_path / "run"))) == 1
+
+
+def test_without_triton_on_one_rank_all_take_the_reference_and_say_so_once(
+    small, pretend, monkeypatch, tmp_path
+):
+    pretend(may_fall_back=True)
+    ranks.plant(monkeypatch, "tests.cuda.plants:no_compiler", rank=1, log=str(tmp_path / "log"))
+    assert verify(**small("dpo", tp=2, dtype="fp32", steps=2)).passed
+    (line,) = (tmp_path / "log").read_text().splitlines()
+    assert line.startswith("Triton cannot launch (on another rank), so slower PyTorch operations are used")
+
+
+def selected(device, broken, log):
+    from megatron_ext.kernels import ops
+    from tests.cuda import plants
+
+    plants.flash_3(0, broken, log)
+    return ops.select(device).description
+
+
+@pytest.mark.parametrize(
+    ("capability", "broken", "expected"),
+    [
+        ((9, 0), False, "FlashAttention 3"),
+        ((9, 0), True, "torch's flash attention"),
+        ((8, 0), False, "torch's flash attention"),
+        ((7, 5), False, "attention by segment"),
+    ],
+)
+def test_the_choice_of_attention(pretend, tmp_path, capability, broken, expected):
+    log = tmp_path / "log"
+    found = pretend_gpu.call(selected, broken, log, capability=capability, may_fall_back=True)
+    assert found == f"Triton kernels, {expected}"
+    assert ("undefined symbol" in log.read_text()) if broken else not log.exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parity
+def test_ranks_share_one_gpu_only_on_request(small, pretend, tmp_path):
+    options = small("dpo", tp=2, pp=2, nproc=8, dtype="fp32", steps=2, sequence_parallel=True)
+    pretend(count=1)
+    with pytest.raises(InputError, match="8 ranks need a GPU each"):
+        verify(**options)
+    pretend(count=1, sharing="gloo")
+    assert verify(**options).passed
+
+
+def answers(device, prepared):
+    found = generation._answers(prepared, prepared.weights, None)
+    return found, marks.launches.total()
+
+
+@pytest.mark.parametrize(("memory", "on_gpu"), [(80 << 30, True), (1000, False)])
+def test_sample_prompts_are_answered_on_the_gpu_if_the_model_fits(
+    small, pretend, monkeypatch, memory, on_gpu
+):
+    options = JobOptions.parse(small(dtype="fp32", sample_prompts=["the lamp"]))
+    found, launches = pretend_gpu.call(answers, prepare_job(options, pretend_gpu.PretendCuda(memory=memory)))
+    assert found == answers(torch.device("cpu"), prepare_job(options, hardware.Cpu()))[0]
+    assert bool(launches) == on_gpu
+
+
+def test_fp8_dpo_warns_and_keeps_its_reference_scores_to_itself(
+    small, pretend, monkeypatch, tmp_path, capsys
+):
+    """Transformer Engine is not here, so the ranks run without it; only the job's options say FP8."""
+    monkeypatch.setattr("megatron_ext.training.job._check_packages", lambda *_: None)
+    pretend()
+    ranks.plant(monkeypatch, "tests.cuda.plants:without_transformer_engine")
+    train(**small("dpo", transformer_engine=True, fp8=True), output=tmp_path / "run")
+    assert "adds noise to DPO's margins" in capsys.readouterr().err
+    assert any((tmp_path / "run" / "reference").iterdir())
+    assert not Path(os.environ["MEGATRON_EXT_CACHE"], "reference").exists()
+
+
+@pytest.mark.deadline
+def test_a_stall_is_put_where_the_gpu_stands(small, pretend, monkeypatch, tmp_path):
+    pretend()
+    ranks.plant(monkeypatch, "tests.cuda.plants:stuck_gpu", rank=0, phase="backward")
+    with pytest.raises(
+        RunError, match=r"(?s)^rank 0 .* stalled in backward, step 2, microbatch 1: .* in _share"
+    ):
+        train(**small(steps=2, timeout=6), output=tmp_path / "run")
+
+
+@pytest.mark.deadline
+@pytest.mark.slow
+def test_a_rank_that_waits_for_its_gpu_is_not_the_one_at_fault(small, pretend, monkeypatch, tmp_path):
+    pretend()
+    ranks.plant(monkeypatch, "tests.cuda.plants:stuck_gpu", rank=0, phase="gradient reduction", hanging=1)
+    with pytest.raises(RunError, match=r"^rank 1 .* stalled in gradient reduction") as failure:
+        train(**small(steps=2, timeout=6, nproc=2), output=tmp_path / "run")
+    assert re.search(r"rank 0: waiting in its GPU's queue \(gradient reduction, step 2\)", str(failure.value))

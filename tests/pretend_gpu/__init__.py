@@ -1,0 +1,82 @@
+"""Runs the CUDA branch on a CPU, with real numbers.
+
+Tensors stay CPU tensors. Some *storages* are marked as the GPU's, so views, parameters and `.data` follow by
+themselves, and autograd needs no driver. Python is told that marked tensors are on a GPU. Triton kernels run in
+Triton's interpreter, and gloo stands in for NCCL.
+
+It refuses mixed devices, and counts operators and the host's waits. It cannot see races between streams, NCCL's
+deadlocks, a GPU's rounding or speed, or an operator that CUDA lacks.
+"""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+
+import torch
+
+from megatron_ext.kernels.cuda import selection
+from megatron_ext.parallel.hardware import Cuda
+from tests.pretend_gpu import calls, driver, interpreter, operators, stand_ins
+
+_DETECTING = ("training.job", "training.planning.plan", "parallel.launch", "verification.check")
+
+
+def _must_launch(what, attempt, *_):
+    """Or a test could pass on the reference, without having run one kernel."""
+    attempt()
+    return True
+
+
+def install(card=None):
+    """For the rest of this process. Import megatron-core first: on import it probes the real driver."""
+    card = card or PretendCuda()
+    driver.install(card)
+    stand_ins.install()
+    interpreter.install(card.tile_elements)
+    if not card.may_fall_back:
+        selection._launches = _must_launch
+    calls.install()
+    operators.install()
+
+
+@dataclass(frozen=True)
+class PretendCuda(Cuda):
+    """The launcher has no driver, so it is given the facts. A rank installs the pretend GPU and runs `Cuda.start`."""
+
+    can_fork = True
+
+    count: int = 8
+    capability: tuple = (9, 0)
+    memory: int = 80 << 30
+    may_fall_back: bool = False
+    tile_elements: int = 1 << 18  # the interpreter's time goes by programs, so each takes a larger tile
+
+    def gpus(self):
+        return self.count
+
+    def default_dtype(self):
+        return "bf16" if self.capability >= (8, 0) else "fp16"
+
+    def total_bytes(self, device):
+        return self.memory
+
+    def start(self, device):
+        install(self)
+        return super().start(device)
+
+
+def use(monkeypatch, **facts):
+    """Makes the commands find pretend GPUs."""
+    for module in _DETECTING:
+        monkeypatch.setattr(f"megatron_ext.{module}.detect", lambda: PretendCuda(**facts))
+
+
+def _installed(function, arguments, facts):
+    install(PretendCuda(**facts))
+    return function(torch.device("cuda", 0), *arguments)
+
+
+def call(function, *arguments, **facts):
+    """`function(device, *arguments)` in a new process that has a pretend GPU."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        return pool.submit(_installed, function, arguments, facts).result()

@@ -1,0 +1,111 @@
+"""Sees every Python call of torch: answers questions about devices, and turns requests for the GPU into marks."""
+
+import torch
+from torch import Tensor
+from torch.nn.attention.bias import CausalBias
+from torch.overrides import TorchFunctionMode
+
+from tests.pretend_gpu import marks
+from tests.pretend_gpu.marks import GPU, HOST, on_gpu, tensors_in
+
+_UNTOUCHED = (
+    Tensor.backward,
+    torch.autograd.backward,
+    torch.autograd.grad,
+    torch.device,
+    torch._C._nn._parse_to,
+)
+
+
+def _place(value):
+    """GPU or HOST, if `value` names a device."""
+    if isinstance(value, Tensor):
+        return GPU if on_gpu(value) else HOST
+    if type(value) is int:
+        value = f"cuda:{value}"
+    if not isinstance(value, str | torch.device):
+        return None
+    kind, _, index = str(value).partition(":")
+    if kind == GPU and index and int(index) != marks.Process.index:
+        marks.refuse(f"the rank of cuda:{marks.Process.index} asks for {value}")
+    return kind if kind in (GPU, HOST) else None
+
+
+def _move(tensor, target, dtype=None, non_blocking=False, copy=False):
+    if target == _place(tensor):
+        return tensor.to(dtype or tensor.dtype, copy=copy)
+    if not (non_blocking and marks.is_pinned(tensor)):
+        marks.wait("blocking copy")
+    with marks.placing(target, asked=True):
+        return tensor.to(dtype or tensor.dtype, copy=True)
+
+
+def _attribute(getter, tensor):
+    name = getattr(getter.__self__, "__name__", "")
+    if name in ("device", "is_cuda", "is_cpu") and on_gpu(tensor):
+        return {"device": torch.device(GPU, marks.Process.index), "is_cuda": True, "is_cpu": False}[name]
+    return getter(tensor)
+
+
+def _moved(function, arguments, keywords):
+    """The result of a call that changes a tensor's device, or None for any other call."""
+    if function in (Tensor.cuda, Tensor.cpu):
+        return _move(
+            arguments[0], GPU if function is Tensor.cuda else HOST, None, keywords.get("non_blocking")
+        )
+    if function is Tensor.pin_memory:
+        with marks.placing(HOST):
+            copy = arguments[0].clone()
+        marks.pinned_storages.add(copy.untyped_storage())
+        return copy
+    given = [*arguments[1:], keywords.get("device"), keywords.get("dtype")]
+    if function is Tensor.to and (target := next(filter(None, map(_place, given)), None)):
+        dtypes = (
+            getattr(value, "dtype", value) for value in given if isinstance(value, torch.dtype | Tensor)
+        )
+        later = keywords.get("non_blocking") or any(value is True for value in given)
+        return _move(arguments[0], target, next(dtypes, None), later, keywords.get("copy", False))
+    return None
+
+
+class _Calls(TorchFunctionMode):
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        keywords = dict(keywords or {})
+        if getattr(function, "__name__", "") == "__get__":
+            return _attribute(function, arguments[0])
+        if function in _UNTOUCHED:
+            return function(*arguments, **keywords)
+        if (moved := _moved(function, arguments, keywords)) is not None:
+            return moved
+        gpu = any(map(on_gpu, tensors_in(arguments, keywords)))
+        if gpu and function in (Tensor.numpy, Tensor.__array__):
+            marks.refuse("numpy is given a GPU tensor")
+        if gpu and function is Tensor.tolist:
+            marks.wait("tolist")
+        if gpu and function is Tensor.type and len(arguments) == 1 and not keywords:
+            return function(*arguments).replace("torch.", "torch.cuda.")
+        if asked := _place(keywords.get("device")):
+            keywords["device"] = HOST
+        keywords.pop("pin_memory", None)
+        with marks.placing(asked or (GPU if gpu else HOST), asked=bool(asked)):
+            result = function(*arguments, **keywords)
+        if asked == GPU and function in (torch.tensor, torch.as_tensor) and not gpu:
+            marks.wait("blocking copy")
+            with marks.unobserved():
+                result = result.clone()
+            marks.gpu_storages.add(result.untyped_storage())
+        return result
+
+
+def install():
+    mode = _Calls()
+
+    def run_backward(*arguments, **keywords):  # a function mode is off inside its own handler
+        with mode, marks.placing(None):
+            return torch.autograd.Variable._execution_engine.run_backward(*arguments, **keywords)
+
+    torch.autograd._engine_run_backward = run_backward
+    CausalBias.__new__ = marks.unobserved()(
+        lambda cls, *_: Tensor.__new__(cls)
+    )  # no subclass is made in a mode
+    mode.__enter__()

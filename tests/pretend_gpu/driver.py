@@ -1,0 +1,80 @@
+"""Stands in for `torch.cuda`, and gives gloo for NCCL."""
+
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+
+from megatron_ext.parallel import mcore
+from tests.pretend_gpu import marks
+
+
+class Stream:
+    def __init__(self, *_, **__): ...
+
+    def __getattr__(self, name):
+        return lambda *_, **__: None
+
+
+class Event(Stream):
+    stuck = False  # set this, and the GPU never gets past the work that has been queued so far
+
+    def record(self, *_):
+        self.done = not Event.stuck
+
+    def query(self):
+        return self.done
+
+
+def _install_process_groups():
+    start, barrier = dist.init_process_group, dist.barrier
+
+    def start_gloo(backend, **settings):
+        marks.Process.backend = backend
+        start("gloo", **settings)
+        if backend == "nccl":  # pickled objects then travel through the GPU
+            dist.distributed_c10d._get_object_coll_device = lambda group=None: "cuda"
+
+    def named_barrier(device_ids=None):
+        if marks.Process.backend == "nccl" and device_ids != [marks.Process.index]:
+            marks.refuse("NCCL's barrier must guess its GPU")
+        marks.wait("barrier")
+        with marks.unobserved():
+            dist.all_reduce(torch.zeros(1)) if torch.version.cuda else barrier()
+
+    dist.init_process_group, dist.barrier = start_gloo, named_barrier
+
+
+def install(card):
+    major, minor = card.capability
+    properties = SimpleNamespace(
+        name="pretend GPU", major=major, minor=minor, total_memory=card.memory, multi_processor_count=132
+    )
+    constants = {
+        "is_available": True,
+        "device_count": card.count,
+        "get_device_capability": card.capability,
+        "get_device_name": properties.name,
+        "get_device_properties": properties,
+        "mem_get_info": (card.memory, card.memory),
+        "max_memory_allocated": 0,
+        "is_current_stream_capturing": False,
+        "get_rng_state": torch.Generator().get_state(),
+        "current_stream": Stream(),
+        "default_stream": Stream(),
+        **dict.fromkeys(["manual_seed", "manual_seed_all", "set_rng_state", "empty_cache"]),
+    }
+    for name, value in constants.items():
+        setattr(torch.cuda, name, lambda *_, value=value, **__: value)
+    torch.cuda.current_device = lambda: marks.Process.index
+    torch.cuda.set_device = lambda device: setattr(marks.Process, "index", device.index)
+    torch.cuda.synchronize = lambda *_: marks.wait("synchronize")
+    torch.cuda.Stream, torch.cuda.Event, torch.cuda.stream = Stream, Event, nullcontext
+    torch.backends.cudnn.version = lambda: 91900
+    random = mcore.tensor_parallel.random
+    random._get_cuda_rng_state, random._set_cuda_rng_state = (
+        torch.cuda.get_rng_state,
+        torch.cuda.set_rng_state,
+    )
+    _install_process_groups()

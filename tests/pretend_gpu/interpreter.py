@@ -1,0 +1,74 @@
+"""Runs Triton kernels in Triton's interpreter, which `conftest.py` switches on, and counts their launches."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+from megatron_ext.kernels.cuda import tiles
+from tests.pretend_gpu import marks
+
+
+def round_like_a_gpu():
+    """The interpreter cuts fp32 off to get bf16, where a GPU rounds to the nearest."""
+    convert = interpreter._convert_float
+
+    def rounded(values, source, target, mode):
+        if (source, target) == (tl.float32, tl.bfloat16):
+            return torch.from_numpy(np.array(values)).bfloat16().view(torch.uint16).numpy()
+        if (source, target) == (tl.bfloat16, tl.float32):
+            return values.astype(np.uint32) << 16
+        return convert(values, source, target, mode)
+
+    interpreter._convert_float = rounded
+
+
+def skip_repeated_work():
+    """Halves the interpreter's time. Integers still wrap, and are only not checked for it, as on a GPU."""
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
+    call, patch = interpreter.InterpretedFunction.__call__, interpreter._patch_lang
+    patched = set()  # the modules for whose functions this launch has patched the language
+
+    def launch_patch(kernel):
+        patched.clear()
+        patched.add(kernel.__module__)
+        return patch(kernel)
+
+    def device_patch(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            patch(function)
+
+    def device_call(function, *arguments, **keywords):
+        outer, interpreter._patch_lang = interpreter._patch_lang, device_patch
+        try:
+            return call(function, *arguments, **keywords)
+        finally:
+            interpreter._patch_lang = outer
+
+    interpreter._patch_lang = launch_patch
+    interpreter.InterpretedFunction.__call__ = device_call
+
+
+def install(tile_elements):
+    run = interpreter.InterpretedFunction.run
+
+    def checked(kernel, *arguments, **keywords):
+        if not all(map(marks.on_gpu, marks.tensors_in(arguments, keywords))):
+            marks.refuse("Triton is given a CPU tensor")
+        marks.launch(f"triton {kernel.__name__}")
+        with marks.unobserved(), np.errstate(all="ignore"):
+            return run(kernel, *arguments, **keywords)
+
+    def tile(columns, elements=None):
+        """A tile of few rows is not made taller than a test's microbatch."""
+        keywords = real_tile(columns, elements)
+        return keywords | {"ROWS": min(keywords["ROWS"], 256)}
+
+    interpreter.InterpretedFunction.run = checked
+    round_like_a_gpu()
+    skip_repeated_work()
+    real_tile, tiles.tile, tiles.ELEMENTS = tiles.tile, tile, tile_elements

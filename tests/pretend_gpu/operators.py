@@ -1,0 +1,91 @@
+"""Sees every operator: refuses mixed devices, marks results, and counts launches and waits."""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.pretend_gpu import marks
+from tests.pretend_gpu.marks import GPU, HOST, on_gpu, state, tensors_in
+
+_UNWRITTEN = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"}
+_NO_KERNEL = _UNWRITTEN | {"_unsafe_view", "lift_fresh"}
+_HALVES = ({torch.bfloat16}, {torch.float16})
+_WAITS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "_linalg_eigh", "bincount"}
+_PRODUCTS = {"mm", "addmm", "addmm_"}
+_INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
+
+
+def _check_collective(name, gpu, host):
+    if not all(tensor.is_contiguous() for tensor in gpu + host):
+        marks.refuse(f"{name} is given a strided tensor")
+    if marks.Process.backend == "nccl" and host and name != "barrier":
+        marks.refuse(f"NCCL's {name} is given a CPU tensor")
+    if marks.Process.backend == "gloo" and gpu and (name in ("send", "recv_") or "coalesced" in name):
+        marks.refuse(f"gloo's {name} is given a CUDA tensor")
+
+
+def _check_devices(operator, name, arguments, keywords, gpu, host):
+    if name == "copy_" and on_gpu(arguments[0]) != on_gpu(arguments[1]):
+        if not (arguments[2:] == (True,) and any(map(marks.is_pinned, arguments[:2]))):
+            marks.wait("blocking copy")
+    elif name in _INDEXING and on_gpu(arguments[0]) and not any(t is h for t in arguments[2:3] for h in host):
+        if host or any(index is not None and index.dtype == torch.bool for index in arguments[1]):
+            marks.wait("index from the host, or a mask")
+    elif gpu:
+        written = tensors_in(arguments[0]) if operator._schema.is_mutable else []
+        if host or not all(map(on_gpu, written)):
+            marks.refuse(f"{operator} mixes cuda and cpu")
+    if gpu and (name in _WAITS or (name == "segment_reduce" and not keywords.get("unsafe"))):
+        marks.wait(name)
+
+
+def _kernels(name, arguments, inputs):
+    """A foreach operator is one launch only if its tensors are dense, and alike in dtype unless it copies."""
+    if not name.startswith("_foreach_"):
+        return 1
+    alike = name == "_foreach_copy_" or len({tensor.dtype for tensor in inputs}) == 1
+    return 1 if alike and all(tensor.is_contiguous() for tensor in inputs) else len(arguments[0])
+
+
+def _call(operator, arguments, keywords):
+    return operator(*arguments, **keywords)
+
+
+def _multiply(operator, arguments, keywords):
+    """Half precision is summed in fp32 and rounded once, as on a GPU. Most CPUs are far slower at it otherwise."""
+    if operator._overloadname != "default" or {tensor.dtype for tensor in arguments} not in _HALVES:
+        return operator(*arguments, **keywords)
+    result = operator(*(tensor.float() for tensor in arguments), **keywords)
+    return arguments[0].copy_(result) if operator._schema.is_mutable else result.to(arguments[0].dtype)
+
+
+class _Operators(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        with torch._C.DisableTorchFunction():
+            return self._run(operator, arguments, keywords or {})
+
+    def _run(self, operator, arguments, keywords):
+        name, inputs = operator.overloadpacket.__name__, tensors_in(arguments, keywords)
+        gpu = [tensor for tensor in inputs if on_gpu(tensor)]
+        host = [tensor for tensor in inputs if not on_gpu(tensor) and tensor.ndim and tensor.numel()]
+        if operator.namespace == "c10d":
+            _check_collective(name, gpu, host)
+            marks.launch(f"collective {name}")
+            return operator(*arguments, **keywords)
+        _check_devices(operator, name, arguments, keywords, gpu, host)
+        result = (_multiply if gpu and name in _PRODUCTS else _call)(operator, arguments, keywords)
+
+        outputs = tensors_in(result)
+        is_made = not inputs or name == "lift_fresh" or state.asked
+        lands_on_gpu = state.place != HOST if is_made else bool(gpu)
+        if (lands_on_gpu and not operator.is_view) or (name == "lift_fresh" and state.place == GPU):
+            old = {id(tensor.untyped_storage()) for tensor in inputs}
+            marks.gpu_storages.update(s for t in outputs if id(s := t.untyped_storage()) not in old)
+            if name in _UNWRITTEN and result.is_floating_point():
+                result.fill_(torch.nan)  # so that reading memory that nothing wrote shows
+        if any(map(on_gpu, inputs + outputs)) and not operator.is_view and name not in _NO_KERNEL | _WAITS:
+            marks.launch(name, _kernels(name, arguments, inputs))
+        return result
+
+
+def install():
+    _Operators().__enter__()

@@ -1,0 +1,84 @@
+"""CPU versions of the operators that only CUDA has, with the rules that the real ones set for their arguments."""
+
+from functools import partial
+from itertools import pairwise
+
+import torch
+
+_library = []  # the registrations last as long as this does
+
+
+def _segments(query, key, value, query_bounds, key_bounds, causal, bottom_right):
+    """Each segment's rows, key rows, [heads, rows, width] inputs and probabilities."""
+    assert query.dtype == key.dtype == value.dtype and query.element_size() == 2
+    assert query_bounds.dtype == key_bounds.dtype == torch.int32
+    assert all(tensor.stride(-1) == 1 for tensor in (query, key, value)) and query.shape[-1] % 8 == 0
+    assert (query_bounds[-1], key_bounds[-1]) == (len(query), len(key))
+    repeats = query.shape[1] // key.shape[1]
+    for rows, columns in zip(pairwise(query_bounds.tolist()), pairwise(key_bounds.tolist()), strict=True):
+        rows, columns = slice(*rows), slice(*columns)
+        q = query[rows].transpose(0, 1).float()
+        k, v = (
+            tensor[columns].transpose(0, 1).float().repeat_interleave(repeats, 0) for tensor in (key, value)
+        )
+        scores = q @ k.mT * q.shape[-1] ** -0.5
+        if causal:  # flash lets the last query see the last key, and cuDNN the first query the first key
+            scores += torch.full(scores.shape[1:], -torch.inf).triu(
+                1 + bottom_right * (k.shape[1] - q.shape[1])
+            )
+        yield rows, columns, q, k, v, scores.softmax(-1)
+
+
+def _forward(query, key, value, query_bounds, key_bounds, most_queries, most_keys, causal, bottom_right):
+    assert query_bounds.diff().max() <= most_queries and key_bounds.diff().max() <= most_keys
+    out = query.new_zeros(query.shape)
+    for rows, _, _, _, v, p in _segments(query, key, value, query_bounds, key_bounds, causal, bottom_right):
+        out[rows] = (p @ v).transpose(0, 1)
+    return out, torch.zeros(query.shape[1], len(query))
+
+
+def _backward(bottom_right, dy, query, key, value, _out, _lse, query_bounds, key_bounds, *settings, **_):
+    causal = settings[3]
+    dq, dk, dv = (tensor.new_zeros(tensor.shape) for tensor in (query, key, value))
+    for rows, columns, q, k, v, p in _segments(
+        query, key, value, query_bounds, key_bounds, causal, bottom_right
+    ):
+        upstream = dy[rows].transpose(0, 1).float()
+        dp = upstream @ v.mT
+        dscores = p * (dp - (dp * p).sum(-1, keepdim=True)) * q.shape[-1] ** -0.5
+        dq[rows] = (dscores @ k).transpose(0, 1)
+        for total, part in ((dk, dscores.mT @ q), (dv, p.mT @ upstream)):
+            total[columns] = part.unflatten(0, (key.shape[1], -1)).sum(1).transpose(0, 1)
+    return dq, dk, dv
+
+
+def _flash(query, key, value, query_bounds, key_bounds, most_queries, most_keys, _dropout, causal, *_, **__):
+    results = _forward(query, key, value, query_bounds, key_bounds, most_queries, most_keys, causal, True)
+    return *results, torch.zeros(2), torch.zeros(()), torch.zeros(0)
+
+
+def _cudnn(query, key, value, _bias, query_bounds, key_bounds, most_queries, most_keys, *settings, **_):
+    causal = len(settings) > 2 and settings[2]  # arguments at their defaults are left out
+    results = _forward(query, key, value, query_bounds, key_bounds, most_queries, most_keys, causal, False)
+    return *results, query_bounds, key_bounds, most_queries, most_keys, *(torch.zeros(()) for _ in range(3))
+
+
+def _wide_mm(a, b, out_dtype):
+    assert a.dtype == b.dtype and a.element_size() == 2 and out_dtype == torch.float32
+    return a.float() @ b.float()
+
+
+def _wide_addmm(total, a, b, out_dtype, *, beta=1, alpha=1, out):
+    assert total.dtype == out.dtype == out_dtype
+    return out.copy_(beta * total + alpha * _wide_mm(a, b, out_dtype))
+
+
+def install():
+    library = torch.library.Library("aten", "IMPL")
+    _library.append(library)
+    library.impl("_flash_attention_forward", _flash, "CPU")
+    library.impl("_flash_attention_backward", partial(_backward, True), "CPU")
+    library.impl("_cudnn_attention_forward", _cudnn, "CPU")
+    library.impl("_cudnn_attention_backward", partial(_backward, False), "CPU")
+    library.impl("mm.dtype", _wide_mm, "CPU")
+    library.impl("addmm.dtype_out", _wide_addmm, "CPU")
