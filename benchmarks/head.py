@@ -25,7 +25,9 @@ from harness import (
 )
 from torch import Tensor
 
-from megatron_ext.kernels.head import FusedHead
+from megatron_ext.kernels import ops
+from megatron_ext.kernels.head import FusedHead, tile_rows
+from megatron_ext.parallel.hardware import detect
 
 HIDDEN, VOCABULARY, LENGTH, TRAINED, BETA = 896, 151_936, 512, 312, 0.1
 
@@ -42,7 +44,8 @@ def ours(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
         with torch.enable_grad():
             return torch.autograd.grad(dpo(sums.requires_grad_(), pairs), sums)[0]
 
-    log_probs, gradient = FusedHead(weight, weight.main_grad).train_pairs(
+    head = FusedHead(weight, weight.main_grad, rows=tile_rows(len(weight), detect()))
+    log_probs, gradient = head.train_pairs(
         rows, targets[:, -TRAINED:].flatten(), np.full((pairs, 2), TRAINED), slopes, -np.ones(pairs)
     )
     rows.backward(gradient)
@@ -95,6 +98,7 @@ CONTENDERS = {
 
 def measure(name: str, dtype: torch.dtype) -> Figures:
     function, pairs = CONTENDERS[name]
+    ops.select(DEVICE)
     torch.manual_seed(0)
     hidden = torch.randn(2 * pairs, LENGTH, HIDDEN, device=DEVICE, dtype=dtype, requires_grad=True)
     weight = torch.empty(VOCABULARY, HIDDEN, device=DEVICE, dtype=dtype).normal_(std=0.02).requires_grad_()

@@ -21,6 +21,7 @@ import torch
 from megatron_ext.checkpoint import torch_dist
 from megatron_ext.kernels import head
 from megatron_ext.kernels.cpu.backend import CpuBackend
+from megatron_ext.kernels.linear import SharedInput
 from megatron_ext.models import decoder
 from megatron_ext.parallel import board, mcore, shared_sum, status
 from megatron_ext.training import checkpoints, loop, metrics, optimizer, output, trainer
@@ -121,6 +122,10 @@ def wrong_norm_and_failing_steps(number):
     wrap(CpuBackend, "rms_norm", lambda real, *arguments: real(*arguments) * 1.001)
     probe._TIMED_SIZES["cpu"] = probe.Sizes()
     fault(number, 0, "exception", "forward")
+
+
+def wrong_tp_sum(number):
+    wrap(SharedInput, "start_sum", lambda real, self, term: real(self, term * 1.01))
 
 
 def stock_linears(number):

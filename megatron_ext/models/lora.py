@@ -55,26 +55,20 @@ class Adapter(nn.Module):
             own = keys[piece.start : piece.stop] if self.axis == 1 else keys
             self.channel_keys.append(own.to(base.device))
         self.factors: tuple[Tensor, ...] = (*self.a.values(), *self.b.values())
+        self.matrices = self.factors  # a tuple, so that the module does not register them again
         self.is_joined = len(weight.parts) > 1
-        width = len(self.slices) * spec.rank
-        joined = (
-            (base.new_zeros(width, base.shape[1]), base.new_zeros(len(base), width))
-            if self.is_joined
-            else None
-        )
-        self.matrices = joined or self.factors  # a tuple, so that the module does not register them again
+        if self.is_joined:
+            width = len(self.slices) * spec.rank
+            self.matrices = base.new_zeros(width, base.shape[1]), base.new_zeros(len(base), width)
+            # Seen as [out * parts, rank], the joined B has each row of each part's B in one of its rows.
+            places = torch.arange(len(base) * len(self.slices), device="cpu").view(len(base), -1)
+            own_rows = [piece.within(places[:, part]).flatten() for part, piece in enumerate(self.slices)]
+            self.b_rows = torch.cat(own_rows).to(base.device)
+            self.stacked_b = base.new_empty(len(self.b_rows), spec.rank)
 
-    def _b_blocks(self, joined: Tensor) -> list[Tensor]:
-        """Each part's block of a joined B or its gradient: views [groups, rows in a group, rank]."""
-        columns = joined.split(self.spec.rank, 1)
-        return [piece.within(own) for piece, own in zip(self.slices, columns, strict=True)]
-
-    def copies(self) -> tuple[list[tuple[Tensor, Tensor]], list[tuple[Tensor, Tensor]]]:
-        """(a view of the joined matrix, the factor that it copies), for A and for B."""
-        a, b = self.matrices
-        a_pairs = list(zip(a.split(self.spec.rank), self.a.values(), strict=True))
-        b_pairs = zip(self._b_blocks(b), self.b.values(), strict=True)
-        return a_pairs, [(block, factor.view(block.shape)) for block, factor in b_pairs]
+    def split_like_factors(self, a: Tensor, stacked_b: Tensor) -> list[Tensor]:
+        """A view for each of `factors`, from a joined A and from the parts' B one above the other."""
+        return [*a.split(self.spec.rank), *stacked_b.split([len(factor) for factor in self.b.values()])]
 
     @torch.no_grad()
     def update(self) -> Tensor:
@@ -130,31 +124,34 @@ class Adapter(nn.Module):
         self, x: Tensor, low: Tensor, dlow: Tensor, dy: Tensor, dropout_keys: Tensor | None
     ) -> None:
         scale = self._scale(dropout_keys)
-        a_totals = [factor.main_grad for factor in self.a.values()]
-        b_totals = [factor.main_grad for factor in self.b.values()]
-        if dropout_keys is not None:
-            for part, (total, own) in enumerate(zip(a_totals, dlow.split(self.spec.rank, 1), strict=True)):
-                ops.backend.add_product(total, own.t(), self._dropped(x, dropout_keys, part), scale)
-        elif self.is_joined:  # one pass over x serves all parts
-            da = ops.backend.wide_product(dlow.t(), x)
-            torch._foreach_add_(a_totals, da.split(self.spec.rank), alpha=scale)
-        else:
-            ops.backend.add_product(a_totals[0], dlow.t(), x, scale)
+        backend, rank = ops.backend, self.spec.rank
+        totals = [vars(factor)["main_grad"] for factor in self.factors]
         if not self.is_joined:
-            ops.backend.add_product(b_totals[0], dy.t(), low, scale)
+            kept = x if dropout_keys is None else self._dropped(x, dropout_keys, 0)
+            backend.add_product(totals[0], dlow.t(), kept, scale)
+            backend.add_product(totals[1], dy.t(), low, scale)
             return
-        db = ops.backend.wide_product(low.t(), dy).t()
-        for total, block in zip(b_totals, self._b_blocks(db), strict=True):
-            total.view(block.shape).add_(block, alpha=scale)
+        if dropout_keys is None:  # one pass over x serves all parts
+            da = backend.wide_product(dlow.t(), x)
+        else:
+            parts = enumerate(dlow.split(rank, 1))
+            da = torch.cat(
+                [backend.wide_product(own.t(), self._dropped(x, dropout_keys, n)) for n, own in parts]
+            )
+        db = backend.wide_product(dy.t(), low).view(-1, rank).index_select(0, self.b_rows)
+        torch._foreach_add_(totals, self.split_like_factors(da, db), alpha=scale)
 
 
 @torch.no_grad()
 def join_factors(adapters: Iterable[Adapter]) -> None:
     """Must be called between a change to the factors and the next forward pass."""
-    copies = [adapter.copies() for adapter in adapters if adapter.is_joined]
-    for side in zip(*copies, strict=True):  # apart, since only A's contiguous blocks can go in one kernel
-        pairs = [pair for own in side for pair in own]
-        torch._foreach_copy_([view for view, _ in pairs], [factor for _, factor in pairs])
+    joined = [adapter for adapter in adapters if adapter.is_joined]
+    if not joined:
+        return
+    views = [view for own in joined for view in own.split_like_factors(own.matrices[0], own.stacked_b)]
+    torch._foreach_copy_(views, [factor for own in joined for factor in own.factors])
+    for own in joined:
+        own.matrices[1].view(-1, own.spec.rank).index_copy_(0, own.b_rows, own.stacked_b)
 
 
 def sum_whole_factors(adapters: Collection[Adapter], group: dist.ProcessGroup) -> None:

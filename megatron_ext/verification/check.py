@@ -63,7 +63,7 @@ def _operations(
 
 
 def _record(hardware: Hardware, model: Path, folder: Path, settings: dict[str, Any]) -> Job:
-    fixed = {"task": "dpo", "model": model, "data": _PAIRS, "steps": STEPS, "lr": 1e-4, "micro_batch_size": 1}
+    fixed = {"task": "dpo", "model": model, "data": _PAIRS, "steps": STEPS, "lr": 1e-4, "micro_batch_size": 2}
     options = JobOptions.parse(fixed | settings)
     folder.mkdir()
 

@@ -32,11 +32,19 @@ def test_a_single_gpu_is_shared_and_passes(pretend):
 def test_a_kernel_that_is_wrong_on_the_second_gpu_fails(pretend, monkeypatch, capsys):
     pretend(count=2)
     ranks.plant(monkeypatch, "tests.cuda.plants:wrong_kernel", rank=1)
+    monkeypatch.setattr("megatron_ext.verification.check._runs", lambda *_: {})  # they take a minute here
     assert main(["check"]) == 1
     lines = capsys.readouterr().out.splitlines()
     failed = {line.split("|")[1].strip() for line in lines if line.startswith("|") and "FAIL" in line}
-    assert failed & CASES.keys() == {"SwiGLU"} and "TP2 against one rank: gradients" in failed
+    assert failed == {"SwiGLU"}
     assert "SwiGLU, bf16: device 1" in lines and lines[-1].startswith("FAIL")
+
+
+@pytest.mark.slow
+def test_a_layout_that_differs_from_one_rank_fails(fork_server, monkeypatch):
+    ranks.plant(monkeypatch, "wrong_tp_sum")
+    failed = {finding.name.partition(":")[0] for finding in megatron_ext.check().failures}
+    assert failed == {"TP2 against one rank"}
 
 
 def test_a_wrong_cpu_kernel_and_a_run_that_dies_are_reported_with_the_timings(

@@ -17,7 +17,7 @@ def counted(job, pretend, monkeypatch, tmp_path):
     """`counted(layers, **options)` is each rank's counts for one bf16 step."""
     pretend()
 
-    def run(layers, task="dpo", family="qwen2", **options):
+    def run(layers, task="sft", family="qwen2", **options):
         folder = tmp_path / str(layers)
         model = tiny.write_model(folder / "model", family, num_hidden_layers=layers)
         options = job(
@@ -32,11 +32,10 @@ def counted(job, pretend, monkeypatch, tmp_path):
 
 LAYERS = {
     "full": (36, {}),
-    "LoRA": (60, {"lora_rank": 4}),
-    "Qwen3": (36, {"family": "qwen3", "task": "sft"}),
-    "Qwen3, LoRA": (60, {"family": "qwen3", "lora_rank": 4}),
+    "LoRA": (60, {"lora_rank": 4, "task": "dpo"}),
+    "Qwen3": (36, {"family": "qwen3"}),
     "TP2": (36, {"tp": 2}),
-    "TP2, LoRA": (60, {"tp": 2, "lora_rank": 4}),
+    "TP2, Qwen3, LoRA": (60, {"tp": 2, "family": "qwen3", "lora_rank": 4}),
 }
 
 
@@ -44,7 +43,7 @@ LAYERS = {
 def test_operators_in_a_layer(counted, name):
     """One more layer's, forward and backward, with its collectives and its share of the step's set-up."""
     budget, options = LAYERS[name]
-    fewer, more = (counted(layers, **options)[0] for layers in (2, 3))
+    fewer, more = (counted(layers, **options)[0] for layers in (1, 2))
     assert more["microbatches"] == 1
     layer = Counter(more["launches"]) - Counter(fewer["launches"])
     print(name, layer.total(), "operators")

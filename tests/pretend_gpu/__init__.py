@@ -44,6 +44,7 @@ class PretendCuda(Cuda):
     """The launcher has no driver, so it is given the facts. A rank installs the pretend GPU and runs `Cuda.start`."""
 
     can_fork = True
+    saturating_size = 64
 
     count: int = 8
     capability: tuple = (9, 0)

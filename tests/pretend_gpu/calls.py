@@ -44,6 +44,8 @@ def _attribute(getter, tensor):
     name = getattr(getter.__self__, "__name__", "")
     if name in ("device", "is_cuda", "is_cpu") and on_gpu(tensor):
         return {"device": torch.device(GPU, marks.Process.index), "is_cuda": True, "is_cpu": False}[name]
+    if name == "grad" and not (tensor.is_leaf or tensor.retains_grad):
+        return None  # without the warning, which would now seem to come from here
     return getter(tensor)
 
 

@@ -44,6 +44,18 @@ def _install_process_groups():
             dist.all_reduce(torch.zeros(1)) if torch.version.cuda else barrier()
 
     dist.init_process_group, dist.barrier = start_gloo, named_barrier
+    wait = dist.Work.wait
+    dist.Work.wait = marks.unobserved()(lambda *arguments: wait(*arguments))  # gloo copies its results there
+
+
+def _install_grouping():
+    """Optimizers ask C++ which device their tensors are on."""
+    group = torch.optim.Optimizer._group_tensors_by_device_and_dtype
+
+    def grouped(lists, *rest):
+        return {(found[0][0][0].device, dtype): found for (_, dtype), found in group(lists, *rest).items()}
+
+    torch.optim.Optimizer._group_tensors_by_device_and_dtype = staticmethod(grouped)
 
 
 def install(card):
@@ -78,3 +90,4 @@ def install(card):
         torch.cuda.set_rng_state,
     )
     _install_process_groups()
+    _install_grouping()
