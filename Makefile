@@ -1,7 +1,7 @@
 # Every target does its own set-up, in a virtual environment with the versions in constraints.txt.
 PYTHON ?= python3
 VENV ?= .venv
-# The newest megatron-core needs Python 3.12 or later, for which constraints.txt pins it.
+# The newest megatron-core needs Python 3.12 or later. GPU images have 3.12, so the bundle is built with this too.
 NEWEST_PYTHON ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.12*/bin/python) python3.12)
 # A folder with LLaMA-Factory's dpo_en_demo.json and alpaca_en_demo.json, for the benchmarks.
 DATA ?= ../shared/real-data
@@ -14,10 +14,10 @@ INSTALL := -m pip install --quiet --constraint constraints.txt
 # Environments installed with --no-compile would otherwise compile torch in every process.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-newest test-install test-gpu lint benchmark
+.PHONY: demo test test-slow test-floors test-newest test-install gpu-bundle test-gpu lint benchmark
 
 # These start more ranks than a machine may have GPUs.
-test test-slow test-newest: export CUDA_VISIBLE_DEVICES =
+test test-slow test-floors test-newest test-install: export CUDA_VISIBLE_DEVICES =
 
 demo: $(VENV)/.installed
 	$(BIN)/megatron-ext demo
@@ -30,28 +30,38 @@ test-slow: $(VENV)/.tools
 	$(BIN)/pytest $(TOGETHER) -m "slow and not deadline"
 	$(BIN)/pytest -m "slow and deadline"
 
-test-newest: .venv-newest/.installed
-	.venv-newest/bin/pytest $(TOGETHER) -m "parity and not slow"
+test-floors test-newest: test-%: .venv-%/.installed
+	.venv-$*/bin/pytest $(TOGETHER) -m releases
 
 test-install:
 	tests/install.sh $(PYTHON)
 
-test-gpu: $(VENV)/.tools
-	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else f'torch {torch.__version__} finds no GPU')"
-	$(BIN)/pytest -m parity
-	$(MAKE) benchmark
+gpu-bundle:
+	tests/gpu/bundle.sh $(NEWEST_PYTHON)
+
+# With a bundle it runs on the machine's own packages, and installs nothing from a network. PART picks parts.
+ifeq ($(wildcard gpu-bundle),)
+test-gpu: $(VENV)/.peers
+	tests/gpu/run.sh $(BIN)/python $(PART)
+else
+test-gpu:
+	tests/gpu/run.sh $(PYTHON) $(PART)
+endif
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-benchmark: $(VENV)/.tools
-	$(BIN)/python $(INSTALL) --no-deps liger-kernel
+benchmark: $(VENV)/.peers
 	$(BIN)/python benchmarks/head.py
 	$(BIN)/python benchmarks/image_dpo.py
 	for suite in dpo memory lora; do $(BIN)/python benchmarks/training.py $$suite --data $(DATA)/dpo_en_demo.json || exit; done
 	for suite in sft scaling; do $(BIN)/python benchmarks/training.py $$suite --data $(DATA)/alpaca_en_demo.json || exit; done
+
+$(VENV)/.peers: $(VENV)/.tools
+	$(BIN)/python $(INSTALL) --no-deps liger-kernel
+	touch $@
 
 $(VENV)/.installed: $(SOURCES)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -65,7 +75,8 @@ $(VENV)/.tools: $(SOURCES)
 	$(BIN)/python $(INSTALL) --no-deps qwen-agent
 	touch $@ $(VENV)/.installed
 
-.venv-newest/.installed: $(SOURCES)
-	test -x .venv-newest/bin/python || $(NEWEST_PYTHON) -m venv .venv-newest
-	.venv-newest/bin/python $(INSTALL) --no-compile --editable ".[media]" hypothesis peft psutil pytest pytest-timeout pytest-xdist
+.venv-floors/.installed .venv-newest/.installed: .venv-%/.installed: $(SOURCES) constraints-%.txt
+	test -x .venv-$*/bin/python || $(NEWEST_PYTHON) -m venv .venv-$*
+	.venv-$*/bin/python -m pip install --quiet --no-compile --constraint constraints-$*.txt --editable ".[media]" \
+		hypothesis peft psutil pytest pytest-timeout pytest-xdist
 	touch $@

@@ -8,7 +8,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -55,9 +55,17 @@ def hand_back(figures: Figures) -> None:
 
 
 def alternate(
-    script: str, names: Sequence[str], repeats: int, arguments: Sequence[str], gpus: int = 1
+    script: str,
+    names: Sequence[str],
+    repeats: int,
+    arguments: Sequence[str],
+    gpus: int = 1,
+    may_fail: Collection[str] = (),
 ) -> dict[str, Figures]:
-    """Runs `script --contender NAME ARGUMENTS` for each name, `repeats` times over."""
+    """Runs `script --contender NAME ARGUMENTS` for each name, `repeats` times over.
+
+    A contender in `may_fail`, such as a peer's setting that may not fit in memory, is then left out.
+    """
     environment = dict(os.environ)
     if DEVICE.type == "cuda":  # shown several GPUs, Transformers picks DataParallel, which TRL refuses
         visible = environment.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus))))
@@ -66,6 +74,9 @@ def alternate(
     for name in list(names) * repeats:
         command = [sys.executable, script, "--contender", name, *arguments]
         done = subprocess.run(command, capture_output=True, text=True, env=environment)
+        if done.returncode and name in may_fail:
+            print(f"{name} is left out:\n{done.stderr[-600:]}", file=sys.stderr, flush=True)
+            continue
         if done.returncode:
             sys.exit(f"{name} failed:\n{done.stderr[-3000:]}")
         figures = json.loads(done.stdout.splitlines()[-1])
@@ -76,6 +87,7 @@ def alternate(
     return {
         name: {key: statistics.median(run[key] for run in found) for key in found[0]}
         for name, found in runs.items()
+        if found
     }
 
 

@@ -1,7 +1,9 @@
 """TRL's trainers and a plain Transformers loop, on the same rows and with the same optimizer settings as ours."""
 
+import statistics
 import tempfile
 import time
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,22 +15,55 @@ ADAMW = {"lr": 1e-6, "betas": (0.9, 0.95), "weight_decay": 0.0}
 LORA_RANK = 16
 
 
+@dataclass(frozen=True)
+class Tuning:
+    """What makes TRL fastest on a GPU. With it, trained weights are in bf16 too."""
+
+    attention: str
+    liger: bool
+    padding_free: bool
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"use_liger_kernel": self.liger, "padding_free": self.padding_free, "num_train_epochs": 2}
+
+
 class _StepTimer(transformers.TrainerCallback):
-    seconds = 0.0
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def figures(self) -> Figures:
+        """A warm step is one of the second epoch, if there is one: grouping by length makes steps unequal."""
+        warm = statistics.mean(self.times[len(self.times) // 2 :])
+        return {"steps": sum(self.times), "warm step": warm, "memory": peak_mb()}
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self.began = time.perf_counter()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         synchronize()
-        self.seconds += time.perf_counter() - self.began
+        self.times.append(time.perf_counter() - self.began)
 
 
-def _load(model: str, narrow: bool = False) -> Any:
+def _load(model: str, narrow: bool = False, tuning: Tuning | None = None) -> Any:
     """Trained weights stay in fp32 under autocast, as our masters do. A frozen base can be stored `narrow`."""
     return transformers.AutoModelForCausalLM.from_pretrained(
-        model, dtype=torch.bfloat16 if narrow else torch.float32, attn_implementation="sdpa"
+        model,
+        dtype=torch.bfloat16 if narrow or tuning else torch.float32,
+        attn_implementation=tuning.attention if tuning else "sdpa",
     )
+
+
+def _adapter(lora: bool) -> Any:
+    from peft import LoraConfig
+
+    return LoraConfig(r=LORA_RANK, lora_alpha=2 * LORA_RANK, target_modules="all-linear") if lora else None
+
+
+def _narrow_adapter(trainer: Any) -> None:
+    """PEFT widens adapters to fp32, and autocast would narrow them again in every pass."""
+    for parameter in trainer.model.parameters():
+        parameter.data = parameter.data.bfloat16()
 
 
 def _settings(folder: str, batch: int, micro_batch: int, dtype: str, recompute: bool) -> dict[str, Any]:
@@ -58,12 +93,13 @@ def trl_dpo(
     micro_batch: int = 1,
     lora: bool = False,
     recompute: bool = False,
+    tuning: Tuning | None = None,
 ) -> Figures:
     from datasets import Dataset
-    from peft import LoraConfig
     from trl import DPOConfig, DPOTrainer
 
     figures, timer = {}, _StepTimer()
+    tuned = tuning.settings | {"precompute_ref_batch_size": 2 * micro_batch} if tuning else {}
 
     class Timed(DPOTrainer):
         def _precompute_ref_logps(self, *arguments: Any, **keywords: Any) -> Any:
@@ -73,37 +109,53 @@ def trl_dpo(
             return dataset
 
     with tempfile.TemporaryDirectory() as folder:
-        Timed(
-            model=_load(model, narrow=lora and dtype == "bf16"),
+        trainer = Timed(
+            model=_load(model, narrow=lora and dtype == "bf16", tuning=tuning),
             args=DPOConfig(
-                precompute_ref_log_probs=True, **_settings(folder, batch, micro_batch, dtype, recompute)
+                precompute_ref_log_probs=True,
+                **_settings(folder, batch, micro_batch, dtype, recompute) | tuned,
             ),
             train_dataset=Dataset.from_list(rows),
             processing_class=transformers.AutoTokenizer.from_pretrained(model),
-            peft_config=LoraConfig(r=LORA_RANK, lora_alpha=2 * LORA_RANK, target_modules="all-linear")
-            if lora
-            else None,
+            peft_config=_adapter(lora),
             callbacks=[timer],
-        ).train()
-    return figures | {"steps": timer.seconds, "memory": peak_mb()}
+        )
+        if tuning:
+            _narrow_adapter(trainer)
+        trainer.train()
+    return figures | timer.figures()
 
 
-def trl_sft(model: str, rows: list[Any], batch: int, dtype: str, micro_batch: int = 1) -> Figures:
+def trl_sft(
+    model: str,
+    rows: list[Any],
+    batch: int,
+    dtype: str,
+    micro_batch: int = 1,
+    lora: bool = False,
+    tuning: Tuning | None = None,
+) -> Figures:
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
     timer = _StepTimer()
     split = [{"prompt": row["messages"][:-1], "completion": row["messages"][-1:]} for row in rows]
-    grouping = {"train_sampling_strategy": "group_by_length"} if micro_batch > 1 else {}
+    settings = tuning.settings if tuning else {}
+    if micro_batch > 1 and not settings.get("padding_free"):
+        settings["train_sampling_strategy"] = "group_by_length"
     with tempfile.TemporaryDirectory() as folder:
-        SFTTrainer(
-            model=_load(model),
-            args=SFTConfig(**grouping, **_settings(folder, batch, micro_batch, dtype, False)),
+        trainer = SFTTrainer(
+            model=_load(model, tuning=tuning),
+            args=SFTConfig(**_settings(folder, batch, micro_batch, dtype, False) | settings),
             train_dataset=Dataset.from_list(split),
             processing_class=transformers.AutoTokenizer.from_pretrained(model),
+            peft_config=_adapter(lora),
             callbacks=[timer],
-        ).train()
-    return {"reference": 0.0, "steps": timer.seconds, "memory": peak_mb()}
+        )
+        if tuning:
+            _narrow_adapter(trainer)
+        trainer.train()
+    return {"reference": 0.0} | timer.figures()
 
 
 def plain_dpo(model: str, rows: list[Any], batch: int, dtype: str) -> Figures:

@@ -4,6 +4,7 @@
 
 Times cover the reference pass and whole optimizer steps; loading, tokenizing and saving are left out on
 both sides. Peers get our allocator setting too, unless their name ends in "stock".
+They are tuned for a CPU; `gpu.py` is the benchmark for a GPU.
 """
 
 import argparse

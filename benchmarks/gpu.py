@@ -1,0 +1,231 @@
+"""Qwen2.5 on one GPU beside TRL at its best, offline: the models are random, and built from their configs.
+
+    python benchmarks/gpu.py lora-7b
+
+Everything is in bf16. TRL keeps its weights and optimizer state in bf16 too, which is faster than our fp32 masters.
+It has Liger's kernels, a precomputed reference, no recomputation, and padding-free batches or ones grouped by
+length. Several of its settings are tried, and ratios are against the fastest that runs.
+
+Everyone trains two epochs, and rates are of the second, since kernels are compiled in the first.
+`--tiny` rehearses a suite on a CPU.
+"""
+
+import argparse
+import gc
+import json
+import math
+import os
+import random
+import statistics
+import sys
+import tempfile
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import peers
+import torch
+import transformers
+from harness import DEVICE, Figures, alternate, hand_back, print_table
+
+import megatron_ext
+from megatron_ext.demonstration.tiny import chatml_tokenizer
+
+CONFIGS = Path(__file__).parents[1] / "examples" / "qwen2_5" / "configs"
+WORDS = ["river", "stone", "lamp", "north", "seven", "quiet", "basket", "copper", "window", "garden"]
+TINY = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+
+
+@dataclass(frozen=True)
+class Suite:
+    size: str
+    task: str
+    lora: bool
+    batch: int
+    steps: int  # in an epoch
+    words: tuple[int, ...]  # the mean of the prompt and of each answer; a word is a token
+    spread: float  # of the lengths' logarithms
+    peers: dict[str, dict[str, Any]]
+
+
+def _micro_batches(*sizes: int, padding_free: bool = False) -> dict[str, dict[str, Any]]:
+    form = "padding-free" if padding_free else "padded"
+    return {f"trl-{form}-{size}": {"micro_batch": size, "padding_free": padding_free} for size in sizes}
+
+
+PAIR_WORDS = (177, 262, 277)  # as in LLaMA-Factory's dpo_en_demo.json. TRL 1.20's DPO is never padding-free
+SUITES = {
+    "lora-7b": Suite("7B", "sft", True, 8, 3, (32, 4064), 0.0, _micro_batches(1, 2)),
+    "dpo-0.5b": Suite("0.5B", "dpo", False, 64, 6, PAIR_WORDS, 0.6, _micro_batches(4, 8, 16)),
+    "sft-1.5b": Suite(
+        "1.5B",
+        "sft",
+        False,
+        32,
+        4,
+        (64, 1984),
+        0.4,
+        _micro_batches(4) | _micro_batches(4, 8, padding_free=True),
+    ),
+    "dpo-7b": Suite("7B", "dpo", True, 32, 3, PAIR_WORDS, 0.6, _micro_batches(1, 2)),
+}
+
+
+def write_model(suite: Suite, tokenizer: Any, folder: Path, tiny: bool) -> None:
+    config = json.loads((CONFIGS / suite.size / "config.json").read_text())
+    config |= {"bos_token_id": None, "eos_token_id": tokenizer.eos_token_id}
+    if tiny:
+        config |= TINY | {"num_hidden_layers": 2, "vocab_size": 512}
+    torch.manual_seed(0)
+    with torch.device(DEVICE):
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.Qwen2Config.from_dict(config), dtype=torch.bfloat16
+        )
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def write_rows(suite: Suite, tokenizer: Any, path: Path) -> None:
+    draw = random.Random(0)
+
+    def turn(role: str, words: int) -> list[dict[str, str]]:
+        return [
+            {"role": role, "content": "".join(f" {word}" for word in draw.choices(WORDS, k=max(1, words)))}
+        ]
+
+    def length(mean: int) -> int:
+        return min(3 * mean, round(draw.lognormvariate(math.log(mean) - suite.spread**2 / 2, suite.spread)))
+
+    bare = turn("user", 1) + turn("assistant", 1)
+    template = (
+        len(tokenizer.apply_chat_template(bare)["input_ids"]) - 3
+    )  # its closing line break is not trained
+    with path.open("w") as file:
+        for _ in range(suite.batch * suite.steps):
+            prompt = turn("user", length(suite.words[0]) - template)
+            answers = [turn("assistant", length(mean)) for mean in suite.words[1:]]
+            if suite.task == "sft":
+                row = {"messages": prompt + answers[0]}
+            else:
+                row = {"prompt": prompt, "chosen": answers[0], "rejected": answers[1]}
+            print(json.dumps(row), file=file)
+
+
+def ours(suite: Suite, folder: Path) -> Figures:
+    lora = {"lora_rank": peers.LORA_RANK, "merge_lora": False} if suite.lora else {}
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["MEGATRON_EXT_CACHE"] = scratch  # so that the reference is always scored
+        output = megatron_ext.train(
+            task=suite.task,
+            model=folder / "model",
+            data=folder / "rows.jsonl",
+            output=Path(scratch, "run"),
+            global_batch_size=suite.batch,
+            dtype="bf16",
+            lr=peers.ADAMW["lr"],
+            epochs=2,
+            save_every=0,
+            nproc=1,
+            **lora,
+        )
+        steps = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
+    warm = steps[suite.steps :]
+    return {
+        "step": statistics.mean(step["seconds"] for step in warm),
+        "scoring": steps[0].get("reference_seconds", 0.0),
+        "memory": steps[-1]["peak_memory_mb"],
+        "tokens": statistics.mean(step["tokens"] for step in warm),
+        "mfu": statistics.mean(step["mfu"] for step in warm),
+    }
+
+
+def _attention(padding_free: bool) -> str:
+    """The fastest that Transformers has here without a download."""
+    if DEVICE.type == "cuda" and find_spec("flash_attn_interface"):
+        return "flash_attention_3"
+    if DEVICE.type == "cuda" and find_spec("flash_attn"):
+        return "flash_attention_2"
+    return "flex_attention" if padding_free and DEVICE.type == "cuda" else "sdpa"
+
+
+def trl(suite: Suite, folder: Path, micro_batch: int, padding_free: bool) -> Figures:
+    rows = [json.loads(line) for line in (folder / "rows.jsonl").read_text().splitlines()]
+    tuning = peers.Tuning(_attention(padding_free), liger=DEVICE.type == "cuda", padding_free=padding_free)
+    trainer = peers.trl_sft if suite.task == "sft" else peers.trl_dpo
+    micro_batch = min(micro_batch, suite.batch)
+    found = trainer(str(folder / "model"), rows, suite.batch, "bf16", micro_batch, suite.lora, tuning=tuning)
+    return {"step": found["warm step"], "scoring": found["reference"], "memory": found["memory"]}
+
+
+def report(suite: Suite, results: dict[str, Figures]) -> None:
+    """Tokens are counted as ours are for every contender: a pair's prompt once, and no padding."""
+    own = results["ours"]
+
+    def whole(figures: Figures) -> float:
+        return figures["scoring"] + suite.steps * figures["step"]
+
+    print_table(
+        [
+            "Contender",
+            "Tokens/s",
+            "Seconds a step",
+            "Reference pass",
+            "Peak MB",
+            "Ratio",
+            "With the reference",
+        ],
+        (
+            [
+                name,
+                own["tokens"] / f["step"],
+                f["step"],
+                f["scoring"],
+                f["memory"],
+                f["step"] / own["step"],
+                whole(f) / whole(own),
+            ]
+            for name, f in results.items()
+        ),
+    )
+    print(f"\nOur FLOP utilisation: {own['mfu']:.1%}")
+    if len(results) == 1:
+        sys.exit("no peer ran, so there is no ratio")
+    best = min((name for name in results if name != "ours"), key=lambda name: whole(results[name]))
+    print(f"Against the best peer, {best}: {whole(results[best]) / whole(own):.2f} times as fast")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("suite", choices=SUITES)
+    parser.add_argument("--tiny", action="store_true")
+    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--contender", help=argparse.SUPPRESS)
+    parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
+    given = parser.parse_args()
+    suite = SUITES[given.suite]
+    if given.tiny:
+        suite = replace(suite, batch=4, steps=2, words=tuple(16 + n // 64 for n in suite.words))
+    elif DEVICE.type != "cuda":
+        parser.error("torch finds no GPU; --tiny rehearses without one")
+
+    if given.contender == "ours":
+        hand_back(ours(suite, given.folder))
+    elif given.contender:
+        hand_back(trl(suite, given.folder, **suite.peers[given.contender]))
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            tokenizer = chatml_tokenizer(["".join(f" {word}" for word in WORDS)] * 4, 400)
+            write_model(suite, tokenizer, Path(folder, "model"), given.tiny)
+            write_rows(suite, tokenizer, Path(folder, "rows.jsonl"))
+            gc.collect()
+            torch.cuda.empty_cache()
+            arguments = [*sys.argv[1:], "--folder", folder]
+            names = ["ours", *suite.peers]
+            report(suite, alternate(__file__, names, given.repeats, arguments, may_fail=suite.peers))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+#!/usr/bin/env bash
+# Runs the GPU tests and benchmarks, with no network: run.sh PYTHON [PART...]
+# With REHEARSE=1 it needs no GPU: tests take the pretend one, and benchmarks tiny models on the CPU.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+python=$1
+shift
+
+# The most valuable come first.
+all_parts=(kernels runs parity lora-7b dpo-0.5b sft-1.5b families nccl dpo-7b)
+part_seconds=450
+size=()
+workers=4 # each test spends most of its time starting ranks
+if [[ ${REHEARSE:-0} == 1 ]]; then
+    export CUDA_VISIBLE_DEVICES=
+    size=(--tiny)
+    workers=2
+fi
+export HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1 MEGATRON_EXT_SHARE_GPUS=gloo
+
+# The bundle's packages go beside the machine's own, and its compiled extensions into the sources.
+unpack() {
+    local site=$PWD/build/gpu-site
+    if [[ ! $site/.unpacked -nt gpu-bundle ]]; then
+        rm -rf "$site"
+        "$python" -m pip install --quiet --no-index --no-deps --no-compile --target "$site" gpu-bundle/*.whl
+        mv "$site/megatron_ext" "$site/.built"
+        touch "$site/.unpacked"
+    fi
+    (cd "$site/.built" && find . -name '*.so' -exec cp --parents --target-directory "$OLDPWD/megatron_ext" {} +)
+    export PYTHONPATH=$site${PYTHONPATH:+:$PYTHONPATH}
+}
+
+tests() {
+    "$python" -m pytest --quiet --numprocesses "$workers" --dist worksteal --tb short "$@"
+}
+
+run_part() {
+    case $1 in
+        kernels)
+            "$python" -m megatron_ext check --benchmark || failed=1
+            tests tests/cuda/test_kernels.py -k "not compiles" && [[ -z ${failed:-} ]]
+            ;;
+        runs) tests tests/cuda/test_runs.py -k random_qwen ;;
+        parity) tests tests/cuda/test_parity.py ;;
+        families) tests tests/multimodal/test_cuda.py tests/training/test_resume.py -m parity ;;
+        nccl) MEGATRON_EXT_SHARE_GPUS=nccl tests tests/cuda/test_parity.py -m "not slow" ;;
+        *) "$python" benchmarks/gpu.py "$1" "${size[@]}" ;;
+    esac
+}
+
+if [[ ${1:-} == --one ]]; then # this script again, under `timeout`
+    run_part "$2"
+    exit
+fi
+
+parts=("$@")
+((${#parts[@]})) || parts=("${all_parts[@]}")
+for part in "${parts[@]}"; do
+    if [[ " ${all_parts[*]} " != *" $part "* ]]; then
+        echo "error: there is no part '$part'; use any of: ${all_parts[*]}" >&2
+        exit 2
+    fi
+done
+if [[ -d gpu-bundle ]]; then unpack; fi
+export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH}
+if [[ ${REHEARSE:-0} != 1 ]] && ! "$python" -c "import sys, torch; sys.exit(not torch.cuda.is_available())"; then
+    echo "error: torch finds no GPU; set REHEARSE=1 to run without one" >&2
+    exit 2
+fi
+
+summary=()
+status=0
+for part in "${parts[@]}"; do
+    echo "== $part"
+    began=$SECONDS
+    code=0
+    timeout --kill-after 20 "$part_seconds" tests/gpu/run.sh "$python" --one "$part" || code=$?
+    case $code in
+        0) outcome=passed ;;
+        124 | 137) outcome="ran out of time" status=1 ;;
+        *) outcome=FAILED status=1 ;;
+    esac
+    summary+=("$part: $outcome after $((SECONDS - began)) s")
+done
+printf '%s\n' "${summary[@]}"
+exit "$status"
