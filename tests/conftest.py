@@ -17,9 +17,13 @@ if not torch.cuda.is_available():  # Triton reads this when it is first imported
 SHARED = Path(__file__).parents[2] / "shared"
 
 
-def slow_unless(names, *quick):
-    """Parameters, of which `make test` runs only the quick ones."""
-    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
+def slow_unless(names, *quick, releases=()):
+    """Parameters, of which `make test` runs only the quick ones. Those in `releases` get that mark."""
+    slow, on_releases = [pytest.mark.slow], [pytest.mark.releases]
+    return [
+        pytest.param(name, marks=slow * (name not in quick) + on_releases * (name in releases))
+        for name in names
+    ]
 
 
 def read_metrics(output):
@@ -61,7 +65,7 @@ def fork_server():
     """One server starts the ranks of every test, so it imports what any of them needs."""
     from megatron_ext.parallel import launch
 
-    launch._preload("tests.ranks")
+    launch._preload("tests.preloaded")
 
 
 @pytest.fixture

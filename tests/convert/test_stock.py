@@ -21,7 +21,12 @@ def on_ranks(function, layout, *arguments):
 
 
 @pytest.fixture(
-    scope="module", params=[Layout(2, 2), pytest.param(Layout(), marks=pytest.mark.slow)], ids=str
+    scope="module",
+    params=[
+        pytest.param(Layout(2, 2), marks=pytest.mark.releases),
+        pytest.param(Layout(), marks=pytest.mark.slow),
+    ],
+    ids=str,
 )
 def exchanged(request, tiny_model, tmp_path_factory, fork_server):
     """A folder for each family, with our checkpoints, the stock ones, and the stock model's logits for each."""
@@ -55,6 +60,7 @@ def test_we_import_what_the_stock_model_saved(exchanged, tiny_model, tmp_path, f
     assert_logits(exchanged / family / "stock.logits", tmp_path / "hf")
 
 
+@pytest.mark.releases
 def test_stock_loader_opens_a_training_checkpoint(job, tmp_path):
     run = train(**job(tp=2, steps=1, output=tmp_path / "run"))
     on_ranks("load_whole_tensors", Layout(), run / "checkpoints" / "iter_0000001", tmp_path / "loaded.pt")

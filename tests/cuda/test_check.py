@@ -47,6 +47,7 @@ def test_a_layout_that_differs_from_one_rank_fails(fork_server, monkeypatch):
     assert failed == {"TP2 against one rank"}
 
 
+@pytest.mark.slow
 def test_a_wrong_cpu_kernel_and_a_run_that_dies_are_reported_with_the_timings(
     fork_server, monkeypatch, capsys
 ):

@@ -9,8 +9,6 @@ from megatron_ext import train
 from tests import ranks, tiny
 from tests.conftest import slow_unless
 
-pytestmark = pytest.mark.parity
-
 
 @pytest.fixture
 def counted(job, pretend, monkeypatch, tmp_path):
@@ -39,7 +37,7 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("name", slow_unless(LAYERS, "full", "LoRA"))
+@pytest.mark.parametrize("name", slow_unless(LAYERS, "full", "LoRA", releases=["LoRA"]))
 def test_operators_in_a_layer(counted, name):
     """One more layer's, forward and backward, with its collectives and its share of the step's set-up."""
     budget, options = LAYERS[name]
@@ -66,7 +64,7 @@ STEPS = {
 }
 
 
-@pytest.mark.parametrize("name", slow_unless(STEPS, "DP2, sharded and overlapped"))
+@pytest.mark.parametrize("name", slow_unless(STEPS, releases=["DP2, sharded and overlapped"]))
 def test_a_step_waits_twice_whatever_its_microbatches(counted, name):
     options = STEPS[name]
     for rank in counted(

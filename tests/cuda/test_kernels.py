@@ -49,7 +49,7 @@ def errors(device, sizes, dtype):
 @pytest.mark.parametrize(
     ("sizes", "dtype"),
     [
-        pytest.param(name, dtype, marks=() if row == column < 2 else pytest.mark.slow)
+        pytest.param(name, dtype, marks=pytest.mark.releases if row == column < 2 else pytest.mark.slow)
         for row, name in enumerate(SIZES)
         for column, dtype in enumerate(LIMITS)
     ],
@@ -172,7 +172,10 @@ def test_offsets_past_two_to_the_31():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("architecture", "dtypes"), [(80, ["bf16", "fp16"]), (90, ["bf16", "fp32"])])
+@pytest.mark.parametrize(
+    ("architecture", "dtypes"),
+    [(80, ["bf16", "fp16"]), pytest.param(90, ["bf16", "fp32"], marks=pytest.mark.releases)],
+)
 def test_every_kernel_compiles(tmp_path, architecture, dtypes):
     command = [sys.executable, "-m", "tests.cuda.compiling", str(architecture), *dtypes]
     settings = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}

@@ -53,7 +53,12 @@ def assert_parity(options):
     assert verdict.passed, f"\n{verdict}"
 
 
-@pytest.mark.parametrize("name", slow_unless(CASES, *list(CASES)[:6]))
+@pytest.mark.parametrize(
+    "name",
+    slow_unless(
+        CASES, *list(CASES)[:6], releases=[*list(CASES)[1:4], "bf16, DPO, TP2 x PP2", "bf16, plain text, TP2"]
+    ),
+)
 def test_case(job, name):
     assert_parity(job(**CASES[name]))
 

@@ -9,7 +9,7 @@ from megatron_ext.kernels.device import to_device
 from tests import pretend_gpu
 from tests.pretend_gpu import marks
 
-pytestmark = [pytest.mark.parity, pytest.mark.usefixtures("pretend")]
+pytestmark = [pytest.mark.releases, pytest.mark.usefixtures("pretend")]
 
 
 class HostInBackward(torch.autograd.Function):

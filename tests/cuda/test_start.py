@@ -31,6 +31,7 @@ def small(job, tmp_path_factory):
     )
 
 
+@pytest.mark.releases
 def test_settings_of_a_rank(small, pretend, monkeypatch, tmp_path):
     pretend(memory=60 << 20)
     monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")  # as torchrun does
@@ -82,7 +83,6 @@ def test_the_budget_is_the_largest_that_free_memory_holds(job):
     assert largest_budget(recomputing, 0, 50e6) > largest_budget(prepared, 0, 50e6)
 
 
-@pytest.mark.parity
 @pytest.mark.parametrize(
     ("plant", "named"), [("wrong_kernel", "SwiGLU"), ("top_left_flash", "shared prefix")]
 )
@@ -131,7 +131,7 @@ def test_the_choice_of_attention(pretend, tmp_path, capability, broken, expected
 
 
 @pytest.mark.slow
-@pytest.mark.parity
+@pytest.mark.releases
 def test_ranks_share_one_gpu_only_on_request(small, pretend, tmp_path):
     options = small("dpo", tp=2, pp=2, nproc=8, dtype="fp32", steps=2, sequence_parallel=True)
     pretend(count=1)

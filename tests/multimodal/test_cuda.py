@@ -2,11 +2,10 @@
 
 import pytest
 
-from tests.conftest import slow_unless
 from tests.cuda.conftest import gpu, pretend  # noqa: F401
 from tests.multimodal.test_parity import assert_parity
 
-pytestmark = [pytest.mark.parity, pytest.mark.usefixtures("gpu")]
+pytestmark = [pytest.mark.parity, pytest.mark.slow, pytest.mark.usefixtures("gpu")]
 
 CASES = {
     "omni": (
@@ -20,7 +19,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("family", slow_unless(CASES, "qwen2_5_vl"))
+@pytest.mark.parametrize("family", CASES)
 def test_family(job, family):
     task, options = CASES[family]
     assert_parity(job(task, family, **options))

@@ -17,6 +17,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 SCRIPTS = sorted(path for family in ("omni", "qwen_vl", "llava") for path in (EXAMPLES / family).glob("*.sh"))
 
 
+@pytest.mark.releases
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: f"{path.parent.name}-{path.stem}")
 def test_each_script_fits_its_model(script):
     """The table at full size has exactly the parameters of Transformers' model, which is built without memory."""

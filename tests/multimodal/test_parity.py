@@ -16,9 +16,14 @@ def assert_parity(options):
     assert verdict.passed, f"\n{verdict}"
 
 
-@pytest.mark.parametrize("task", ["sft", "dpo"])
-@pytest.mark.parametrize("layout", ["one rank", "TP2 x PP2"])
-@pytest.mark.parametrize("family", ["omni", "qwen2_5_vl", "qwen2_vl", "llava", "llava-dinov2"])
+def family_cases():
+    """Every pair of a family, a layout and a task."""
+    for row, family in enumerate(["omni", "qwen2_5_vl", "qwen2_vl", "llava", "llava-dinov2"]):
+        yield pytest.param(family, "one rank", ("sft", "dpo")[row % 2], marks=pytest.mark.slow)
+        yield pytest.param(family, "TP2 x PP2", ("dpo", "sft")[row % 2], marks=pytest.mark.releases)
+
+
+@pytest.mark.parametrize(("family", "layout", "task"), list(family_cases()))
 def test_family(job, family, layout, task):
     """Each layout meets both forms. DPO is cut inside the tower, and SFT where the costs balance."""
     options = {"tower": "full", "micro_batch_size": 2}

@@ -62,7 +62,7 @@ IDLE = {
 }
 
 
-@pytest.mark.parametrize("family", slow_unless(IDLE, "omni", "llava"))
+@pytest.mark.parametrize("family", slow_unless(IDLE, "omni"))
 def test_resume_at_another_layout_and_export(job, model, tmp_path, family):
     options = job("sft", family, tower="full", lr_schedule="constant")
     unbroken = train(**options, steps=2, save_every=0, output=tmp_path / "unbroken")
@@ -119,7 +119,7 @@ ADAPTERS = {
 }
 
 
-@pytest.mark.parametrize("family", slow_unless(ADAPTERS, "qwen2_5_vl"))
+@pytest.mark.parametrize("family", slow_unless(ADAPTERS, "qwen2_5_vl", releases=["omni", "llava-dinov2"]))
 def test_adapters_load_in_peft_and_train_on(job, model, tmp_path, family):
     plain = job("sft", family, lr=1e-2, save_every=0)
     output = train(
@@ -145,6 +145,7 @@ def test_a_tied_embedding_trains_beside_an_adapter(job, model, tmp_path):
     torch.testing.assert_close(logits(adapted, options), merged, atol=1e-4, rtol=0)
 
 
+@pytest.mark.releases
 @pytest.mark.parametrize("family", ["llava", "omni"])
 def test_adapters_that_peft_made(job, model, tmp_path, family):
     """A bare q_proj also reaches LLaVA's unused block. Omni's adapter is made for the thinker alone."""

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-@pytest.mark.parity
+@pytest.mark.releases
 @pytest.mark.parametrize(("dtype", "unreachable"), [("fp32", None), ("bf16", None), ("fp32", 1)])
 def test_parity_with_it_and_when_one_rank_cannot_share(job, tmp_path, monkeypatch, dtype, unreachable):
     sizes = {"hidden_size": 48, "intermediate_size": 90, "num_attention_heads": 6, "num_key_value_heads": 3}

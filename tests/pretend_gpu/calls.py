@@ -1,5 +1,7 @@
 """Sees every Python call of torch: answers questions about devices, and turns requests for the GPU into marks."""
 
+import warnings
+
 import torch
 from torch import Tensor
 from torch.nn.attention.bias import CausalBias
@@ -44,8 +46,6 @@ def _attribute(getter, tensor):
     name = getattr(getter.__self__, "__name__", "")
     if name in ("device", "is_cuda", "is_cpu") and on_gpu(tensor):
         return {"device": torch.device(GPU, marks.Process.index), "is_cuda": True, "is_cpu": False}[name]
-    if name == "grad" and not (tensor.is_leaf or tensor.retains_grad):
-        return None  # without the warning, which would now seem to come from here
     return getter(tensor)
 
 
@@ -101,6 +101,9 @@ class _Calls(TorchFunctionMode):
 
 def install():
     mode = _Calls()
+    warnings.filterwarnings(
+        "ignore", "The .grad attribute", module=__name__
+    )  # megatron-core's, seen through here
 
     def run_backward(*arguments, **keywords):  # a function mode is off inside its own handler
         with mode, marks.placing(None):

@@ -93,7 +93,7 @@ def test_each_target_sees_exactly_its_own_past(form, kind):
 @pytest.mark.parametrize("setting", [{}, {"micro_batch_size": 3}, {"micro_batch_tokens": 700}])
 def test_dividing_a_step_keeps_every_sample_and_the_limits(setting):
     lengths = np.random.default_rng(0).integers(5, 600, 37)
-    shares = divide(lengths, options(**setting), Layout(pp=2, dp=3), False)
+    shares = divide(lengths, options(**setting), Layout(pp=2, dp=3), 1024)
     microbatches = [slots for share in shares for slots in share]
     assert sorted(np.concatenate(microbatches)) == list(range(37))
     assert max(map(len, microbatches)) <= setting.get("micro_batch_size", 37)

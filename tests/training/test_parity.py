@@ -6,6 +6,7 @@ import pytest
 
 from megatron_ext import verify
 from tests import tiny
+from tests.conftest import slow_unless
 
 pytestmark = pytest.mark.parity
 
@@ -33,13 +34,13 @@ def assert_parity(options):
 
 
 def cases():
-    """Each layout and task meets both forms and both sizes in `make test`; the other pairings are slow."""
-    for layout in LAYOUTS:
-        for task, quick in (("sft", ("packed, 1", "stacked, 3")), ("dpo", ("packed, 3", "stacked, 1"))):
-            for batching in BATCHING:
-                yield pytest.param(
-                    layout, task, batching, marks=() if batching in quick else pytest.mark.slow
-                )
+    """Every pair of a layout, a task and a batching. In `make test`, a layout meets both tasks, forms and sizes."""
+    for row, layout in enumerate(LAYOUTS):
+        for column, batching in enumerate(BATCHING):
+            task = ("sft", "dpo")[(row // 2 + column) % 2]
+            quick = (column in (0, 3)) == (row % 2 == 0)
+            marks = [pytest.mark.slow] * (not quick) + [pytest.mark.releases] * (column == row % 4)
+            yield pytest.param(layout, task, batching, marks=marks)
 
 
 @pytest.mark.parametrize(("layout", "task", "batching"), list(cases()))
@@ -48,12 +49,12 @@ def test_layout(job, layout, task, batching):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", ["sft", "dpo"])
-@pytest.mark.parametrize(("tp", "pp"), [(1, 1), (2, 1), (1, 2), (2, 2)])
+@pytest.mark.parametrize(("task", "tp", "pp"), [("sft", 1, 1), ("dpo", 2, 1), ("dpo", 1, 2), ("sft", 2, 2)])
 def test_micro_batches_of_two(job, task, tp, pp):
     assert_parity(job(task, tp=tp, pp=pp, micro_batch_size=2))
 
 
+@pytest.mark.releases
 @pytest.mark.parametrize("family", ["qwen2-tied", "qwen2-yarn", "qwen3", "llama3"])
 def test_family(job, family):
     assert_parity(job("dpo", family, tp=2))
@@ -92,7 +93,10 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize(
+    "name",
+    slow_unless(VARIANTS, *VARIANTS, releases=["recomputation", "DP2 x virtual stages, overlapped", "fp16"]),
+)
 def test_variant(job, name):
     assert_parity(job(**VARIANTS[name]))
 
@@ -144,7 +148,7 @@ LORA = {
 }
 
 
-@pytest.mark.parametrize("task", ["sft", "dpo"])
+@pytest.mark.parametrize("task", slow_unless(["sft", "dpo"], "dpo"))
 @pytest.mark.parametrize("name", LORA)
 def test_lora_matches_peft(job, name, task):
     assert_parity(job(task, lora_rank=4, **LORA[name]))

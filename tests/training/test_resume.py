@@ -12,7 +12,7 @@ import torch
 
 from megatron_ext import InputError, RunError, train
 from tests import oracles, ranks
-from tests.conftest import read_metrics
+from tests.conftest import read_metrics, slow_unless
 
 
 def curve(output):
@@ -77,7 +77,7 @@ RUNS = {
 
 
 @pytest.mark.parity
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", slow_unless(RUNS, *RUNS, releases=["bf16, sharded optimizer, tied"]))
 def test_sigterm_inside_the_second_epoch_saves_and_resumes_bit_for_bit(job, tmp_path, monkeypatch, name):
     options = job(epochs=3, global_batch_size=6, eval_split=0.1, **RUNS[name])
     unbroken, output = train(**options, save_every=0, output=tmp_path / "unbroken"), tmp_path / "run"
@@ -149,6 +149,7 @@ def test_a_full_disk_or_a_damaged_checkpoint_spares_the_one_before(job, tmp_path
     assert curve(output) == curve(unbroken)
 
 
+@pytest.mark.releases
 def test_a_format_1_run_resumes(tmp_path, fork_server):
     """The stored run is one step of three; `expected.json` is what the release that wrote it did next."""
     folder = shutil.copytree(Path(__file__).with_name("run_v1"), tmp_path / "v1")
