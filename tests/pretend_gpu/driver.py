@@ -83,6 +83,7 @@ def install(card):
     torch.cuda.set_device = lambda device: setattr(marks.Process, "index", device.index)
     torch.cuda.synchronize = lambda *_: marks.wait("synchronize")
     torch.cuda.Stream, torch.cuda.Event, torch.cuda.stream = Stream, Event, nullcontext
+    torch.accelerator.current_stream = Stream
     torch.backends.cudnn.version = lambda: 91900
     random = mcore.tensor_parallel.random
     random._get_cuda_rng_state, random._set_cuda_rng_state = (
