@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
+import torch.nn.attention.varlen
 
 from megatron_ext.parallel import mcore
 from tests.pretend_gpu import marks
@@ -84,7 +85,8 @@ def install(card):
     torch.cuda.synchronize = lambda *_: marks.wait("synchronize")
     torch.cuda.Stream, torch.cuda.Event, torch.cuda.stream = Stream, Event, nullcontext
     torch.accelerator.current_stream = Stream
-    torch.backends.cudnn.version = lambda: 91900
+    torch.backends.cudnn.version = lambda: 92400  # which takes short sequences too
+    torch.nn.attention.varlen._cudnn_decode_disabled = lambda index: False
     random = mcore.tensor_parallel.random
     random._get_cuda_rng_state, random._set_cuda_rng_state = (
         torch.cuda.get_rng_state,

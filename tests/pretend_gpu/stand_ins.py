@@ -1,6 +1,5 @@
 """CPU versions of the operators that only CUDA has, with the rules that the real ones set for their arguments."""
 
-from functools import partial
 from itertools import pairwise
 
 import torch
@@ -37,8 +36,7 @@ def _forward(query, key, value, query_bounds, key_bounds, most_queries, most_key
     return out, torch.zeros(query.shape[1], len(query))
 
 
-def _backward(bottom_right, dy, query, key, value, _out, _lse, query_bounds, key_bounds, *settings, **_):
-    causal = settings[3]
+def _backward(dy, query, key, value, query_bounds, key_bounds, causal, bottom_right):
     dq, dk, dv = (tensor.new_zeros(tensor.shape) for tensor in (query, key, value))
     for rows, columns, q, k, v, p in _segments(
         query, key, value, query_bounds, key_bounds, causal, bottom_right
@@ -63,6 +61,17 @@ def _cudnn(query, key, value, _bias, query_bounds, key_bounds, most_queries, mos
     return *results, query_bounds, key_bounds, most_queries, most_keys, *(torch.zeros(()) for _ in range(3))
 
 
+def _flash_backward(
+    dy, query, key, value, _out, _lse, query_bounds, key_bounds, _q, _k, _dropout, causal, *_, **__
+):
+    return _backward(dy, query, key, value, query_bounds, key_bounds, causal, True)
+
+
+def _cudnn_backward(dy, query, key, value, _out, _lse, _seed, _offset, _bias, *settings, **_):
+    query_bounds, key_bounds, _, _, _, causal = settings
+    return _backward(dy, query, key, value, query_bounds, key_bounds, causal, False)
+
+
 def _wide_mm(a, b, out_dtype):
     assert a.dtype == b.dtype and a.element_size() == 2 and out_dtype == torch.float32
     return a.float() @ b.float()
@@ -77,8 +86,8 @@ def install():
     library = torch.library.Library("aten", "IMPL")
     _library.append(library)
     library.impl("_flash_attention_forward", _flash, "CPU")
-    library.impl("_flash_attention_backward", partial(_backward, True), "CPU")
+    library.impl("_flash_attention_backward", _flash_backward, "CPU")
     library.impl("_cudnn_attention_forward", _cudnn, "CPU")
-    library.impl("_cudnn_attention_backward", partial(_backward, False), "CPU")
+    library.impl("_cudnn_attention_backward", _cudnn_backward, "CPU")
     library.impl("mm.dtype", _wide_mm, "CPU")
     library.impl("addmm.dtype_out", _wide_addmm, "CPU")
