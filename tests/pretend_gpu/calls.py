@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.bias import CausalBias
 from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
 
 from tests.pretend_gpu import marks
 from tests.pretend_gpu.marks import GPU, HOST, on_gpu, tensors_in
@@ -110,6 +111,10 @@ def install():
             return torch.autograd.Variable._execution_engine.run_backward(*arguments, **keywords)
 
     torch.autograd._engine_run_backward = run_backward
+    # Recomputation compares what it saved, and asks for the device inside operators, where this mode is off.
+    checkpoint._allowed_determinism_checks_to_fns["default"] = lambda x: {
+        "kind": (x.shape, x.dtype, on_gpu(x))
+    }
     CausalBias.__new__ = marks.unobserved()(
         lambda cls, *_: Tensor.__new__(cls)
     )  # no subclass is made in a mode
