@@ -17,7 +17,7 @@ git -C source checkout --quiet .
 
 export PATH="$work/venv/bin:$PATH" HF_HUB_OFFLINE=1 MEGATRON_EXT_CACHE="$work/cache"
 export PIP_CONSTRAINT="$root/constraints.txt" PIP_QUIET=1
-(cd source && pip install --no-compile . && python tests/readme.py)
+(cd source && pip install --no-compile . && python -P tests/readme.py)
 echo "installed and ran: the README's commands, in a checkout"
 
 pip install build

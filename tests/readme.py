@@ -6,9 +6,11 @@
 import re
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
-import tiny
+sys.path.append("tests")  # last, as its folders have the names of installed packages
+tiny = import_module("tiny")
 
 text = Path("README.md").read_text()
 for name in set(re.findall(r"\bQwen/[\w.-]+\w", text)):
