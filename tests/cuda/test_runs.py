@@ -20,7 +20,7 @@ TUNINGS = {"full": {"lr": 2e-5}, "LoRA": {"lora_rank": 16, "lr": 2e-4}}
 
 def assert_trains_and_exports(options, folder):
     """Every step sees the same rows, so the loss must fall."""
-    output = train(**options, dtype="bf16", steps=3, nproc=1, save_every=0, output=folder / "run")
+    output = train(**options, dtype="bf16", steps=3, nproc=1, threads=1, save_every=0, output=folder / "run")
     losses = [step["loss"] for step in read_metrics(output)]
     print(losses)
     assert losses[2] < losses[0]
