@@ -14,10 +14,10 @@ INSTALL := -m pip install --quiet --constraint constraints.txt
 # Environments installed with --no-compile would otherwise compile torch in every process.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-floors test-newest test-install gpu-bundle test-gpu lint benchmark
+.PHONY: demo test test-slow test-long test-floors test-newest test-install gpu-bundle test-gpu lint benchmark
 
 # These start more ranks than a machine may have GPUs.
-test test-slow test-floors test-newest test-install: export CUDA_VISIBLE_DEVICES =
+test test-slow test-long test-floors test-newest test-install: export CUDA_VISIBLE_DEVICES =
 
 demo: $(VENV)/.installed
 	$(BIN)/megatron-ext demo
@@ -27,8 +27,11 @@ test: $(VENV)/.tools
 	$(BIN)/pytest -m "not slow and deadline"
 
 test-slow: $(VENV)/.tools
-	$(BIN)/pytest $(TOGETHER) -m "slow and not deadline"
+	$(BIN)/pytest $(TOGETHER) -m "slow and not long and not deadline"
 	$(BIN)/pytest -m "slow and deadline"
+
+test-long: $(VENV)/.tools
+	$(BIN)/pytest $(TOGETHER) -m long
 
 test-floors test-newest: test-%: .venv-%/.installed
 	.venv-$*/bin/pytest $(TOGETHER) -m releases
