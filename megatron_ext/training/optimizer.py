@@ -124,9 +124,8 @@ class Optimizer:
 
     def _clip(self, gradient_norm: float) -> None:
         excess = (gradient_norm + 1e-6) / self.clip if self.clip else 0.0
-        if isinstance(
-            self._adamw, torch.optim.AdamW
-        ):  # its fused kernel divides each gradient as it reads it
+        if isinstance(self._adamw, torch.optim.AdamW):
+            # Its fused kernel divides each gradient as it reads it.
             divisor = torch.full((), excess, device=self.groups.device) if excess > 1 else None
             vars(self._adamw)["grad_scale"] = divisor
         elif excess > 1 and self._shards:

@@ -3,8 +3,6 @@
 Small microbatches leave a GPU waiting for the host's launches, above all with a small model.
 """
 
-from dataclasses import replace
-
 from megatron_ext import progress
 from megatron_ext.parallel.groups import Groups
 from megatron_ext.training.job import Job
@@ -37,7 +35,7 @@ def largest_budget(job: Job, pp_rank: int, free_bytes: float) -> int:
     work = Workload.of(job, BUDGETS[0])
     for budget in BUDGETS:
         progress.tick()
-        work = replace(work, default_tokens=budget)
+        work = work.varied(job.options, budget)
         memory = rank_memories(work, job.layout, job.stage_layers, _fullest(work, job))[pp_rank]
         if memory.activations + memory.head <= _USABLE * free_bytes:
             break

@@ -71,9 +71,9 @@ class Workload:
         trained, dataset = job.trained_weights, job.data.train
         return cls(job.options, job.spec, job.lora, trained, dataset, job.dtype, job.hardware, default_tokens)
 
-    def varied(self, options: JobOptions) -> "Workload":
-        """With other layout options, keeping what has been read from the data."""
-        variant = replace(self, options=options)
+    def varied(self, options: JobOptions, default_tokens: int | None = None) -> "Workload":
+        """With other layout options or another budget, keeping what has been read from the data."""
+        variant = replace(self, options=options, default_tokens=default_tokens or self.default_tokens)
         vars(variant).update(costs=self.costs, linears=self.linears, steps=self.steps)
         return variant
 
