@@ -60,10 +60,11 @@ def _adapter(lora: bool) -> Any:
     return LoraConfig(r=LORA_RANK, lora_alpha=2 * LORA_RANK, target_modules="all-linear") if lora else None
 
 
-def _narrow_adapter(trainer: Any) -> None:
-    """PEFT widens adapters to fp32, and autocast would narrow them again in every pass."""
-    for parameter in trainer.model.parameters():
-        parameter.data = parameter.data.bfloat16()
+def _train(trainer: Any, tuning: Tuning | None) -> None:
+    if tuning:  # PEFT widens adapters to fp32, and autocast would narrow them again in every pass
+        for parameter in trainer.model.parameters():
+            parameter.data = parameter.data.bfloat16()
+    trainer.train()
 
 
 def _settings(folder: str, batch: int, micro_batch: int, dtype: str, recompute: bool) -> dict[str, Any]:
@@ -120,9 +121,7 @@ def trl_dpo(
             peft_config=_adapter(lora),
             callbacks=[timer],
         )
-        if tuning:
-            _narrow_adapter(trainer)
-        trainer.train()
+        _train(trainer, tuning)
     return figures | timer.figures()
 
 
@@ -152,9 +151,7 @@ def trl_sft(
             peft_config=_adapter(lora),
             callbacks=[timer],
         )
-        if tuning:
-            _narrow_adapter(trainer)
-        trainer.train()
+        _train(trainer, tuning)
     return {"reference": 0.0} | timer.figures()
 
 
