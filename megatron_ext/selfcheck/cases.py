@@ -43,15 +43,16 @@ class Sizes:
     eps: float = 1e-2
 
     @classmethod
-    def of(cls, decoder: DecoderSpec, tp: int) -> "Sizes":
+    def of(cls, decoder: DecoderSpec, tp: int, tp_rank: int) -> "Sizes":
         """Kernels are compiled for their widths, so these test the very ones that the model will run."""
+        shard = -(-decoder.vocabulary // tp)
         return cls(
             hidden=decoder.hidden,
             mlp_width=decoder.mlp_width // tp,
             groups=decoder.kv_heads // tp,
             queries=decoder.heads // decoder.kv_heads,
             head_width=decoder.head_width,
-            vocabulary=-(-decoder.vocabulary // tp),
+            vocabulary=min(shard, decoder.vocabulary - tp_rank * shard),
             eps=decoder.norm_eps,
         )
 
@@ -150,18 +151,16 @@ def _head(sizes: Sizes, draw: Draw) -> Run:
     return run
 
 
-def _norm(sizes: Sizes, draw: Draw, *, with_update: bool, trains: bool) -> Run:
-    x = draw.leaf(sizes.tokens, 1, sizes.hidden)
-    update = draw.leaf(sizes.tokens, 1, sizes.hidden) if with_update else None
-    weight = draw.leaf(sizes.hidden) if trains else draw.normal(sizes.hidden)
-    return lambda backend: backend.add_rms_norm(x, update, weight, sizes.eps)
-
-
 def _norms(sizes: Sizes, draw: Draw) -> Run:
-    """Each of these forms is a kernel of its own."""
-    forms = [_norm(sizes, draw, with_update=u, trains=t) for u, t in ((True, True), (False, False))]
-    x, weight = draw.leaf(sizes.tokens, 1, sizes.hidden), draw.leaf(sizes.hidden)
-    return lambda backend: [*forms[0](backend), *forms[1](backend), backend.rms_norm(x, weight, sizes.eps)]
+    """A kernel is compiled apart for an update or none, a stream that goes on or ends, and a frozen weight."""
+    x, update = (draw.leaf(sizes.tokens, 1, sizes.hidden) for _ in range(2))
+    trained, frozen = draw.leaf(sizes.hidden), draw.normal(sizes.hidden)
+    return lambda backend: [
+        *backend.add_rms_norm(x, update, trained, sizes.eps),
+        *backend.add_rms_norm(x, None, frozen, sizes.eps),
+        backend.rms_norm(x, trained, sizes.eps),
+        backend.rms_norm(x, frozen, sizes.eps),
+    ]
 
 
 def _qkv(sizes: Sizes, draw: Draw, batch: int = 1) -> Tensor:
@@ -169,8 +168,10 @@ def _qkv(sizes: Sizes, draw: Draw, batch: int = 1) -> Tensor:
 
 
 def _head_norm(sizes: Sizes, draw: Draw) -> Run:
-    qkv, weights = _qkv(sizes, draw), [draw.leaf(sizes.head_width) for _ in range(2)]
-    return lambda backend: [backend.head_norm(qkv, weights[0], weights[1], sizes.eps)]
+    qkv = _qkv(sizes, draw)
+    trained = draw.leaf(sizes.head_width), draw.leaf(sizes.head_width)
+    frozen = draw.normal(sizes.head_width), draw.normal(sizes.head_width)
+    return lambda backend: [backend.head_norm(qkv, *weights, sizes.eps) for weights in (trained, frozen)]
 
 
 def _swiglu(sizes: Sizes, draw: Draw) -> Run:
@@ -213,8 +214,11 @@ def _encoder_attention(sizes: Sizes, draw: Draw) -> Run:
 
 
 def _dropout(sizes: Sizes, draw: Draw) -> Run:
-    x, keys = draw.normal(sizes.tokens, sizes.hidden), (draw.keys(sizes.tokens), draw.keys(sizes.hidden))
-    return lambda backend: [backend.drop(x, *keys, 0.25)]
+    """On the input of each of a layer's projections."""
+    widths = sizes.hidden, sizes.groups * sizes.queries * sizes.head_width, sizes.mlp_width
+    token_keys = draw.keys(sizes.tokens)
+    inputs = [(draw.normal(sizes.tokens, width), draw.keys(width)) for width in widths]
+    return lambda backend: [backend.drop(x, token_keys, channel_keys, 0.25) for x, channel_keys in inputs]
 
 
 class _Alone:

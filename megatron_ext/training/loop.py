@@ -117,9 +117,8 @@ def _check_kernels(job: Job, groups: Groups) -> None:
     """A GPU's kernels are compiled and chosen on the user's machine, so no test of ours has run these very ones."""
     if job.hardware.compiles_kernels:
         status.enter("checking kernels")
-        refuse_wrong_kernels(
-            Sizes.of(job.spec.decoder, job.layout.tp), job.hardware, groups.device, job.dtype
-        )
+        sizes = Sizes.of(job.spec.decoder, job.layout.tp, groups.tp.rank())
+        refuse_wrong_kernels(sizes, job.hardware, groups.device, job.dtype)
         progress.say(f"Kernels match their references: {ops.backend.description}")
 
 

@@ -42,6 +42,24 @@ def count(number, folder):
     wrap(trainer.Trainer, "differentiate", differentiate)
 
 
+def compiled_forms(number, folder):
+    """Writes the forms of Triton kernels that the check launched, and those that only the run did."""
+    checked = set()
+
+    def check(real, *arguments):
+        marks.compiled.clear()
+        real(*arguments)
+        checked.update(marks.compiled)
+
+    def export(real, *arguments):
+        forms = {"checked": list(checked), "unchecked": list(marks.compiled - checked)}
+        Path(folder, f"{number}.json").write_text(json.dumps(forms, default=str))
+        real(*arguments)
+
+    wrap(loop, "_check_kernels", check)
+    wrap(loop, "_export", export)
+
+
 def wrong_kernel(number, rank=0):
     """SwiGLU's backward loses its last row, as a kernel with a wrong mask would."""
 

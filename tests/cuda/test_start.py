@@ -18,7 +18,7 @@ from megatron_ext.training.planning.memory import rank_memories
 from megatron_ext.training.planning.sizing import BUDGETS, largest_budget
 from megatron_ext.training.planning.workload import Load, Workload
 from tests import pretend_gpu, ranks, tiny
-from tests.conftest import read_metrics
+from tests.conftest import read_metrics, slow_unless
 from tests.pretend_gpu import marks
 
 
@@ -94,6 +94,28 @@ def test_a_wrong_kernel_stops_the_run_before_step_1(small, pretend, monkeypatch,
     assert read_metrics(tmp_path / "run") == []
     if plant == "wrong_kernel":
         assert len(read_metrics(train(**small(kernels="torch"), output=tmp_path / "run"))) == 1
+
+
+RUNS = {
+    "in full": {"task": "dpo"},
+    "LoRA with dropout, TP2": {"tp": 2, "sequence_parallel": True, "lora_rank": 4, "lora_dropout": 0.1},
+}
+
+
+@pytest.mark.parametrize("name", slow_unless(RUNS))
+def test_the_check_launches_every_form_of_kernel_that_the_run_does(
+    small, pretend, monkeypatch, tmp_path, name
+):
+    """The layers' inputs have three different widths, and TP2 splits the vocabulary unevenly."""
+    pretend()
+    ranks.plant(monkeypatch, "tests.cuda.plants:compiled_forms", folder=str(tmp_path))
+    model = tiny.write_model(tmp_path / "model", "qwen3", num_hidden_layers=2)
+    options = small(model=model, **RUNS[name])
+    train(**options, output=tmp_path / "run")
+    for rank in range(options["nproc"]):
+        forms = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert forms["checked"]
+        assert forms["unchecked"] == []
 
 
 def test_without_triton_on_one_rank_all_take_the_reference_and_say_so_once(

@@ -1,5 +1,6 @@
 """Runs Triton kernels in Triton's interpreter, which `conftest.py` switches on, and counts their launches."""
 
+import inspect
 from dataclasses import replace
 
 import numpy as np
@@ -53,6 +54,18 @@ def skip_repeated_work():
     interpreter.InterpretedFunction.__call__ = device_call
 
 
+def _form(kernel, arguments):
+    """What Triton compiles a kernel for: its constants, its absent tensors, and the others' dtype and alignment."""
+
+    def specialised(parameter, value):
+        if isinstance(value, torch.Tensor):
+            return value.dtype, value.data_ptr() % 16 == 0
+        return value if value is None or parameter.annotation is tl.constexpr else "any"
+
+    parameters = inspect.signature(kernel.fn).parameters.values()
+    return kernel.__name__, *map(specialised, parameters, arguments)
+
+
 def install(tile_elements):
     run = interpreter.InterpretedFunction.run
 
@@ -61,6 +74,7 @@ def install(tile_elements):
             marks.refuse("Triton is given a CPU tensor")
         marks.launch(f"triton {kernel.__name__}")
         with marks.unobserved(), np.errstate(all="ignore"):
+            marks.compiled.add(_form(kernel, arguments))
             return run(kernel, *arguments, **keywords)
 
     def tile(columns, elements=None):

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 GPU, HOST = "cuda", "cpu"
 gpu_storages, pinned_storages = weakref.WeakSet(), weakref.WeakSet()
 launches, waits = Counter(), Counter()  # by "operator @ line of source"
+compiled = set()  # the forms of Triton kernels that were launched; a GPU would compile each apart
 before_wait = []  # functions
 
 

@@ -11,14 +11,14 @@ from megatron_ext.kernels.reference import HASH_FACTORS, drop_threshold
 _WIDEST_TILE = 1024
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "threshold"])
 def drop_kernel(
     x: tl.tensor,
     token_keys: tl.tensor,
     channel_keys: tl.tensor,
     y: tl.tensor,
     count: tl.tensor,
-    THRESHOLD: tl.constexpr,
+    threshold: tl.tensor,
     FIRST_FACTOR: tl.constexpr,
     SECOND_FACTOR: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -33,7 +33,7 @@ def drop_kernel(
     mixed = (tokens ^ channels) * FIRST_FACTOR  # int32 products wrap, as in the reference
     mixed = (mixed ^ (mixed >> 15)) * SECOND_FACTOR
     values = tl.load(x + rows * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
-    tl.store(y + rows * WIDTH + columns, tl.where(mixed >= THRESHOLD, values, 0.0), mask=inside)
+    tl.store(y + rows * WIDTH + columns, tl.where(mixed >= threshold, values, 0.0), mask=inside)
 
 
 def drop(x: Tensor, token_keys: Tensor, channel_keys: Tensor, probability: float) -> Tensor:
