@@ -15,9 +15,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 
+from megatron_ext.kernels.dropout import Masks
 from megatron_ext.kernels.geometry import Geometry, Segments, SharedKeys
-
-HASH_FACTORS = 0x7FEB352D, 0x2C1B3C6D  # of dropout
 
 
 def widened(x: Tensor) -> Tensor:
@@ -30,11 +29,6 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     first, second = widened(x).chunk(2, -1)
     cos, sin = cos.unsqueeze(-2), sin.unsqueeze(-2)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
-
-
-def drop_threshold(probability: float) -> int:
-    """Dropout keeps an element whose hash, as an int32, is at least this."""
-    return int(probability * 2**32) - 2**31
 
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Any) -> Tensor:
@@ -101,15 +95,29 @@ class Reference:
         logits.copy_(exponentials.masked_fill_(is_target, 0))
         return stats
 
-    def drop(self, x: Tensor, token_keys: Tensor, channel_keys: Tensor, probability: float) -> Tensor:
-        """x [tokens, channels], with zeros where a hash of the two int32 keys says so. Nothing is rescaled."""
-        mixed = (token_keys[:, None] ^ channel_keys).mul_(HASH_FACTORS[0])
-        mixed = mixed.bitwise_xor_(mixed >> 15).mul_(HASH_FACTORS[1])
-        return x.where(mixed >= drop_threshold(probability), 0)
-
     def start_all_reduce(self, tensor: Tensor, group: dist.ProcessGroup) -> dist.Work | None:
         """Sums over the group in place. Returns what to wait for, or None if the sum is already done."""
         return dist.all_reduce(tensor, group=group, async_op=True)
+
+    # LoRA's products with dropout. x is [tokens, channels], A [parts * rank, channels], and dlow like the result.
+
+    def dropped_product(self, x: Tensor, a: Tensor, masks: Masks) -> Tensor:
+        """[tokens, parts * rank]: x under each part's mask, times the transpose of that part's A."""
+        factors = enumerate(a.chunk(masks.parts))
+        return torch.cat([self.product(masks.drop(x, part), own.t()) for part, own in factors], 1)
+
+    def add_dropped_input_gradient(
+        self, dx: Tensor, dlow: Tensor, a: Tensor, masks: Masks, scale: float
+    ) -> None:
+        """Adds `scale` times x's gradient to the contiguous dx."""
+        pairs = zip(dlow.chunk(masks.parts, 1), a.chunk(masks.parts), strict=True)
+        for part, (upstream, factor) in enumerate(pairs):
+            dx.add_(masks.drop(self.product(upstream, factor), part), alpha=scale)
+
+    def dropped_factor_gradient(self, dlow: Tensor, x: Tensor, masks: Masks) -> Tensor:
+        """A's gradient, in fp32."""
+        upstream = enumerate(dlow.chunk(masks.parts, 1))
+        return torch.cat([self.wide_product(own.t(), masks.drop(x, part)) for part, own in upstream])
 
     # Differentiable operations.
 

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from megatron_ext.kernels import ops
+from megatron_ext.kernels.dropout import Masks
 from megatron_ext.models.lora_spec import LoraSpec
 from megatron_ext.models.weights import Weight
 
@@ -45,15 +46,15 @@ class Adapter(nn.Module):
         self.slices = slices[:: weight.sections]
         self.a = nn.ParameterDict()
         self.b = nn.ParameterDict()
-        self.channel_keys = []
+        channel_keys = []
         for piece in self.slices:
             for factors, factor in zip((self.a, self.b), spec.factors(weight, piece.part), strict=True):
                 shape = factor.local_shape(group.size())
                 factors[factor.name.rpartition(".")[2]] = nn.Parameter(base.new_empty(shape))
             random = np.random.default_rng(zlib.crc32(piece.part.name.encode()))
             keys = torch.from_numpy(random.integers(-(2**31), 2**31, piece.part.shape[1], dtype=np.int32))
-            own = keys[piece.start : piece.stop] if self.axis == 1 else keys
-            self.channel_keys.append(own.to(base.device))
+            channel_keys.append(keys[piece.start : piece.stop] if self.axis == 1 else keys)
+        self.channel_keys = torch.stack(channel_keys).to(base.device)  # [parts, in]
         self.factors: tuple[Tensor, ...] = (*self.a.values(), *self.b.values())
         self.matrices = self.factors  # a tuple, so that the module does not register them again
         self.is_joined = len(weight.parts) > 1
@@ -88,8 +89,8 @@ class Adapter(nn.Module):
     def _scale(self, dropout_keys: Tensor | None) -> float:
         return self.spec.scale if dropout_keys is None else self.spec.scale / (1 - self.spec.dropout)
 
-    def _dropped(self, x: Tensor, dropout_keys: Tensor, part: int) -> Tensor:
-        return ops.backend.drop(x, dropout_keys, self.channel_keys[part], self.spec.dropout)
+    def masks(self, dropout_keys: Tensor) -> Masks:
+        return Masks(dropout_keys, self.channel_keys, self.spec.dropout)
 
     def zero_output(self, x: Tensor) -> Tensor:
         return x.new_zeros(len(x), len(self.matrices[1]))
@@ -98,11 +99,8 @@ class Adapter(nn.Module):
         a, b = self.matrices
         if dropout_keys is None:
             low = ops.backend.product(x, a.t())
-        else:  # each part has its own mask
-            parts = enumerate(self.a.values())
-            low = torch.cat(
-                [ops.backend.product(self._dropped(x, dropout_keys, n), f.t()) for n, f in parts], 1
-            )
+        else:
+            low = ops.backend.dropped_product(x, a, self.masks(dropout_keys))
         ops.backend.add_product(y, low, b.t(), self._scale(dropout_keys))
         return low
 
@@ -111,34 +109,29 @@ class Adapter(nn.Module):
         return ops.backend.product(dy, self.matrices[1])
 
     def add_input_gradient(self, dx: Tensor, dlow: Tensor, dropout_keys: Tensor | None) -> None:
-        scale = self._scale(dropout_keys)
+        a, scale = self.matrices[0], self._scale(dropout_keys)
         if dropout_keys is None:
-            ops.backend.add_product(dx, dlow, self.matrices[0], scale)
-            return
-        for part, (factor, own) in enumerate(
-            zip(self.a.values(), dlow.split(self.spec.rank, 1), strict=True)
-        ):
-            dx.add_(self._dropped(ops.backend.product(own, factor), dropout_keys, part), alpha=scale)
+            ops.backend.add_product(dx, dlow, a, scale)
+        else:
+            ops.backend.add_dropped_input_gradient(dx, dlow, a, self.masks(dropout_keys), scale)
 
     def add_factor_gradients(
         self, x: Tensor, low: Tensor, dlow: Tensor, dy: Tensor, dropout_keys: Tensor | None
     ) -> None:
         scale = self._scale(dropout_keys)
-        backend, rank = ops.backend, self.spec.rank
+        backend = ops.backend
         totals = [vars(factor)["main_grad"] for factor in self.factors]
-        if not self.is_joined:
-            kept = x if dropout_keys is None else self._dropped(x, dropout_keys, 0)
-            backend.add_product(totals[0], dlow.t(), kept, scale)
+        if dropout_keys is None and not self.is_joined:
+            backend.add_product(totals[0], dlow.t(), x, scale)
             backend.add_product(totals[1], dy.t(), low, scale)
             return
         if dropout_keys is None:  # one pass over x serves all parts
             da = backend.wide_product(dlow.t(), x)
         else:
-            parts = enumerate(dlow.split(rank, 1))
-            da = torch.cat(
-                [backend.wide_product(own.t(), self._dropped(x, dropout_keys, n)) for n, own in parts]
-            )
-        db = backend.wide_product(dy.t(), low).view(-1, rank).index_select(0, self.b_rows)
+            da = backend.dropped_factor_gradient(dlow, x, self.masks(dropout_keys))
+        db = backend.wide_product(dy.t(), low)
+        if self.is_joined:
+            db = db.view(-1, self.spec.rank).index_select(0, self.b_rows)
         torch._foreach_add_(totals, self.split_like_factors(da, db), alpha=scale)
 
 

@@ -21,7 +21,7 @@ from megatron_ext.kernels.linear import linear
 from megatron_ext.kernels.reference import Reference
 from megatron_ext.models.lora import Adapter, join_factors
 from megatron_ext.models.lora_spec import LoraSpec
-from megatron_ext.models.spec import DecoderSpec
+from megatron_ext.models.spec import DecoderSpec, ModelSpec
 from megatron_ext.models.weights import Part, Weight
 
 Run = Callable[[Reference], Sequence[Tensor]]
@@ -40,10 +40,11 @@ class Sizes:
     vocabulary: int = 4507
     targets: int = 37
     product_width: int = 200
+    lora_rank: int = 16
     eps: float = 1e-2
 
     @classmethod
-    def of(cls, decoder: DecoderSpec, tp: int, tp_rank: int) -> "Sizes":
+    def of(cls, decoder: DecoderSpec, tp: int, tp_rank: int, lora: LoraSpec | None) -> "Sizes":
         """Kernels are compiled for their widths, so these test the very ones that the model will run."""
         shard = -(-decoder.vocabulary // tp)
         return cls(
@@ -53,6 +54,7 @@ class Sizes:
             queries=decoder.heads // decoder.kv_heads,
             head_width=decoder.head_width,
             vocabulary=min(shard, decoder.vocabulary - tp_rank * shard),
+            lora_rank=lora.rank if lora else cls.lora_rank,
             eps=decoder.norm_eps,
         )
 
@@ -213,14 +215,6 @@ def _encoder_attention(sizes: Sizes, draw: Draw) -> Run:
     return lambda backend: [backend.encoder_attention(qkv[:, :, 0], qkv[:, :, 1], qkv[:, :, 2], segments)]
 
 
-def _dropout(sizes: Sizes, draw: Draw) -> Run:
-    """On the input of each of a layer's projections."""
-    widths = sizes.hidden, sizes.groups * sizes.queries * sizes.head_width, sizes.mlp_width
-    token_keys = draw.keys(sizes.tokens)
-    inputs = [(draw.normal(sizes.tokens, width), draw.keys(width)) for width in widths]
-    return lambda backend: [backend.drop(x, token_keys, channel_keys, 0.25) for x, channel_keys in inputs]
-
-
 class _Alone:
     """A TP group of one."""
 
@@ -231,31 +225,51 @@ class _Alone:
         return 1
 
 
-def _lora(sizes: Sizes, draw: Draw) -> Run:
-    """A projection of two parts, as the gate and up are."""
-    width, lora = sizes.product_width, LoraSpec(rank=16, alpha=24)
-    x, dy = draw.normal(sizes.tokens, width), draw.normal(sizes.tokens, 2 * width)
-    base = draw.normal(2 * width, width, std=width**-0.5)
-    parts = Part("gate.weight", (width, width)), Part("up.weight", (width, width))
+def _adapted(sizes: Sizes, draw: Draw, width: int, part_count: int, dropout: float) -> Run:
+    """A projection from `width` channels. Its base weight is small, so that it hides no error in the adapter."""
+    outputs, lora = sizes.product_width, LoraSpec(sizes.lora_rank, 1.5 * sizes.lora_rank, dropout)
+    x, dy = draw.normal(sizes.tokens, width), draw.normal(sizes.tokens, part_count * outputs)
+    base = draw.normal(part_count * outputs, width, std=0.5 * width**-0.5)
+    keys = draw.keys(sizes.tokens) if dropout else None
+    parts = tuple(Part(f"part{part}.weight", (outputs, width)) for part in range(part_count))
     adapter = Adapter(lora, Weight("mlp.fc1.weight", parts, 0, "linear"), base, _Alone())
     with torch.no_grad():
         for factor in adapter.factors:
             factor.copy_(draw.normal(*factor.shape, std=factor.shape[1] ** -0.5))
     join_factors([adapter])
 
+    def by_autograd(leaf: Tensor) -> list[Tensor]:
+        terms = []
+        for part, (a, b) in enumerate(zip(adapter.a.values(), adapter.b.values(), strict=True)):
+            mask = 1.0 if keys is None else adapter.masks(keys).drop(torch.ones_like(x), part) / (1 - dropout)
+            terms.append((leaf * mask) @ a.t() @ b.t())
+        y = F.linear(leaf, base) + lora.scale * torch.cat(terms, 1)
+        return [y.detach(), *torch.autograd.grad(y, [leaf, *adapter.factors], dy)]
+
     def run(backend: Reference) -> list[Tensor]:
         leaf = x.detach().requires_grad_()
         if type(backend) is Reference:
-            pairs = zip(adapter.a.values(), adapter.b.values(), strict=True)
-            y = F.linear(leaf, base) + lora.scale * torch.cat([leaf @ a.t() @ b.t() for a, b in pairs], 1)
-            return [y.detach(), *torch.autograd.grad(y, [leaf, *adapter.factors], dy)]
+            return by_autograd(leaf)
         totals = [torch.zeros_like(factor, dtype=torch.float32) for factor in adapter.factors]
         for factor, total in zip(adapter.factors, totals, strict=True):
             vars(factor)["main_grad"] = total
-        y = linear(leaf, base, term=adapter)
+        y = linear(leaf, base, term=adapter, dropout_keys=keys)
         return [y.detach(), *torch.autograd.grad(y, leaf, dy), *totals]
 
     return run
+
+
+def _lora(sizes: Sizes, draw: Draw) -> Run:
+    """A projection of two parts, as the gate and up are."""
+    return _adapted(sizes, draw, sizes.product_width, 2, 0.0)
+
+
+def _lora_dropout(sizes: Sizes, draw: Draw) -> Run:
+    """Kernels are compiled for each width of input that a layer's projections have."""
+    attended = sizes.groups * sizes.queries * sizes.head_width
+    shapes = (sizes.hidden, 3), (attended, 1), (sizes.mlp_width, 1)
+    projections = [_adapted(sizes, draw, width, parts, 0.25) for width, parts in shapes]
+    return lambda backend: [result for run in projections for result in run(backend)]
 
 
 CASES: dict[str, Callable[[Sizes, Draw], Run]] = {
@@ -273,5 +287,16 @@ CASES: dict[str, Callable[[Sizes, Draw], Run]] = {
     "attention, stacked": partial(_attention, form="stacked"),
     "attention, encoder": _encoder_attention,
     "LoRA projection": _lora,
-    "LoRA dropout": _dropout,
+    "LoRA dropout": _lora_dropout,
 }
+
+
+def cases_of(model: ModelSpec, lora: LoraSpec | None) -> list[str]:
+    """Those that a run needs. An operation that it never calls must not stop it."""
+    needed = {
+        "query and key norm": model.decoder.qk_norm,
+        "attention, encoder": bool(model.towers),
+        "LoRA projection": lora is not None,
+        "LoRA dropout": lora is not None and lora.dropout > 0,
+    }
+    return [name for name in CASES if needed.get(name, True)]

@@ -66,8 +66,10 @@ def operation_seconds(
     return statistics.median(times)
 
 
-def refuse_wrong_kernels(sizes: Sizes, hardware: Hardware, device: torch.device, dtype: str) -> None:
-    for name in CASES:
+def refuse_wrong_kernels(
+    names: list[str], sizes: Sizes, hardware: Hardware, device: torch.device, dtype: str
+) -> None:
+    for name in names:
         error = operation_error(name, sizes, device, dtype)
         if error > LIMITS[dtype]:
             raise RunError(

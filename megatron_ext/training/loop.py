@@ -18,7 +18,7 @@ from megatron_ext.kernels import ops
 from megatron_ext.parallel import status
 from megatron_ext.parallel.groups import Groups, joined_groups
 from megatron_ext.parallel.launch import Rank
-from megatron_ext.selfcheck.cases import Sizes
+from megatron_ext.selfcheck.cases import Sizes, cases_of
 from megatron_ext.selfcheck.comparison import refuse_wrong_kernels
 from megatron_ext.training.checkpoints import load_checkpoint, save_checkpoint
 from megatron_ext.training.costs import data_profile
@@ -117,8 +117,8 @@ def _check_kernels(job: Job, groups: Groups) -> None:
     """A GPU's kernels are compiled and chosen on the user's machine, so no test of ours has run these very ones."""
     if job.hardware.compiles_kernels:
         status.enter("checking kernels")
-        sizes = Sizes.of(job.spec.decoder, job.layout.tp, groups.tp.rank())
-        refuse_wrong_kernels(sizes, job.hardware, groups.device, job.dtype)
+        sizes = Sizes.of(job.spec.decoder, job.layout.tp, groups.tp.rank(), job.lora)
+        refuse_wrong_kernels(cases_of(job.spec, job.lora), sizes, job.hardware, groups.device, job.dtype)
         progress.say(f"Kernels match their references: {ops.backend.description}")
 
 

@@ -16,10 +16,12 @@ from triton.backends.compiler import GPUTarget
 from megatron_ext.checkpoint.tensors import DTYPES
 from megatron_ext.kernels import ops
 from megatron_ext.kernels.cuda.triton_backend import TritonBackend
+from megatron_ext.kernels.reference import Reference
 from megatron_ext.selfcheck import comparison
 from megatron_ext.selfcheck.cases import Draw, Sizes
 
-SIZES = Sizes(19, 3584, 18944, 4, 7, 128, vocabulary=152064, targets=5, eps=1e-6)
+SIZES = Sizes(19, 3584, 18944, 4, 7, 128, vocabulary=152064, targets=5, lora_rank=128, eps=1e-6)
+SHARED_BYTES = 99 << 10  # the most that a program can have on every GPU from Ampere on
 CASES = (
     "softmax rows",
     "residual and norm",
@@ -44,10 +46,12 @@ def main(architecture, dtypes):
         compiled = run(kernel, *arguments, warmup=True, **keywords)
         assert compiled.asm["cubin"].startswith(b"\x7fELF")
         assert f".target sm_{architecture}" in compiled.asm["ptx"]
+        assert compiled.metadata.shared <= SHARED_BYTES, kernel.__name__
         print(kernel.__name__)
 
     triton.JITFunction.run = compile_only
     ops.backend = TritonBackend(None)
+    ops.backend.wide_product = Reference().wide_product  # the tensors are a CPU's
     for dtype in dtypes:
         for name in CASES:
             comparison._prepared(name, SIZES, Draw(torch.device("cpu"), DTYPES[dtype]), ops.backend)()

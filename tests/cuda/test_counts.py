@@ -31,9 +31,13 @@ def counted(job, pretend, monkeypatch, tmp_path):
 LAYERS = {
     "full": (36, {}),
     "LoRA": (60, {"lora_rank": 4, "task": "dpo"}),
+    "LoRA with dropout": (60, {"lora_rank": 4, "lora_dropout": 0.1}),
     "Qwen3": (36, {"family": "qwen3"}),
     "TP2": (36, {"tp": 2}),
     "TP2, Qwen3, LoRA": (60, {"tp": 2, "family": "qwen3", "lora_rank": 4}),
+    # Ten of these are collectives: each all-reduce becomes two, and backward gathers two inputs again.
+    "TP2, sequence parallel": (43, {"tp": 2, "sequence_parallel": True}),
+    "TP2, sequence parallel, LoRA": (61, {"tp": 2, "sequence_parallel": True, "lora_rank": 4}),
 }
 
 

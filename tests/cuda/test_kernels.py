@@ -13,19 +13,23 @@ import pytest
 import torch
 
 from megatron_ext.kernels import ops
-from megatron_ext.kernels.cuda import tiles
+from megatron_ext.kernels.cuda import dropout, tiles
+from megatron_ext.kernels.dropout import Masks
 from megatron_ext.kernels.geometry import Geometry
 from megatron_ext.kernels.reference import Reference
 from megatron_ext.parallel.hardware import use_full_precision
 from megatron_ext.selfcheck.cases import CASES, Sizes
 from megatron_ext.selfcheck.comparison import LIMITS, operation_error
 from tests import pretend_gpu
+from tests.conftest import slow_unless
 
 pytestmark = [pytest.mark.parity, pytest.mark.usefixtures("fork_server")]
 
 # None is a power of two. Each has several tiles, the last of them partly empty; "wide" has them across too.
 SIZES = {
-    "narrow": Sizes(139, 77, 45, groups=1, queries=7, head_width=24, vocabulary=317, product_width=13),
+    "narrow": Sizes(
+        139, 77, 45, groups=1, queries=7, head_width=24, vocabulary=317, product_width=13, lora_rank=5
+    ),
     "wide": Sizes(19, 4100, 2100, groups=3, queries=1, head_width=160, vocabulary=9001, targets=5),
     "odd heads": Sizes(22, 3, 1, groups=2, queries=2, head_width=6, vocabulary=5, targets=5),
 }
@@ -66,6 +70,17 @@ def test_at_the_widths_of_7b(dtype):
     assert {
         name: error for name, error in on_gpu(errors, sizes, dtype).items() if error > LIMITS[dtype]
     } == {}
+
+
+def dropout_error(device, sizes, dtype):
+    ops.select(device)
+    return operation_error("LoRA dropout", sizes, device, dtype)
+
+
+@pytest.mark.parametrize("dtype", slow_unless(LIMITS, releases=["bf16"]))
+def test_dropout_over_several_spans_and_blocks_of_rank(dtype):
+    sizes = Sizes(dropout.SPAN + 71, 150, 33, groups=1, queries=1, product_width=9, lora_rank=70)
+    assert on_gpu(dropout_error, sizes, dtype) <= TEST_LIMITS[dtype]
 
 
 def non_finite_rows(device):
@@ -113,9 +128,21 @@ def _gains(x):
     return torch.linspace(1, 2, x.shape[-1]).to(x)
 
 
-def _drop(backend, x):
+def _dropped_products(backend, x):
+    """A's gradient sums over rows, so it is that of the last span, which holds nothing but the last row."""
+    x, rank = x.detach(), 16
     channels = torch.arange(x.shape[1], dtype=torch.int32, device=x.device)
-    return [backend.drop(x.detach(), channels.new_full((len(x),), 99), channels, 0.5)]
+    masks = Masks(channels.new_full((len(x),), 99), channels[None], 0.5)
+    a = torch.linspace(-1, 1, rank * x.shape[1]).view(rank, -1).bfloat16().to(x)
+    dlow = x.new_ones(len(x), rank)
+    x[-dropout.SPAN : -1] = 0
+    if type(backend) is Reference:
+        by_span = backend.dropped_factor_gradient(dlow, x, masks)[None]
+    else:
+        by_span = dropout.factor_gradients(dlow, x, masks)
+    low = backend.dropped_product(x, a, masks)
+    backend.add_dropped_input_gradient(x, dlow, a, masks, 2.0)
+    return low, by_span, x
 
 
 # The shape of a row, the elements of a row in the narrowest large tensor, and the operation.
@@ -130,7 +157,7 @@ LARGE = {
     "RoPE": ((1, 4, 3, 128), 512, lambda backend, x: _rope(backend, x, False)),
     "RoPE, shared keys": ((1, 4, 3, 128), 512, lambda backend, x: _rope(backend, x, len(x) > 2)),
     "softmax rows": ((152064,), 152064, _exp_rows),
-    "dropout": ((18944,), 18944, _drop),
+    "dropout": ((896,), 896, _dropped_products),
 }
 
 

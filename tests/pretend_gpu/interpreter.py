@@ -13,8 +13,8 @@ from tests.pretend_gpu import marks
 
 
 def round_like_a_gpu():
-    """The interpreter cuts fp32 off to get bf16, where a GPU rounds to the nearest."""
-    convert = interpreter._convert_float
+    """The interpreter cuts fp32 off to get bf16, where a GPU rounds to the nearest. It cannot multiply bf16."""
+    convert, dot = interpreter._convert_float, interpreter.InterpreterBuilder.create_dot
 
     def rounded(values, source, target, mode):
         if (source, target) == (tl.float32, tl.bfloat16):
@@ -23,7 +23,11 @@ def round_like_a_gpu():
             return values.astype(np.uint32) << 16
         return convert(values, source, target, mode)
 
+    def widened_dot(builder, a, b, *rest):
+        return dot(builder, builder.cast_impl(a, tl.float32), builder.cast_impl(b, tl.float32), *rest)
+
     interpreter._convert_float = rounded
+    interpreter.InterpreterBuilder.create_dot = widened_dot
 
 
 def skip_repeated_work():

@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 
 from megatron_ext import InputError, train
 from megatron_ext.checkpoint.initial import principal_factors
-from megatron_ext.kernels.reference import Reference
+from megatron_ext.kernels.dropout import Masks
 from megatron_ext.models.lora import dropout_keys
 from tests import oracles, ranks
 from tests.conftest import read_metrics
@@ -84,7 +84,7 @@ def test_one_seed_gives_one_adapter_at_any_layout_even_with_dropout(job, tmp_pat
 
 def test_dropout_masks_are_fair_and_independent():
     tokens, channels = (torch.from_numpy(dropout_keys(torch.arange(512).numpy(), 0, step)) for step in (1, 2))
-    dropped = 1 - Reference().drop(torch.ones(512, 512).double(), tokens, channels, 0.25)
+    dropped = 1 - Masks(tokens, channels[None], 0.25).drop(torch.ones(512, 512).double(), 0)
     assert dropped.mean() == pytest.approx(0.25, abs=0.005)
     for rows in (dropped, dropped.t()):
         correlations = torch.corrcoef(rows).fill_diagonal_(0)

@@ -1,4 +1,10 @@
-"""LoRA's dropout in one kernel. The mask is a hash, so it is made again wherever it is needed, and never stored."""
+"""The three products of LoRA that read its dropout masks. Each makes the mask for the tile that it holds.
+
+x and dx are [tokens, WIDTH], A is [parts * RANK, WIDTH], and low and dlow are [tokens, parts * RANK]. A tile is ROWS
+tokens by COLUMNS channels by RANKS of one part's rank. The products are thin, so their time is that of reading x.
+"""
+
+from typing import Any
 
 import torch
 import triton
@@ -6,42 +12,171 @@ import triton.language as tl
 from torch import Tensor
 
 from megatron_ext.kernels.cuda import tiles
-from megatron_ext.kernels.reference import HASH_FACTORS, drop_threshold
+from megatron_ext.kernels.dropout import HASH_FACTORS, Masks
 
-_WIDEST_TILE = 1024
+_FIRST_FACTOR = tl.constexpr(HASH_FACTORS[0])
+_SECOND_FACTOR = tl.constexpr(HASH_FACTORS[1])
+_ROWS = 64  # the height of one of Hopper's products
+_ROW_BYTES = 256  # of x in a tile
+# A program sums A's gradient over this many tokens, and torch sums over the programs, in a fixed order.
+SPAN = 512
+_RUNTIME = ["threshold", "count", "parts"]
 
 
-@triton.jit(do_not_specialize=["count", "threshold"])
-def drop_kernel(
+@triton.jit
+def _drop(values: tl.tensor, tokens: tl.tensor, channels: tl.tensor, threshold: tl.tensor) -> tl.tensor:
+    mixed = (tokens[:, None] ^ channels[None, :]) * _FIRST_FACTOR  # int32 products wrap, as in `Masks`
+    mixed = (mixed ^ (mixed >> 15)) * _SECOND_FACTOR
+    return tl.where(mixed >= threshold, values, tl.zeros_like(values))
+
+
+@triton.jit
+def _load_tile(
+    matrix: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    stride: tl.tensor,
+) -> tl.tensor:
+    """Zeros beyond the matrix's edges."""
+    inside = (rows < height)[:, None] & (columns < width)[None, :]
+    return tl.load(matrix + rows[:, None] * stride + columns[None, :], mask=inside, other=0.0)
+
+
+@triton.jit(do_not_specialize=_RUNTIME)
+def dropped_product_kernel(
     x: tl.tensor,
+    a: tl.tensor,
+    low: tl.tensor,
     token_keys: tl.tensor,
     channel_keys: tl.tensor,
-    y: tl.tensor,
-    count: tl.tensor,
     threshold: tl.tensor,
-    FIRST_FACTOR: tl.constexpr,
-    SECOND_FACTOR: tl.constexpr,
+    count: tl.tensor,
+    parts: tl.tensor,
     WIDTH: tl.constexpr,
+    RANK: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    RANKS: tl.constexpr,
 ) -> None:
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside = (rows < count) & (columns < WIDTH)
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    ranks = tl.program_id(1) * RANKS + tl.arange(0, RANKS)
+    part = tl.program_id(2)
     tokens = tl.load(token_keys + rows, mask=rows < count, other=0)
-    channels = tl.load(channel_keys + columns, mask=columns < WIDTH, other=0)
-    mixed = (tokens ^ channels) * FIRST_FACTOR  # int32 products wrap, as in the reference
-    mixed = (mixed ^ (mixed >> 15)) * SECOND_FACTOR
-    values = tl.load(x + rows * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
-    tl.store(y + rows * WIDTH + columns, tl.where(mixed >= threshold, values, 0.0), mask=inside)
+    total = tl.zeros([ROWS, RANKS], tl.float32)
+    for first in range(0, WIDTH, COLUMNS):
+        columns = first + tl.arange(0, COLUMNS)
+        channels = tl.load(channel_keys + part * WIDTH + columns, mask=columns < WIDTH, other=0)
+        kept = _drop(_load_tile(x, rows, columns, count, WIDTH, WIDTH), tokens, channels, threshold)
+        factor = _load_tile(a + part * RANK * WIDTH, ranks, columns, RANK, WIDTH, WIDTH)
+        total = tl.dot(kept, tl.trans(factor), total, input_precision="ieee")
+    offsets = (rows[:, None] * parts + part) * RANK + ranks[None, :]
+    tl.store(low + offsets, total, mask=(rows < count)[:, None] & (ranks < RANK)[None, :])
 
 
-def drop(x: Tensor, token_keys: Tensor, channel_keys: Tensor, probability: float) -> Tensor:
-    count, width = x.shape
-    y = torch.empty_like(x)
-    tile = tiles.tile(min(width, _WIDEST_TILE))
-    grid = tiles.blocks(count, tile["ROWS"]), tiles.blocks(width, tile["COLUMNS"])
-    drop_kernel[grid](
-        x, token_keys, channel_keys, y, count, drop_threshold(probability), *HASH_FACTORS, width, **tile
-    )
-    return y
+@triton.jit(do_not_specialize=[*_RUNTIME, "scale"])
+def dropped_input_gradient_kernel(
+    dx: tl.tensor,
+    dlow: tl.tensor,
+    a: tl.tensor,
+    scale: tl.tensor,
+    token_keys: tl.tensor,
+    channel_keys: tl.tensor,
+    threshold: tl.tensor,
+    count: tl.tensor,
+    parts: tl.tensor,
+    WIDTH: tl.constexpr,
+    RANK: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    RANKS: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    tokens = tl.load(token_keys + rows, mask=rows < count, other=0)
+    total = _load_tile(dx, rows, columns, count, WIDTH, WIDTH).to(tl.float32)
+    part = 0
+    while part < parts:  # Triton 3.6's interpreter cannot run a `for` up to an argument
+        term = tl.zeros([ROWS, COLUMNS], tl.float32)
+        for first in range(0, RANK, RANKS):
+            ranks = first + tl.arange(0, RANKS)
+            upstream = _load_tile(dlow + part * RANK, rows, ranks, count, RANK, parts * RANK)
+            factor = _load_tile(a + part * RANK * WIDTH, ranks, columns, RANK, WIDTH, WIDTH)
+            term = tl.dot(upstream, factor, term, input_precision="ieee")
+        channels = tl.load(channel_keys + part * WIDTH + columns, mask=columns < WIDTH, other=0)
+        total += scale * _drop(term, tokens, channels, threshold)
+        part += 1
+    offsets = rows[:, None] * WIDTH + columns[None, :]
+    tl.store(dx + offsets, total, mask=(rows < count)[:, None] & (columns < WIDTH)[None, :])
+
+
+@triton.jit(do_not_specialize=_RUNTIME)
+def dropped_factor_gradient_kernel(
+    x: tl.tensor,
+    dlow: tl.tensor,
+    sums: tl.tensor,
+    TOKENS: tl.constexpr,
+    token_keys: tl.tensor,
+    channel_keys: tl.tensor,
+    threshold: tl.tensor,
+    count: tl.tensor,
+    parts: tl.tensor,
+    WIDTH: tl.constexpr,
+    RANK: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    RANKS: tl.constexpr,
+) -> None:
+    span = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    part = tl.program_id(2) % parts
+    ranks = tl.program_id(2) // parts * RANKS + tl.arange(0, RANKS)
+    channels = tl.load(channel_keys + part * WIDTH + columns, mask=columns < WIDTH, other=0)
+    total = tl.zeros([COLUMNS, RANKS], tl.float32)  # transposed, as tensor cores want the long side first
+    for first in range(0, TOKENS, ROWS):
+        rows = span * TOKENS + first + tl.arange(0, ROWS)
+        tokens = tl.load(token_keys + rows, mask=rows < count, other=0)
+        kept = _drop(_load_tile(x, rows, columns, count, WIDTH, WIDTH), tokens, channels, threshold)
+        upstream = _load_tile(dlow + part * RANK, rows, ranks, count, RANK, parts * RANK)
+        total = tl.dot(tl.trans(kept), upstream, total, input_precision="ieee")
+    offsets = ((span * parts + part) * RANK + ranks[None, :]) * WIDTH + columns[:, None]
+    tl.store(sums + offsets, total, mask=(columns < WIDTH)[:, None] & (ranks < RANK)[None, :])
+
+
+class _Tiling:
+    """Of a product with x, or with its gradient. `joined` is parts * rank."""
+
+    def __init__(self, x: Tensor, joined: int, masks: Masks) -> None:
+        count, width = x.shape
+        rank = joined // masks.parts
+        columns = _ROW_BYTES // x.element_size()
+        ranks = min(64, max(16, tiles.power_of_two(rank)))  # 16 is the least that tensor cores take
+        self.row_blocks = tiles.blocks(count, _ROWS)
+        self.column_blocks = tiles.blocks(width, columns)
+        self.rank_blocks = tiles.blocks(rank, ranks)
+        keys = masks.token_keys.contiguous(), masks.channel_keys
+        self.arguments: tuple[Any, ...]  # those that all three kernels end with
+        self.arguments = (*keys, masks.threshold, count, masks.parts, width, rank, _ROWS, columns, ranks)
+
+
+def product(x: Tensor, a: Tensor, masks: Masks) -> Tensor:
+    tiling = _Tiling(x, len(a), masks)
+    low = x.new_empty(len(x), len(a))
+    dropped_product_kernel[tiling.row_blocks, tiling.rank_blocks, masks.parts](x, a, low, *tiling.arguments)
+    return low
+
+
+def add_input_gradient(dx: Tensor, dlow: Tensor, a: Tensor, masks: Masks, scale: float) -> None:
+    tiling = _Tiling(dx, len(a), masks)
+    grid = tiling.row_blocks, tiling.column_blocks
+    dropped_input_gradient_kernel[grid](dx, dlow, a, scale, *tiling.arguments, num_warps=8)
+
+
+def factor_gradients(dlow: Tensor, x: Tensor, masks: Masks) -> Tensor:
+    """[spans, parts * rank, channels] in fp32: A's gradient from each span of tokens."""
+    tiling = _Tiling(x, dlow.shape[1], masks)
+    sums = x.new_empty(tiles.blocks(len(x), SPAN), dlow.shape[1], x.shape[1], dtype=torch.float32)
+    grid = len(sums), tiling.column_blocks, masks.parts * tiling.rank_blocks
+    dropped_factor_gradient_kernel[grid](x, dlow, sums, SPAN, *tiling.arguments)
+    return sums

@@ -8,6 +8,7 @@ from megatron_ext.kernels.cuda.head_norm import HeadNorm
 from megatron_ext.kernels.cuda.norm import AddRMSNorm
 from megatron_ext.kernels.cuda.rope import SplitRotated
 from megatron_ext.kernels.cuda.swiglu import SwiGLU
+from megatron_ext.kernels.dropout import Masks
 from megatron_ext.kernels.geometry import SharedKeys
 
 
@@ -17,8 +18,16 @@ class TritonBackend(CudaBackend):
     def exp_rows(self, logits: Tensor, targets: Tensor) -> Tensor:
         return softmax.exp_rows(logits, targets)
 
-    def drop(self, x: Tensor, token_keys: Tensor, channel_keys: Tensor, probability: float) -> Tensor:
-        return dropout.drop(x.contiguous(), token_keys.contiguous(), channel_keys.contiguous(), probability)
+    def dropped_product(self, x: Tensor, a: Tensor, masks: Masks) -> Tensor:
+        return dropout.product(x.contiguous(), a, masks)
+
+    def add_dropped_input_gradient(
+        self, dx: Tensor, dlow: Tensor, a: Tensor, masks: Masks, scale: float
+    ) -> None:
+        dropout.add_input_gradient(dx, dlow.contiguous(), a, masks, scale)
+
+    def dropped_factor_gradient(self, dlow: Tensor, x: Tensor, masks: Masks) -> Tensor:
+        return dropout.factor_gradients(dlow.contiguous(), x.contiguous(), masks).sum(0)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self.add_rms_norm(x, None, weight, eps)[1]

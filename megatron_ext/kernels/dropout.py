@@ -1,0 +1,31 @@
+"""LoRA's dropout masks. Each is a hash of two keys, so it is made again wherever it is needed, and never stored."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+HASH_FACTORS = 0x7FEB352D, 0x2C1B3C6D
+
+
+@dataclass(frozen=True)
+class Masks:
+    """Over the input of a fused projection. As in PEFT, each of its parts (Q, K and V, say) has its own."""
+
+    token_keys: Tensor  # [tokens], int32
+    channel_keys: Tensor  # [parts, channels], int32
+    probability: float
+
+    @property
+    def parts(self) -> int:
+        return len(self.channel_keys)
+
+    @property
+    def threshold(self) -> int:
+        """An element is kept if its hash, as an int32, is at least this."""
+        return int(self.probability * 2**32) - 2**31
+
+    def drop(self, x: Tensor, part: int) -> Tensor:
+        """x [tokens, channels], with zeros where the part's mask drops it. Nothing is rescaled."""
+        mixed = (self.token_keys[:, None] ^ self.channel_keys[part]).mul_(HASH_FACTORS[0])
+        mixed = mixed.bitwise_xor_(mixed >> 15).mul_(HASH_FACTORS[1])
+        return x.where(mixed >= self.threshold, 0)
