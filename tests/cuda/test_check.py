@@ -11,6 +11,8 @@ from tests import ranks
 
 
 def test_a_cpu_passes_offline(fork_server, monkeypatch, capsys):
+    # The hub client reads the variable once, when imported: setting only that would leave later tests offline.
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert main(["check", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
