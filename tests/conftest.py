@@ -42,6 +42,17 @@ def seeded_torch():
 
 
 @pytest.fixture(scope="session")
+def smollm2_name():
+    """Transformers fills the cache file by file, which works on mirrors that cannot list a revision."""
+    import transformers
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    transformers.AutoTokenizer.from_pretrained(name)
+    transformers.AutoModelForCausalLM.from_pretrained(name)
+    return name
+
+
+@pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """`tiny_model(family)` is a folder with a random five-layer model and its tokenizer."""
     from tests import tiny

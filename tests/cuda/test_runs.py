@@ -44,11 +44,11 @@ def assert_trains_and_exports(options, folder):
         pytest.param("dpo", "full", marks=pytest.mark.long),
     ],
 )
-def test_smollm2_on_real_data(fork_server, tmp_path, task, tuning):
+def test_smollm2_on_real_data(smollm2_name, fork_server, tmp_path, task, tuning):
     """The file's two shortest rows, as they stand in it."""
     rows = sorted(json.loads((SHARED / "real-data" / FILES[task]).read_text()), key=lambda row: len(str(row)))
     (data := tmp_path / FILES[task]).write_text(json.dumps(rows[:2]))
-    options = {"task": task, "model": "HuggingFaceTB/SmolLM2-135M-Instruct", "data": data}
+    options = {"task": task, "model": smollm2_name, "data": data}
     assert_trains_and_exports(options | TUNINGS[tuning], tmp_path)
 
 

@@ -47,11 +47,8 @@ def small(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def smollm():
-    try:
-        folder = model_folder("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False)
-    except megatron_ext.InputError as error:
-        pytest.skip(str(error))
+def smollm(smollm2_name):
+    folder = model_folder(smollm2_name, weights=False)
     return SimpleNamespace(folder=folder, tokenizer=load_tokenizer(folder))
 
 

@@ -141,9 +141,9 @@ SETTINGS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SETTINGS)
-def test_memory_is_within_15_percent_on_smollm2(job, tmp_path, monkeypatch, name):
+def test_memory_is_within_15_percent_on_smollm2(job, smollm2_name, tmp_path, monkeypatch, name):
     options = job(
-        model="HuggingFaceTB/SmolLM2-135M-Instruct",
+        model=smollm2_name,
         steps=1,
         save_every=0,
         micro_batch_size=1,
