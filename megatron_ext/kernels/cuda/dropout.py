@@ -155,6 +155,8 @@ class _Tiling:
         self.row_blocks = tiles.blocks(count, _ROWS)
         self.column_blocks = tiles.blocks(width, columns)
         self.rank_blocks = tiles.blocks(rank, ranks)
+        # Each stage of a pipelined loop holds a tile of x and one of A, and some GPUs share only 99 KB in a program.
+        self.stages = 3 if ranks <= 32 else 2
         keys = masks.token_keys.contiguous(), masks.channel_keys
         self.arguments: tuple[Any, ...]  # those that all three kernels end with
         self.arguments = (*keys, masks.threshold, count, masks.parts, width, rank, _ROWS, columns, ranks)
@@ -163,7 +165,8 @@ class _Tiling:
 def product(x: Tensor, a: Tensor, masks: Masks) -> Tensor:
     tiling = _Tiling(x, len(a), masks)
     low = x.new_empty(len(x), len(a))
-    dropped_product_kernel[tiling.row_blocks, tiling.rank_blocks, masks.parts](x, a, low, *tiling.arguments)
+    grid = tiling.row_blocks, tiling.rank_blocks, masks.parts
+    dropped_product_kernel[grid](x, a, low, *tiling.arguments, num_stages=tiling.stages)
     return low
 
 
