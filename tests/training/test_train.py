@@ -214,8 +214,8 @@ def test_weights_and_biases(job, tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(not (SHARED / "pai-shards").exists(), reason="needs ../shared/pai-shards")
-def test_a_separator_shard_of_pai_trains_with_parity(job, tmp_path):
-    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+def test_a_separator_shard_of_pai_trains_with_parity(job, smollm2_name, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smollm2_name)
     model = tiny.write_model(
         tmp_path / "model", "llama3", vocab_size=len(tokenizer), num_hidden_layers=2, eos_token_id=2
     )

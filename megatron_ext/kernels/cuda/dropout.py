@@ -155,7 +155,8 @@ class _Tiling:
         self.row_blocks = tiles.blocks(count, _ROWS)
         self.column_blocks = tiles.blocks(width, columns)
         self.rank_blocks = tiles.blocks(rank, ranks)
-        # Each stage of a pipelined loop holds a tile of x and one of A, and some GPUs share only 99 KB in a program.
+        # Each pipeline stage of the forward product keeps a tile of x and one of A in shared memory.
+        # Some GPUs have only 99 KB of it, so the widest tiles of A get one stage fewer.
         self.stages = 3 if ranks <= 32 else 2
         keys = masks.token_keys.contiguous(), masks.channel_keys
         self.arguments: tuple[Any, ...]  # those that all three kernels end with
