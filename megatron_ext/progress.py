@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from megatron_ext.text import printable
+
 console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 
 _SECONDS_BETWEEN_LOG_LINES = 10.0
@@ -24,11 +26,11 @@ def ticks() -> int:
 
 
 def say(message: str) -> None:
-    console.print(message)
+    console.print(printable(message))
 
 
 def warn(message: str) -> None:
-    console.print(f"warning: {message}", style="yellow")
+    console.print(f"warning: {printable(message)}", style="yellow")
 
 
 @contextmanager
@@ -38,7 +40,7 @@ def track(description: str, total: int | None = None) -> Iterator[Callable[[int]
     hidden = console.quiet or not console.is_terminal
     done, last_line = 0, time.monotonic()
     with Progress(*columns, TimeRemainingColumn(), console=console, transient=True, disable=hidden) as bar:
-        task = bar.add_task(description, total=total)
+        task = bar.add_task(printable(description), total=total)
 
         def advance(amount: int) -> None:
             nonlocal done, last_line

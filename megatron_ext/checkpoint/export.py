@@ -1,95 +1,156 @@
-"""Writes a live model as a Hugging Face folder or a PEFT adapter. The model itself is only read."""
+"""Writes a live model as a Hugging Face folder. Ranks share out its files, and the model is only read."""
 
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
-from itertools import chain
-from math import inf
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_ext.checkpoint import peft
-from megatron_ext.checkpoint.safetensors_files import FILE_BYTES, write_safetensors
+from megatron_ext.checkpoint import safetensors_files
+from megatron_ext.checkpoint.safetensors_files import (
+    Entry,
+    file_names,
+    fill_files,
+    write_file,
+    write_file_index,
+)
 from megatron_ext.checkpoint.tensors import TensorSource
-from megatron_ext.checkpoint.transfer import gather
-from megatron_ext.files import atomic, write_json
+from megatron_ext.checkpoint.transfer import Transfer, assemble
+from megatron_ext.errors import RunError
+from megatron_ext.files import publish, remove, sync
 from megatron_ext.models.model import Binding, Model
-from megatron_ext.models.weights import Part
+from megatron_ext.models.weights import Part, Weight
+from megatron_ext.parallel.together import on_rank_zero, together
 
 Describe = Callable[[Path], None]  # adds the config and tokenizer to a folder
 
 
-def _write(
-    folder: Path,
-    parts: list[Part],
-    dtype: torch.dtype,
-    tensors: Iterator[Tensor],
-    describe: Describe,
-    stem: str,
-    base: TensorSource,
-    carried: Mapping[str, str],
+@dataclass(frozen=True)
+class Contents:
+    """The tensors of an exported folder."""
+
+    weights: Sequence[Weight]
+    value: Callable[[Binding], Tensor]  # this rank's shard of one of them
+    names: Callable[[Part], Sequence[str]]  # under each of which a part is stored
+    base: TensorSource
+    carried: Mapping[str, str]  # names in `base`, and those under which the tensors are stored unchanged
+    stem: str
+    file_bytes: float
+
+
+@dataclass(frozen=True)
+class _Item:
+    """Tensors that stay in one file."""
+
+    source: Weight | str  # a row of the live model, or a name in the base
+    entries: list[Entry]
+
+
+def _items(contents: Contents, dtype: torch.dtype) -> Iterator[_Item]:
+    for weight in contents.weights:
+        parts = [Part(name, part.shape) for part in weight.parts for name in contents.names(part)]
+        yield _Item(weight, [(part, dtype) for part in parts])
+    dtypes = {name: contents.base.read(name, 0, 0, 0).dtype for name in contents.carried}
+    for name in sorted(dtypes, key=lambda name: -dtypes[name].itemsize):  # so that each stays aligned
+        yield _Item(name, [(Part(contents.carried[name], contents.base.shapes[name]), dtypes[name])])
+
+
+def _writer(number: int, file: list[_Item], transfer: Transfer, able: Collection[int]) -> int:
+    """A rank of the stage where the file starts. Files go round the DP replicas, and then the TP ranks."""
+    layout, first = transfer.model.groups.layout, file[0].source
+    stage_start = transfer.holders(first, 0)[0] if isinstance(first, Weight) else 0
+    turn, replica = divmod(number, layout.dp)
+    rank = stage_start + replica * layout.tp + turn % layout.tp
+    return rank if rank in able else 0
+
+
+def _arriving(queues: Mapping[int, list[_Item]], transfer: Transfer) -> Iterator[list[Tensor]]:
+    """The shards of each item in this rank's queue. Every rank must iterate to the end, to send its own.
+
+    A round moves one item to each writer before any of them writes, so they all write at once.
+    """
+    for items in zip_longest(*queues.values()):
+        own = None
+        for writer, item in zip(queues, items, strict=True):
+            if item is not None:
+                shards = transfer.collect(item.source, writer) if isinstance(item.source, Weight) else []
+                own = shards if writer == dist.get_rank() else own
+        if own is not None:
+            yield own
+
+
+def _tensors(file: list[_Item], arriving: Iterator[list[Tensor]], contents: Contents) -> Iterator[Tensor]:
+    for item in file:
+        shards = next(arriving)
+        if isinstance(item.source, str):
+            yield contents.base.read(item.source)
+            continue
+        for part, whole in zip(item.source.parts, assemble(item.source, shards), strict=True):
+            if not whole.isfinite().all():
+                raise RunError(f"{part.name} is not finite in {str(whole.dtype).removeprefix('torch.')}")
+            yield from [whole] * len(contents.names(part))
+
+
+def write_folder(
+    model: Model, folder: Path, contents: Contents, describe: Describe, able: Collection[int]
 ) -> None:
-    """`carried` maps names in `base` to the names under which those tensors are written unchanged."""
-    if dist.get_rank() == 0:
-        entries = [(part, dtype) for part in parts]
-        dtypes = {name: base.read(name, 0, 0, 0).dtype for name in carried}
-        names = sorted(carried, key=lambda name: -dtypes[name].itemsize)  # so that each stays aligned
-        entries += [(Part(carried[name], base.shapes[name]), dtypes[name]) for name in names]
-        with atomic(folder) as draft:
-            draft.mkdir()
-            file_bytes = inf if stem == peft.STEM else FILE_BYTES  # PEFT reads no index
-            write_safetensors(draft, entries, chain(tensors, map(base.read, names)), stem, file_bytes)
-            describe(draft)
-    deque(tensors, maxlen=0)  # the other ranks send their shards
+    """All ranks call this, and all get any error. Only those in `able`, which has rank 0, see `folder`."""
+    rank, draft = dist.get_rank(), folder.with_name(f".{folder.name}.partial")
+    transfer = Transfer(model, contents.value, model.dtype)
+    items = on_rank_zero(lambda: list(_items(contents, model.dtype)))
+    files = fill_files(items, lambda item: item.entries, contents.file_bytes)
+    names = file_names(contents.stem, len(files))
+    entries = [[entry for item in file for entry in item.entries] for file in files]
+    writers = [_writer(number, file, transfer, able) for number, file in enumerate(files)]
+    queues: dict[int, list[_Item]] = defaultdict(list)
+    for writer, file in zip(writers, files, strict=True):
+        queues[writer] += file
+
+    def write() -> None:
+        arriving = _arriving(queues, transfer)
+        try:
+            for number in (number for number, writer in enumerate(writers) if writer == rank):
+                draft.mkdir(parents=True, exist_ok=True)
+                write_file(
+                    draft / names[number], entries[number], _tensors(files[number], arriving, contents)
+                )
+                sync(draft / names[number])
+        finally:
+            deque(arriving, maxlen=0)  # the other writers still wait for this rank's shards
+
+    def complete() -> None:
+        write_file_index(draft, contents.stem, entries)
+        describe(draft)
+        publish(draft, folder)
+
+    try:
+        together(write)
+        on_rank_zero(complete)
+    finally:
+        if rank == 0:
+            remove(draft)
 
 
-def export_model(model: Model, folder: Path, describe: Describe, base: TensorSource) -> None:
+def export_model(
+    model: Model, folder: Path, describe: Describe, base: TensorSource, able: Collection[int]
+) -> None:
     """In the training dtype, with any adapters merged in. Tensors that training never read come from `base`."""
 
     def merged(binding: Binding) -> Tensor:
         adapter = model.adapters.get(binding.weight.name)
         return binding.parameter if adapter is None else binding.parameter.float() + adapter.update()
 
-    tensors = gather(model, model.spec.weights, merged, model.dtype)
-    carried = {name: name for name in base.shapes if model.spec.carries(name)}
-    _write(folder, model.spec.parts, model.dtype, tensors, describe, "model", base, carried)
-
-
-def export_adapter(
-    model: Model,
-    folder: Path,
-    describe: Describe,
-    base: TensorSource,
-    base_model: str,
-    pissa_start: Mapping[str, Tensor],
-) -> None:
-    """An adapter for the original base model, whichever way it was initialised."""
-    assert model.lora is not None
-    spec, lora = model.spec, peft.doubled(model.lora) if pissa_start else model.lora
-
-    def factor(binding: Binding) -> Tensor:
-        now, start = binding.parameter, pissa_start.get(binding.weight.name)
-        if start is None:
-            return now
-        is_a = binding.weight.parts[0].name.endswith("lora_A.weight")
-        return torch.cat([now, start]) if is_a else torch.cat([now, -start], 1)
-
-    weights = lora.trained_weights(spec)
-    if peft.ties_trained_embedding(lora, spec):
-        head = Part(spec.loaded_head_name, spec.embedding.parts[0].shape)
-        weights.append(replace(spec.embedding, parts=(head,)))
-
-    def describe_adapter(draft: Path) -> None:
-        describe(draft)
-        (draft / "config.json").unlink()  # or loaders would take the folder for a whole model
-        write_json(draft / peft.CONFIG, peft.adapter_config(lora, spec, base_model))
-
-    parts = [peft.stored_part(part, spec) for weight in weights for part in weight.parts]
-    inside = tuple(f"{module}." for module in peft.whole_modules(lora, spec))  # PEFT wants these complete
-    idle = (part for part in spec.idle if part.loaded_name.startswith(inside) and part.name in base.shapes)
-    carried = {part.name: peft.stored_part(part, spec).name for part in idle}
-    tensors = gather(model, weights, factor, model.dtype)
-    _write(folder, parts, model.dtype, tensors, describe_adapter, peft.STEM, base, carried)
+    contents = Contents(
+        weights=model.spec.weights,
+        value=merged,
+        names=lambda part: [part.name],
+        base=base,
+        carried={name: name for name in base.shapes if model.spec.carries(name)},
+        stem="model",
+        file_bytes=safetensors_files.FILE_BYTES,
+    )
+    write_folder(model, folder, contents, describe, able)

@@ -2,9 +2,10 @@
 
 import json
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import prod
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -29,6 +30,7 @@ _DTYPES = {
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 Entry = tuple[Part, torch.dtype]
+Item = TypeVar("Item")
 
 
 class Safetensors:
@@ -80,8 +82,8 @@ def _bytes(entry: Entry) -> int:
     return prod(entry[0].shape) * entry[1].itemsize
 
 
-def _write_file(path: Path, entries: Sequence[Entry], tensors: Iterator[Tensor]) -> None:
-    # The library's writer wants all of a file's tensors in memory at once.
+def write_file(path: Path, entries: Sequence[Entry], tensors: Iterator[Tensor]) -> None:
+    """Holds one tensor at a time. The library's writer wants all of a file's in memory at once."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for part, dtype in entries:
@@ -98,6 +100,38 @@ def _write_file(path: Path, entries: Sequence[Entry], tensors: Iterator[Tensor])
             progress.tick()
 
 
+def fill_files(
+    items: Iterable[Item], entries_of: Callable[[Item], Sequence[Entry]], file_bytes: float
+) -> list[list[Item]]:
+    """In order. A file is larger than `file_bytes` only if one item is."""
+    files: list[list[Item]] = [[]]
+    filled = 0
+    for item in items:
+        size = sum(map(_bytes, entries_of(item)))
+        if files[-1] and filled + size > file_bytes:
+            files.append([])
+            filled = 0
+        files[-1].append(item)
+        filled += size
+    return files
+
+
+def file_names(stem: str, count: int) -> list[str]:
+    if count == 1:
+        return [f"{stem}.safetensors"]
+    return [f"{stem}-{number:05d}-of-{count:05d}.safetensors" for number in range(1, count + 1)]
+
+
+def write_file_index(folder: Path, stem: str, files: Sequence[Sequence[Entry]]) -> None:
+    """A single file needs none."""
+    if len(files) > 1:
+        named = zip(file_names(stem, len(files)), files, strict=True)
+        homes = {part.name: name for name, entries in named for part, _ in entries}
+        size = sum(_bytes(entry) for entries in files for entry in entries)
+        index = {"metadata": {"total_size": size}, "weight_map": homes}
+        write_json(folder / f"{stem}.safetensors.index.json", index)
+
+
 def write_safetensors(
     folder: Path,
     entries: Sequence[Entry],
@@ -105,21 +139,8 @@ def write_safetensors(
     stem: str = "model",
     file_bytes: float = FILE_BYTES,
 ) -> None:
-    """`tensors` yields one for each entry, in order; only one is held at a time."""
-    groups: list[list[Entry]] = [[]]
-    for entry in entries:
-        if groups[-1] and sum(map(_bytes, groups[-1])) + _bytes(entry) > file_bytes:
-            groups.append([])
-        groups[-1].append(entry)
-    homes: dict[str, str] = {}
-    for number, group in enumerate(groups, 1):
-        name = (
-            f"{stem}-{number:05d}-of-{len(groups):05d}.safetensors"
-            if len(groups) > 1
-            else f"{stem}.safetensors"
-        )
-        _write_file(folder / name, group, tensors)
-        homes |= {part.name: name for part, _ in group}
-    if len(groups) > 1:
-        index = {"metadata": {"total_size": sum(map(_bytes, entries))}, "weight_map": homes}
-        write_json(folder / f"{stem}.safetensors.index.json", index)
+    """`tensors` yields one for each entry, in order."""
+    files = fill_files(entries, lambda entry: [entry], file_bytes)
+    for name, file in zip(file_names(stem, len(files)), files, strict=True):
+        write_file(folder / name, file, tensors)
+    write_file_index(folder, stem, files)

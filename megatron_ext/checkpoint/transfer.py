@@ -1,5 +1,6 @@
 """Moves weights between whole Hugging Face tensors and the ranks' shards, one parameter at a time."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
@@ -25,6 +26,40 @@ def assemble(weight: Weight, shards: list[Tensor]) -> Iterator[Tensor]:
         yield torch.cat(pieces, weight.axis or 0) if len(pieces) > 1 else pieces[0]
 
 
+class Transfer:
+    """Brings a weight's shards to one rank. All ranks make one, and ask for the same weights in the same order."""
+
+    def __init__(self, model: Model, value: Callable[[Binding], Tensor], dtype: torch.dtype) -> None:
+        self.model, self.value, self.dtype = model, value, dtype
+        self.held = {binding.weight.name: binding for binding in model.bindings if binding.primary}
+        everyone: list[list[str]] = [[]] * model.groups.layout.ranks
+        dist.all_gather_object(everyone, list(self.held) if model.groups.dp.rank() == 0 else [])
+        self._first_holders: dict[str, list[int]] = defaultdict(list)
+        for rank, names in enumerate(everyone):
+            for name in names:
+                self._first_holders[name].append(rank)
+
+    def holders(self, weight: Weight, replica: int) -> list[int]:
+        """The ranks of one DP replica that have its shards, in TP order."""
+        return [rank + replica * self.model.groups.layout.tp for rank in self._first_holders[weight.name]]
+
+    def collect(self, weight: Weight, receiver: int) -> list[Tensor]:
+        """From the receiver's own replica. Empty on every other rank."""
+        groups, rank = self.model.groups, dist.get_rank()
+        layout, shards = groups.layout, []
+        for holder in self.holders(weight, receiver // layout.tp % layout.dp):
+            if rank == holder:
+                shard = self.value(self.held[weight.name]).detach().to(self.dtype).contiguous()
+                if rank != receiver:
+                    dist.send(shard, receiver)
+            elif rank == receiver:
+                shard = torch.empty(weight.local_shape(layout.tp), dtype=self.dtype, device=groups.device)
+                dist.recv(shard, holder)
+            if rank == receiver:
+                shards.append(shard)
+        return shards
+
+
 def gather(
     model: Model, weights: Iterable[Weight], value: Callable[[Binding], Tensor], dtype: torch.dtype
 ) -> Iterator[Tensor]:
@@ -32,22 +67,9 @@ def gather(
 
     `value` is called on every DP replica in the same order, so it may use DP collectives.
     """
-    groups, rank = model.groups, dist.get_rank()
-    held = {binding.weight.name: binding for binding in model.bindings if binding.primary}
-    senders: list[set[str]] = [set()] * groups.layout.ranks
-    dist.all_gather_object(senders, set(held) if groups.dp.rank() == 0 else set())
+    transfer = Transfer(model, value, dtype)
     for weight in weights:
-        own = value(held[weight.name]).detach().to(dtype).contiguous() if weight.name in held else None
-        if rank == 0:
-            shards = []
-            for sender in (sender for sender, names in enumerate(senders) if weight.name in names):
-                if sender == 0 and own is not None:
-                    shards.append(own)
-                else:
-                    shards.append(
-                        torch.empty(weight.local_shape(groups.layout.tp), dtype=dtype, device=groups.device)
-                    )
-                    dist.recv(shards[-1], sender)
+        if model.groups.dp.rank() > 0 and weight.name in transfer.held:
+            value(transfer.held[weight.name])
+        elif shards := transfer.collect(weight, 0):
             yield from assemble(weight, shards)
-        elif own is not None and weight.name in senders[rank]:
-            dist.send(own, 0)

@@ -16,8 +16,9 @@ from megatron_ext.data.messages import (
     tools_of,
     transcript_of,
 )
-from megatron_ext.data.report import InvalidRow, UselessRow, quote
+from megatron_ext.data.report import InvalidRow, UselessRow
 from megatron_ext.data.samples import Task
+from megatron_ext.text import quote
 
 Record = dict[str, Any]
 _WRAPPERS = ("data", "instances", "rows", "records", "examples", "items", "train")

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from megatron_ext.data.messages import MEDIA_KINDS, Message, join_parts, media_path
-from megatron_ext.data.report import InvalidRow, count_of, quote
+from megatron_ext.data.report import InvalidRow, count_of
+from megatron_ext.text import quote
 
 
 def _parts(message: Message) -> list[dict[str, Any]]:

@@ -4,7 +4,8 @@ import re
 from typing import Any
 
 from megatron_ext.data.json_rows import Decimal, parse_embedded
-from megatron_ext.data.report import InvalidRow, quote
+from megatron_ext.data.report import InvalidRow
+from megatron_ext.text import quote
 
 Message = dict[str, Any]
 MEDIA_KINDS = ("image", "audio", "video")

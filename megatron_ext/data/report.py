@@ -21,9 +21,9 @@ class UselessRow(Exception):
     """A well-formed row that teaches nothing. The message is a fixed phrase, so that rows can be counted."""
 
 
-def quote(value: object) -> str:
-    text = repr(value)
-    return text if len(text) <= 60 else text[:57] + "..."
+def place(source: object, line: int) -> str:
+    """Where a row is, from the number that shards store for it."""
+    return f"{source}:{line}"
 
 
 def count_of(count: int, noun: str) -> str:

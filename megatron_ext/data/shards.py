@@ -21,7 +21,7 @@ from megatron_ext.data.documents import REJECTED, TRAINED, Document, as_sample
 from megatron_ext.data.indexed import REBUILD, IndexedTokens, map_bytes, spot_check
 from megatron_ext.data.media_table import MediaManifest, MediaTable, MediaWriter
 from megatron_ext.data.modalities import Media
-from megatron_ext.data.report import Report
+from megatron_ext.data.report import Report, place
 from megatron_ext.data.samples import Pair, Sample, Task
 from megatron_ext.data.sources import MANIFEST_SUFFIX, part
 from megatron_ext.data.tokenizer import Tokenizer, vocabulary_fingerprint
@@ -231,6 +231,6 @@ class Shards(IndexedTokens):
         remaining = document
         for source, samples in self.manifest.sources:
             if remaining < samples and self._lines is not None:
-                return f"{source}:{self._lines[document]}"
+                return place(source, int(self._lines[document]))
             remaining -= samples
         return f"{self.prefix}, sample {document + 1}"

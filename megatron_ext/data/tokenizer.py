@@ -6,9 +6,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from megatron_ext.data.report import quote
 from megatron_ext.errors import InputError
 from megatron_ext.files import read_json
+from megatron_ext.text import quote
 
 Tokenizer = Any  # a Transformers tokenizer backed by the `tokenizers` library
 

@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 
 from megatron_ext import progress
-from megatron_ext.checkpoint.export import Describe, export_adapter, export_model
+from megatron_ext.checkpoint.adapter_export import export_adapter
+from megatron_ext.checkpoint.export import Describe, export_model
 from megatron_ext.checkpoint.huggingface import write_description
 from megatron_ext.checkpoint.tensors import DTYPES
 from megatron_ext.errors import RunError
@@ -96,7 +97,7 @@ def _export(trainer: Trainer, output: Output, describe: Describe) -> None:
                 engine.model, output.folder / "adapter", describe, job.weights, base, engine.pissa_start
             )
         if job.options.merge_lora:
-            export_model(engine.model, output.folder / "model", describe, job.weights)
+            export_model(engine.model, output.folder / "model", describe, job.weights, [0])
     except OSError as error:
         again = "; make room and run again with --resume" if job.options.save_every else ""
         raise RunError(

@@ -1,0 +1,23 @@
+"""Users' text inside messages: it stays short, and cannot drive a terminal."""
+
+import re
+import reprlib
+
+# Control characters but tab and line break, the marks that reverse a line, and bytes that were not UTF-8.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_LONGEST_QUOTE = 60
+
+_brief = reprlib.Repr()  # it stops at a depth, so a YAML file's aliases are never expanded
+_brief.maxlevel = 3
+_brief.maxstring = _brief.maxother = _brief.maxlong = 4 * _LONGEST_QUOTE
+
+
+def printable(text: str) -> str:
+    """With each unsafe character spelled as its escape. Everything shown on a terminal passes through this."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def quote(value: object) -> str:
+    """The start of `repr(value)`."""
+    text = _brief.repr(value)
+    return text if len(text) <= _LONGEST_QUOTE else text[: _LONGEST_QUOTE - 3] + "..."
