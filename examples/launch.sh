@@ -22,6 +22,7 @@ Settings are environment variables. A flag overrides the setting of the same nam
   MASTER_PORT        default: 29500; the next port is used too
   JOIN_TIMEOUT       seconds to wait for every node; default: 900
   MAX_RESTARTS       how often a failed run starts again from its newest checkpoint; default: 0
+  SHUTDOWN_TIMEOUT   seconds that torchrun gives a signalled run to save; default: 600
   VERIFY=1           check this job against Transformers instead of training
   DRY_RUN=1          print the command and stop
 END
@@ -36,10 +37,14 @@ shift
 
 given=" " previous=
 for word in "$@"; do
-    [[ $word != --* ]] || given+="${word%%=*} "
-    case "$previous $word" in
-        "--tp "* | *" --tp="*) TP=${word#--tp=} ;;
-        "--model "* | *" --model="*) MODEL=${word#--model=} ;;
+    [[ $word != --* || ${word%%=*} == *" "* ]] || given+="${word%%=*} "
+    case $previous in
+        --tp) TP=$word ;;
+        --model) MODEL=$word ;;
+    esac
+    case $word in
+        --tp=*) TP=${word#--tp=} ;;
+        --model=*) MODEL=${word#--model=} ;;
     esac
     previous=$word
 done
@@ -48,10 +53,11 @@ has_flag() { [[ $given == *" $1 "* ]]; }
 [[ -n ${MODEL:-} ]] || fail "set MODEL to a model folder or a hub name"
 [[ -n ${DATA:-} ]] || has_flag --data || fail "set DATA to a data file or a shard prefix"
 : "${OUTPUT:=runs/$(basename "$MODEL")-$task}" "${TP:=1}" "${PP:=1}" "${MAX_LENGTH:=4096}"
-: "${NNODES:=1}" "${MASTER_PORT:=29500}" "${MAX_RESTARTS:=0}" "${JOIN_TIMEOUT:=900}"
+: "${NNODES:=1}" "${MASTER_PORT:=29500}" "${MAX_RESTARTS:=0}" "${JOIN_TIMEOUT:=900}" "${SHUTDOWN_TIMEOUT:=600}"
 whole_number TP 1
 whole_number NNODES 1
 whole_number MAX_RESTARTS 0
+whole_number SHUTDOWN_TIMEOUT 1
 [[ -z ${GPUS_PER_NODE:-} ]] || whole_number GPUS_PER_NODE 1
 
 action=train
@@ -75,7 +81,9 @@ else
     ((NODE_RANK < NNODES)) || fail "NODE_RANK is $NODE_RANK, but $NNODES nodes are numbered 0 to $((NNODES - 1))"
     # With the first variable, ranks start once every node has connected, and can name one that then falls silent.
     # With the second, they run the installed package even if the working folder is a checkout.
-    command=(env TORCH_ELASTIC_WORKER_IDENTICAL=1 PYTHONSAFEPATH=1
+    # The last two are --shutdown-timeout and --signals-to-handle, in a form that a torchrun without them passes over.
+    command=(env TORCH_ELASTIC_WORKER_IDENTICAL=1 PYTHONSAFEPATH=1 TORCH_ELASTIC_SHUTDOWN_TIMEOUT="$SHUTDOWN_TIMEOUT"
+        "PET_SIGNALS_TO_HANDLE=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1,SIGUSR2,SIGXCPU"
         torchrun --nnodes "$NNODES" --node-rank "$NODE_RANK"
         --nproc-per-node "${GPUS_PER_NODE:-gpu}" --master-addr "$MASTER_ADDR" --master-port "$MASTER_PORT"
         --max-restarts "$MAX_RESTARTS" -m megatron_ext "$action")

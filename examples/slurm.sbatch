@@ -1,10 +1,14 @@
 #!/usr/bin/env bash
 # Runs any script of examples/ on the nodes that Slurm gives it. Submit from the repository's root:
 #   DATA=data.jsonl sbatch --nodes 4 examples/slurm.sbatch examples/qwen2_5/72B.sh sft
+# --exclusive grants every CPU, and --mem=0 all memory. --signal leaves 600 s before the time limit to save a
+# checkpoint; change SHUTDOWN_TIMEOUT with it.
 #SBATCH --job-name=megatron-ext
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+#SBATCH --mem=0
+#SBATCH --signal=TERM@600
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -euo pipefail

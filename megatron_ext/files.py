@@ -11,6 +11,8 @@ from typing import Any
 from megatron_ext import progress
 from megatron_ext.errors import InputError
 
+_DEEPEST_JSON = 100
+
 
 def sync(path: Path) -> None:
     """Flushes a file, or a folder's list of names, to the disk."""
@@ -54,19 +56,39 @@ def atomic(path: Path) -> Iterator[Path]:
         remove(draft)
 
 
+def json_bytes(content: Any) -> bytes:
+    """A file name's bytes that are not UTF-8 become escapes, which JSON reads back as they were."""
+    return (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
+
+
 def write_json(path: Path, content: Any) -> None:
     with atomic(path) as draft:
-        draft.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+        draft.write_bytes(json_bytes(content))
+
+
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [item for item in level if isinstance(item, dict | list)]:
+        depth += 1
+        level = [inner for item in level for inner in (item.values() if isinstance(item, dict) else item)]
+    return depth
 
 
 def read_json(path: Path) -> dict[str, Any]:
     """Reads a file that must hold one JSON object."""
+    too_deep = InputError(
+        f"{path} is nested more than {_DEEPEST_JSON} levels deep; restore it from its source"
+    )
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except ValueError as error:
         raise InputError(f"{path} is not valid JSON ({error}); restore it from its source") from None
+    except RecursionError:
+        raise too_deep from None
+    if _depth(content) > _DEEPEST_JSON:
+        raise too_deep
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold a JSON object, not a {type(content).__name__}")
     return content
@@ -82,6 +104,19 @@ def check_writable(folder: Path, name: str) -> None:
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise InputError(
             f"cannot write {name}: {existing} is not a folder that can be written; choose another"
+        )
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
+
+
+def check_room(folder: Path, needed: float, advice: str = "make room") -> None:
+    """`folder` may have yet to be made."""
+    usage = shutil.disk_usage(nearest_existing(folder))
+    if usage.total and usage.free < needed:  # some network file systems report no size at all
+        raise InputError(
+            f"{folder} needs {_size(needed)}, and its disk has {_size(usage.free)} free; {advice}"
         )
 
 

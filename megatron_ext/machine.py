@@ -2,7 +2,9 @@
 
 import multiprocessing
 import os
+import resource
 import threading
+from contextlib import suppress
 
 
 def core_count() -> int:
@@ -11,6 +13,13 @@ def core_count() -> int:
 
 def memory_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def allow_many_open_files(process: int = 0) -> None:
+    """Raises the soft limit, often 1,024, to the hard one. Each shard file and each rank's socket counts."""
+    with suppress(OSError, ValueError, AttributeError):  # only Linux has prlimit
+        _, hard = resource.prlimit(process, resource.RLIMIT_NOFILE)
+        resource.prlimit(process, resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def exit_with_parent() -> None:

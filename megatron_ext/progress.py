@@ -1,15 +1,19 @@
 """Messages and progress for a person. All of it goes to standard error."""
 
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from megatron_ext.terminal import ErrorStream
 from megatron_ext.text import printable
 
-console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+_stream: Any = ErrorStream()
+console = Console(file=_stream, highlight=False, markup=False, emoji=False, soft_wrap=True)
 
 _SECONDS_BETWEEN_LOG_LINES = 10.0
 _ticks = 0
@@ -31,6 +35,18 @@ def say(message: str) -> None:
 
 def warn(message: str) -> None:
     console.print(f"warning: {printable(message)}", style="yellow")
+
+
+@contextmanager
+def waiting_for(what: str) -> Iterator[None]:
+    """Names a wait that lasts. It is no progress, so it counts against the timeout."""
+    timer = threading.Timer(_SECONDS_BETWEEN_LOG_LINES, say, [f"Waiting for {what}"])
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 @contextmanager

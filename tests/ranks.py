@@ -18,13 +18,13 @@ from pathlib import Path
 import psutil
 import torch
 
-from megatron_ext.checkpoint import torch_dist
+from megatron_ext.checkpoint import export, safetensors_files, torch_dist
 from megatron_ext.kernels import head
 from megatron_ext.kernels.cpu.backend import CpuBackend
 from megatron_ext.kernels.linear import SharedInput
 from megatron_ext.models import decoder
 from megatron_ext.parallel import board, mcore, shared_sum, status
-from megatron_ext.training import checkpoints, loop, metrics, optimizer, output, trainer
+from megatron_ext.training import checkpoints, logs, loop, optimizer, output, saving, trainer
 from megatron_ext.verification import probe
 
 SETTINGS = "TEST_RANK_SETTINGS"
@@ -118,6 +118,16 @@ def wrong_gradient(number):
     wrap(optimizer.Optimizer, "__init__", build)
 
 
+def poisoned_token(number, token):
+    """The weights stay finite, and only rows with this token fail."""
+
+    def train_tokens(real, self, hidden, targets, *rest):
+        log_probs, gradient = real(self, hidden, targets, *rest)
+        return log_probs.masked_fill(targets == token, torch.nan), gradient
+
+    wrap(head.FusedHead, "train_tokens", train_tokens)
+
+
 def wrong_norm_and_failing_steps(number):
     wrap(CpuBackend, "rms_norm", lambda real, *arguments: real(*arguments) * 1.001)
     probe._TIMED_SIZES["cpu"] = probe.Sizes()
@@ -178,6 +188,49 @@ def slow_saves(number, seconds):
         wrap(checkpoints, "_boxes", boxes)
 
 
+def overwrite_file(number, step, path):
+    """Rank 0 changes a byte of an input, or renames it if it is a folder, after `step`."""
+
+    def update(real, self, done, outcome):
+        real(self, done, outcome)
+        if done == step and (target := Path(path)).is_dir():
+            target.rename(target.with_name("moved"))
+        elif done == step:
+            flip_bit(target, -1)
+
+    if number == 0:
+        wrap(trainer.Trainer, "update", update)
+
+
+def flip_bit(path, position, bit=1):
+    with path.open("r+b") as file:
+        position = file.seek(position, os.SEEK_END if position < 0 else os.SEEK_SET)
+        os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, position)[0] ^ bit]), position)
+
+
+def full_logs(number, until):
+    """The logs' disk is full up to step `until`."""
+
+    def flush(real, self, **keywords):
+        path = self.path
+        self.path = Path("/dev/full") if (status.current.step or 0) < until else path
+        real(self, **keywords)
+        self.path = path
+
+    wrap(logs.Log, "flush", flush)
+
+
+def small_files(number, size, folder):
+    """Exports are cut into many files, and each rank notes which it writes."""
+
+    def write(real, path, *arguments):
+        Path(folder, f"{path.name}.{number}").touch()
+        real(path, *arguments)
+
+    safetensors_files.FILE_BYTES = size
+    wrap(export, "write_file", write)
+
+
 def log_after_updates(path, describe, every=1):
     def update(real, self, step, outcome):
         real(self, step, outcome)
@@ -220,12 +273,6 @@ def watch_resources(number, folder, every):
             "threads": process.num_threads(),
         }
 
-    def record(real, self, figures):
-        real(self, figures)
-        if (figures["step"] + 1) % every == 0:
-            self.board.flush()  # or TensorBoard's thread may have its file open during the next sample
-
-    wrap(metrics.Recorder, "record", record)
     gc.freeze()  # so that collections pass over the imported libraries
     log_after_updates(Path(folder, f"{number}.jsonl"), describe, every)
 
@@ -258,11 +305,15 @@ def trace_memory(number, folder):
     """Records the peak of all live tensors, from before the model is built."""
     profile = torch.profiler.profile(profile_memory=True)
 
-    def export(trainer, *_):
+    def finish(saver):
         profile.stop()
-        mapped = {path.stat().st_size for path in trainer.job.weights.files}  # reported like allocations
+        mapped = {path.stat().st_size for path in saver.job.weights.files}  # reported like allocations
         peak = peak_of(event for event in allocations(profile) if abs(event[2]) not in mapped)
         Path(folder, f"{number}.peak").write_text(str(peak))
 
-    loop._export = export
+    saving.Saver.export = finish
     profile.start()
+
+
+def full_export(number):
+    wrap(export, "write_file", lambda real, path, *arguments: real(Path("/dev/full"), *arguments))

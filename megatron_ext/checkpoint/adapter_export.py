@@ -8,8 +8,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from megatron_ext import progress
 from megatron_ext.checkpoint import peft
-from megatron_ext.checkpoint.export import Contents, Describe, write_folder
+from megatron_ext.checkpoint.description import Description
+from megatron_ext.checkpoint.export import Contents, write_folder
 from megatron_ext.checkpoint.tensors import TensorSource
 from megatron_ext.files import write_json
 from megatron_ext.models.model import Binding, Model
@@ -19,12 +21,15 @@ from megatron_ext.models.weights import Part
 def export_adapter(
     model: Model,
     folder: Path,
-    describe: Describe,
+    description: Description,
     base: TensorSource,
-    base_model: str,
+    base_model: tuple[str, str | None],
     pissa_start: Mapping[str, Tensor],
 ) -> None:
-    """An adapter for the original base model, whichever way it was initialised."""
+    """An adapter for the original base model, whichever way it was initialised.
+
+    `base_model` is its folder or repository, and any revision.
+    """
     assert model.lora is not None
     spec, lora = model.spec, peft.doubled(model.lora) if pissa_start else model.lora
 
@@ -41,19 +46,21 @@ def export_adapter(
         weights.append(replace(spec.embedding, parts=(head,)))
 
     def describe_adapter(draft: Path) -> None:
-        describe(draft)
+        description.write(draft)
         (draft / "config.json").unlink()  # or loaders would take the folder for a whole model
-        write_json(draft / peft.CONFIG, peft.adapter_config(lora, spec, base_model))
+        write_json(draft / peft.CONFIG, peft.adapter_config(lora, spec, *base_model))
 
     inside = tuple(f"{module}." for module in peft.whole_modules(lora, spec))  # PEFT wants these complete
     idle = (part for part in spec.idle if part.loaded_name.startswith(inside) and part.name in base.shapes)
     contents = Contents(
         weights=weights,
         value=factor,
-        names=lambda part: [peft.stored_part(part, spec).name],
+        names=lambda part: peft.stored_names(part, spec),
         base=base,
         carried={part.name: peft.stored_part(part, spec).name for part in idle},
         stem=peft.STEM,
         file_bytes=inf,  # PEFT reads no index
     )
     write_folder(model, folder, contents, describe_adapter, able=[0])
+    for note in peft.serving_notes(lora, spec):
+        progress.warn(note)

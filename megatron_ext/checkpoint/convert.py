@@ -1,7 +1,6 @@
 """The `convert` command: read, write under a hidden name, check, and only then publish."""
 
 import os
-import shutil
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from math import prod
@@ -14,16 +13,17 @@ from torch import Tensor
 from megatron_ext import progress
 from megatron_ext.allocator import release_freed_memory
 from megatron_ext.checkpoint.convert_options import ConvertOptions
+from megatron_ext.checkpoint.description import describe
 from megatron_ext.checkpoint.formats import find_weights, open_weights
-from megatron_ext.checkpoint.huggingface import write_description
 from megatron_ext.checkpoint.logits import fused_logits, transformers_logits
+from megatron_ext.checkpoint.mcore_arguments import flags_never_restored
 from megatron_ext.checkpoint.mcore_layout import CARRIED
 from megatron_ext.checkpoint.mcore_reading import McoreWeights
 from megatron_ext.checkpoint.mcore_writing import McoreWriter
 from megatron_ext.checkpoint.safetensors_files import write_safetensors
 from megatron_ext.checkpoint.tensors import DTYPES, TensorSource, row_ranges
 from megatron_ext.errors import InputError, RunError
-from megatron_ext.files import atomic, check_writable, nearest_existing
+from megatron_ext.files import atomic, check_room, check_writable
 from megatron_ext.hub import TRACKER, model_folder
 from megatron_ext.models.families import read_model
 from megatron_ext.models.spec import ModelSpec
@@ -55,14 +55,6 @@ def _check_destination(folder: Path) -> None:
     if folder == Path.cwd() or os.path.ismount(folder):
         raise InputError(f"{folder} cannot be replaced by the finished output; name a new folder inside it")
     check_writable(folder.parent, str(folder))
-
-
-def _check_room(folder: Path, needed: int) -> None:
-    free = shutil.disk_usage(nearest_existing(folder.parent)).free
-    if free < needed:
-        raise InputError(
-            f"{folder} needs {needed / 1e9:,.1f} GB, and its disk has {free / 1e9:,.1f} GB free; make room"
-        )
 
 
 def _description(options: ConvertOptions) -> Path:
@@ -166,7 +158,7 @@ def _convert(options: ConvertOptions, destination: Path) -> Conversion:
     kinds = set(dtypes.values())
     dtypes |= {name: source.read(name, 0, 0, 0).dtype for name in filter(spec.carries, source.shapes)}
     sizes = {name: prod(source.shapes[name]) for name in dtypes}
-    _check_room(destination, sum(size * dtypes[name].itemsize for name, size in sizes.items()))
+    check_room(destination, sum(size * dtypes[name].itemsize for name, size in sizes.items()))
 
     progress.say(
         f"Converting {folder} ({kind}, {spec.size / 1e6:,.1f}M parameters) to {options.written_format}"
@@ -175,18 +167,21 @@ def _convert(options: ConvertOptions, destination: Path) -> Conversion:
         progress.say(
             f"Leaving out {source.padding:,} rows that pad the vocabulary of {spec.decoder.vocabulary:,}"
         )
-    # The config is copied byte for byte, unless it would name a dtype that the weights do not have.
+    # The config is copied byte for byte, unless it names another dtype than the weights have, or is a run's.
     declared = spec.config.get("dtype") or spec.config.get("torch_dtype")
-    changed = next(iter(kinds)) if len(kinds) == 1 and f"torch.{declared}" not in map(str, kinds) else None
+    misnamed = (declared or cast) and f"torch.{declared}" not in map(str, kinds)
+    changed = next(iter(kinds)) if len(kinds) == 1 and (misnamed or kind == "training") else None
     with atomic(destination) as draft:
         draft.mkdir()
-        write_description(description, draft, changed if declared or cast else None)
+        describe(description, changed).write(draft)
         with progress.track("Writing parameters", sum(sizes.values())) as advance:
             _write(options, spec, source, dtypes, draft, advance)
         written = open_weights(draft, spec)
         _check_tensors(spec, source, dtypes, written)
         logits = _check_logits(spec, source, cast, written)
         _check_destination(destination)  # something may have appeared there meanwhile
+    if options.to == "mcore":
+        progress.say(flags_never_restored(spec))
     return Conversion(destination, options.written_format, len(dtypes), *logits)
 
 

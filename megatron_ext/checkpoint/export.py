@@ -18,7 +18,7 @@ from megatron_ext.checkpoint.safetensors_files import (
     write_file,
     write_file_index,
 )
-from megatron_ext.checkpoint.tensors import TensorSource
+from megatron_ext.checkpoint.tensors import TensorSource, is_finite
 from megatron_ext.checkpoint.transfer import Transfer, assemble
 from megatron_ext.errors import RunError
 from megatron_ext.files import publish, remove, sync
@@ -90,7 +90,7 @@ def _tensors(file: list[_Item], arriving: Iterator[list[Tensor]], contents: Cont
             yield contents.base.read(item.source)
             continue
         for part, whole in zip(item.source.parts, assemble(item.source, shards), strict=True):
-            if not whole.isfinite().all():
+            if not is_finite(whole):
                 raise RunError(f"{part.name} is not finite in {str(whole.dtype).removeprefix('torch.')}")
             yield from [whole] * len(contents.names(part))
 

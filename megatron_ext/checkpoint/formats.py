@@ -5,11 +5,12 @@ from typing import Literal
 
 from megatron_ext.checkpoint.huggingface import open_safetensors
 from megatron_ext.checkpoint.legacy import Legacy
+from megatron_ext.checkpoint.mcore_arguments import check_arguments
 from megatron_ext.checkpoint.mcore_reading import McoreWeights
 from megatron_ext.checkpoint.tensors import TensorSource, check_tensors
-from megatron_ext.checkpoint.torch_dist import METADATA, TorchDist
+from megatron_ext.checkpoint.torch_dist import METADATA, TorchDist, read_arguments
+from megatron_ext.checkpoint.training_state import open_checkpoint
 from megatron_ext.errors import InputError
-from megatron_ext.files import read_json
 from megatron_ext.hub import TRACKER, TRAINING_STATE, iteration_name
 from megatron_ext.models.spec import ModelSpec
 
@@ -50,13 +51,12 @@ def find_weights(folder: Path) -> tuple[Format, Path]:
 
 
 def _open_training(folder: Path, spec: ModelSpec) -> TensorSource:
-    course = read_json(folder / TRAINING_STATE).get("course")
-    if isinstance(course, dict) and course.get("LoRA"):
+    state, source = open_checkpoint(folder)
+    if state.course.get("LoRA"):
         raise InputError(
             f"{folder} is a checkpoint of a LoRA run, and holds only the adapter; use the run's model/ or "
             "adapter/ folder, which `train --resume` writes when it ends"
         )
-    source = TorchDist(folder)
     if frozen := [part.name for part in (*spec.parts, *spec.idle) if part.name not in source.shapes]:
         raise InputError(
             f"{folder} holds only the weights that its run trained, and not {frozen[0]}; use the run's model/ "
@@ -76,4 +76,7 @@ def open_weights(folder: Path, spec: ModelSpec) -> TensorSource:
     if kind == "training":
         return _open_training(inner, spec)
     root = inner.absolute().parent if (inner.absolute().parent / TRACKER).exists() else inner
-    return McoreWeights(Legacy(inner, spec) if kind == "legacy" else TorchDist(inner), spec, root)
+    if kind == "legacy":
+        return McoreWeights(Legacy(inner, spec), spec, root)
+    check_arguments(read_arguments(inner), spec, inner)
+    return McoreWeights(TorchDist(inner), spec, root)

@@ -65,11 +65,11 @@ def load_initial(
 ) -> dict[str, Tensor]:
     """Returns PiSSA's starting factors by weight name, which an export must subtract; otherwise nothing."""
     own = {weight.name for weight in model.spec.weights}
-    load((binding for binding in model.bindings if binding.weight.name in own), base)
+    load((binding for binding in model.bindings if binding.weight.name in own), base, model.groups.dp)
     if model.lora is None:
         return {}
     if adapter is not None:
-        load(model.trained, adapter)
+        load(model.trained, adapter, model.groups.dp)
         return {}
     _start_adapters(model, model.lora, base, seed)
     factors = [b for b in model.bindings if b.weight.name not in own and model.lora.init == "pissa"]

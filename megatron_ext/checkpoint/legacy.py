@@ -9,6 +9,7 @@ import torch
 
 from megatron_ext import progress
 from megatron_ext.checkpoint.archives import Stored, damaged, read_archive, stored_tensor
+from megatron_ext.checkpoint.mcore_arguments import check_arguments
 from megatron_ext.checkpoint.mcore_layout import Name, shard_runs
 from megatron_ext.checkpoint.mosaic import Box, Mosaic
 from megatron_ext.errors import InputError
@@ -25,8 +26,8 @@ def rank_file(tp_rank: int, pp_rank: int, pp: int) -> str:
     return f"mp_rank_{tp_rank:02d}" + (f"_{pp_rank:03d}" if pp > 1 else "") + f"/{_FILE}"
 
 
-def _read_file(path: Path) -> tuple[list[Chunk], tuple[int, int]]:
-    """A rank's virtual stages, and the TP and PP sizes that its saved arguments claim."""
+def _read_file(path: Path) -> tuple[list[Chunk], object]:
+    """A rank's virtual stages, and its saved arguments."""
     if not path.is_file():
         raise InputError(f"{path} is missing; copy the whole checkpoint, with every rank's folder")
     try:
@@ -44,10 +45,7 @@ def _read_file(path: Path) -> tuple[list[Chunk], tuple[int, int]]:
             }
             for key in keys
         ]
-        sizes = [
-            getattr(saved.get("args"), f"{kind}_model_parallel_size", 1) for kind in ("tensor", "pipeline")
-        ]
-        tp, pp = (size if isinstance(size, int) else 1 for size in sizes)
+        arguments = saved.get("args")
     except Exception as error:  # a damaged pickle can fail in any way
         raise damaged(path, "the file", error) from None
     if not chunks:
@@ -59,10 +57,10 @@ def _read_file(path: Path) -> tuple[list[Chunk], tuple[int, int]]:
             )
         raise InputError(f"{path}: {odd[0]} is not a plain tensor; use a checkpoint of unquantized weights")
     progress.tick()
-    return [{name: tensor for name, tensor in chunk.items() if tensor} for chunk in chunks], (tp, pp)
+    return [{name: tensor for name, tensor in chunk.items() if tensor} for chunk in chunks], arguments
 
 
-def _read_stages(folder: Path) -> list[list[Chunk]]:
+def _read_stages(folder: Path, spec: ModelSpec) -> list[list[Chunk]]:
     """[stage][TP rank], with stages in the order that a token meets them."""
     found = [
         re.fullmatch(r"mp_rank_(\d\d)(?:_(\d{3}))?(_\d{3})?", path.name) for path in sorted(folder.iterdir())
@@ -73,7 +71,10 @@ def _read_stages(folder: Path) -> list[list[Chunk]]:
             f"{folder}: only mp_rank_TT and mp_rank_TT_PPP are supported, not expert parallelism"
         )
     # The arguments reveal a lost last folder, which the folders' names cannot.
-    _, (tp, pp) = _read_file(folder / ranks[0][0] / _FILE)
+    _, arguments = _read_file(folder / ranks[0][0] / _FILE)
+    check_arguments(arguments, spec, folder)
+    sizes = (getattr(arguments, f"{kind}_model_parallel_size", 1) for kind in ("tensor", "pipeline"))
+    tp, pp = (size if isinstance(size, int) else 1 for size in sizes)
     tp = max(tp, *(int(match[1]) + 1 for match in ranks))
     pp = max(pp, *(max(2, int(match[2]) + 1) if match[2] else 1 for match in ranks))
     files = [[_read_file(folder / rank_file(t, p, pp))[0] for t in range(tp)] for p in range(pp)]
@@ -94,7 +95,7 @@ class Legacy(Mosaic[_Shard]):
 
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
         self.folder = folder
-        stages, table = _read_stages(folder), {weight.name: weight for weight in spec.weights}
+        stages, table = _read_stages(folder, spec), {weight.name: weight for weight in spec.weights}
         table.setdefault(HEAD, spec.embedding)  # the last stage's copy of a tied embedding
         blocks: dict[str, list[_Shard]] = {}
         first_layer = 0

@@ -1,7 +1,6 @@
 """Writes a model as a megatron-core checkpoint, one shard of one parameter at a time."""
 
 import re
-from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial, reduce
@@ -15,6 +14,7 @@ from torch import Tensor
 from megatron_ext.allocator import release_freed_memory
 from megatron_ext.checkpoint.archives import Pending, Shape, write_archive
 from megatron_ext.checkpoint.legacy import rank_file
+from megatron_ext.checkpoint.mcore_arguments import saved_arguments
 from megatron_ext.checkpoint.mcore_layout import (
     FINAL_NORM,
     LAYERS,
@@ -57,31 +57,7 @@ class McoreWriter:
         return local
 
     def _common(self, stages: list[range], engine: bool) -> dict[str, Any]:
-        """The arguments that Megatron-LM compares with its own, or needs in order to repeat the layout."""
-        d, even = self.spec.decoder, len({len(stage) for stage in stages}) == 1
-        arguments = Namespace(
-            num_layers=d.layers,
-            hidden_size=d.hidden,
-            ffn_hidden_size=d.mlp_width,
-            num_attention_heads=d.heads,
-            group_query_attention=d.kv_heads != d.heads,
-            num_query_groups=d.kv_heads,
-            kv_channels=d.head_width,
-            normalization="RMSNorm",
-            norm_epsilon=d.norm_eps,
-            swiglu=True,
-            add_bias_linear=False,
-            add_qkv_bias=d.qkv_bias,
-            qk_layernorm=d.qk_norm,
-            position_embedding_type="rope",
-            untie_embeddings_and_output_weights=not d.tied,
-            padded_vocab_size=d.vocabulary + -d.vocabulary % self.tp,
-            tensor_model_parallel_size=self.tp,
-            pipeline_model_parallel_size=self.pp,
-            decoder_first_pipeline_num_layers=None if even else len(stages[0]),
-            decoder_last_pipeline_num_layers=None if even else len(stages[-1]),
-            transformer_impl="transformer_engine" if engine else "local",
-        )
+        arguments = saved_arguments(self.spec, self.tp, stages, engine=engine)
         return {"args": arguments, "checkpoint_version": 3.0, "iteration": 0}
 
     def _release(self, root: Path) -> Path:

@@ -17,6 +17,7 @@ from megatron_ext.models.spec import ModelSpec, respell
 from megatron_ext.models.weights import Part
 
 CONFIG, STEM = "adapter_config.json", "adapter_model"
+MERGED_MARK = "merged_adapter.sha256"  # in a merged model: the digest of the adapter's file
 VOCABULARY_MODULES = ("embed_tokens", "lm_head")
 
 # Settings that are read here, or that leave a stored adapter's arithmetic alone. Any other must be off.
@@ -25,6 +26,10 @@ _UNDERSTOOD = re.compile(
     "task_type|inference_mode|base_model_name_or_path|revision|auto_mapping|megatron_core|qalora_group_size|"
     "target_modules|exclude_modules|layers_to_transform|layers_pattern|eva_config|loraplus_.*"
 )
+_VLLM_DEFAULT_RANK, _VLLM_RANKS = (
+    16,
+    (32, 64, 128, 256, 320, 512),
+)  # its --max-lora-rank takes no others above
 _KEEPS_BASE_WEIGHTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
@@ -44,7 +49,10 @@ def whole_modules(lora: LoraSpec, model: ModelSpec) -> list[str]:
         modules.add(model.loaded_head_name.removesuffix(".weight"))
     inside = tuple(f"{module}." for module in modules)
     outermost = sorted(module for module in modules if not module.startswith(inside))
-    return outermost if model.towers else sorted(module.rpartition(".")[2] for module in outermost)
+    if model.towers:
+        return outermost
+    # Any other short name, such as `norm`, would match more modules than it stands for.
+    return sorted(m.rpartition(".")[2] if m.endswith(VOCABULARY_MODULES) else m for m in outermost)
 
 
 def _aliases(model: ModelSpec) -> dict[str, Part]:
@@ -52,12 +60,13 @@ def _aliases(model: ModelSpec) -> dict[str, Part]:
     parts = [Part(model.head_name, (), model.loaded_head_name), *model.parts, *model.idle]
     names = {}
     for part in parts:
-        for name in (respell(part.loaded_name, model.older_spelling), part.name, part.loaded_name):
+        others = (respell(part.loaded_name, rules) for rules in (*model.spellings, model.older_spelling))
+        for name in (*others, part.name, part.loaded_name):
             names[name.removeprefix("thinker.")] = part
     return names | {f"thinker.{name}": part for name, part in names.items()}
 
 
-def adapter_config(lora: LoraSpec, model: ModelSpec, base_model: str) -> dict[str, Any]:
+def adapter_config(lora: LoraSpec, model: ModelSpec, base_model: str, revision: str | None) -> dict[str, Any]:
     linear = [part.module for weight in model.weights if weight.role == "linear" for part in weight.parts]
     adapted = {part.module for weight in model.weights for part in lora.adapted(weight)}
     short = {module.rpartition(".")[2] for module in adapted}
@@ -68,6 +77,7 @@ def adapter_config(lora: LoraSpec, model: ModelSpec, base_model: str) -> dict[st
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base_model,
+        "revision": revision,
         "inference_mode": True,
         "r": lora.rank,
         "lora_alpha": lora.alpha,
@@ -130,9 +140,11 @@ class StoredAdapter:
             m for m in VOCABULARY_MODULES if any(name.endswith(f"{m}.weight") for name in self.shapes)
         )
         lora = LoraSpec(rank, alpha, dropout, targets, bool(config.get("use_rslora")), also_train=trained)
-        if not model.towers:
-            return lora
         whole = dict.fromkeys(part.module for part in model.parts if part.name in self.shapes)
+        if not model.towers:
+            return replace(
+                lora, also_train=(*trained, *(m for m in whole if not m.endswith(VOCABULARY_MODULES)))
+            )
         adapted = dict.fromkeys(
             w.component for w in model.weights for part in w.parts if part.module in targets
         )
@@ -163,3 +175,27 @@ def doubled(lora: LoraSpec) -> LoraSpec:
 def stored_part(part: Part, model: ModelSpec) -> Part:
     """Named for the installed Transformers, so that PEFT beside it finds the module."""
     return Part(stored_name(model.installed_name(part.loaded_name)), part.shape)
+
+
+def stored_names(part: Part, model: ModelSpec) -> list[str]:
+    """Where PEFT and vLLM want different names, a factor has both. Each passes over the other's."""
+    names = [stored_part(part, model).name]
+    if model.served_spelling and ".lora_" in part.name:
+        names.append(stored_name(respell(part.loaded_name, model.served_spelling)))
+    return list(dict.fromkeys(names))
+
+
+def serving_notes(lora: LoraSpec, model: ModelSpec) -> list[str]:
+    """What vLLM would refuse or ignore in this adapter, as it is stored."""
+    notes = []
+    if whole_modules(lora, model):
+        notes.append(
+            "vLLM refuses an adapter with modules trained in full, as this one has; serve the merged model"
+        )
+    if lora.rank > _VLLM_DEFAULT_RANK:
+        enough = next((rank for rank in _VLLM_RANKS if rank >= lora.rank), None)
+        advice = f"give it --max-lora-rank {enough}" if enough else "serve the merged model"
+        notes.append(f"the adapter's rank of {lora.rank} is above vLLM's default limit; {advice}")
+    if any(weight.component != "decoder" and lora.adapted(weight) for weight in model.weights):
+        notes.append("vLLM ignores a tower's or projector's adapters without --enable-tower-connector-lora")
+    return notes

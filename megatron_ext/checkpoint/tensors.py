@@ -46,6 +46,12 @@ def read_shard(source: TensorSource, slices: Iterable[Slice], local: Tensor, pre
     return local
 
 
+def is_finite(*tensors: Tensor) -> bool:
+    """From each one's extremes, which NaN spreads to. That makes no mask as large as a weight, and waits once."""
+    extremes = [bound.float() for tensor in tensors if tensor.numel() for bound in tensor.detach().aminmax()]
+    return not extremes or bool(torch.stack(extremes).isfinite().all())
+
+
 def _listed(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 

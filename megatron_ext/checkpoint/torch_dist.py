@@ -18,13 +18,14 @@ from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from megatron_ext import progress
-from megatron_ext.checkpoint.archives import Shape, Stored, read_archive, stored_tensor
+from megatron_ext.checkpoint.archives import Shape, Stored, damaged, read_archive, stored_tensor
 from megatron_ext.checkpoint.mosaic import Box, Mosaic
 from megatron_ext.checkpoint.pickles import Unpickler
 from megatron_ext.errors import InputError
 from megatron_ext.files import write_json
 
 METADATA = ".metadata"
+_COMMON = "common.pt"
 _EMPTY_OBJECTS = "__objects.distcp"
 
 
@@ -76,7 +77,7 @@ def write_index(
         tensors |= {name: dcp.BytesStorageMetadata() for name in names}
         storage |= {dcp.MetadataIndex(name): place for name in names}
     (folder / METADATA).write_bytes(pickle.dumps(dcp.Metadata(tensors, {}, storage)))
-    (folder / "common.pt").write_bytes(_saved(dict(common)))
+    (folder / _COMMON).write_bytes(_saved(dict(common)))
     backends = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
     write_json(folder / "metadata.json", backends | {"common_backend": "torch", "common_backend_version": 1})
 
@@ -109,6 +110,17 @@ def _read_index(folder: Path) -> dict[str, list[Block]]:
             stored = Path(place.relative_path).name, place.offset, place.length
             blocks.setdefault(name, []).append(_checked(Block(name, *box, *stored)))
     return blocks
+
+
+def read_arguments(folder: Path) -> object:
+    """Those that Megatron-LM saved, if it did."""
+    if not (folder / _COMMON).is_file():
+        return None
+    try:
+        common = read_archive(folder / _COMMON)
+    except Exception as error:  # a damaged pickle can fail in any way
+        raise damaged(folder / _COMMON, "the file", error) from None
+    return common.get("args") if isinstance(common, dict) else None
 
 
 class TorchDist(Mosaic[Block]):

@@ -7,14 +7,30 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_ext.checkpoint.tensors import TensorSource, read_shard
+from megatron_ext import progress
+from megatron_ext.checkpoint.tensors import TensorSource, is_finite, read_shard
+from megatron_ext.errors import InputError
 from megatron_ext.models.model import Binding, Model
 from megatron_ext.models.weights import Weight
 
 
-def load(bindings: Iterable[Binding], source: TensorSource) -> None:
-    for binding in bindings:
+@torch.no_grad()
+def load(bindings: Iterable[Binding], source: TensorSource, dp: dist.ProcessGroup) -> None:
+    """DP replicas take turns to read, and pass on what they read, so the job reads each byte once."""
+    largest_first = sorted(bindings, key=lambda binding: -binding.parameter.numel())
+    for binding in largest_first[dp.rank() :: dp.size()]:
         read_shard(source, binding.slices, binding.parameter)
+        if not is_finite(binding.parameter):
+            names = " or ".join(part.name for part in binding.weight.parts)
+            dtype = str(binding.parameter.dtype).removeprefix("torch.")
+            raise InputError(
+                f"the starting model's {names} is not finite in {dtype}; check its weights in "
+                f"{source.files[0].parent}, or use a wider --dtype"
+            )
+    if dp.size() > 1:
+        for number, binding in enumerate(largest_first):
+            dist.broadcast(binding.parameter.data, group=dp, group_src=number % dp.size())
+            progress.tick()
 
 
 def assemble(weight: Weight, shards: list[Tensor]) -> Iterator[Tensor]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from megatron_ext.checkpoint.convert_options import ConvertOptions
 from megatron_ext.cli.arguments import add_options
+from megatron_ext.text import printable
 
 _POSITIONAL = {"source": "SRC", "destination": "DST"}
 
@@ -22,6 +23,6 @@ def run(values: dict[str, Any]) -> None:
 
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the draft is removed
     try:
-        print(convert(**values))
+        print(printable(str(convert(**values))))
     finally:
         signal.signal(signal.SIGTERM, previous)

@@ -2,12 +2,16 @@
 
 import argparse
 import json
+import re
 import sys
 from typing import Any
 
 from megatron_ext.cli.arguments import add_options
 from megatron_ext.data.options import InspectOptions
 from megatron_ext.errors import InputError
+
+# JSON allows these raw: controls that a terminal obeys, and separators that would make one record two.
+_UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,9 +37,8 @@ def run(values: dict[str, Any]) -> None:
     if as_json:
         escaped = (sys.stdout.encoding or "").lower() != "utf-8"
         for record in inspect(**values):
-            # Line separators are escaped so that no reader takes one record for two.
             line = json.dumps(record, ensure_ascii=escaped)
-            print(line.replace("\u2028", "\\u2028").replace("\u2029", "\\u2029").replace("\x85", "\\u0085"))
+            print(_UNSAFE_IN_JSON.sub(lambda match: f"\\u{ord(match[0]):04x}", line))
         sys.stdout.flush()
         return
     console = Console(highlight=False, soft_wrap=True)

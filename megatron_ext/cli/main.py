@@ -5,10 +5,13 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from typing import NoReturn
 
 from megatron_ext import __version__
 from megatron_ext.errors import InputError, RunError
 from megatron_ext.installation import check_built
+from megatron_ext.terminal import print_error
+from megatron_ext.text import printable
 
 _COMMANDS = {
     "preprocess": "turn data files into token shards",
@@ -22,8 +25,13 @@ _COMMANDS = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))  # it quotes arguments, such as the names that a glob found
+
+
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="megatron-ext", allow_abbrev=False)
+    parser = _Parser(prog="megatron-ext", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
@@ -42,11 +50,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         values = vars(_parser(arguments[0] if arguments else None).parse_args(arguments))
         import_module(f"megatron_ext.cli.{values.pop('command')}").run(values)
     except (InputError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print_error(f"error: {error}")
         return 2 if isinstance(error, InputError) else 1
     except BrokenPipeError:  # `inspect --json | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
+        print_error("interrupted")
         return 130
     return 0

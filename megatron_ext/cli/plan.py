@@ -5,6 +5,7 @@ from typing import Any
 
 from megatron_ext.cli import train
 from megatron_ext.errors import InputError
+from megatron_ext.text import printable
 from megatron_ext.training.planning.options import PlanOptions
 
 
@@ -15,7 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(values: dict[str, Any]) -> None:
     from megatron_ext.training.planning.plan import plan
 
-    print(result := plan(**values))
+    result = plan(**values)
+    print(printable(str(result)))
     if result.command is None:
         raise InputError(
             "no layout fits; add GPUs, lower --max-length or --micro-batch-tokens, or use --lora-rank"

@@ -5,6 +5,7 @@ from typing import Any
 
 from megatron_ext.cli.arguments import add_options
 from megatron_ext.data.options import PreprocessOptions
+from megatron_ext.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +20,8 @@ def run(values: dict[str, Any]) -> None:
     from megatron_ext.data.preprocess import preprocess
 
     counts = preprocess(**values)
-    print(
+    summary = (
         "Wrote {samples:,} samples to {output}: {tokens:,} tokens, {trained_tokens:,} of them trained; "
         "{cut:,} cut, {dropped:,} dropped, {skipped:,} skipped.".format(output=values["output"], **counts)
     )
+    print(printable(summary))

@@ -15,35 +15,36 @@ from megatron_ext.data.media import media_parts
 from megatron_ext.data.options import EncodingOptions
 from megatron_ext.data.pai import ForeignShards
 from megatron_ext.data.records import Batch, dialects_for, read_batches, records_in
-from megatron_ext.data.report import Report, UselessRow
+from megatron_ext.data.report import Report, UselessRow, place
 from megatron_ext.data.samples import Task
 from megatron_ext.data.shards import Chunk, Manifest, ShardWriter, writing_shards
 from megatron_ext.data.tokenizer import Tokenizer, check_embedded, special_tokens, vocabulary_fingerprint
 from megatron_ext.data.workers import map_in_order
 from megatron_ext.errors import InputError
+from megatron_ext.stamps import Stamps
 
 _MEDIA_ROWS = 32
 
 
-def fitted(document: Document, options: EncodingOptions, report: Report, place: str) -> Document | None:
+def fitted(document: Document, options: EncodingOptions, report: Report, where: str) -> Document | None:
     """Applies the over-long policy. None if the sample is dropped."""
     if not options.max_length or longest_side(document) <= options.max_length:
         return document
     if options.overlong == "error":
-        raise overlong_error(place, longest_side(document), options.max_length)
+        raise overlong_error(where, longest_side(document), options.max_length)
     try:
         if options.overlong == "drop":
             raise UselessRow(OVERLONG)
         document = cut(document, options.max_length)
     except UselessRow as problem:
-        report.reject(problem, place)
+        report.reject(problem, where)
         return None
-    report.add("cut", OVERLONG, place)
+    report.add("cut", OVERLONG, where)
     return document
 
 
 def _add_fitted(chunk: Chunk, document: Document, line: int, options: EncodingOptions) -> None:
-    if kept := fitted(document, options, chunk.report, f"{chunk.source}:{line}"):
+    if kept := fitted(document, options, chunk.report, place(chunk.source, line)):
         chunk.add(kept, line)
 
 
@@ -93,7 +94,7 @@ def media_state(paths: list[Path], task: Task, options: EncodingOptions) -> str:
     dialects, state = dialects_for(options, task), hashlib.sha256()
     for batch in read_batches(paths, dialects.columns):
         for _, record in records_in(batch, dialects, Report()):
-            for _, path in media_parts(record, batch.path.parent):
+            for _, path in media_parts(record, options.media_folder or batch.path.parent):
                 state.update(repr((path, path.stat().st_size, path.stat().st_ctime_ns)).encode())
         progress.tick()
     return state.hexdigest()
@@ -109,7 +110,11 @@ def _fill(writer: ShardWriter, chunks: Iterable[Chunk], activity: str, rows: int
     return report
 
 
-def _publish(writer: ShardWriter, report: Report, names: Iterable[object], **description: Any) -> Manifest:
+def _publish(
+    writer: ShardWriter, report: Report, names: Iterable[object], inputs: Stamps, **description: Any
+) -> Manifest:
+    if changed := inputs.changed():
+        raise InputError(f"{changed} changed while it was being read; run again once it is complete")
     if not writer.samples:
         raise report.nothing_left(names)
     return writer.publish(report, **description)
@@ -124,6 +129,7 @@ def build_from_files(
     options: EncodingOptions,
     encoder: Encoder,
     embedding_rows: int | None,
+    inputs: Stamps,
 ) -> Manifest:
     """`rows` comes from `check_rows`."""
     tokenizer, dialects = encoder.tokenizer, dialects_for(options, task)
@@ -142,6 +148,7 @@ def build_from_files(
             writer,
             report,
             paths,
+            inputs,
             task=task,
             tokenizer_fingerprint=vocabulary_fingerprint(tokenizer),
             chat_template=encoder.chat_template,
@@ -165,6 +172,7 @@ def build_from_pai(
     options: EncodingOptions,
     tokenizer: Tokenizer,
     embedding_rows: int | None,
+    inputs: Stamps,
 ) -> Manifest:
     """Unpacks and unpads SFT rows. The tokens and targets stay as Pai stored them."""
     endings: Counter[int] = Counter()
@@ -194,6 +202,7 @@ def build_from_pai(
             writer,
             report,
             names,
+            inputs,
             task="sft",
             tokenizer_fingerprint=vocabulary_fingerprint(tokenizer),
             chat_template=None,

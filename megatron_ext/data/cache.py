@@ -1,6 +1,10 @@
 """Keeps the shards that `train` builds, keyed by everything that decides their content."""
 
-from collections.abc import Callable
+import os
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -8,43 +12,90 @@ from filelock import FileLock, Timeout
 from megatron_ext import __version__, progress
 from megatron_ext.data.shards import FORMAT_VERSION, Shards
 from megatron_ext.digests import digest, files_digest
-from megatron_ext.errors import InputError
+from megatron_ext.errors import InputError, RunError
 from megatron_ext.files import cache_folder
+from megatron_ext.stamps import Stamps
+
+_BEAT_SECONDS = 0.5
 
 
-def _sound(prefix: Path) -> Shards:
-    shards = Shards(prefix)
-    if shards.media:
-        shards.media.check_files()
-    return shards
+def _sound(prefix: Path) -> Shards | None:
+    with suppress(InputError):
+        shards = Shards(prefix)
+        shards.verify()
+        if shards.media:
+            shards.check_media_files()
+        return shards
+    return None
 
 
-def cached_shards(paths: list[Path], settings: object, build: Callable[[Path], object]) -> Shards:
-    """Calls `build(prefix)` unless sound shards are there. One process builds, and any others wait."""
+@contextmanager
+def _showing_progress(path: Path) -> Iterator[None]:
+    """Keeps this process's name and count of work in a file, for those that wait for it."""
+    done = threading.Event()
+
+    def show() -> None:
+        while True:
+            with suppress(OSError):
+                path.write_text(f"process {os.getpid()} on {socket.gethostname()}\n{progress.ticks()}")
+            if done.wait(_BEAT_SECONDS):
+                return
+
+    thread = threading.Thread(target=show, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def _wait_for(lock: FileLock, shown: Path, name: Path, timeout: float) -> None:
+    """The wait counts as progress only while the builder makes some."""
+    builder, last, idle, announced = "another process", "", 0.0, False
+    while True:
+        with suppress(Timeout):
+            lock.acquire(timeout=_BEAT_SECONDS)
+            return
+        idle += _BEAT_SECONDS
+        with suppress(OSError, ValueError):  # not there yet, or half written
+            builder, count = shown.read_text().splitlines()
+            if count != last:
+                last, idle = count, 0.0
+                progress.tick()
+        if not announced:
+            announced = True
+            progress.say(f"Waiting for {builder}, which is tokenizing {name}")
+        if idle > timeout:
+            raise RunError(
+                f"{builder} is tokenizing {name}, and has not advanced within --timeout {timeout:g} s; "
+                "continue or end it, or set MEGATRON_EXT_CACHE to another folder"
+            )
+
+
+def cached_shards(
+    paths: list[Path], settings: object, build: Callable[[Path, Stamps], object], timeout: float
+) -> Shards:
+    """Calls `build(prefix, stamps of paths)` unless sound shards are there. One process builds, and any others wait."""
+    stamps = Stamps(paths)
     # The names are part of the key because messages about a row quote them.
     key = digest([__version__, FORMAT_VERSION, repr(settings), list(map(str, paths)), files_digest(paths)])
     prefix = cache_folder().absolute() / "shards" / key / "data"
-    try:
-        return _sound(prefix)
-    except InputError:
-        pass
-    lock = FileLock(prefix.with_name("lock"))
+    if shards := _sound(prefix):
+        return shards
+    lock, shown = FileLock(prefix.with_name("lock")), prefix.with_name("builder")
     try:
         prefix.parent.mkdir(parents=True, exist_ok=True)
-        while not lock.is_locked:
-            try:
-                lock.acquire(timeout=1)
-            except Timeout:
-                progress.tick()
+        _wait_for(lock, shown, paths[0], timeout)
     except OSError as error:
         raise InputError(
             f"cannot write to {cache_folder()} ({error.strerror}); set MEGATRON_EXT_CACHE to another folder"
         ) from None
     try:
-        try:
-            return _sound(prefix)
-        except InputError:
-            build(prefix)
+        with _showing_progress(shown):
+            if shards := _sound(prefix):
+                return shards
+            build(prefix, stamps)
             return Shards(prefix)
     finally:
         lock.release()

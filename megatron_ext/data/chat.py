@@ -7,17 +7,24 @@ from typing import Any, NamedTuple
 
 from megatron_ext.data.documents import Range
 from megatron_ext.data.messages import Message
+from megatron_ext.data.reasoning import END_THINK
 from megatron_ext.data.report import InvalidRow
-from megatron_ext.data.template import ChatTemplate
+from megatron_ext.data.template import ChatTemplate, shared_start
 from megatron_ext.data.tokenizer import Tokenizer
+from megatron_ext.data.words import check_tokenizable
+from megatron_ext.text import quote
 
 _INERT = "\ue000"  # a private-use character
+_SHIELDED = "\ue001/think\ue001"
+_STAND_IN = "\ue002answer\ue002"
 
 
 class Chat(NamedTuple):
     text: str
     frame: str  # the same, with any control token that the row itself spells made inert
     answers: list[Message]  # the assistant turns
+    spans: list[Range]  # of each one, the characters that are trained
+    has_headers: bool  # whether the template's usual header opens each
 
 
 def _rewrite(value: Any, change: Callable[[str], str]) -> Any:
@@ -29,8 +36,10 @@ def _rewrite(value: Any, change: Callable[[str], str]) -> Any:
 
 
 class ChatEncoder:
-    def __init__(self, tokenizer: Tokenizer, train_header: bool = False) -> None:
-        self.template = template = ChatTemplate(tokenizer)
+    def __init__(
+        self, tokenizer: Tokenizer, train_header: bool = False, arguments: dict[str, Any] | None = None
+    ) -> None:
+        self.template = template = ChatTemplate(tokenizer, arguments)
         self._backend, self._train_header = tokenizer.backend_tokenizer, train_header
         spellings = sorted(set(template.controls.values()))
         self._spelled = re.compile("|".join(map(re.escape, spellings)))
@@ -41,21 +50,35 @@ class ChatEncoder:
     def _disarm(self, text: str) -> str:
         return self._spelled.sub(lambda match: _INERT * len(match[0]), text)
 
-    def render(self, messages: list[Message], tools: list[Any] | None) -> Chat:
-        text = frame = self.template.render(messages, tools)
-        search = self._spelled.search
+    def _render(self, messages: list[Message], tools: list[Any] | None, shield: bool) -> str:
+        if not shield:
+            return self.template.render(messages, tools)
+        last = messages[-1] | {"content": messages[-1]["content"].replace(END_THINK, _SHIELDED)}
+        return self.template.render([*messages[:-1], last], tools).replace(_SHIELDED, END_THINK)
+
+    def render(self, messages: list[Message], tools: list[Any] | None, *, shield: bool = False) -> Chat:
+        """With `shield`, the template does not see where the last turn's think block ends, and so cannot cut it."""
+        text = frame = self._render(messages, tools, shield)
+        search, disarmed = self._spelled.search, (messages, tools)
         if tools or any(len(message) > 2 or search(str(message["content"])) for message in messages):
             turns = [_rewrite(message, self._disarm) | {"role": message["role"]} for message in messages]
             disarmed = turns, _rewrite(tools, self._disarm)
             if disarmed != (messages, tools):
-                frame = self.template.render(*disarmed)
+                frame = self._render(*disarmed, shield)
             if len(frame) != len(text):
                 raise InvalidRow("the row spells a special token that the chat template acts on; remove it")
-        return Chat(text, frame, [message for message in messages if message["role"] == "assistant"])
+        answers = [message for message in messages if message["role"] == "assistant"]
+        spans: list[Range] = []
+        while len(spans) < len(answers) and (span := self._after_header(frame, spans, answers[len(spans)])):
+            spans.append(span)
+        if len(spans) == len(answers):
+            return Chat(text, frame, answers, spans, has_headers=True)
+        return Chat(text, frame, answers, self._without_headers(frame, *disarmed, shield), has_headers=False)
 
     def answer_ranges(self, chat: Chat, ids: list[int]) -> list[Range]:
         """For each assistant turn, the tokens that overlap its content or its end-of-turn token."""
-        if self._header_is_anchored and chat.frame is chat.text and (ranges := self._by_ids(chat, ids)):
+        is_plain = self._header_is_anchored and chat.has_headers and chat.frame is chat.text
+        if is_plain and (ranges := self._by_ids(chat, ids)):
             return ranges
         return self._by_offsets(chat)
 
@@ -89,29 +112,51 @@ class ChatEncoder:
             return None
         return ranges
 
-    def _character_ranges(self, chat: Chat) -> list[Range]:
-        template, frame = self.template, chat.frame
-        ranges, end = [], 0
-        for answer in chat.answers:
-            first = frame.find(template.header, end)
-            start = first + len(template.header)
+    def _after_header(self, frame: str, earlier: list[Range], answer: Message) -> Range | None:
+        template = self.template
+        first = frame.find(template.header, earlier[-1][1] if earlier else 0)
+        start = first + len(template.header)
+        end = frame.find(template.end, start)
+        if first < 0 or end < 0 or template.header in frame[start:end]:
+            return None
+        end += len(template.end)
+        if self._train_header:
+            return first, end + len(template.tail) * frame.startswith(template.tail, end)
+        if template.filler.strip() and frame.startswith(template.filler, start):
+            start += len(template.filler) * (not self._has_own_filler(answer))
+        return start, end
+
+    def _without_headers(self, frame: str, messages: list[Message], tools: Any, shield: bool) -> list[Range]:
+        """Some templates write no header after a tool's result, or another one before reasoning.
+
+        The answers are then what differs from a render that has a stand-in for each. Nothing else may differ.
+        """
+        template, stand_in = self.template, {"role": "assistant", "content": _STAND_IN}
+        plain = [stand_in if message["role"] == "assistant" else message for message in messages]
+        *between, rest = self._render(plain, tools, shield).split(_STAND_IN)
+        spans: list[Range] = []
+        done = 0
+        for before in between:
+            before = before.partition(template.end)[2] if spans else before
+            start = done + len(shared_start([frame[done : done + len(before)], before]))
             end = frame.find(template.end, start)
-            if first < 0 or end < 0 or template.header in frame[start:end]:
-                raise InvalidRow(
-                    "the chat template does not frame each assistant turn; do the roles alternate?"
-                )
-            end += len(template.end)
-            if self._train_header:
-                start, end = first, end + len(template.tail) * frame.startswith(template.tail, end)
-            elif template.filler.strip() and frame.startswith(template.filler, start):
-                start += len(template.filler) * (not self._has_own_filler(answer))
-            ranges.append((start, end))
-        return ranges
+            unmatched = before[start - done :].rstrip(" ")  # a call or reasoning may open another way
+            if end < 0 or not (template.header + template.filler).endswith(unmatched):
+                break
+            done = end + len(template.end)
+            spans.append((start, done))
+        if len(spans) != plain.count(stand_in) or frame[done:] != rest.partition(template.end)[2]:
+            raise InvalidRow(
+                f"the chat template does not end each assistant turn with {quote(template.end)}, or joins one to "
+                "another turn, so its tokens cannot be found; try another --chat-template"
+            )
+        return spans
 
     def _by_offsets(self, chat: Chat) -> list[Range]:
+        check_tokenizable(chat.text)
         starts, ends = zip(*self._backend.encode(chat.text, add_special_tokens=False).offsets, strict=True)
         ranges = []
-        for start, end in self._character_ranges(chat):
+        for start, end in chat.spans:
             first = bisect_right(ends, start)
             while first and starts[first - 1] >= start:  # some tokenizers give a lone space no width
                 first -= 1

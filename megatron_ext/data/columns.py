@@ -21,7 +21,17 @@ FIELDS = {
     "audio": "audios audio",
     "video": "videos video",
     "label": "kto_tag label",
+    "weight": "weight loss_weight sample_weight loss_scale",
+    "reasoning": "reasoning_content reasoning thinking",
+    "chat_template_kwargs": "chat_template_kwargs",
+    "enable_thinking": "enable_thinking",
+    "rejected_image": "rejected_images rejected_image",
+    "rejected_audio": "rejected_audios rejected_audio",
+    "rejected_video": "rejected_videos rejected_video",
+    "rejected_tools": "rejected_tools",
 }
+# A wrapper's metadata or a line of prose may have such a word too, so these do not show that something is a row.
+_INCIDENTAL = ("weight", "reasoning", "chat_template_kwargs", "enable_thinking")
 _FIELD_OF = {name: field for field, names in FIELDS.items() for name in names.split()}
 
 
@@ -40,6 +50,12 @@ class Fields:
 
     def name(self, field: str) -> str:
         return f"`{self.names.get(field, [field])[0]}`"
+
+    def filled(self, field: str) -> str | None:
+        """The column that holds its value, in lower case."""
+        return next(
+            (_plain(name) for name in self.names.get(field, []) if self.row[name] not in (None, "")), None
+        )
 
     def get(self, field: str) -> Any:
         """None if the field is absent or null. Two columns that disagree about it are an error."""
@@ -84,6 +100,13 @@ class Columns:
             self._overridden.add("messages")
         elif "messages" in named:
             self._overridden.add("prompt")
+
+    def known_fields(self, names: Iterable[str]) -> set[str]:
+        """Those of a header or an object which show that it is one of rows."""
+        return {field for field in map(self.field_of, names) if field and field not in _INCIDENTAL}
+
+    def is_chosen(self, column: str) -> bool:
+        return _plain(column) in self.chosen
 
     def field_of(self, column: str) -> str | None:
         name = _plain(column)

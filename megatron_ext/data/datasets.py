@@ -173,8 +173,10 @@ class Chain(_Recipe):
         indices = np.asarray(indices)
         owners = np.searchsorted(self._starts, indices, "right") - 1
         lengths = np.empty(len(indices), np.int64)
-        for owner in np.flatnonzero(np.bincount(owners)):
-            own = owners == owner
+        order, counts = np.argsort(owners, kind="stable"), np.bincount(owners)
+        ends = np.cumsum(counts)
+        for owner in np.flatnonzero(counts):
+            own = order[ends[owner] - counts[owner] : ends[owner]]
             lengths[own] = self.parts[owner].lengths(indices[own] - self._starts[owner])
         return lengths
 

@@ -3,7 +3,10 @@
 Only self-contained formats are opened: no playlist, no reference to another file or URL, no PostScript.
 """
 
-from collections.abc import Iterator
+import hashlib
+import os
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
@@ -19,6 +22,9 @@ Image = Any  # Pillow's
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 _CONTAINERS = "wav,w64,aiff,flac,mp3,ogg,aac,mov,mp4,matroska,webm,avi,flv,mpeg,mpegts,gif"
 _FFT_SAMPLES = 400
+MOST_PIXELS = 120_000_000  # of an image or a frame, before scaling
+_STRIP_ROWS = 64
+_TIFF_BITS, _TIFF_SAMPLE_FORMAT = 258, 339  # tags
 
 
 class Undecodable(Exception):
@@ -33,19 +39,51 @@ def require_decoder(kind: str) -> None:
             )
 
 
-def open_image(path: str) -> Image:
+def content_digest(path: str) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+
+def _check_size(width: int, height: int) -> None:
+    if width * height > MOST_PIXELS:
+        raise Undecodable(f"at {width} x {height}, it has over {MOST_PIXELS:,} pixels; scale it down")
+
+
+def _grey_depth(stored: Image) -> int:
+    """The bits that a deep grey image declares. Pillow would clip its values at 255."""
+    tags = getattr(stored, "tag_v2", {})
+    bits, unsigned = tags.get(_TIFF_BITS, (16,))[0], tags.get(_TIFF_SAMPLE_FORMAT, (1,))[0] == 1
+    if stored.mode == "F" or bits > 16 or not unsigned:
+        raise Undecodable(
+            "its pixels are 32-bit, signed or floating-point numbers, so which of them means white is unknown; "
+            "save it with 8 or 16 bits"
+        )
+    return bits
+
+
+def open_image(path: str, note: Callable[[str], None] = lambda _: None) -> Image:
     """Upright and in RGB, with anything transparent laid over white."""
     from PIL import Image, ImageOps
 
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # the limit is ours
     try:
         Image.init()
         with Image.open(path, formats=[name for name in _IMAGE_FORMATS if name in Image.OPEN]) as stored:
+            _check_size(*stored.size)
+            depth = _grey_depth(stored) if stored.mode.startswith(("I", "F")) else None
             image = ImageOps.exif_transpose(stored)
-        if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if depth:
+            levels = (np.asarray(image) >> (depth - 8)).astype(np.uint8)
+            if levels.max() < 16:
+                note(
+                    "a deep image uses under a sixteenth of its range, so it is seen as nearly black; stretch it"
+                )
+            image = Image.fromarray(levels)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB")
+        return image if image.mode == "RGB" else image.convert("RGB")
+    except Image.DecompressionBombError:
+        raise Undecodable(f"it has over {MOST_PIXELS:,} pixels; scale it down") from None
     except Image.UnidentifiedImageError:
         raise Undecodable(f"it is not one of {', '.join(_IMAGE_FORMATS)}") from None
     except Exception as error:  # Pillow's plug-ins raise many types on damaged files
@@ -87,6 +125,19 @@ def waveform(path: str, limit: int) -> NDArray[np.float32]:
     return np.concatenate(pieces)[:limit]
 
 
+def is_cut_short(path: str, samples: int) -> bool:
+    """Whether a file that gave `samples` in all declares clearly more."""
+    with open(path, "rb") as file:
+        header, size = file.read(12), file.seek(0, os.SEEK_END)
+    if header.startswith(b"RIFF") and header.endswith(b"WAVE"):  # FFmpeg would go by the file's size
+        declared = int.from_bytes(header[4:8], "little")
+        return size < declared < 0x7FFF_0000  # a larger one stands for "unknown"
+    with _container(path) as container:
+        stream = next(iter(container.streams.audio), None)
+        seconds = float(stream.duration * stream.time_base) if stream and stream.duration else 0.0
+    return samples / SAMPLE_RATE < 0.9 * seconds - 0.2
+
+
 def _then_none(frames: Iterator[Any]) -> Iterator[Any]:
     yield from frames
     yield None  # flushes a resampler
@@ -95,6 +146,7 @@ def _then_none(frames: Iterator[Any]) -> Iterator[Any]:
 def _frames(container: Any) -> Iterator[Any]:
     if not container.streams.video:
         raise Undecodable("it has no video stream")
+    _check_size(container.streams.video[0].width, container.streams.video[0].height)
     return container.decode(video=0)
 
 
@@ -127,16 +179,26 @@ def video_frames(item: Media) -> Iterator[Image]:
                 yield from [_upright(frame)] * repeats
 
 
-def _fixed_size(image: Image, form: MediaFormat) -> Image:
+def _padded_rows(image: Image, width: int, form: MediaFormat) -> Image:
+    """As if padded to a square and then scaled to `width`, which is Pillow's first pass. The square is never built."""
     from PIL import Image
 
-    if form.pad_to_square:
-        side = max(image.size)
-        square = Image.new("RGB", (side, side), tuple(int(255 * level) for level in form.mean))
-        square.paste(image, ((side - image.width) // 2, (side - image.height) // 2))
-        image = square
+    side, fill = max(image.size), tuple(int(255 * level) for level in form.mean)
+    narrowed = Image.new("RGB", (width, side), fill)
+    for top in range(0, image.height, _STRIP_ROWS):
+        strip = Image.new("RGB", (side, min(_STRIP_ROWS, image.height - top)), fill)
+        strip.paste(image, ((side - image.width) // 2, -top))
+        narrowed.paste(
+            strip.resize((width, strip.height), form.resample), (0, (side - image.height) // 2 + top)
+        )
+    return narrowed
+
+
+def _fixed_size(image: Image, form: MediaFormat) -> Image:
     size = form.resize[-1], form.resize[0]
-    if len(form.resize) == 1:
+    if form.pad_to_square:
+        image = _padded_rows(image, size[0], form)
+    elif len(form.resize) == 1:
         size = int(size[0] * image.width / min(image.size)), int(size[1] * image.height / min(image.size))
     left, top = (size[0] - form.crop[1]) // 2, (size[1] - form.crop[0]) // 2
     return image.resize(size, form.resample).crop((left, top, left + form.crop[1], top + form.crop[0]))
@@ -147,7 +209,7 @@ def _pixels(item: Media) -> NDArray[np.uint8]:
     if form.family == "llava":
         return np.array(_fixed_size(open_image(item.path), form))[None]
     images = video_frames(item) if item.kind == "video" else [open_image(item.path)]
-    frames = [image.resize((width * form.patch, height * form.patch), form.resample) for image in images]
+    frames = [image.resize((width * form.patch, height * form.patch), item.resample) for image in images]
     if item.kind == "video" and len(frames) != slices * form.frames_per_slice:
         raise Undecodable("it has fewer frames than before")
     return np.stack(frames)
@@ -178,8 +240,9 @@ def _spectrogram(item: Media) -> NDArray[np.float32]:
 def tower_input(item: Media, tower: Tower) -> NDArray[Any]:
     """Resized frames as [T, H, W, 3] bytes, or a log-mel spectrogram as [frames, bins]."""
     try:
-        return _pixels(item) if tower == "vision" else _spectrogram(item)
-    except Undecodable as error:
-        raise InputError(
-            f"{item.path} can no longer be read ({error}); restore it and use --resume"
-        ) from None
+        decoded = _pixels(item) if tower == "vision" else _spectrogram(item)
+        if content_digest(item.path) != item.digest:  # afterwards, so that a change meanwhile shows too
+            raise Undecodable("it has changed since this run checked it")
+    except (Undecodable, OSError) as error:
+        raise InputError(f"{item.path} can no longer be used ({error}); restore it") from None
+    return decoded

@@ -13,24 +13,38 @@ from megatron_ext.data.messages import (
     content_of,
     is_message,
     messages_of,
-    tools_of,
     transcript_of,
+    without_call_ids,
 )
-from megatron_ext.data.report import InvalidRow, UselessRow
+from megatron_ext.data.reasoning import with_reasoning_inline
+from megatron_ext.data.report import InvalidRow, Note, UselessRow
+from megatron_ext.data.row_marks import (
+    add_reasoning,
+    check_row_weight,
+    is_undesirable,
+    refuse_rejected_inputs,
+)
 from megatron_ext.data.samples import Task
+from megatron_ext.data.template_arguments import row_arguments
+from megatron_ext.data.tool_calls import tools_of
 from megatron_ext.text import quote
 
 Record = dict[str, Any]
+TURN_KEYS = ("messages", "prompt", "chosen", "rejected")  # a record's keys that hold turns
+_UNDESIRABLE = "the answer is labelled as undesirable; --columns label= would keep it"
+_QUESTIONS = ("messages", "prompt", "input", "history", "system", "rejected")
 _WRAPPERS = ("data", "instances", "rows", "records", "examples", "items", "train")
 
 
-def _turns(value: Any, role: str, what: str) -> list[Message]:
+def _turns(value: Any, role: str, what: str, default_weight: int = 1) -> list[Message]:
     """A column that holds either whole turns or the content of one turn by `role`."""
     first = value[0] if isinstance(value, list) and value else value
     if is_message(first) or value == []:
-        return messages_of(value, what)
+        return messages_of(value, what, default_weight)
     if isinstance(value, list) and not isinstance(first, dict):
         raise InvalidRow(f"{what} must be text or a list of messages, not {quote(value)}")
+    if isinstance(value, list):  # of parts, which may be reasoning or calls, or carry marks
+        return messages_of({"role": role, "content": value}, what)
     return [{"role": role, "content": content_of(value, what)}]
 
 
@@ -84,12 +98,15 @@ class Dialects:
     columns: Columns = field(default_factory=Columns)
     alpaca_join: str = "\n"
     separated: bool = False
+    media_folder: Path | None = None  # where media paths start, if not in the data file's folder
 
     def rows_in(self, value: Any) -> list[Any]:
         """A JSON value is usually one row, but Pai groups rows in lists, and some exports wrap them."""
         if isinstance(value, dict):
             inner = [value[key] for key in _WRAPPERS if isinstance(value.get(key), list)]
-            return inner[0] if len(inner) == 1 and inner[0] and not self.columns.of(value).names else [value]
+            return (
+                inner[0] if len(inner) == 1 and inner[0] and not self.columns.known_fields(value) else [value]
+            )
         if isinstance(value, list) and value:
             return [{"messages": value}] if is_message(value[0]) else value
         return [value]
@@ -100,24 +117,47 @@ class Dialects:
         fields = self.columns.of(row)
         if "chosen" in fields or "rejected" in fields:
             return "dpo"
+        if self._is_lone_answer(fields):
+            return "pretrain"
         if "messages" in fields or "response" in fields or "prompt" in fields:
             return "sft"
         return ("sft" if self.separated else "pretrain") if "text" in fields else None
 
-    def record(self, row: Any, folder: Path) -> Record:
+    def record(self, row: Any, folder: Path, note: Note = lambda _: None) -> Record:
         if not isinstance(row, dict):
             raise InvalidRow(f"a row must be a JSON object, not {quote(row)}")
         if isinstance(row.get("input"), dict) and "messages" in row["input"]:  # OpenAI's preference format
             row = {**row, "input": None, **row["input"]}
         fields = self.columns.of(row)
+        check_row_weight(fields)
         if self.task == "pretrain" or (self.separated and self.task == "sft" and self._is_plain_text(fields)):
+            if self.task == "sft" and is_undesirable(fields, note):
+                raise UselessRow(_UNDESIRABLE)
             return self._text(fields)
         record = self._pair(fields) if self.task == "dpo" else self._conversation(fields)
+        if is_undesirable(fields, note):
+            if self.task == "dpo":
+                raise InvalidRow(
+                    f"{fields.name('label')} is false, which has no meaning for a pair; put the better answer in "
+                    "chosen, and give --columns label="
+                )
+            raise UselessRow(_UNDESIRABLE)
+        if "reasoning" in fields:
+            add_reasoning(record, fields, self.columns, note)
         media = {kind: fields.get(kind) for kind in MEDIA_KINDS if kind in fields.names}
-        attach_media([message for turns in record.values() for message in turns], media, folder)
+        turns = [message for turns in record.values() for message in turns]
+        attach_media(turns, media, self.media_folder or folder)
         if "tools" in fields and (tools := tools_of(fields.get("tools"))):
             record["tools"] = tools
+        if arguments := row_arguments(fields):
+            record["chat_template_kwargs"] = arguments
         return record
+
+    @staticmethod
+    def _is_lone_answer(fields: Fields) -> bool:
+        """ms-swift's older form of plain text. Any other column might be a prompt under another name."""
+        filled = sum(value not in (None, "") for value in fields.row.values())
+        return filled == 1 and fields.filled("response") == "response" and "prompt" not in fields
 
     @staticmethod
     def _is_plain_text(fields: Fields) -> bool:
@@ -126,6 +166,8 @@ class Dialects:
     def _text(self, fields: Fields) -> Record:
         if "text" in fields:
             text = as_text(fields.get("text"), fields.name("text"))
+        elif fields.filled("response") == "response" and not any(map(fields.filled, _QUESTIONS)):
+            text = as_text(fields.get("response"), fields.name("response"))
         else:  # xtuner and ms-swift store plain text as a lone answer
             turns = messages_of(fields.get("messages") or [], fields.name("messages"))
             turns = [turn for turn in turns if not _is_blank(turn)]
@@ -133,7 +175,12 @@ class Dialects:
                 if task := self.suggested_task(fields.row):
                     raise InvalidRow(f"this is {task.upper()} data, with no `text`; use --task {task}")
                 raise _unknown_shape(fields, "`text`", "text=body")
-            text = as_text(turns[0]["content"], "the text")
+            if not is_trained(turns[0]):
+                raise UselessRow("the text has weight 0")
+            if "tool_calls" in turns[0]:
+                raise InvalidRow("plain text cannot hold tool calls; use --task sft")
+            as_text(turns[0]["content"], "the text")
+            text = with_reasoning_inline(turns[0])["content"]
         if not text.strip():
             raise UselessRow("the text is empty")
         return {"text": text}
@@ -142,6 +189,8 @@ class Dialects:
         """`history`, then the prompt column joined to the input column."""
         prompt, extra = fields.get("prompt"), fields.get("input")
         history = fields.get("history")
+        # Beside a `completion`, TRL trains nothing in the prompt.
+        weight = 0 if self.task == "sft" and fields.filled("response") == "completion" else 1
         messages = messages_of(history, fields.name("history")) if history else []
         if extra is not None and extra != "":
             if prompt is None or prompt == "":
@@ -151,8 +200,8 @@ class Dialects:
         elif prompt is None:
             return messages
         elif isinstance(prompt, str) and (turns := transcript_of(prompt)) and _is_blank(turns[-1]):
-            return messages + turns[:-1]
-        return messages + _turns(prompt, "user", fields.name("prompt"))
+            return messages + messages_of(turns[:-1], fields.name("prompt"), weight)
+        return messages + _turns(prompt, "user", fields.name("prompt"), weight)
 
     def _conversation(self, fields: Fields) -> Record:
         turns = fields.get("messages")
@@ -169,6 +218,8 @@ class Dialects:
                         "this is plain text; use --task pretrain, or mark answers with --sep-token"
                     )
             elif not messages:
+                if self._is_lone_answer(fields):
+                    raise InvalidRow("this is plain text, an answer with no prompt; use --task pretrain")
                 for name in ("messages", "prompt"):
                     if name in fields:
                         raise InvalidRow(f"{fields.name(name)} is null or empty")
@@ -185,10 +236,6 @@ class Dialects:
         elif "prompt" in fields and "response" in fields:
             _refuse_rival_answer(messages, fields)
 
-        if fields.get("label") is False and (
-            fields.names["label"] == ["kto_tag"] or "completion" in fields.row
-        ):
-            raise UselessRow("the answer is labelled as undesirable")
         if not any(message["role"] == "assistant" for message in messages):
             raise UselessRow("the conversation has no assistant turn")
         if not any(is_trained(message) and not _is_blank(message) for message in messages):
@@ -220,8 +267,15 @@ class Dialects:
         *chosen_context, better = self._side(chosen, f"the chosen answer ({fields.name('chosen')})")
         *rejected_context, worse = self._side(rejected, f"the rejected answer ({fields.name('rejected')})")
         if "chosen" not in fields and not rejected_context:
+            # ms-swift's rejected answer replaces all that follows the last user turn.
+            if chosen_context and chosen_context[-1]["role"] in ("tool", "assistant"):
+                raise InvalidRow(
+                    "the chosen side has several turns after the last user turn; the sides may differ only in "
+                    "the last turn"
+                )
             rejected_context = chosen_context
-        if chosen_context != rejected_context:
+        refuse_rejected_inputs(fields)
+        if list(map(without_call_ids, chosen_context)) != list(map(without_call_ids, rejected_context)):
             raise InvalidRow(
                 "chosen and rejected do not share a prompt: they may differ only in the last turn"
             )
@@ -235,7 +289,7 @@ class Dialects:
                 prompt.pop()
         elif isinstance(fields.get("prompt"), list):
             stated = self._question(fields)
-            if stated != prompt[: len(stated)]:
+            if list(map(without_call_ids, stated)) != list(map(without_call_ids, prompt[: len(stated)])):
                 raise InvalidRow(
                     f"{fields.name('prompt')} differs from the prompt inside chosen and rejected"
                 )

@@ -1,7 +1,6 @@
 """What `inspect` shows a person: statistics, and samples with their trained tokens marked."""
 
 import json
-import re
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
@@ -21,19 +20,20 @@ from megatron_ext.data.messages import Message
 from megatron_ext.data.options import PreprocessOptions
 from megatron_ext.data.pai import ForeignShards
 from megatron_ext.data.preprocess import build_shards
+from megatron_ext.data.reasoning import with_reasoning_inline
 from megatron_ext.data.samples import Pair, Sample, answers_of
 from megatron_ext.data.shards import Shards
 from megatron_ext.data.tokenizer import Tokenizer
+from megatron_ext.text import printable
 
 _LONGEST_RUN = 600  # characters of one stretch that are shown
-_TERMINAL_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def _stretch(text: str, trained: bool) -> Text:
     if len(text) > _LONGEST_RUN:
         half = _LONGEST_RUN // 2
         text = f"{text[:half]} [... {len(text) - 2 * half:,} characters ...] {text[-half:]}"
-    text = _TERMINAL_CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+    text = printable(text)
     return Text(f"⟦{text}⟧", "bold green") if trained else Text(text)
 
 
@@ -71,6 +71,7 @@ def _turn(label: str, message: Message, trained: bool) -> Text:
     content = message["content"]
     if not isinstance(content, str):
         content = "".join(part.get("text") or f"<{part['type']} {part['path']}>" for part in content)
+    content = with_reasoning_inline(message | {"content": content})["content"]
     calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", [])]
     return Text.assemble((f"{label}: ", "bold"), _stretch(content + "".join(calls), trained))
 
@@ -94,7 +95,7 @@ def _describe_records(inspection: Inspection, count: int) -> Iterator[Text]:
     if roles:
         yield Text("turns: " + ", ".join(f"{number:,} {role}" for role, number in roles.items()))
     for place, record in first:
-        yield Text.assemble((f"\n{place}\n", "bold cyan"), _record(record))
+        yield Text.assemble((f"\n{printable(place)}\n", "bold cyan"), _record(record))
 
 
 def _sizes(inspection: Inspection, shards: Shards | ForeignShards) -> tuple[NDArray[np.integer], int]:
@@ -121,7 +122,7 @@ def _describe_shards(
         if isinstance(shards, ForeignShards) and shards.task == "sft"
         else ""
     )
-    yield Text(f"{name}: {len(lengths):,} {shards.task} samples{layout}", "bold")
+    yield Text(f"{printable(name)}: {len(lengths):,} {shards.task} samples{layout}", "bold")
     if not len(lengths):
         return
     total = int(lengths.sum(dtype=np.int64))
@@ -137,7 +138,7 @@ def _describe_shards(
     if inspection.tokenizer is None:
         yield Text("add --tokenizer MODEL to see the ids as text")
     for place, sample in islice(inspection.samples(shards), min(count, len(lengths))):
-        yield Text.assemble((f"\n{place}\n", "bold cyan"), _sample(sample, inspection.tokenizer))
+        yield Text.assemble((f"\n{printable(place)}\n", "bold cyan"), _sample(sample, inspection.tokenizer))
 
 
 def describe(inspection: Inspection, count: int) -> Iterator[Text]:

@@ -1,23 +1,29 @@
 """Turns canonical records into documents: by chat template, by separator, or as plain text."""
 
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
-from megatron_ext.data.chat import Chat, ChatEncoder
+from megatron_ext.data.chat import ChatEncoder
 from megatron_ext.data.dialects import Record, is_trained
 from megatron_ext.data.documents import TRAINED, Document, Range, after_separators, from_answers, from_ranges
 from megatron_ext.data.messages import Message
-from megatron_ext.data.report import InvalidRow, Report, UselessRow
-from megatron_ext.data.tokenizer import Tokenizer, end_of_text_id
+from megatron_ext.data.options import EncodingOptions
+from megatron_ext.data.reasoning import with_reasoning_inline
+from megatron_ext.data.rendering import render_checked
+from megatron_ext.data.report import InvalidRow, Note, Report, UselessRow, place
+from megatron_ext.data.template_arguments import option_arguments
+from megatron_ext.data.tokenizer import Tokenizer, end_of_text_id, own_opening
 from megatron_ext.data.words import WordCache
-
-Note = Callable[[str], None]
+from megatron_ext.errors import InputError
 
 _SPELLED = "the text spells a special token or a turn's header; it is tokenized as written and moves no mask"
-_HIDDEN_CALLS = "the chat template omits tool calls, so those turns are untrained; try --chat-template chatml"
+_SETTINGS_KEPT = 64  # distinct template arguments whose framing is remembered
 
 
 def _conversations(record: Record, refusal: str | None) -> list[list[Message]]:
@@ -63,27 +69,28 @@ class Encoder(ABC):
             notes: list[str] = []
             try:
                 own, state = self.texts(record, notes.append)
+                for text in own:
+                    self._words.check_size(text)
             except (InvalidRow, UselessRow) as problem:
-                report.reject(problem, f"{path}:{line}")
+                report.reject(problem, place(path, line))
                 continue
             for note in dict.fromkeys(notes):
-                report.add("noted", note, f"{path}:{line}")
+                report.add("noted", note, place(path, line))
             pending.append((line, state, slice(len(texts), len(texts) + len(own))))
             texts += own
         ids = self._words.encode(texts)
-        for line, state, place in pending:
+        for line, state, span in pending:
             try:
-                yield line, self.document(state, ids[place])
+                yield line, self.document(state, ids[span])
             except (InvalidRow, UselessRow) as problem:
-                report.reject(problem, f"{path}:{line}")
+                report.reject(problem, place(path, line))
 
 
 class TextEncoder(Encoder):
     """A document opens with whatever token the tokenizer itself puts first, and ends with end-of-text."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        probe, stop_id = tokenizer.backend_tokenizer.encode("a"), end_of_text_id(tokenizer)
-        self._opening = probe.ids[: probe.special_tokens_mask.index(0)]
+        self._opening, stop_id = own_opening(tokenizer), end_of_text_id(tokenizer)
         super().__init__(tokenizer, [*self._opening, stop_id], stop_id)
 
     def texts(self, record: Record, note: Note) -> tuple[list[str], None]:
@@ -95,41 +102,46 @@ class TextEncoder(Encoder):
 
 
 class TemplateEncoder(Encoder):
-    def __init__(self, tokenizer: Tokenizer, train_header: bool) -> None:
-        self.chats = ChatEncoder(tokenizer, train_header)
+    def __init__(self, tokenizer: Tokenizer, options: EncodingOptions) -> None:
+        self._arguments = option_arguments(options.chat_template_kwargs or ())
+        self._train_header = options.train_header
+        self.chats = ChatEncoder(tokenizer, options.train_header, self._arguments)
+        self._chats_with = lru_cache(_SETTINGS_KEPT)(self._learn)
         template = self.chats.template
+        for name in self._arguments:
+            if not template.reads(name):
+                raise InputError(f"--chat-template-kwargs: the chat template never reads {name}; remove it")
         super().__init__(tokenizer, template.ids, template.end_id, template.text)
 
-    def texts(self, record: Record, note: Note) -> tuple[list[str], list[Chat]]:
-        template, tools = self.chats.template, record.get("tools")
+    def _learn(self, arguments: str) -> ChatEncoder:
+        """A row's arguments may change how the template frames a turn."""
+        try:
+            return ChatEncoder(self.tokenizer, self._train_header, self._arguments | json.loads(arguments))
+        except InputError as error:
+            raise InvalidRow(f"with the row's chat_template_kwargs, {error}") from None
+
+    def texts(self, record: Record, note: Note) -> tuple[list[str], Any]:
+        chats = self.chats
+        if arguments := record.get("chat_template_kwargs"):
+            chats = self._chats_with(json.dumps(arguments, default=str))
+            if not all(map(chats.template.reads, arguments)):
+                note("the chat template never reads one of the row's chat_template_kwargs")
         refusal = None if self.takes_media else "this model reads text only"
-        chats = [self.chats.render(messages, tools) for messages in _conversations(record, refusal)]
+        sides = [
+            render_checked(chats, messages, record.get("tools"), note, only_last="chosen" in record)
+            for messages in _conversations(record, refusal)
+        ]
         if {"role": "user", "content": ""} in record["messages" if "messages" in record else "prompt"]:
             note("a user turn is empty")
-        if tools and not template.shows_tools:
-            note("the chat template leaves out `tools`; --chat-template chatml shows them")
-        for chat in chats:
-            if chat.frame is not chat.text:
-                note(_SPELLED)
-            for answer in chat.answers:
-                if "tool_calls" in answer and not template.shows_calls:
-                    note(_HIDDEN_CALLS)
-                if "reasoning_content" in answer and not template.shows_reasoning:
-                    note(
-                        "the chat template leaves out `reasoning_content`; put it in the content to train it"
-                    )
-        return [chat.text for chat in chats], chats
+        if any(side.chat.frame is not side.chat.text for side in sides):
+            note(_SPELLED)
+        return [side.chat.text for side in sides], (chats, sides)
 
-    def _trains(self, answer: Message) -> bool:
-        return is_trained(answer) and ("tool_calls" not in answer or self.chats.template.shows_calls)
-
-    def document(self, state: list[Chat], ids: list[list[int]]) -> Document:
-        ranges = [self.chats.answer_ranges(chat, tokens) for chat, tokens in zip(state, ids, strict=True)]
-        if len(state) == 1:
-            turns = zip(ranges[0], state[0].answers, strict=True)
-            return from_ranges(ids[0], [span for span, answer in turns if self._trains(answer)])
-        if not all(self._trains(chat.answers[-1]) for chat in state):
-            raise UselessRow("an answer is a tool call, which the chat template leaves out")
+    def document(self, state: Any, ids: list[list[int]]) -> Document:
+        chats, sides = state
+        ranges = [chats.answer_ranges(side.chat, tokens) for side, tokens in zip(sides, ids, strict=True)]
+        if len(sides) == 1:
+            return from_ranges(ids[0], compress(ranges[0], sides[0].trained))
         return from_answers(ids[0], ranges[0][-1], ids[1], ranges[1][-1])
 
 
@@ -147,11 +159,15 @@ class SeparatorEncoder(Encoder):
         for messages in _conversations(record, "--sep-token reads text only"):
             if "tools" in record or any("tool_calls" in message for message in messages):
                 raise InvalidRow("tools need a chat template; remove --sep-token")
+            if "chat_template_kwargs" in record:
+                raise InvalidRow("chat_template_kwargs need a chat template; remove --sep-token")
+            if any("reasoning_content" in message for message in messages):
+                note("reasoning is trained as a <think> block before its reply")
             prompt: list[str] = []
             trained.append([is_trained(message) for message in messages if message["role"] == "assistant"])
             for message in messages:
                 if message["role"] == "assistant":
-                    texts += ["\n".join(prompt), message["content"]]
+                    texts += ["\n".join(prompt), with_reasoning_inline(message)["content"]]
                     prompt.clear()
                 else:
                     prompt.append(message["content"])

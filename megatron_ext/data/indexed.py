@@ -1,5 +1,6 @@
 """Maps a Megatron .bin/.idx pair, whoever wrote it, once the two are shown to fit together."""
 
+import errno
 import hashlib
 import mmap
 from pathlib import Path
@@ -23,12 +24,13 @@ def map_bytes(path: Path) -> NDArray[np.uint8]:
     except FileNotFoundError:
         raise InputError(f"{path} is missing, so these shards are incomplete; {REBUILD}") from None
     except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
+        advice = "; each prefix keeps two open, so join them or raise `ulimit -Hn`"
+        raise InputError(f"{path}: {error.strerror}{advice * (error.errno == errno.EMFILE)}") from None
     return np.frombuffer(mapped, np.uint8)
 
 
 def spot_check(path: Path) -> str:
-    """A digest of a file's size and of 64 evenly spaced blocks: all of it, up to 4 MiB."""
+    """What shards stored before version 3: a digest of a file's size and of 64 evenly spaced blocks."""
     size, block = path.stat().st_size, 1 << 16
     digest = hashlib.sha256(str(size).encode())
     with path.open("rb") as file:

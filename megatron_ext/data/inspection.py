@@ -9,25 +9,28 @@ import numpy as np
 
 from megatron_ext.data.building import check_rows, fitted
 from megatron_ext.data.datasets import NO_LIMIT, Conversations
-from megatron_ext.data.dialects import Record
+from megatron_ext.data.dialects import TURN_KEYS, Record
 from megatron_ext.data.documents import as_sample
+from megatron_ext.data.messages import without_call_ids
 from megatron_ext.data.options import InspectOptions, MediaOptions
 from megatron_ext.data.pai import ForeignShards
 from megatron_ext.data.records import detect_task, dialects_for, read_batches, records_in
 from megatron_ext.data.relevance import refuse_ineffective
-from megatron_ext.data.report import Report
+from megatron_ext.data.report import Report, place
 from megatron_ext.data.samples import Pair, Sample, Task
 from megatron_ext.data.shards import Shards, is_ours
 from megatron_ext.data.sources import find_sources
 from megatron_ext.data.tokenizer import Tokenizer, load_tokenizer
 from megatron_ext.errors import InputError
 from megatron_ext.hub import model_folder
+from megatron_ext.machine import allow_many_open_files
 
 
 class Inspection:
     """The inputs of one `inspect`, found and checked."""
 
     def __init__(self, options: InspectOptions) -> None:
+        allow_many_open_files()
         self.options, self.sources = options, find_sources(options.files)
         self.paths = [source.path for source in self.sources]
         self.of_shards = self.sources[0].is_shards
@@ -56,20 +59,28 @@ class Inspection:
             return ForeignShards(prefix, self.options, self.tokenizer)
         self.options.refuse("sep_token", because=f"on {prefix}, which stores its trained spans")
         shards = Shards(prefix)
+        shards.verify()
         if self.tokenizer:
             shards.check_tokenizer(self.tokenizer)
         return shards
 
     def records(self) -> Iterator[tuple[str, Record]]:
         """Each data file row's place and canonical record. Yields nothing from a file that is refused."""
-        tokenizing = "max_length", "chat_template", "train_header", *MediaOptions.model_fields
+        tokenizing = (
+            "max_length",
+            "chat_template",
+            "chat_template_kwargs",
+            "train_header",
+            *MediaOptions.model_fields,
+        )
         self.options.refuse(*tokenizing, because="on untokenized records")
         check_rows(self.paths, self.task, self.options)
         dialects, report, kept = dialects_for(self.options, self.task), Report(), 0
         for batch in read_batches(self.paths, dialects.columns):
             for line, record in records_in(batch, dialects, report):
                 kept += 1
-                yield f"{batch.path}:{line}", record
+                turns = {key: list(map(without_call_ids, record[key])) for key in TURN_KEYS if key in record}
+                yield place(batch.path, line), record | turns
         if not kept:
             raise report.nothing_left(self.paths)
         report.warn()
@@ -91,11 +102,11 @@ class Inspection:
         else:
             report = Report()
             for row in range(len(shards.lengths)):
-                place = f"{shards.prefix}:{row + 1}"
+                where = place(shards.prefix, row + 1)
                 for document in shards.samples_in(row, report):
-                    if kept := fitted(document, self.options, report, place):
+                    if kept := fitted(document, self.options, report, where):
                         yield (
-                            place,
+                            where,
                             as_sample(np.array(kept.ids), np.array(kept.lengths), np.array(kept.modes)),
                         )
             report.warn()

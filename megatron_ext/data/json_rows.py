@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_ext.data._indices import scan_json
-from megatron_ext.data.report import InvalidRow
+from megatron_ext.data.report import InvalidRow, row_on_line
 from megatron_ext.data.streams import MAX_ROW_BYTES, read_lines, row_too_large
 
 MAX_NESTING = 100
@@ -144,6 +144,7 @@ class _Cursor:
 
 def _streamed_rows(blocks: Iterator[bytes], path: Path) -> Iterator[tuple[int, bytes | InvalidRow]]:
     cursor, in_array, closed = _Cursor(blocks, path), False, True
+    previous_line = on_line = 0
     while True:
         gap = cursor.skip_gap()
         first = cursor.text[cursor.position : cursor.position + 1]
@@ -156,7 +157,8 @@ def _streamed_rows(blocks: Iterator[bytes], path: Path) -> Iterator[tuple[int, b
         end, line = cursor.value_end(gap), cursor.line
         row = cursor.take(end)
         closed = cursor.position < len(cursor.text) or scan_json(row, 0)[0] > 0
-        yield line, row
+        previous_line, on_line = line, on_line + 1 if line == previous_line else 1
+        yield row_on_line(line, on_line), row
     if in_array and closed:  # an unfinished last row has already said so
         yield (
             cursor.line - gap.count(b"\n"),

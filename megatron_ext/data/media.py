@@ -10,6 +10,8 @@ from megatron_ext.data.messages import MEDIA_KINDS, Message, join_parts, media_p
 from megatron_ext.data.report import InvalidRow, count_of
 from megatron_ext.text import quote
 
+_LONGEST_PATH = 300  # characters; anything longer is likelier the content itself
+
 
 def _parts(message: Message) -> list[dict[str, Any]]:
     content = message["content"]
@@ -38,7 +40,10 @@ def _check_file(kind: str, path: str, folder: Path) -> None:
     if re.match(r"(?!file://)[a-z][a-z0-9+]+://|data:", path, re.IGNORECASE):
         raise InvalidRow(f"{kind} {quote(path)} is a URL, which is never fetched; save it and give its path")
     if not os.path.isfile(folder / path.removeprefix("file://")):
-        raise InvalidRow(f"{kind} file {path} does not exist; paths start from the data file's folder")
+        shown = path if len(path) < _LONGEST_PATH else quote(path)
+        raise InvalidRow(
+            f"{kind} file {shown} does not exist in {folder}; --media-folder says where paths start"
+        )
 
 
 def attach_media(messages: list[Message], columns: dict[str, Any], folder: Path) -> None:
@@ -46,7 +51,7 @@ def attach_media(messages: list[Message], columns: dict[str, Any], folder: Path)
     listed = {
         kind: [media_path(item, kind) for item in (value if isinstance(value, list) else [value])]
         for kind in MEDIA_KINDS
-        if (value := columns.get(kind)) not in (None, "")
+        if (value := columns.get(kind)) not in (None, "", [])
     }
     if not listed and all(isinstance(message["content"], str) for message in messages):
         return

@@ -1,5 +1,6 @@
 """Reads how a model takes media from its config and its processor's settings."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ _FAMILIES = {
     "llava": "llava",
 }
 _IMAGE_PIXELS, _FRAME_PIXELS = 1280 * 28 * 28, 256 * 28 * 28
+_VIDEO_RANGE = 128 * 28 * 28, 768 * 28 * 28  # Transformers' default for a frame
 _CLIP_STATISTICS = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 _IMAGENET_STATISTICS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _LLAVA_PROCESSORS = ("CLIPImageProcessor", "LlavaImageProcessor", "BitImageProcessor")
@@ -25,6 +27,8 @@ _BICUBIC = 3
 def processor_settings(folder: Path, part: str = "image_processor") -> dict[str, Any]:
     """From whichever file this model's release of Transformers wrote."""
     settings = read_settings(folder, "processor_config.json").get(part)
+    if part == "video_processor":
+        settings = settings or read_settings(folder, "video_preprocessor_config.json")
     settings = settings or read_settings(folder, "preprocessor_config.json")
     return {key: value for key, value in settings.items() if value is not None}
 
@@ -43,6 +47,33 @@ def _colours(settings: dict[str, Any], default: tuple[tuple[float, ...], ...]) -
     return {"mean": tuple(mean), "std": tuple(std), "resample": int(settings.get("resample", _BICUBIC))}
 
 
+def _pixel_range(settings: dict[str, Any], default: tuple[int, int]) -> tuple[int, int]:
+    size = settings.get("size", {})
+    least = settings.get("min_pixels") or size.get("shortest_edge") or size.get("min_pixels")
+    most = settings.get("max_pixels") or size.get("longest_edge") or size.get("max_pixels")
+    return least or default[0], most or default[1]
+
+
+def _with_video(form: MediaFormat, folder: Path, max_pixels: int | None) -> MediaFormat:
+    """Transformers' video processor has settings of its own, and takes the image's only where it has none."""
+    settings, is_omni = processor_settings(folder, "video_processor"), form.family == "omni"
+    _require(
+        settings, patch_size=form.patch, merge_size=form.merge, temporal_patch_size=form.frames_per_slice
+    )
+    least, most = (
+        _VIDEO_RANGE if is_omni else _pixel_range(settings, _VIDEO_RANGE)
+    )  # Omni's processor overrides it
+    colours = _colours(settings, _CLIP_STATISTICS)
+    if colours != {name: getattr(form, name) for name in colours}:
+        form = replace(form, **{f"frame_{name}": value for name, value in colours.items()})
+    return replace(
+        form,
+        min_frame_pixels=0 if least == form.min_pixels else least,
+        max_frame_pixels=max_pixels or min(most, _FRAME_PIXELS),
+        nominal_timing=is_omni,
+    )
+
+
 def _qwen(family: Any, config: Any, folder: Path, max_pixels: int | None) -> MediaFormat:
     vision, settings = config.vision_config, processor_settings(folder)
     patch, merge, frames = vision.patch_size, vision.spatial_merge_size, vision.temporal_patch_size
@@ -51,9 +82,7 @@ def _qwen(family: Any, config: Any, folder: Path, max_pixels: int | None) -> Med
         raise InputError(
             f"--max-pixels {max_pixels} is less than one token's {(patch * merge) ** 2}; raise it"
         )
-    size = settings.get("size", {})
-    least = settings.get("min_pixels") or size.get("shortest_edge") or size.get("min_pixels") or 56 * 56
-    most = settings.get("max_pixels") or size.get("longest_edge") or size.get("max_pixels") or _IMAGE_PIXELS
+    least, most = _pixel_range(settings, (56 * 56, _IMAGE_PIXELS))
     opening = getattr(config, "vision_start_token_id", QWEN_VISION_MARKERS[0])
     closing = getattr(config, "vision_end_token_id", QWEN_VISION_MARKERS[1])
     tokens: dict[str, tuple[int, ...]] = {
@@ -128,7 +157,7 @@ def _llava(config: Any, folder: Path) -> MediaFormat:
     )
 
 
-def read_format(folder: Path, options: EncodingOptions) -> MediaFormat | None:
+def read_format(folder: Path, options: EncodingOptions, *, first_rules: bool = False) -> MediaFormat | None:
     """None for a text-only model. Refuses the media options that this model would ignore."""
     stored = read_settings(folder)
     family = _FAMILIES.get(str(stored.get("model_type")))
@@ -142,9 +171,10 @@ def read_format(folder: Path, options: EncodingOptions) -> MediaFormat | None:
 
     try:
         config = trainable_config(stored)
-        return (
-            _llava(config, folder) if family == "llava" else _qwen(family, config, folder, options.max_pixels)
-        )
+        if family == "llava":
+            return _llava(config, folder)
+        form = _qwen(family, config, folder, options.max_pixels)
+        return form if first_rules else _with_video(form, folder, options.max_pixels)
     except InputError as error:
         raise InputError(f"{folder}: {error}") from None
     except Exception as error:  # Transformers' validators raise several types

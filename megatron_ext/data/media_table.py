@@ -5,7 +5,6 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from megatron_ext import progress
-from megatron_ext.data.measuring import content_digest
+from megatron_ext.data.decoding import content_digest
 from megatron_ext.data.modalities import Ints, Media, MediaFormat
 from megatron_ext.digests import digest
 from megatron_ext.errors import InputError
@@ -35,6 +34,7 @@ _COLUMNS = {
 }
 _GRID = ("slices", "height", "width")
 _FIELDS = ("start", "kind", "digest", "source_frames", "seconds_per_slice", "audio_samples")
+_SIZING = ("max_pixels", "max_frame_pixels", "min_frame_pixels", "nominal_timing")  # their results are stored
 _AT_ONCE = 4096
 
 
@@ -64,7 +64,7 @@ class MediaWriter:
         self._batches.append(pyarrow.RecordBatch.from_pylist(rows, pyarrow.schema(_COLUMNS)))
         if self.manifest is None:
             self.manifest = MediaManifest(format=items[0][1].format, folder=self._folder, items=0)
-            self.digest.update(digest(asdict(self.manifest.format)).encode())
+            self.digest.update(digest(self.manifest.format.recorded()).encode())
         self.manifest.items += len(rows)
 
     def write(self, path: Path) -> None:
@@ -111,13 +111,17 @@ class MediaTable:
             raise InputError(
                 f"{self._path} lists media, and this model reads text only; use a multimodal model"
             )
-        ours = replace(form, max_pixels=self.format.max_pixels, max_frame_pixels=self.format.max_frame_pixels)
-        for name, value in asdict(self.format).items():
-            if value != getattr(ours, name):
+        for name, value in self.format.recorded().items():
+            if name not in _SIZING and value != getattr(form, name):
                 raise InputError(
                     f"{self._path} was made for another model (its {name} is {value}, and this one's is "
-                    f"{getattr(ours, name)}); run preprocess again with this model"
+                    f"{getattr(form, name)}); run preprocess again with this model"
                 )
+
+    def whereabouts(self) -> tuple[str, int | None]:
+        """Equal on two nodes that see the same media, and not on those that each have a copy. It goes by the first."""
+        path = self._locate(self._table["path"][0].as_py())
+        return path, os.stat(path).st_ctime_ns if os.path.isfile(path) else None
 
     def check_files(self) -> None:
         """Refuses files that are gone or changed. They are read again only once a size or a date differs."""

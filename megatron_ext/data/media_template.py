@@ -11,7 +11,13 @@ from megatron_ext import progress
 from megatron_ext.data.media_format import read_format
 from megatron_ext.data.modalities import MediaFormat
 from megatron_ext.data.options import EncodingOptions
-from megatron_ext.data.tokenizer import Tokenizer, load_tokenizer, template_text
+from megatron_ext.data.tokenizer import (
+    Tokenizer,
+    chosen_templates,
+    load_tokenizer,
+    own_opening,
+    stored_templates,
+)
 
 _REWRITE = """{%- set fitted = namespace(messages=[]) -%}
 {%- for message in messages -%}
@@ -27,6 +33,7 @@ _TO_PARTS = (
 _TO_TEXT = """{%- if content is sequence and content is not string -%}{%- set content -%}
         {%- for part in message['content'] -%}{{- SPELLINGS.get(part['type']) or part['text'] -}}{%- endfor -%}
     {%- endset -%}{%- endif -%}"""
+NO_BOS = "{%- set bos_token = '' %}"  # LLaVA's processor adds that token to whatever text it is given
 
 
 def spellings(tokenizer: Tokenizer, form: MediaFormat) -> dict[str, str]:
@@ -59,21 +66,36 @@ def _fit(tokenizer: Tokenizer, form: MediaFormat, chosen: bool) -> None:
         progress.warn(
             "this model's chat template never ends an answer, so --chat-template llava stands in for it"
         )
-        tokenizer.chat_template = template_text("llava")
+        tokenizer.chat_template = chosen_templates("llava")
         _fit(tokenizer, form, chosen=True)
 
 
-def load_reader(folder: Path, options: EncodingOptions) -> tuple[Tokenizer, MediaFormat | None]:
-    """A model's tokenizer with its chat template, and how the model takes media if it does."""
-    form, tokenizer = read_format(folder, options), load_tokenizer(folder, options.chat_template)
-    processors = folder / "chat_template.json"
-    if (
-        form
-        and not options.chat_template
-        and processors.is_file()
-        and not (folder / "chat_template.jinja").exists()
-    ):
-        tokenizer.chat_template = template_text(str(processors))  # the tokenizer's own may know no media
+def _spells_bos(tokenizer: Tokenizer) -> bool:
+    return bool(tokenizer.bos_token) and _rendered(tokenizer, "Probe1").startswith(tokenizer.bos_token)
+
+
+def processor_opening(tokenizer: Tokenizer, form: MediaFormat | None, first_rules: bool = False) -> list[int]:
+    """The ids that the model's processor puts before a rendered conversation."""
+    adds = form is not None and form.family == "llava" and not first_rules and not _spells_bos(tokenizer)
+    return own_opening(tokenizer) if adds else []
+
+
+def load_reader(
+    folder: Path, options: EncodingOptions, adapter: Path | None = None, *, first_rules: bool = False
+) -> tuple[Tokenizer, MediaFormat | None]:
+    """A model's tokenizer with its chat template, and how the model takes media if it does.
+
+    `first_rules` leaves out the corrections made since the first release, for a run that it began.
+    """
+    form = read_format(folder, options, first_rules=first_rules)
+    tokenizer = load_tokenizer(folder, options.chat_template, corrected=not first_rules)
+    chosen, processors = bool(options.chat_template), folder / "chat_template.json"
+    if form and not chosen and processors.is_file() and not (folder / "chat_template.jinja").exists():
+        tokenizer.chat_template = chosen_templates(str(processors))  # the tokenizer's own may know no media
+    if adapter and not chosen and not first_rules:
+        tokenizer.chat_template = stored_templates(adapter) or tokenizer.chat_template
     if form and tokenizer.chat_template:
-        _fit(tokenizer, form, chosen=bool(options.chat_template))
+        _fit(tokenizer, form, chosen=chosen)
+        if form.family == "llava" and not first_rules and own_opening(tokenizer) and _spells_bos(tokenizer):
+            tokenizer.chat_template = NO_BOS + tokenizer.get_chat_template().removeprefix(NO_BOS)
     return tokenizer, form

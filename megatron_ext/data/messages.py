@@ -1,10 +1,15 @@
 """Turns the many spellings of a chat message into the canonical one."""
 
 import re
+from contextlib import suppress
+from itertools import groupby
 from typing import Any
 
 from megatron_ext.data.json_rows import Decimal, parse_embedded
+from megatron_ext.data.marks import refuse_trained_context, turn_weight
+from megatron_ext.data.reasoning import settle_reasoning
 from megatron_ext.data.report import InvalidRow
+from megatron_ext.data.tool_calls import calls_of, first_of, result_content, split_call_text
 from megatron_ext.text import quote
 
 Message = dict[str, Any]
@@ -21,6 +26,7 @@ _ROLES = {
     }.items()
     for spelling in spellings.split()
 }
+_REASONING = ("reasoning_content", "thinking", "reasoning")
 _TRANSCRIPT_MARKER = re.compile(r"(?:^|\n\n)(Human|Assistant):(?: |$|(?=\n))")
 
 
@@ -34,13 +40,6 @@ def as_text(value: Any, what: str) -> str:
     raise InvalidRow(
         f"{what} is missing or null" if value is None else f"{what} must be text, not {quote(value)}"
     )
-
-
-def first_of(row: dict[str, Any], names: tuple[str, ...]) -> Any:
-    for name in names:
-        if (value := row.get(name)) is not None:
-            return value
-    return None
 
 
 def media_path(value: Any, kind: str) -> str:
@@ -63,7 +62,9 @@ def _part(part: Any) -> dict[str, Any]:
     if kind == "text":
         return {"type": "text", "text": as_text(first_of(part, ("text", "value", "content")), "a text part")}
     if kind not in MEDIA_KINDS:
-        raise InvalidRow(f"unknown content part {quote(part)}; parts are text, image, audio or video")
+        raise InvalidRow(
+            f"unknown content part {quote(part)}; parts are text, image, audio, video, reasoning or calls"
+        )
     source = first_of(part, (kind, f"{kind}_url", f"input_{kind}", "path", "url", "value"))
     # Without a path here, the row's media column gives it.
     return {"type": kind, "path": None if source is None else media_path(source, kind)}
@@ -79,71 +80,116 @@ def content_of(value: Any, what: str) -> str | list[dict[str, Any]]:
     return join_parts([_part(part) for part in value]) if isinstance(value, list) else as_text(value, what)
 
 
-def _as_list(value: Any, what: str) -> list[Any]:
-    if isinstance(value, str):
-        value = parse_embedded(value, what) if value.strip() else None
-    return [] if value is None else value if isinstance(value, list) else [value]
-
-
-def _function(item: Any, what: str) -> dict[str, Any]:
-    item = parse_embedded(item, what) if isinstance(item, str) else item
-    function = item.get("function") or item if isinstance(item, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise InvalidRow(f"{what} must be an object with a function's name, not {quote(item)}")
-    return function
-
-
-def tools_of(value: Any) -> list[dict[str, Any]]:
-    functions = [_function(tool, "each tool") for tool in _as_list(value, "`tools`")]
-    return [
-        {"type": "function", "function": {key: item for key, item in function.items() if key != "type"}}
-        for function in functions
-    ]
-
-
-def _tool_calls(value: Any) -> list[dict[str, Any]]:
-    calls = []
-    for item in _as_list(value, "the tool call"):
-        function = _function(item, "a tool call")
-        arguments = first_of(function, ("arguments", "parameters")) or {}
-        if isinstance(arguments, str):
-            arguments = parse_embedded(arguments, f"the arguments of {function['name']}")
-        if not isinstance(arguments, dict):
-            raise InvalidRow(f"the arguments of {function['name']} must be an object, not {quote(arguments)}")
-        calls.append({"type": "function", "function": {"name": function["name"], "arguments": arguments}})
-    return calls
-
-
 def is_message(value: Any) -> bool:
     return isinstance(value, dict) and ("role" in value or "from" in value)
 
 
-def _message(turn: dict[str, Any]) -> Message:
+def _role(turn: dict[str, Any]) -> str:
     spelling = first_of(turn, ("role", "from"))
     role = _ROLES.get(spelling.strip().lower()) if isinstance(spelling, str) else None
     if role is None:
         raise InvalidRow(f"unknown role {quote(spelling)}; roles are system, user, assistant and tool")
-    content = first_of(turn, ("content", "value", "text"))
-    if role not in ("assistant", "call"):
-        return {"role": role, "content": content_of(content, f"the {role} turn's content")}
+    return role
 
-    calls = _tool_calls(content if role == "call" else turn.get("tool_calls") or turn.get("function_call"))
-    if role == "call" or (calls and content is None):
+
+def _part_type(part: Any) -> Any:
+    return part.get("type") if isinstance(part, dict) else None
+
+
+def _tool_result(turn: dict[str, Any], content: Any) -> Message:
+    """It keeps the call's id and name, which some templates print."""
+    message = {"role": "tool", "content": content_of(result_content(content), "the tool turn's content")}
+    if isinstance(call_id := first_of(turn, ("tool_call_id", "tool_use_id")), str):
+        message["tool_call_id"] = call_id
+    if isinstance(turn.get("name"), str):
+        message["name"] = turn["name"]
+    return message
+
+
+def _context(turn: dict[str, Any], role: str, content: Any) -> list[Message]:
+    """A turn that is not the assistant's. Anthropic's format puts tools' results among a user's parts."""
+    has_results = isinstance(content, list) and any(_part_type(part) == "tool_result" for part in content)
+    is_data = role == "tool" and not has_results  # a result's own keys are no marks
+    refuse_trained_context(turn, None if is_data else content, role)
+    if is_data:
+        return [_tool_result(turn, content)]
+    if not has_results:
+        return [{"role": role, "content": content_of(content, f"the {role} turn's content")}]
+    messages = []
+    for is_result, parts in groupby(content, lambda part: _part_type(part) == "tool_result"):
+        if is_result:
+            messages += [_tool_result(part, part.get("content", "")) for part in parts]
+        else:
+            messages.append({"role": role, "content": content_of(list(parts), f"the {role} turn's content")})
+    return messages
+
+
+def _answer_parts(parts: list[Any]) -> tuple[list[Any], list[str], list[dict[str, Any]]]:
+    """The content, reasoning and calls among an assistant turn's parts."""
+    content, thoughts, calls = [], [], []
+    for part in parts:
+        if _part_type(part) in ("reasoning", "thinking"):
+            thoughts.append(
+                as_text(first_of(part, (part["type"], "text", "value", "content")), "a reasoning part")
+            )
+        elif _part_type(part) in ("tool_call", "tool_use", "function_call"):
+            calls += calls_of(first_of(part, ("value", part["type"])) or part)
+        else:
+            content.append(part)
+    return content, thoughts, calls
+
+
+def _answer(turn: dict[str, Any], is_call: bool, content: Any, default_weight: int) -> Message:
+    weight = turn_weight(turn, None if is_call else content)
+    thoughts = [
+        as_text(turn[name], "the assistant turn's reasoning") for name in _REASONING if turn.get(name)
+    ]
+    calls = calls_of(turn.get("tool_calls") or turn.get("function_call"))
+    if is_call and not calls:
+        if "function" in turn or ("name" in turn and ("arguments" in turn or not content)):
+            calls = calls_of(turn)
+            with suppress(InvalidRow):  # its content may be the same call again
+                content = (
+                    "" if [c["function"] for c in calls_of(content)] == [calls[0]["function"]] else content
+                )
+        elif isinstance(content, str):
+            thought, calls = split_call_text(content)
+            thoughts, content = [*thoughts, thought], ""
+        else:
+            calls, content = calls_of(content), ""
+        if not calls:
+            raise InvalidRow("a tool call turn holds no call; give its name and arguments")
+    elif isinstance(content, list):
+        content, own_thoughts, own_calls = _answer_parts(content)
+        thoughts, calls = (
+            thoughts + own_thoughts,
+            own_calls + [call for call in calls if call not in own_calls],
+        )
+    if content is None and (calls or thoughts):
         content = ""
     message: Message = {"role": "assistant", "content": content_of(content, "the assistant turn's content")}
-    if reasoning := first_of(turn, ("reasoning_content", "thinking", "reasoning")):
-        message["reasoning_content"] = as_text(reasoning, "the assistant turn's reasoning")
+    if reasoning := "\n\n".join(dict.fromkeys(filter(None, thoughts))):
+        message["reasoning_content"] = reasoning
+        settle_reasoning(message)
     if calls:
         message["tool_calls"] = calls
-    weight = first_of(turn, ("weight", "loss", "train", "loss_scale"))
-    if weight not in (None, 0, 1):
-        raise InvalidRow(f"a turn's weight must be 0 or 1, not {quote(weight)}")
-    if weight == 0:
+    if (default_weight if weight is None else weight) == 0:
         message["weight"] = 0
     return message
 
 
-def _exchange(turn: Any) -> list[Message]:
+def _join_call(answer: Message, call: Message) -> None:
+    """ms-swift gives each call a message of its own."""
+    if answer.get("weight") != call.get("weight"):
+        raise InvalidRow("the parts of one assistant turn have different weights")
+    for key in ("content", "reasoning_content"):
+        if call.get(key):
+            what = f"the {key} beside a call"
+            answer[key] = "\n\n".join(as_text(text, what) for text in (answer.get(key), call[key]) if text)
+    answer.setdefault("tool_calls", []).extend(call["tool_calls"])
+
+
+def _exchange(turn: Any, default_weight: int) -> list[Message]:
     """A `[question, answer]` pair, or xtuner's and ms-swift's objects that hold both."""
     if isinstance(turn, list) and len(turn) == 2:
         turn = {"input": turn[0], "output": turn[1]}
@@ -153,14 +199,15 @@ def _exchange(turn: Any) -> list[Message]:
     answer = first_of(turn, ("output", "assistant", "response", "answer", "bot", "gpt"))
     messages = [
         {"role": "user", "content": content_of(first_of(turn, questions), "a turn's question")},
-        {"role": "assistant", "content": content_of(answer, "a turn's answer")},
+        _answer(turn, False, answer, default_weight),
     ]
     if turn.get("system"):
         messages.insert(0, {"role": "system", "content": as_text(turn["system"], "`system`")})
     return messages
 
 
-def messages_of(turns: Any, what: str) -> list[Message]:
+def messages_of(turns: Any, what: str, default_weight: int = 1) -> list[Message]:
+    """`default_weight` is that of an answer with no mark."""
     if isinstance(turns, str):
         turns = parse_embedded(turns, what) if turns.strip() else []
     if isinstance(turns, dict):
@@ -170,17 +217,26 @@ def messages_of(turns: Any, what: str) -> list[Message]:
     messages: list[Message] = []
     for turn in turns:
         if not is_message(turn):
-            messages += _exchange(turn)
+            messages += _exchange(turn, default_weight)
             continue
-        message = _message(turn)
-        is_call = _ROLES[first_of(turn, ("role", "from")).strip().lower()] == "call"
-        if is_call and messages and messages[-1]["role"] == "assistant":  # ms-swift gives each call a message
-            if messages[-1].get("weight") != message.get("weight"):
-                raise InvalidRow("the parts of one assistant turn have different weights")
-            messages[-1].setdefault("tool_calls", []).extend(message.get("tool_calls", []))
-        elif message["role"] != "system" or message["content"]:
-            messages.append(message)
+        role, content = _role(turn), first_of(turn, ("content", "value", "text"))
+        if role not in ("assistant", "call"):
+            messages += [new for new in _context(turn, role, content) if role != "system" or new["content"]]
+        elif role == "call" and messages and messages[-1]["role"] == "assistant":
+            _join_call(messages[-1], _answer(turn, True, content, default_weight))
+        else:
+            messages.append(_answer(turn, role == "call", content, default_weight))
     return messages
+
+
+def without_call_ids(message: Message) -> Message:
+    """As `inspect` prints a turn."""
+    shown = {key: value for key, value in message.items() if key not in ("tool_call_id", "name")}
+    if "tool_calls" in shown:
+        shown["tool_calls"] = [
+            {"type": "function", "function": call["function"]} for call in shown["tool_calls"]
+        ]
+    return shown
 
 
 def transcript_of(text: str) -> list[Message] | None:

@@ -3,9 +3,9 @@
 Everything here follows from recorded sizes, so no rank needs to open a file to know a shape.
 """
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
 from itertools import zip_longest
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ Ints = NDArray[np.int64]
 
 SAMPLE_RATE, SAMPLES_PER_FRAME = 16_000, 160  # of audio, and of its mel spectrogram
 QWEN_VISION_MARKERS = 151_652, 151_653  # for an Omni config that names none
+LATER_FIELDS = ("min_frame_pixels", "frame_mean", "frame_std", "frame_resample", "nominal_timing")
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,17 @@ class MediaFormat:
     # Omni
     mel_bins: int = 0
     seconds_per_chunk: float = 0.0  # a video and its sound take turns this often
+    # Video, where it differs from images. Shards before version 3 have none of these.
+    min_frame_pixels: int = 0
+    frame_mean: tuple[float, ...] = ()
+    frame_std: tuple[float, ...] = ()
+    frame_resample: int | None = None
+    nominal_timing: bool = False  # slices are as far apart as the frame rate asked for, not as in the file
+
+    def recorded(self) -> dict[str, Any]:
+        """For fingerprints, which must stay as they were for a format that uses none of the later fields."""
+        unused = {field.name for field in fields(self) if getattr(self, field.name) == field.default}
+        return {name: value for name, value in asdict(self).items() if name not in unused & set(LATER_FIELDS)}
 
     def placeholder(self, kind: str) -> int:
         return self.tokens[kind][len(self.tokens[kind]) // 2]
@@ -62,6 +74,17 @@ class Media:
     source_frames: int = 0  # in a video's file
     seconds_per_slice: float = 0.0
     audio_samples: int = 0
+
+    @property
+    def colours(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        """The mean and standard deviation of each channel."""
+        form, is_video = self.format, self.kind == "video"
+        return (form.frame_mean, form.frame_std) if is_video and form.frame_mean else (form.mean, form.std)
+
+    @property
+    def resample(self) -> int:
+        own = self.format.frame_resample if self.kind == "video" else None
+        return self.format.resample if own is None else own
 
     @property
     def mel_frames(self) -> int:

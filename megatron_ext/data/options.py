@@ -1,14 +1,20 @@
 """Options of the commands that read data."""
 
+import json
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from megatron_ext.options import Options, Text, Texts, as_list
 
 Overlong = Literal["cut", "drop", "error"]
 ShardLayout = Literal["sep", "concat", "marked", "text"]
+
+
+def _as_json(value: Any) -> Any:
+    """So that a mapping's values keep their types."""
+    return json.dumps(value, default=str) if isinstance(value, dict) else value
 
 
 class MediaOptions(Options):
@@ -37,6 +43,10 @@ class EncodingOptions(MediaOptions):
     """What happens to a longer sample: keep its start, leave it out, or stop."""
     chat_template: Text | None = None
     """Replaces the model's template: chatml, llama3, llava, plain, a Jinja file, or another model's folder."""
+    chat_template_kwargs: Annotated[Texts, BeforeValidator(_as_json)] | None = None
+    """Variables for the chat template, as NAME=VALUE: for example enable_thinking=false. A row's own come first."""
+    media_folder: Path | None = None
+    """Where the paths of images, sounds and videos start (default: the data file's folder)."""
     sep_token: Text | None = None
     """Use no chat template, and train what follows this separator (a token, or its id)."""
     train_header: bool = False
@@ -51,6 +61,13 @@ class EncodingOptions(MediaOptions):
     """The layout of shards that Pai-Megatron-Patch or Megatron-LM wrote, if it is detected wrongly."""
     workers: PositiveInt | None = None
     """Processes that tokenize (default: one per core)."""
+
+    @field_validator("media_folder")
+    @classmethod
+    def _check_media_folder(cls, folder: Path | None) -> Path | None:
+        if folder is not None and not folder.expanduser().is_dir():
+            raise ValueError("it is not a folder")
+        return folder and folder.expanduser().absolute()
 
 
 class DataOptions(EncodingOptions):

@@ -1,6 +1,7 @@
 """Encodes conversations that hold media: each item's one placeholder becomes as many as it has features."""
 
 import os
+import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -9,20 +10,26 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from megatron_ext.data.dialects import Record
+from megatron_ext.data.coverage import text_of
+from megatron_ext.data.dialects import TURN_KEYS, Record
 from megatron_ext.data.documents import CONTEXT, Document
-from megatron_ext.data.encoding import Encoder, Note, SeparatorEncoder, TemplateEncoder, TextEncoder
+from megatron_ext.data.encoding import Encoder, SeparatorEncoder, TemplateEncoder, TextEncoder
 from megatron_ext.data.measuring import measure
 from megatron_ext.data.media import media_parts
-from megatron_ext.data.media_template import spellings
+from megatron_ext.data.media_template import processor_opening, spellings
 from megatron_ext.data.messages import Message
 from megatron_ext.data.modalities import Kind, Media, MediaFormat
 from megatron_ext.data.options import EncodingOptions
-from megatron_ext.data.report import InvalidRow, Report, count_of
+from megatron_ext.data.report import InvalidRow, Note, Report, count_of
 from megatron_ext.data.samples import Task
 from megatron_ext.data.tokenizer import Tokenizer, separator_id
+from megatron_ext.text import quote
 
 _FILES_REMEMBERED = 4096  # rows often share a file
+_PATH_IN_TAGS = re.compile(
+    r"<(img|image|audio|video)>[^<>\n]{1,2000}\.\w{3,4}</\1>"
+)  # the first Qwen-VL's form
+_BARE_TAG = re.compile("<(image|audio|video)>")
 
 
 def expand(document: Document, media: list[Media], tokenizer: Tokenizer) -> Document:
@@ -64,11 +71,28 @@ def _without_paths(message: Message) -> Message:
     }
 
 
+def _check_tags(questions: list[Message], note: Note) -> None:
+    """Tags that are still text here were given no file, so the model would see no media for them."""
+    for text in map(text_of, questions):
+        if named := _PATH_IN_TAGS.search(text):
+            raise InvalidRow(
+                f"{quote(named[0])} would be trained as text; write <image>, <audio> or <video> there, and put "
+                "the path in an `images`, `audios` or `videos` column"
+            )
+        if _BARE_TAG.search(text):
+            note(
+                "a turn has an <image>, <audio> or <video> tag and the row has no such file, so the tag is text"
+            )
+
+
 class MediaEncoder(TemplateEncoder):
     takes_media = True
 
-    def __init__(self, tokenizer: Tokenizer, form: MediaFormat, options: EncodingOptions) -> None:
-        super().__init__(tokenizer, options.train_header)
+    def __init__(
+        self, tokenizer: Tokenizer, form: MediaFormat, options: EncodingOptions, first_rules: bool
+    ) -> None:
+        super().__init__(tokenizer, options)
+        self._opening = processor_opening(tokenizer, form, first_rules)
         self._form, self._options, self._folder = form, options, Path()
         self._spellings = spellings(tokenizer, form)
         self.own_ids = [*self.own_ids, *(token for kind in self._spellings for token in form.tokens[kind])]
@@ -77,7 +101,7 @@ class MediaEncoder(TemplateEncoder):
     def encode(
         self, records: Iterable[tuple[int, Record]], path: Path, report: Report
     ) -> Iterator[tuple[int, Document]]:
-        self._folder = path.parent
+        self._folder = self._options.media_folder or path.parent
         return super().encode(records, path, report)
 
     def _measure(self, kind: Kind, path: str) -> tuple[Media, list[str]]:
@@ -93,7 +117,8 @@ class MediaEncoder(TemplateEncoder):
         return measure(kind, path, self._form, self._options, notes.append), notes
 
     def texts(self, record: Record, note: Note) -> tuple[list[str], Any]:
-        turns = {key: list(map(_without_paths, record[key])) for key in record if key != "tools"}
+        turns = {key: list(map(_without_paths, record[key])) for key in TURN_KEYS if key in record}
+        _check_tags([turn for side in turns.values() for turn in side if turn["role"] == "user"], note)
         media = []
         for kind, path in media_parts(record, self._folder):
             parent = path.parent.resolve() if ".." in path.parts else path.parent  # it may step out of a link
@@ -107,16 +132,23 @@ class MediaEncoder(TemplateEncoder):
     def document(self, state: Any, ids: list[list[int]]) -> Document:
         chats, media = state
         document = super().document(chats, ids)
+        if self._opening:  # the first span is never trained
+            lengths = [document.lengths[0] + len(self._opening), *document.lengths[1:]]
+            document = Document(self._opening + document.ids, lengths, document.modes)
         return expand(document, media, self.tokenizer) if media else document
 
 
 def model_encoder(
-    options: EncodingOptions, task: Task, tokenizer: Tokenizer, form: MediaFormat | None
+    options: EncodingOptions,
+    task: Task,
+    tokenizer: Tokenizer,
+    form: MediaFormat | None,
+    first_rules: bool = False,
 ) -> Encoder:
     if task == "pretrain":
         return TextEncoder(tokenizer)
     if options.sep_token is not None:
         return SeparatorEncoder(tokenizer, separator_id(options.sep_token, tokenizer))
     return (
-        MediaEncoder(tokenizer, form, options) if form else TemplateEncoder(tokenizer, options.train_header)
+        MediaEncoder(tokenizer, form, options, first_rules) if form else TemplateEncoder(tokenizer, options)
     )

@@ -15,6 +15,8 @@ from megatron_ext.data.shards import Manifest, drafts_folder, is_ours
 from megatron_ext.data.sources import Source, find_sources, part
 from megatron_ext.errors import InputError
 from megatron_ext.hub import model_folder
+from megatron_ext.machine import allow_many_open_files
+from megatron_ext.stamps import Stamps
 
 
 def _check(options: PreprocessOptions, sources: list[Source]) -> None:
@@ -33,6 +35,7 @@ def _check(options: PreprocessOptions, sources: list[Source]) -> None:
 
 def build_shards(options: PreprocessOptions, sources: list[Source]) -> Manifest:
     paths, from_shards = [source.path for source in sources], sources[0].is_shards
+    inputs = Stamps([part(path, s) for path in paths for s in (".bin", ".idx")] if from_shards else paths)
     rows = 0 if from_shards else check_rows(paths, options.task, options)  # before the slow imports
     folder = model_folder(options.tokenizer, weights=False)
     tokenizer, form = load_reader(folder, options)
@@ -46,6 +49,7 @@ def build_shards(options: PreprocessOptions, sources: list[Source]) -> Manifest:
             options=options,
             encoder=model_encoder(options, options.task, tokenizer, form),
             embedding_rows=embedding_rows,
+            inputs=inputs,
         )
     options.refuse("chat_template", because="on shards, which are already tokenized")
     foreign = []
@@ -56,7 +60,12 @@ def build_shards(options: PreprocessOptions, sources: list[Source]) -> Manifest:
             raise InputError(f"{path} holds sft data, and --task is {options.task}; change one of them")
         foreign.append(shards)
     return build_from_pai(
-        foreign, options.output, options=options, tokenizer=tokenizer, embedding_rows=embedding_rows
+        foreign,
+        options.output,
+        options=options,
+        tokenizer=tokenizer,
+        embedding_rows=embedding_rows,
+        inputs=inputs,
     )
 
 
@@ -64,6 +73,7 @@ def preprocess(files: Any = None, **keywords: Any) -> dict[str, int]:
     """Writes token shards. Takes the command's options as keywords, and returns the manifest's counts."""
     options = PreprocessOptions.parse(keywords if files is None else {"files": files, **keywords})
     options = options.model_copy(update={"output": options.output.expanduser()})
+    allow_many_open_files()
     sources = find_sources(options.files)
     _check(options, sources)
     manifest = build_shards(options, sources)

@@ -10,7 +10,7 @@ from megatron_ext.data.columns import Columns
 from megatron_ext.data.dialects import Dialects, Record
 from megatron_ext.data.json_rows import json_rows, parse_values
 from megatron_ext.data.options import EncodingOptions
-from megatron_ext.data.report import InvalidRow, Report, UselessRow
+from megatron_ext.data.report import InvalidRow, Report, UselessRow, place, row_on_line
 from megatron_ext.data.samples import Task
 from megatron_ext.data.streams import read_blocks
 from megatron_ext.data.table_rows import arrow_rows, delimited_rows, is_arrow, text_rows
@@ -28,7 +28,9 @@ class Batch:
 
 def dialects_for(options: EncodingOptions, task: Task) -> Dialects:
     join = "\n" if options.alpaca_join is None else options.alpaca_join
-    return Dialects(task, Columns(options.columns or ()), join, separated=options.sep_token is not None)
+    return Dialects(
+        task, Columns(options.columns or ()), join, options.sep_token is not None, options.media_folder
+    )
 
 
 def read_rows(path: Path, columns: Columns) -> Iterator[tuple[int, Row]]:
@@ -78,13 +80,18 @@ def records_in(batch: Batch, dialects: Dialects, report: Report) -> Iterator[tup
         try:
             values = _parsed(row, dialects)
         except InvalidRow as problem:
-            report.reject(problem, f"{batch.path}:{line}")
+            report.reject(problem, place(batch.path, line))
             continue
-        for value in values:
+        for number, value in enumerate(values, 1):
+            own, notes = row_on_line(line, number), list[str]()
             try:
-                yield line, dialects.record(value, folder)
+                record = dialects.record(value, folder, notes.append)
             except (InvalidRow, UselessRow) as problem:
-                report.reject(problem, f"{batch.path}:{line}")
+                report.reject(problem, place(batch.path, own))
+                continue
+            for note in notes:
+                report.add("noted", note, place(batch.path, own))
+            yield own, record
 
 
 def detect_task(path: Path, options: EncodingOptions) -> Task:

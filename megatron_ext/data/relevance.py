@@ -10,17 +10,38 @@ def refuse_ineffective(options: EncodingOptions, task: Task | None, sources: lis
     if task == "pretrain" or options.sep_token is not None or all(source.is_shards for source in sources):
         options.refuse(*MediaOptions.model_fields, because="on shards, plain text or data with --sep-token")
     if task == "pretrain":
-        chat_only = "chat_template", "sep_token", "train_header", "alpaca_join", "overlong"
+        chat_only = (
+            "chat_template",
+            "chat_template_kwargs",
+            "media_folder",
+            "sep_token",
+            "train_header",
+            "alpaca_join",
+            "overlong",
+        )
         options.refuse(*chat_only, because="on plain text (--task pretrain)")
     if options.max_length is None and not isinstance(options, DataOptions):  # training has a default limit
         options.refuse("overlong", because="without --max-length")
     if task == "pretrain" and not isinstance(options, DataOptions):
         options.refuse("max_length", because="here: plain text is stored whole, and `train` cuts the windows")
     if all(source.is_shards for source in sources):
-        files_only = "train_header", "alpaca_join", "columns", "skip_invalid", "workers"
+        files_only = (
+            "chat_template_kwargs",
+            "media_folder",
+            "train_header",
+            "alpaca_join",
+            "columns",
+            "skip_invalid",
+            "workers",
+        )
         options.refuse(*files_only, because="on shards, which are already tokenized")
     elif options.sep_token is not None:
-        options.refuse("chat_template", "train_header", because="with --sep-token, which uses no template")
+        options.refuse(
+            "chat_template",
+            "chat_template_kwargs",
+            "train_header",
+            because="with --sep-token, which uses no template",
+        )
     if all(is_ours(source.path) for source in sources if source.is_shards):
         options.refuse("shard_layout", because="without shards from Pai-Megatron-Patch or Megatron-LM")
     elif options.shard_layout not in (None, "sep") and all(source.is_shards for source in sources):

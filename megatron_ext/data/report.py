@@ -1,16 +1,20 @@
 """What was wrong with the rows of a source, counted and located."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
 from megatron_ext import progress
 from megatron_ext.errors import InputError
+from megatron_ext.text import printable
 
 Kind = Literal["invalid", "dropped", "cut", "noted"]
+Note = Callable[[str], None]  # takes a fixed phrase, so that the rows it is said of can be counted
 _LISTED = 20
 PLACES_SHOWN = 3
+_LINE_BITS = 32
+_LONGEST_CAUSE = 600  # characters; a cause may quote a name, a path or a template's error
 
 
 class InvalidRow(Exception):
@@ -21,9 +25,14 @@ class UselessRow(Exception):
     """A well-formed row that teaches nothing. The message is a fixed phrase, so that rows can be counted."""
 
 
+def row_on_line(line: int, row: int) -> int:
+    """One number for the `row`-th of several rows that start on a line. Shards store these."""
+    return line + (row << _LINE_BITS) if row > 1 and line >> _LINE_BITS == 0 else line
+
+
 def place(source: object, line: int) -> str:
-    """Where a row is, from the number that shards store for it."""
-    return f"{source}:{line}"
+    row, line = divmod(line, 1 << _LINE_BITS)
+    return f"{source}:{line}" + (f" (row {row})" if row else "")
 
 
 def count_of(count: int, noun: str) -> str:
@@ -38,6 +47,9 @@ class Report:
     places: dict[tuple[Kind, str], list[str]] = field(default_factory=dict)
 
     def add(self, kind: Kind, cause: str, place: str, count: int = 1) -> None:
+        if len(cause) > _LONGEST_CAUSE:
+            cause = f"{cause[: _LONGEST_CAUSE // 2]} ... {cause[-_LONGEST_CAUSE // 2 :]}"
+        cause = printable(cause).replace("\n", "\\n")
         if kind == "invalid":  # causes quote the row, so they are listed and not grouped
             cause, place = "", f"{place}: {cause}"
         self.extend((kind, cause), [place], count)

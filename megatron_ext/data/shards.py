@@ -3,10 +3,10 @@
 import hashlib
 import os
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
-from megatron_ext import files
+from megatron_ext import chores, files, progress
 from megatron_ext.data import _indices
 from megatron_ext.data.documents import REJECTED, TRAINED, Document, as_sample
 from megatron_ext.data.indexed import REBUILD, IndexedTokens, map_bytes, spot_check
@@ -25,11 +25,14 @@ from megatron_ext.data.report import Report, place
 from megatron_ext.data.samples import Pair, Sample, Task
 from megatron_ext.data.sources import MANIFEST_SUFFIX, part
 from megatron_ext.data.tokenizer import Tokenizer, vocabulary_fingerprint
+from megatron_ext.digests import digest, file_digest, file_digests, is_intact, read_once, sealed
 from megatron_ext.errors import InputError
+from megatron_ext.stamps import Stamps
 
-FORMAT_VERSION = 2  # which added media; shards without any are still written as version 1
+FORMAT_VERSION = 3  # 2 added media, and 3 checksums
 # In publishing order: nothing opens without the index.
 _PARTS = (".bin", ".lines", ".media", MANIFEST_SUFFIX, ".idx")
+_HASHED_AT_ONCE = 1 << 22  # elements
 
 
 class Manifest(BaseModel):
@@ -44,7 +47,8 @@ class Manifest(BaseModel):
     sources: list[tuple[str, int]]  # each input, and how many samples it gave
     warnings: list[str]
     content_digest: str
-    spot_checks: dict[str, str]
+    checksums: dict[str, str] = {}  # of each whole file, by its suffix
+    spot_checks: dict[str, str] = {}  # in their place, before version 3
     media: MediaManifest | None = None
 
 
@@ -71,6 +75,23 @@ class Chunk:
         self.lines.append(line)
 
 
+def _joined(digests: Iterable[Any]) -> str:
+    return hashlib.sha256(b"".join(table.digest() for table in digests)).hexdigest()[:32]
+
+
+def _tables_digest(stored: IndexedTokens) -> str:
+    """From the files, what `ShardWriter` computes from the tokens and spans that it is given."""
+    assert stored.modes is not None
+    digests = []
+    tables = stored.tokens, stored.lengths, stored.modes, np.diff(stored.boundaries)
+    for table, dtype in zip(tables, ("<i4", "<i4", "i1", "<i4"), strict=True):
+        digests.append(hashlib.sha256())
+        for start in range(0, len(table), _HASHED_AT_ONCE):
+            digests[-1].update(table[start : start + _HASHED_AT_ONCE].astype(dtype).data)
+            progress.tick()
+    return _joined(digests)
+
+
 class ShardWriter:
     """Fills a hidden folder beside the prefix. Use `writing_shards`."""
 
@@ -92,8 +113,8 @@ class ShardWriter:
         for suffix, table in ((".bin", ids.astype(self._dtype)), (".lines", np.asarray(chunk.lines))):
             with part(self._draft, suffix).open("ab") as file:
                 file.write(table.data)
-        for digest, table in zip(self._digests, (ids, lengths, modes, span_counts), strict=True):
-            digest.update(table.data)
+        for running, table in zip(self._digests, (ids, lengths, modes, span_counts), strict=True):
+            running.update(table.data)
         if chunk.media:
             self._media.append([(self.samples + number, item) for number, item in chunk.media])
         earlier = self._sources.pop()[1] if self._sources and self._sources[-1][0] == chunk.source else 0
@@ -105,6 +126,9 @@ class ShardWriter:
 
     def publish(self, report: Report, **description: Any) -> Manifest:
         self._index.finish()
+        # The checksums are taken from the disk, so they would vouch for anything that went wrong on the way there.
+        if _tables_digest(IndexedTokens(self._draft)) != _joined(self._digests):
+            raise InputError(f"{self._prefix} read back differently from what was written; check its disk")
         counts = {"samples": self.samples, "tokens": self.tokens, "trained_tokens": self.trained_tokens}
         counts |= {
             "cut": report.total("cut"),
@@ -117,19 +141,18 @@ class ShardWriter:
             digests.append(self._media.digest)
             checked.append(".media")
         manifest = Manifest(
-            format_version=FORMAT_VERSION if media else 1,
+            format_version=FORMAT_VERSION,
             media=media,
             largest_id=self.largest_id,
             counts=counts,
             sources=self._sources,
             warnings=report.warnings(),
-            content_digest=hashlib.sha256(b"".join(digest.digest() for digest in digests)).hexdigest()[:32],
-            spot_checks={suffix: spot_check(part(self._draft, suffix)) for suffix in checked},
+            content_digest=_joined(digests),
+            checksums={suffix: file_digest(part(self._draft, suffix)) for suffix in checked},
             **description,
         )
-        files.write_json(
-            part(self._draft, MANIFEST_SUFFIX), manifest.model_dump(exclude=set() if media else {"media"})
-        )
+        stored = manifest.model_dump(exclude={"spot_checks"} if media else {"spot_checks", "media"})
+        files.write_json(part(self._draft, MANIFEST_SUFFIX), sealed(stored))
         part(self._prefix, ".idx").unlink(missing_ok=True)
         for suffix in _PARTS:
             if suffix == ".media" and not media:
@@ -177,27 +200,63 @@ def _read_manifest(path: Path) -> Manifest:
             "upgrade megatron-ext, or run preprocess again"
         )
     try:
-        return Manifest.model_validate(content)
+        manifest = Manifest.model_validate(content)
     except ValidationError as error:
         problem = error.errors()[0]
         raise InputError(f"{path} is damaged ({problem['loc'][0]}: {problem['msg']}); {REBUILD}") from None
+    if not is_intact(content, must_be_sealed=manifest.format_version >= 3):
+        raise InputError(f"{path} is damaged or was edited (its checksum is wrong); {REBUILD}")
+    return manifest
 
 
 class Shards(IndexedTokens):
+    """Opening them checks their structure. `verify` checks their content, and need run only once in a job."""
+
     def __init__(self, prefix: Path) -> None:
         self.manifest = _read_manifest(part(prefix, MANIFEST_SUFFIX))
+        self._suffixes = [".idx", ".bin", ".media"] if self.manifest.media else [".idx", ".bin"]
+        self.stamps = Stamps(part(prefix, suffix) for suffix in self._suffixes)
         super().__init__(prefix)
         self.task = self.manifest.task
-        media = self.manifest.media
-        for suffix in (".idx", ".bin", ".media") if media else (".idx", ".bin"):
-            if not part(prefix, suffix).is_file():
-                raise InputError(f"{prefix}{suffix} is missing, so these shards are incomplete; {REBUILD}")
-            if spot_check(part(prefix, suffix)) != self.manifest.spot_checks.get(suffix):
-                raise InputError(
-                    f"{prefix}{suffix} is mismatched: it is damaged, or not the file that "
-                    f"{prefix.name}{MANIFEST_SUFFIX} describes; {REBUILD}"
-                )
-        self.media = MediaTable(part(prefix, ".media"), media) if media else None
+        if self.manifest.media and not part(prefix, ".media").is_file():
+            raise InputError(f"{prefix}.media is missing, so these shards are incomplete; {REBUILD}")
+
+    @cached_property
+    def media(self) -> MediaTable | None:
+        return MediaTable(part(self.prefix, ".media"), self.manifest.media) if self.manifest.media else None
+
+    def _mismatched(self, suffix: str) -> InputError:
+        return InputError(
+            f"{self.prefix}{suffix} is mismatched: it is damaged, or not the file that "
+            f"{self.prefix.name}{MANIFEST_SUFFIX} describes; {REBUILD}"
+        )
+
+    def verify(self) -> None:
+        manifest, paths = self.manifest, [part(self.prefix, suffix) for suffix in self._suffixes]
+        if manifest.format_version >= 3:
+            found, expected = file_digests(paths), manifest.checksums
+        else:
+            found = [read_once("spot check", [path], partial(spot_check, path)) for path in paths]
+            expected = manifest.spot_checks
+        for suffix, checksum in zip(self._suffixes, found, strict=True):
+            if checksum != expected.get(suffix):
+                raise self._mismatched(suffix)
+        # Version 2's digest also depends on how its rows were batched, which it does not record.
+        is_first_version = manifest.format_version == 1
+        if (
+            is_first_version
+            and read_once("tokens", paths, partial(_tables_digest, self)) != manifest.content_digest
+        ):
+            raise self._mismatched(".bin")
+
+    def check_media_files(self) -> None:
+        def check() -> str:
+            assert self.media is not None
+            self.media.check_files()
+            return ""
+
+        assert self.media is not None
+        chores.once(digest(["media", self.manifest.content_digest, self.media.whereabouts()]), check)
 
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
         stored, found = self.manifest.tokenizer_fingerprint, vocabulary_fingerprint(tokenizer)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_ext.errors import InputError
+from megatron_ext.run_files import is_written_by_run, runs_in
 
 MANIFEST_SUFFIX = ".manifest.json"
 
@@ -34,12 +35,15 @@ def _source(path: Path) -> Source:
 
 
 def _in_folder(folder: Path) -> list[Path]:
+    """Its data files, without what a run has written there."""
+    runs = runs_in(folder)
     return [
         path
         for path in sorted(folder.rglob("*"))
         if (_DATA_NAME.search(path.name) or path.suffix == ".idx")
         and not _NOT_DATA.fullmatch(path.name)
         and not any(name.startswith(".") for name in path.relative_to(folder).parts)
+        and not any(is_written_by_run(path, run) for run in runs)
         and path.is_file()
     ]
 

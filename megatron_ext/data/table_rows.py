@@ -46,6 +46,15 @@ def _without_nulls(value: Any) -> Any:
     return value if isinstance(value, str | int | float | bytes | None) else str(value)
 
 
+def _size(value: Any) -> int:
+    """In bytes, about as a line of JSON would have."""
+    if isinstance(value, str):
+        return len(value) if value.isascii() else len(value.encode())
+    if isinstance(value, dict | list | tuple):
+        return sum(map(_size, value.values() if isinstance(value, dict) else value)) + len(value)
+    return len(value) if isinstance(value, bytes) else 1
+
+
 def arrow_rows(path: Path, columns: Columns) -> Rows:
     """Rows are numbered from 1, in place of lines."""
     import pyarrow as arrow
@@ -68,7 +77,7 @@ def arrow_rows(path: Path, columns: Columns) -> Rows:
             for start in range(0, len(batch), 256):
                 for row in batch.slice(start, 256).to_pylist():
                     number += 1
-                    if any(isinstance(value, str) and len(value) > MAX_ROW_BYTES for value in row.values()):
+                    if _size(row) > MAX_ROW_BYTES:
                         raise row_too_large(f"{path}:{number}")
                     # NaN, the one value unequal to itself, is how pandas marks a missing number.
                     yield (
@@ -90,7 +99,7 @@ def _find_header(head: bytes, columns: Columns) -> tuple[int, str, int]:
     for delimiter in _DELIMITERS:
         rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
         for above, cells in enumerate(islice(rows, _HEADER_SEARCH_ROWS)):
-            known = len({columns.field_of(cell) for cell in cells} - {None})
+            known = len(columns.known_fields(cells))
             candidates.append((known, -above, len(cells), delimiter))
     known, above, _, delimiter = max(candidates, key=lambda candidate: candidate[:3])
     return known, delimiter, -above
@@ -101,7 +110,7 @@ def _cell(text: str, name: str, columns: Columns) -> Any:
     field = columns.field_of(name)
     if field in ("prompt", "response", "chosen", "rejected") and _TURNS_CELL.match(text):
         return parse_embedded(text, f"`{name}`")
-    if field in ("image", "audio", "video") and text.startswith("["):
+    if str(field).removeprefix("rejected_") in ("image", "audio", "video") and text.startswith("["):
         return parse_embedded(text, f"`{name}`")
     if field == "label" and text.lower() in ("true", "false"):
         return json.loads(text.lower())

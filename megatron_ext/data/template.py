@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
@@ -17,7 +18,7 @@ _CONTROL_SPELLING = re.compile(r"<[|｜][^|｜<>\s]+[|｜]>")
 _CHOOSE = "choose another with --chat-template (chatml, llama3, plain, or a Jinja file)"
 
 
-def _shared_start(texts: list[str]) -> str:
+def shared_start(texts: list[str]) -> str:
     columns = takewhile(lambda letters: len(set(letters)) == 1, zip(*texts, strict=False))
     return "".join(letters[0] for letters in columns)
 
@@ -31,9 +32,9 @@ def _direct_renderer(compiled: Template, variables: dict[str, Any]) -> Callable[
     sandbox = compiled.environment
     fixed = {
         **compiled.globals,
+        "documents": None,
         **variables,
         "tools": None,
-        "documents": None,
         "add_generation_prompt": False,
     }
 
@@ -52,7 +53,7 @@ class ChatTemplate:
     The filler is what the template itself puts before an answer, such as Qwen3's empty thinking block.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, arguments: dict[str, Any] | None = None) -> None:
         from transformers.utils import chat_template_utils
 
         if not tokenizer.chat_template:
@@ -61,7 +62,7 @@ class ChatTemplate:
                 "pass --chat-template chatml, llama3, plain, or a Jinja file"
             )
         self._render = chat_template_utils.render_jinja_template
-        self._variables = tokenizer.special_tokens_map
+        self._variables = tokenizer.special_tokens_map | (arguments or {})
         self._shortcut: Callable[[list[Message]], str] | None = None
         try:
             self.text: str = tokenizer.get_chat_template()
@@ -71,12 +72,6 @@ class ChatTemplate:
             raise
         except (InvalidRow, ValueError) as error:
             raise InputError(f"{error}; {_CHOOSE}") from None
-        call = {"type": "function", "function": {"name": "probe_call", "arguments": {"x": 1}}}
-        tool = {"name": "probe_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
-        tools = [{"type": "function", "function": tool}]
-        self.shows_tools = self._shows("probe_tool", {}, tools)
-        self.shows_calls = self._shows("probe_call", {"content": "", "tool_calls": [call]}, tools)
-        self.shows_reasoning = self._shows("Probe thought", {"reasoning_content": "Probe thought"}, None)
         with suppress(AttributeError, TypeError):  # it relies on a private function, so it must prove itself
             shortcut = _direct_renderer(
                 chat_template_utils._compile_jinja_template(self.text), self._variables
@@ -96,12 +91,19 @@ class ChatTemplate:
         except Exception as error:  # a template can raise anything
             raise InvalidRow(f"the chat template failed ({type(error).__name__}: {error})") from None
 
-    def _shows(self, needle: str, answer: Message, tools: list[Any] | None) -> bool:
-        question, plain = _turns("Question", "Answer")
+    @cached_property
+    def shows_tools(self) -> bool:
+        """By a probe, since a row may well name its tools in its own turns."""
+        tool = {"name": "probe_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
         try:
-            return needle in self.render([question, plain | answer], tools)
+            return "probe_tool" in self.render(
+                _turns("Question", "Answer"), [{"type": "function", "function": tool}]
+            )
         except InvalidRow:
             return True  # the rows that it fails on will say why
+
+    def reads(self, variable: str) -> bool:
+        return variable in self.text or variable in self._text_with_tools
 
     def _learn_frame(self, tokenizer: Tokenizer) -> None:
         probe = self.render(_turns("Probe1", "Probe2", "Probe3", "Probe4"))
@@ -129,16 +131,16 @@ class ChatTemplate:
             )
         self.end_id, self.end = end_id, controls[end_id]
         self.tail = after_last.partition(self.end)[2]
-        self.tail = _shared_start([self.tail, after_earlier.partition(self.end)[2]])
+        self.tail = shared_start([self.tail, after_earlier.partition(self.end)[2]])
 
         asked, prompted = (
             self.render(_turns("Probe1"), prompt=p).partition("Probe1")[2] for p in (False, True)
         )
-        opening = _shared_start([before_earlier, before_last] + [prompted] * (prompted != asked))
+        opening = shared_start([before_earlier, before_last] + [prompted] * (prompted != asked))
         self.filler = before_last.removeprefix(opening)
         # The opening starts with the end of the user's turn. Some templates make the header part of that end.
         headers = (
-            opening.removeprefix(_shared_start([opening, asked])),
+            opening.removeprefix(shared_start([opening, asked])),
             opening.removeprefix(self.end + self.tail),
         )
         self.header = next((header for header in headers if header.strip()), "")

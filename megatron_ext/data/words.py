@@ -5,8 +5,10 @@ import re
 from itertools import chain
 from typing import Any
 
+from megatron_ext.data.report import InvalidRow
 from megatron_ext.data.tokenizer import Tokenizer
 
+MOST_AT_ONCE = 4_000_000  # characters; the tokenizer takes well over 100 bytes of memory for each
 WORDS_KEPT = 100_000
 _WORDS_AT_ONCE = 256
 _LONGEST_KEPT = 48  # characters; text without spaces makes long "words" that never recur
@@ -19,6 +21,14 @@ _LOCAL_PATTERNS = [
     + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     for digits in (r"\p{N}", r"\p{N}{1,3}")
 ]
+
+
+def check_tokenizable(piece: str) -> None:
+    if len(piece) > MOST_AT_ONCE:
+        raise InvalidRow(
+            f"the row needs {len(piece):,} characters tokenized in one piece, and the limit is {MOST_AT_ONCE:,}; "
+            "split it"
+        )
 
 
 def _steps(component: Any) -> list[dict[str, Any]]:
@@ -74,6 +84,10 @@ class WordCache:
                 start = -1
                 return [ids[start + 1 : (start := ids.index(divider, start + 1))] for _ in pieces]
         return self._tokenize(pieces)
+
+    def check_size(self, text: str) -> None:
+        if len(text) > MOST_AT_ONCE:
+            check_tokenizable(max(_WORD_EDGE.split(text), key=len) if self.applies else text)
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         """Each text's ids, with no special tokens added."""

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from megatron_ext.errors import RunError
 from megatron_ext.machine import core_count, exit_with_parent
+from megatron_ext.signals import STOP_SIGNALS
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -27,8 +28,9 @@ def _start(work: Callable[[Any], Any]) -> None:
     gc.freeze()  # collecting would write to every inherited object, and so copy the parent's memory
     gc.set_threshold(100_000)  # a batch makes many lists and almost no cycles
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for number in STOP_SIGNALS:  # the parent decides what these mean
+        signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # but this is how the pool ends its workers
     exit_with_parent()
 
 

@@ -9,7 +9,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-from megatron_ext.data.tokenizer import template_text
+from megatron_ext.data.tokenizer import chosen_templates
 
 
 def chatml_tokenizer(texts: Iterable[str], size: int) -> Any:
@@ -26,7 +26,7 @@ def chatml_tokenizer(texts: Iterable[str], size: int) -> Any:
         vocab=vocabulary, merges=[tuple(pair) for pair in learnt["merges"]]
     )
     tokenizer.add_special_tokens({"additional_special_tokens": ["<|im_start|>", "<|im_end|>"]})
-    tokenizer.chat_template = template_text("chatml")
+    tokenizer.chat_template = chosen_templates("chatml")
     return tokenizer
 
 

@@ -37,6 +37,7 @@ class DecoderSpec:
     frequencies: tuple[float, ...]  # rotary, one for each pair of a head's channels
     rotary_scale: float  # multiplies cos and sin (YaRN)
     rotary_sections: tuple[int, ...] = ()  # M-RoPE: how many frequencies follow time, height and width
+    longest: int | None = None  # tokens; beyond them the model is served with another kind of attention
 
     @property
     def layer_matmul_size(self) -> int:
@@ -95,6 +96,8 @@ class ModelSpec:
     # Loaded names are those of today's Transformers, in checkpoints too. Releases before `renamed_in` differ.
     renamed_in: str | None = None
     older_spelling: Spelling = field(default=(), repr=False)
+    spellings: Sequence[Spelling] = field(default=(), repr=False)  # of every release, which adapters may have
+    served_spelling: Spelling = field(default=(), repr=False)  # if vLLM finds adapters only under other names
 
     def installed_name(self, loaded_name: str) -> str:
         """Of a tensor or a module, in a model that the installed Transformers has loaded."""

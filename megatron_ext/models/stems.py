@@ -20,7 +20,7 @@ from megatron_ext.models.spec import TowerSpec
 def _embed_patches(weight: Tensor, item: Media, frames: Tensor) -> Tensor:
     """`frames` are [T, H, W, 3] bytes. Patches come slice by slice, those that will be merged side by side."""
     form, (slices, height, width) = item.format, item.grid
-    mean, std = to_device(np.array([form.mean, form.std], dtype=np.float32), frames.device)
+    mean, std = to_device(np.array(item.colours, dtype=np.float32), frames.device)
     x = ((frames[:, : height * form.patch, : width * form.patch] / 255 - mean) / std).to(weight.dtype)
     x = x.expand(slices * form.frames_per_slice, -1, -1, -1)  # a still image fills every frame of its slice
     block = form.merge, form.patch

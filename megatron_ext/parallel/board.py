@@ -29,6 +29,12 @@ class Board:
 
     def post(self, note: Note) -> None:
         self._write(f"note/{note.rank}", asdict(note))
+        if note.rank == 0:
+            self.store.add("pulse", 1)
+
+    def pulse(self) -> int:
+        """Rises for as long as rank 0 lives."""
+        return self.store.add("pulse", 0)
 
     def record_place(self, rank: int, place: str) -> None:
         """At once, since the rank may die before its next note."""
@@ -46,6 +52,9 @@ class Board:
             self._progress, self._idle = progress, Stopwatch()
         return self._idle.read() > self.timeout + (0 if progress else _START_SECONDS)
 
+    def raise_alarm(self) -> None:
+        self._write("alarm", True)
+
     def alarmed(self) -> bool:
         return self.store.check(["alarm"])
 
@@ -54,9 +63,9 @@ class Board:
 
         A launcher passes `exit_codes`, which is asked again and again: peers can notice a death before it does.
         """
-        self._write("alarm", True)
+        self.raise_alarm()
         deadline, leads = time.monotonic() + _ANSWER_SECONDS, self.claim("investigation")
-        while not self.store.check(["report"]):
+        while (agreed := self.report()) is None:
             if exit_codes:
                 self._write("exits", list(exit_codes().items()))
             if not leads and time.monotonic() < deadline + 2:  # or N ranks would each read N notes
@@ -70,7 +79,11 @@ class Board:
                 self.store.compare_set("report", "", json.dumps(asdict(report)))
             else:
                 time.sleep(BEAT_SECONDS)
-        return Report(**self._read("report"))
+        return agreed
+
+    def report(self) -> Report | None:
+        fields = self._read("report")
+        return Report(**fields) if fields else None
 
     def claim(self, duty: str) -> bool:
         """True for the first caller only."""
@@ -78,9 +91,9 @@ class Board:
 
     def agree(self, rank: int, identity: dict[str, Any]) -> None:
         """Refuses to go on unless this rank describes the job exactly as rank 0 does."""
-        self._write(f"identity/{rank}", identity)
-        while (first := self._read("identity/0")) is None:
-            time.sleep(0.02)
+        if rank == 0:
+            self._write("identity", identity)
+        first = json.loads(self.store.get("identity"))  # the store answers once the key is set
         own = json.loads(json.dumps(identity))
         if differing := [key for key in first | own if first.get(key) != own.get(key)]:
             details = "; ".join(
@@ -89,9 +102,9 @@ class Board:
             raise InputError(
                 f"ranks disagree: {details}. Give every node the same command, files and packages"
             )
-        self.store.add("agreed", 1)
-        while self.store.add("agreed", 0) < self.ranks:
-            time.sleep(0.02)
+        if self.store.add("agreed", 1) == self.ranks:
+            self._write("all agreed", True)
+        self.store.get("all agreed")
 
 
 class Stopwatch:

@@ -9,7 +9,7 @@ from typing import Literal
 
 from megatron_ext.parallel.stacks import Stack, awaited_collective, stack_lines
 
-Failure = Literal["input", "run", "agreed", "bug", "communication"]
+Failure = Literal["input", "run", "bug", "communication"]
 _LISTED_RANKS = 8
 
 
@@ -30,6 +30,7 @@ class Note:
     gpu_behind: bool = False  # its GPU has work left, and the phase, step and microbatch are the GPU's
     failure: Failure | None = None
     error: str = ""
+    agreed: bool = False  # all ranks raised the error together, so none is at fault
     answered: bool = False  # written after the alarm, so the rank is alive
     finished: bool = False
 
@@ -100,8 +101,8 @@ def diagnose(
         )
 
     for note in notes:
-        if note.failure in ("input", "run", "agreed"):  # already explained in words
-            shared = note.failure == "agreed" or all(other.error == note.error for other in notes)
+        if note.failure in ("input", "run"):  # already explained in words
+            shared = note.agreed or all(other.error == note.error for other in notes)
             text = note.error if shared else f"{note.name}, in {note.moment}: {note.error}"
             return Report(text, note.failure == "input", unresponsive)
         if note.failure == "bug":

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from megatron_ext import progress
 from megatron_ext.machine import core_count
 from megatron_ext.parallel import mcore, status
 from megatron_ext.parallel.hardware import Hardware
@@ -79,7 +80,8 @@ def joined_groups(
     status.current.place = layout.place(rank.number)
     rank.board.record_place(rank.number, status.current.place)
     status.enter("start-up")
-    rank.board.agree(rank.number, identity)
+    with progress.waiting_for("the other ranks to start and to prepare their data"):
+        rank.board.agree(rank.number, identity)
     try:
         yield _start(rank.store, rank.number, layout, hardware, threads)
     except status.AgreedStop:

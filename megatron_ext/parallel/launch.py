@@ -6,31 +6,32 @@ import os
 import signal
 import socket
 import sys
-import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import timedelta
 from functools import partial
 from importlib import import_module
-from multiprocessing import connection, forkserver
+from math import inf
+from multiprocessing import connection, forkserver, resource_tracker
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from megatron_ext import progress
+from megatron_ext import chores, progress, signals
 from megatron_ext.errors import InputError, RunError
-from megatron_ext.machine import exit_with_parent
+from megatron_ext.machine import allow_many_open_files, exit_with_parent
 from megatron_ext.parallel import status
 from megatron_ext.parallel.board import BEAT_SECONDS, Board
 from megatron_ext.parallel.hardware import cuda_environment, detect
 from megatron_ext.parallel.interpreter import PACKAGE, check_same_package, launchers_imports
+from megatron_ext.parallel.rendezvous import STORE_TIMEOUT, Rendezvous, torchrun_ranks
 from megatron_ext.parallel.watchdog import Watchdog
 
 _LOOPBACK = "127.0.0.1"
-_STORE_TIMEOUT = timedelta(days=7)  # the watchdog decides when waiting is over
+_REPEAT_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -49,96 +50,72 @@ Work = Callable[[Rank], None]
 Prepared = TypeVar("Prepared", bound=tuple[Any, ...])
 
 
-def torchrun_ranks() -> int | None:
-    """The job's size, if torchrun (or anything that sets its variables) started this process."""
-    needed = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-    return int(os.environ["WORLD_SIZE"]) if all(name in os.environ for name in needed) else None
+def _request_stop(_: signal.Signals) -> None:
+    status.current.stop_requested = True
 
 
-def is_first_process() -> bool:
-    """Whether this process speaks for the job: it is the launcher, or torchrun's rank 0."""
-    return torchrun_ranks() is None or os.environ["RANK"] == "0"
-
-
-@contextmanager
-def _on_signals(handler: Callable[[], None], *numbers: signal.Signals) -> Iterator[None]:
-    numbers = numbers if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, lambda *_: handler()) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, action in previous.items():
-            signal.signal(number, action)
-
-
-def _run_watched(work: Work, number: int, connect: Callable[[], Board], *, supervised: bool) -> None:
+def _run_watched(work: Work, number: int, boards: tuple[Board, Board], *, supervised: bool) -> None:
+    """The watchdog gets the first board, and the work the second."""
     status.current = status.Status()
     faulthandler.enable(sys.__stderr__ or sys.stderr)  # a crash in native code still shows the Python stack
     progress.console.quiet = number != 0
-    with _on_signals(lambda: setattr(status.current, "stop_requested", True), signal.SIGTERM):
-        watchdog = Watchdog(connect(), number, supervised=supervised)
+    with signals.handling_stops(_request_stop):
+        signals.release()
+        watchdog = Watchdog(boards[0], number, supervised=supervised)
         try:
-            work(Rank(number, connect()))
+            work(Rank(number, boards[1]))
         except BaseException as error:
             watchdog.fail(error)
         watchdog.finish()
-
-
-def _join(work: Work, timeout: float) -> None:
-    """Runs `work` as this process's rank of a torchrun job. A failure anywhere ends the process."""
-    number, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    per_node = int(os.environ.setdefault("LOCAL_WORLD_SIZE", "1"))
-    host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    hosts_store = number == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    try:
-        first = dist.TCPStore(
-            host, port, None, hosts_store, timedelta(seconds=timeout), wait_for_workers=False
-        )
-    except RuntimeError:
-        raise RunError(
-            f"node 0 never joined: nothing answered at {host}:{port} within --timeout {timeout:g} s"
-        ) from None
-    # The store outlives a restart, so each attempt has keys of its own.
-    prefix = f"megatron_ext/{first.add(f'megatron_ext/starts/{number}', 1)}"
-
-    def connect() -> Board:
-        store = dist.TCPStore(host, port, timeout=_STORE_TIMEOUT)
-        return Board(dist.PrefixStore(prefix, store), ranks, per_node, timeout)
-
-    _run_watched(work, number, connect, supervised=False)
+        if supervised:  # the work is done, so a signal while Python exits must not make it look failed
+            signals.hold()
 
 
 def _child(
     module: str, work: Work, number: int, ranks: int, port: int, timeout: float, environment: dict[str, str]
 ) -> None:
+    signals.hold()  # until there is a handler
     os.environ.clear()
     os.environ.update(environment, LOCAL_RANK=str(number), LOCAL_WORLD_SIZE=str(ranks))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     os.environ["NCCL_SOCKET_IFNAME"] = "lo"  # all ranks are here, and a cluster's interface may not be
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher decides what Ctrl-C means
     exit_with_parent()
     import_module(module)  # before the watchdog's clock starts
+    first, second = (
+        Board(dist.TCPStore(_LOOPBACK, port, timeout=STORE_TIMEOUT), ranks, ranks, timeout) for _ in range(2)
+    )
+    _run_watched(work, number, (first, second), supervised=True)
 
-    def connect() -> Board:
-        return Board(dist.TCPStore(_LOOPBACK, port, timeout=_STORE_TIMEOUT), ranks, ranks, timeout)
 
-    _run_watched(work, number, connect, supervised=True)
+@contextmanager
+def _starting_processes() -> Iterator[None]:
+    """They outlive a signal to the whole group. If the fork server died, its ranks would be taken for dead."""
+    with launchers_imports():
+        with signals.held_back():
+            resource_tracker.ensure_running()  # first, since it lets SIGTERM through again as it returns
+        with signals.held_back():
+            yield
 
 
 def _preload(module: str) -> None:
     """On a CPU, imports `module` once in the background, for all ranks to fork from. CUDA cannot fork."""
     if detect().can_fork:
-        multiprocessing.set_forkserver_preload([module])
-        with launchers_imports():
+        multiprocessing.set_forkserver_preload(["megatron_ext.parallel.fork_server", module])
+        with _starting_processes():
             forkserver.ensure_running()
 
 
-def _supervise(board: Board, processes: list[BaseProcess]) -> None:
+def _supervise(board: Board, processes: list[BaseProcess], received: Collection[signal.Signals]) -> None:
     def failures() -> dict[int, int]:
         return {number: process.exitcode for number, process in enumerate(processes) if process.exitcode}
 
+    announced = False
     while running := [process.sentinel for process in processes if process.exitcode is None]:
         connection.wait(running, BEAT_SECONDS)
+        if received and not announced:
+            announced = True
+            again = "; press Ctrl-C again to stop at once" if signal.SIGINT in received else ""
+            progress.say(f"{next(iter(received)).name}: stopping after this step{again}")
         if failures() or board.alarmed() or board.stalled():
             break
     if any(process.exitcode != 0 for process in processes):
@@ -154,27 +131,27 @@ def _launch(module: str, work: Work, ranks: int, timeout: float, environment: di
     )
     context: Any = multiprocessing.get_context("forkserver" if detect().can_fork else "spawn")
     processes: list[BaseProcess] = []
-    stopping = False
+    received: dict[signal.Signals, float] = {}  # and when each first came
 
-    def request_stop() -> None:
-        nonlocal stopping
-        if stopping:
+    def pass_on(number: signal.Signals) -> None:
+        # `timeout` signals both its child and the group, which is not a person pressing twice.
+        if number == signal.SIGINT and time.monotonic() - received.get(number, inf) > _REPEAT_SECONDS:
             raise KeyboardInterrupt
-        stopping = True
-        progress.say("stopping after this step; signal again to stop at once")
+        received.setdefault(number, time.monotonic())
         for process in processes:
             process.terminate()
 
     try:
-        with launchers_imports():
+        with signals.handling_stops(pass_on):
             for number in range(ranks):
-                process = context.Process(
-                    target=_child, args=(module, work, number, ranks, port, timeout, environment)
-                )
-                process.start()
+                arguments = module, work, number, ranks, port, timeout, environment
+                process = context.Process(target=_child, args=arguments)
+                with _starting_processes():
+                    process.start()
                 processes.append(process)
-        with _on_signals(request_stop, signal.SIGTERM, signal.SIGINT):
-            _supervise(Board(store, ranks, ranks, timeout), processes)
+                if received:
+                    raise RunError("stopped by a signal before training began")
+            _supervise(Board(store, ranks, ranks, timeout), processes, received)
     finally:
         for process in processes:
             process.kill()
@@ -197,10 +174,12 @@ def run_ranks(
     ends this process. The entry goes by name so that only ranks pay for importing megatron-core.
     """
     module, function = entry.split(":")
+    allow_many_open_files()
     if torchrun_ranks() is None:
-        _preload(module)
-        ranks, prepared = prepare()
-        environment = dict(os.environ) | cuda_environment(tp)
+        with signals.stopping_at_once("before training began"):
+            _preload(module)
+            ranks, prepared = prepare()
+            environment = dict(os.environ) | cuda_environment(tp)
         _launch(module, partial(_call, PACKAGE, module, function, prepared), ranks, timeout, environment)
         return prepared
 
@@ -209,8 +188,14 @@ def run_ranks(
     results = []
 
     def work(rank: Rank) -> None:
-        results.append(prepare()[1])
+        with signals.stopping_at_once("before training began"):
+            chores.store = dist.PrefixStore("chores", rank.board.store)
+            results.append(prepare()[1])
+            chores.store = None
         _call(PACKAGE, module, function, results[0], rank)
 
-    _join(work, timeout)
+    progress.console.quiet = os.environ["LOCAL_RANK"] != "0"
+    with progress.waiting_for(f"node 0 at {os.environ['MASTER_ADDR']}"):
+        meeting = Rendezvous(timeout)
+    _run_watched(work, meeting.rank, (meeting.board, meeting.second_board()), supervised=False)
     return results[0]

@@ -3,12 +3,16 @@
 from dataclasses import dataclass
 
 from megatron_ext import progress
-from megatron_ext.errors import RunError
+from megatron_ext.errors import InputError, RunError
 from megatron_ext.parallel.gpu_queue import GpuQueue, Position
 
 
 class AgreedStop(RunError):
     """Raised by all ranks at the same point, so no rank is at fault and each may finish its files first."""
+
+
+class AgreedRefusal(AgreedStop, InputError):
+    """The same, for bad input."""
 
 
 @dataclass
@@ -17,7 +21,7 @@ class Status:
     phase: str = "starting"
     step: int | None = None
     microbatch: int | None = None
-    stop_requested: bool = False  # by SIGTERM
+    stop_requested: bool = False  # by a signal
     queue: GpuQueue | None = None
 
     @property

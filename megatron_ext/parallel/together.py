@@ -6,26 +6,37 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from megatron_ext.errors import InputError, RunError
+from megatron_ext.parallel.status import AgreedRefusal, AgreedStop
 
 Result = TypeVar("Result")
 
 
+def _attempt(action: Callable[[], Any]) -> Any:
+    try:
+        return action()
+    except (OSError, InputError, RunError) as error:
+        return error
+
+
+def _result(outcome: Any) -> Any:
+    if isinstance(outcome, InputError):
+        raise AgreedRefusal(str(outcome))
+    if isinstance(outcome, RunError):
+        raise AgreedStop(str(outcome))
+    if isinstance(outcome, OSError):
+        raise outcome
+    return outcome
+
+
 def together(action: Callable[[], Result]) -> list[Result]:
     """Returns every rank's result, or raises the same error everywhere: that of the lowest rank that had one."""
-    own: Any
-    try:
-        own = action()
-    except (OSError, InputError, RunError) as error:
-        own = error
-    results: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(results, own)
-    for result in results:
-        if isinstance(result, Exception):
-            raise result
-    return results
+    outcomes: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(outcomes, _attempt(action))
+    return list(map(_result, outcomes))
 
 
 def on_rank_zero(action: Callable[[], Result]) -> Result:
     """The others wait, and get its result or its error."""
-    results: list[Any] = together(action if dist.get_rank() == 0 else lambda: None)
-    return results[0]
+    outcome = [_attempt(action) if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(outcome, 0)
+    return _result(outcome[0])

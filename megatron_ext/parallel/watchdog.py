@@ -3,7 +3,6 @@
 import os
 import signal
 import socket
-import sys
 import threading
 import time
 from contextlib import suppress
@@ -15,6 +14,7 @@ from megatron_ext.parallel import status
 from megatron_ext.parallel.board import BEAT_SECONDS, Board, Stopwatch
 from megatron_ext.parallel.diagnosis import Note, Report, is_communication_error
 from megatron_ext.parallel.stacks import main_stack, raising_stack
+from megatron_ext.terminal import print_error
 
 
 def _is_gone(pid: int) -> bool:
@@ -50,9 +50,9 @@ class Watchdog:
         """Reports the main thread's exception. The process stays until the report is made."""
         note = self.note
         if isinstance(error, InputError | RunError):
-            agreed = isinstance(error, status.AgreedStop)
+            note.agreed = isinstance(error, status.AgreedStop)
             note.error = str(error)
-            note.failure = "input" if isinstance(error, InputError) else "agreed" if agreed else "run"
+            note.failure = "input" if isinstance(error, InputError) else "run"
         else:
             note.error = "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", [])])
             note.failure = "communication" if is_communication_error(error) else "bug"
@@ -124,7 +124,7 @@ class Watchdog:
     def _end(self, report: Report) -> NoReturn:
         if not self.supervised:
             if self.board.claim(f"report on node {self.note.node}"):
-                print(f"error: {report.text}", file=sys.stderr, flush=True)
+                print_error(f"error: {report.text}")
             for note in filter(None, map(self.board.note, report.silent)):
                 if (note.node, note.host) == (self.note.node, self.note.host):
                     with suppress(OSError):  # torchrun would give a frozen rank of this job 30 s
@@ -136,11 +136,9 @@ class Watchdog:
         note = self.note
         if not self.supervised and note.rank % self.board.ranks_per_node == 0:
             address = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
-            print(
+            print_error(
                 f"error: {note.name} lost contact with node 0 ({address}) in {note.moment}: that node died, "
-                "or the network link to it is down",
-                file=sys.stderr,
-                flush=True,
+                "or the network link to it is down"
             )
         time.sleep(4 * BEAT_SECONDS)
         os._exit(1)

@@ -1,25 +1,41 @@
 """A step's samples, divided into this replica's microbatches. Every rank works this out by itself."""
 
 from collections.abc import Collection, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from megatron_ext import progress
 from megatron_ext.data.decoding import tower_input
+from megatron_ext.data.indexed import REBUILD
 from megatron_ext.data.microbatch import Microbatch, build_microbatch
 from megatron_ext.data.modalities import Ints, Media, Tower
 from megatron_ext.data.samples import Dataset, Pair, Sample, answers_of
 from megatron_ext.data.sampling import plan_microbatches
+from megatron_ext.errors import InputError
 from megatron_ext.parallel.layout import Layout
+from megatron_ext.parallel.together import together
+from megatron_ext.stamps import Stamps
 from megatron_ext.training.options import JobOptions
 
 FILLER = -1  # the slot of a microbatch that only keeps a schedule in step, and weighs nothing
 _FEWEST_TOKENS = 256  # below this, smaller microbatches lose more in the products than they save in bubbles
 _DECODING_THREADS = 4
 _STUB = Sample(np.zeros(2, dtype=np.int64), np.array([False, True]))
+
+
+@dataclass
+class Lookahead:
+    """The next batch, which a thread is building. If a rank cannot read it, all learn so in time to save."""
+
+    coming: "Future[Batch] | None"
+    failed_anywhere: bool = False  # set by the collective that ends this batch
+
+    def failed(self) -> bool:
+        return self.coming is not None and isinstance(self.coming.exception(), InputError)
 
 
 @dataclass(frozen=True)
@@ -30,6 +46,7 @@ class Batch:
     answer_lengths: Ints  # [samples, 1 or 2]
     microbatches: list[Microbatch]  # this replica's
     media: list[Media]  # of the whole global batch
+    lookahead: Lookahead | None = None
 
     @property
     def computed_share(self) -> float:
@@ -43,6 +60,10 @@ class Batch:
         return ", ".join(places) + (
             f" and {chosen.sum() - len(places)} more" if chosen.sum() > len(places) else ""
         )
+
+
+def _finish(future: Future[Batch]) -> None:
+    future.result()
 
 
 def divide(lengths: Ints, options: JobOptions, layout: Layout, default_tokens: int) -> list[list[Ints]]:
@@ -71,6 +92,8 @@ class Batcher:
     replica: int
     token_multiple: int
     default_tokens: int  # a microbatch's budget, unless the options give one
+    vocabulary: int
+    stamps: Stamps  # of the files that the datasets map
     stems: Collection[Tower] = ()  # the towers whose media this rank decodes
     share_openings: bool = False
 
@@ -87,18 +110,45 @@ class Batcher:
                 own.inputs.extend(future.result() for future in futures)
                 progress.tick()
 
+    @property
+    def fewest_microbatches(self) -> int:
+        """A schedule needs one at least; an interleaved one, a multiple of PP."""
+        return self.layout.pp if self.layout.virtual_stages > 1 else 1
+
     def each(self, dataset: Dataset, steps: Iterable[Ints]) -> Iterator[Batch]:
-        """Builds the next batch in a thread while the caller runs this one."""
+        """Builds the next batch in a thread while the caller runs this one. All ranks get any rank's `InputError`."""
         with ThreadPoolExecutor(1) as pool:
             coming = (pool.submit(self, dataset, indices) for indices in steps)
-            following = next(coming, None)
-            while current := following:
-                following = next(coming, None)
-                yield current.result()
+            lookahead = Lookahead(
+                next(coming, None), failed_anywhere=True
+            )  # no collective has told of the first
+            while current := lookahead.coming:
+                if lookahead.failed_anywhere:
+                    together(partial(_finish, current))
+                lookahead = Lookahead(next(coming, None))
+                yield replace(current.result(), lookahead=lookahead)
+
+    def _check_unchanged(self) -> None:
+        if path := self.stamps.overwritten():
+            raise InputError(f"{path} was written to after this run checked it")
+
+    def _read(self, dataset: Dataset, indices: Ints) -> list[Sample | Pair]:
+        self._check_unchanged()  # reading a mapped file that has been cut short would crash
+        samples = [dataset[int(index)] for index in indices]
+        self._check_unchanged()
+        for index, sample in zip(indices, samples, strict=True):
+            for side in answers_of(sample):
+                # One rank would fail on such an id, and TP ranks would all take it for another's.
+                if side.ids.min() < 0 or side.ids.max() >= self.vocabulary:
+                    raise InputError(
+                        f"{dataset.locate(int(index))} holds a token id outside the model's {self.vocabulary:,}, "
+                        f"so its shards are damaged; {REBUILD}"
+                    )
+        return samples
 
     def __call__(self, dataset: Dataset, indices: Ints, share: list[Ints] | None = None) -> Batch:
         """`share` overrides which slots form this replica's microbatches."""
-        samples, lengths = [dataset[int(index)] for index in indices], dataset.lengths(indices)
+        samples, lengths = self._read(dataset, indices), dataset.lengths(indices)
         if share is None:
             share = divide(lengths, self.options, self.layout, self.default_tokens)[self.replica]
         form, multiple = self.options.batch_form, self.token_multiple
@@ -107,10 +157,8 @@ class Batcher:
             for slots in (pipeline_order(share) if self.layout.pp > 1 else share)
         ]
         self._decode(microbatches)
-        # A schedule needs one microbatch at least; an interleaved one, a multiple of PP.
-        unit = self.layout.pp if self.layout.virtual_stages > 1 else 1
         stub = Pair(_STUB, _STUB, 1) if isinstance(samples[0], Pair) else _STUB
-        while not microbatches or len(microbatches) % unit:
+        while not microbatches or len(microbatches) % self.fewest_microbatches:
             microbatches.append(build_microbatch([stub], [FILLER], form, multiple))
         answer_lengths = np.array(
             [[answer.trained.sum() for answer in answers_of(sample)] for sample in samples]

@@ -1,23 +1,27 @@
 """Checkpoints that resume at any layout: whole tensors under Hugging Face names, in `torch_dist` form."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_ext.checkpoint.tensors import read_shard
-from megatron_ext.checkpoint.torch_dist import Shape, TorchDist, write_blocks, write_index
-from megatron_ext.files import publish, read_json, remove, write_json
-from megatron_ext.hub import TRAINING_STATE
+from megatron_ext import progress
+from megatron_ext.checkpoint.tensors import is_finite, read_shard
+from megatron_ext.checkpoint.torch_dist import Block, Shape, write_blocks, write_index
+from megatron_ext.checkpoint.training_state import TrainingState, open_checkpoint, write_state
+from megatron_ext.errors import InputError
+from megatron_ext.files import publish, remove
 from megatron_ext.models.model import Binding
 from megatron_ext.parallel import status
+from megatron_ext.parallel.together import on_rank_zero, together
 from megatron_ext.training.engine import Engine
+from megatron_ext.training.logs import Metrics
 from megatron_ext.training.optimizer import MOMENTS
-from megatron_ext.training.output import FORMAT, Output, course
+from megatron_ext.training.output import Output
+from megatron_ext.training.resuming import course, none_is_sound
 
 
 def _prefix(kind: str) -> str:
@@ -42,54 +46,86 @@ def _boxes(tensors: list[tuple[str, Binding, Tensor]]) -> Iterator[tuple[str, Sh
             yield _prefix(kind) + piece.part.name, piece.part.shape, offsets, piece.read(local)
 
 
-def _together(action: Callable[[], Any], draft: Path) -> list[Any]:
-    """Runs `action` on every rank. If a disk fails any of them, all stop and the draft is removed."""
-    try:
-        result = action()
-    except OSError as error:
-        result = error
-    results: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(results, result)
-    if failure := next((result for result in results if isinstance(result, OSError)), None):
-        if dist.get_rank() == 0:
-            remove(draft)
-        raise status.AgreedStop(
-            f"could not write a checkpoint in {draft.parent}: {failure.strerror}. Earlier checkpoints are "
-            "intact; make room and run again with --resume"
-        )
-    return results
-
-
-def save_checkpoint(engine: Engine, output: Output, step: int, describe: Callable[[Path], None]) -> None:
+def save_checkpoint(engine: Engine, output: Output, step: int, metrics: Metrics) -> None:
+    """If a disk fails any rank, all get the `OSError`, and the draft is removed."""
     status.enter("saving")
-    final, rank = output.checkpoint(step), dist.get_rank()
+    job, final, rank = engine.job, output.checkpoint(step), dist.get_rank()
     draft = final.with_name(f".{final.name}.partial")
     tensors = _own_tensors(engine)
 
-    def write() -> object:
+    def write() -> list[Block]:
         draft.mkdir(parents=True, exist_ok=True)
         return write_blocks(draft, rank, _boxes(tensors))
 
-    blocks = [block for written in _together(write, draft) for block in written]
-
-    def complete() -> None:
+    def complete(blocks: list[Block]) -> None:
         write_index(draft, blocks, {"iteration": step})
-        state = {"format": FORMAT, "step": step, "course": course(engine.job), **engine.optimizer.counters()}
-        write_json(draft / TRAINING_STATE, state)
-        describe(draft)
+        write_state(
+            draft, {"step": step, "course": course(job), "metrics": metrics, **engine.optimizer.counters()}
+        )
+        job.description.write(draft)
         publish(draft, final)
-        output.prune(engine.job.options.keep_checkpoints)
+        output.prune(job.options.keep_checkpoints)
 
-    _together(complete if rank == 0 else lambda: None, draft)
+    try:
+        blocks = [block for written in together(write) for block in written]
+        on_rank_zero(partial(complete, blocks))
+    except OSError:
+        if rank == 0:
+            remove(draft)
+        raise
 
 
-def load_checkpoint(engine: Engine, folder: Path) -> None:
+def _load(engine: Engine, folder: Path) -> TrainingState:
+    """DP replicas take turns to read, and pass on what they read, so the job reads each byte once."""
     status.enter("loading")
-    source = TorchDist(folder)
+    groups, opened = engine.groups, []
+    together(lambda: opened.append(open_checkpoint(folder)))
+    state, source = opened[0]
+    problems: list[InputError] = []
 
     def read(binding: Binding, kind: str) -> Tensor:
-        return read_shard(source, binding.slices, torch.empty(binding.parameter.shape), _prefix(kind))
+        values = torch.empty(binding.parameter.shape)
+        try:
+            if not problems:
+                read_shard(source, binding.slices, values, _prefix(kind))
+                if not is_finite(values.to(engine.model.dtype) if kind == "weight" else values):
+                    raise InputError(f"{folder}: {_prefix(kind)}{binding.slices[0].part.name} is not finite")
+        except InputError as problem:
+            problems.append(problem)  # the other replicas still wait for this one's turn
+        except KeyError as name:
+            problems.append(InputError(f"{folder} lacks {name}"))
+        return values
 
-    for binding in engine.model.trained:
-        engine.optimizer.restore(binding, partial(read, binding))
-    engine.optimizer.restore_counters(read_json(folder / TRAINING_STATE))
+    wanted = [(binding, kind) for binding in engine.model.trained for kind in ("weight", *MOMENTS)]
+    wanted.sort(key=lambda entry: -entry[0].parameter.numel())  # so that the turns of a round are even
+    for first in range(0, len(wanted), groups.layout.dp):
+        turns = wanted[first : first + groups.layout.dp]
+        own = {groups.dp.rank(): read(*turns[groups.dp.rank()])} if groups.dp.rank() < len(turns) else {}
+        for replica, (binding, kind) in enumerate(turns):
+            values = torch.empty(binding.parameter.shape, device=groups.device)
+            if replica in own:
+                values.copy_(own[replica])
+            dist.broadcast(values, group=groups.dp, group_src=replica)
+            engine.optimizer.restore(binding, kind, values)
+
+    def report() -> None:
+        if problems:
+            raise problems[0]
+
+    together(report)
+    engine.optimizer.restore_counters(state.model_dump())
+    return state
+
+
+def load_newest_sound(engine: Engine, output: Output, steps: list[int]) -> TrainingState:
+    """Each attempt overwrites all that the one before it loaded."""
+    for step in steps:
+        try:
+            state = _load(engine, output.checkpoint(step))
+        except status.AgreedRefusal as error:
+            damage = str(error).removesuffix("; use another checkpoint")
+            progress.warn(f"passing over a damaged checkpoint: {damage}")
+        else:
+            progress.say(f"Resumed after step {step}")
+            return state
+    raise status.AgreedRefusal(none_is_sound(output, damage))

@@ -46,6 +46,7 @@ class Engine:
         self.job, self.groups = job, groups
         self.model = Model(job.spec, groups, job.stage_layers, arithmetic, job.lora, job.frozen)
         self.pissa_start = load_initial(self.model, job.weights, job.adapter, options.seed)
+        job.check_model_unchanged()
         self.optimizer = Optimizer(self.model, options)
         self.batch = Batcher(
             options,
@@ -53,20 +54,22 @@ class Engine:
             groups.dp.rank(),
             self.model.token_multiple,
             default_tokens=micro_batch_tokens(job, groups),
+            vocabulary=job.spec.decoder.vocabulary,
+            stamps=job.data.stamps,
             stems=self.model.stems,
             share_openings=not (job.lora and job.lora.dropout),  # each sample's dropout is its own
         )
 
     @torch.no_grad()
     def score(self, batch: Batch, phase: str) -> Outcome:
-        return self._share(self._run(batch, phase, None, 0), None)
+        return self._share(batch, self._run(batch, phase, None, 0), None)
 
     def differentiate(self, batch: Batch, objective: Objective, step: int) -> Outcome:
         """Leaves the gradients in the optimizer."""
         sums = self.accumulate(batch, objective, step)
         status.enter("gradient reduction")
         return self._share(
-            sums, self.optimizer.squared_norm() if self.optimizer.collect_gradients() else None
+            batch, sums, self.optimizer.squared_norm() if self.optimizer.collect_gradients() else None
         )
 
     def accumulate(self, batch: Batch, objective: Objective, step: int) -> Tensor:
@@ -116,11 +119,13 @@ class Engine:
         )
         return sums
 
-    def _share(self, sums: Tensor, squared_norm: Tensor | None) -> Outcome:
+    def _share(self, batch: Batch, sums: Tensor, squared_norm: Tensor | None) -> Outcome:
         groups = self.groups
-        own = np.zeros(2 + groups.layout.ranks)  # the squared norm, the stop flag, and each rank's peak
+        # The squared norm, the stop flag, whether the next batch is unreadable, and each rank's peak.
+        own = np.zeros(3 + groups.layout.ranks)
+        own[2] = batch.lookahead is not None and batch.lookahead.failed()
         own[1] = status.current.stop_requested
-        own[2 + dist.get_rank()] = groups.hardware.peak_bytes(groups.device)
+        own[3 + dist.get_rank()] = groups.hardware.peak_bytes(groups.device)
         message = torch.cat(
             [
                 to_device(own, groups.device),
@@ -132,5 +137,7 @@ class Engine:
         dist.all_reduce(message)
         status.mark()
         facts, everyone = message.cpu().split([len(own), sums.numel()])
+        if batch.lookahead:
+            batch.lookahead.failed_anywhere = bool(facts[2])
         norm = None if squared_norm is None else facts[0].sqrt().item()
-        return Outcome(everyone.view(sums.shape), norm, bool(facts[1]), int(facts[2:].max()))
+        return Outcome(everyone.view(sums.shape), norm, bool(facts[1]), int(facts[3:].max()))

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from megatron_ext import progress
+from megatron_ext.checkpoint.description import stop_ids
 from megatron_ext.checkpoint.formats import open_weights
-from megatron_ext.checkpoint.huggingface import stop_ids
 from megatron_ext.checkpoint.peft import StoredAdapter
 from megatron_ext.checkpoint.tensors import DTYPES, TensorSource
 from megatron_ext.checkpoint.transformers_model import load_transformers
+from megatron_ext.data.template_arguments import option_arguments
 from megatron_ext.data.tokenizer import load_tokenizer
 from megatron_ext.errors import InputError
 from megatron_ext.files import write_json
@@ -73,23 +74,29 @@ def _answers(job: Job, weights: TensorSource, adapter: StoredAdapter | None) -> 
     device, dtype = _placement(job)
     source = weights if adapter is None else _Merged(weights, adapter)
     model = load_transformers(job.spec, source, dtype=dtype).to(device)
-    tokenizer = load_tokenizer(job.folder, job.data.chat_template)
+    tokenizer = load_tokenizer(job.folder, job.data.chat_template, corrected=not job.data.first_rules)
     stops = [*job.data.stop_token_ids, *stop_ids(job.folder)]
     answers = []
     for prompt in job.options.sample_prompts or []:
         if job.data.chat_template:
             turn = [{"role": "user", "content": prompt}]
-            inputs = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")
+            arguments = option_arguments(job.options.chat_template_kwargs or ())
+            rendered = tokenizer.apply_chat_template(
+                turn, add_generation_prompt=True, return_dict=True, **arguments
+            )
+            asked = [*job.data.tokenizer_use.opening, *rendered["input_ids"]]
         else:
-            inputs = tokenizer(prompt, return_tensors="pt")
+            asked = tokenizer(prompt)["input_ids"]
+        inputs = torch.tensor([asked], device=device)
         ids = model.generate(
-            **inputs.to(device),
+            input_ids=inputs,
+            attention_mask=torch.ones_like(inputs),
             max_new_tokens=NEW_TOKENS,
             do_sample=False,
             eos_token_id=stops or None,
             pad_token_id=0,
         )
-        answers.append(tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
+        answers.append(tokenizer.decode(ids[0, len(asked) :], skip_special_tokens=True))
     return answers
 
 

@@ -7,15 +7,17 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, get_args
 
+import numpy as np
 import torch
 
 from megatron_ext import __version__, progress
+from megatron_ext.checkpoint.description import Description, describe, stop_ids
 from megatron_ext.checkpoint.formats import open_weights
-from megatron_ext.checkpoint.huggingface import stop_ids
-from megatron_ext.checkpoint.peft import StoredAdapter
-from megatron_ext.checkpoint.tensors import TensorSource
+from megatron_ext.checkpoint.peft import MERGED_MARK, StoredAdapter
+from megatron_ext.checkpoint.tensors import DTYPES, TensorSource
 from megatron_ext.data.loading import TrainingData, prepare_data
-from megatron_ext.digests import digest, files_digest
+from megatron_ext.data.samples import answers_of
+from megatron_ext.digests import digest, file_digests, files_digest
 from megatron_ext.errors import InputError
 from megatron_ext.hub import model_folder
 from megatron_ext.models.cuts import stage_layers
@@ -24,13 +26,23 @@ from megatron_ext.models.lora_spec import ALL_LINEAR, LoraSpec, trained_weights
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.models.weights import Component, Weight
 from megatron_ext.parallel.hardware import Cuda, Hardware, detect
-from megatron_ext.parallel.launch import torchrun_ranks
 from megatron_ext.parallel.layout import Layout
+from megatron_ext.parallel.rendezvous import torchrun_ranks
+from megatron_ext.run_files import RUN_RECORD
+from megatron_ext.stamps import Stamps
 from megatron_ext.training.costs import unit_costs
 from megatron_ext.training.options import JobOptions
 from megatron_ext.training.schedule import Schedule
 
-_PATHS = {"model", "data", "eval_data", "adapter", "output", "chat_template"}  # compared by content instead
+_PATHS = {
+    "model",
+    "data",
+    "eval_data",
+    "adapter",
+    "output",
+    "chat_template",
+    "media_folder",
+}  # compared by content instead
 _PER_NODE = {"nproc", "threads", "workers", "resume"}
 
 
@@ -43,6 +55,8 @@ class Job:
     adapter: StoredAdapter | None
     lora: LoraSpec | None
     model_digest: str  # of the starting weights, config and adapter
+    model_stamps: Stamps  # of the files that the digest was taken from
+    description: Description  # read now, since the model's folder may be gone by the time of a save
     data: TrainingData
     layout: Layout
     stage_layers: tuple[range, ...]  # of `spec.units`
@@ -61,6 +75,10 @@ class Job:
     def schedule(self) -> Schedule:
         return Schedule(self.options, len(self.data.train))
 
+    def check_model_unchanged(self) -> None:
+        if path := self.model_stamps.changed():
+            raise InputError(f"{path} was changed or moved after this run checked it")
+
     def identity(self) -> dict[str, Any]:
         """What all ranks must have in common."""
         held_out = self.data.held_out
@@ -73,7 +91,7 @@ class Job:
             "the model's fingerprint": self.model_digest,
             "the data's fingerprint": self.data.train.fingerprint,
             "the held-out data's fingerprint": held_out.fingerprint if held_out else None,
-            **self.options.model_dump(mode="json", exclude=_PATHS | _PER_NODE),
+            **self.options.model_dump(exclude=_PATHS | _PER_NODE),
             "dtype": self.dtype,
         }
 
@@ -122,8 +140,6 @@ def _check_packages(options: JobOptions, dtype: str, hardware: Hardware) -> None
         require("--optimizer apex", "Apex", "amp_C", "build it from github.com/NVIDIA/apex (not PyPI's apex)")
     if options.fp8 and (dtype != "bf16" or torch.cuda.get_device_capability() < (8, 9)):
         raise InputError("--fp8 needs --dtype bf16 and an Ada, Hopper or newer GPU")
-    if options.wandb and not find_spec("wandb"):
-        raise InputError("--wandb needs the wandb package; install the `wandb` extra, or drop the option")
 
 
 def resolve_lora(options: JobOptions, spec: ModelSpec) -> tuple[LoraSpec | None, StoredAdapter | None]:
@@ -164,6 +180,33 @@ def _check_training(options: JobOptions, spec: ModelSpec, trained: list[Weight],
         )
 
 
+def _refuse_applied_twice(folder: Path, adapter: StoredAdapter) -> None:
+    stored, mark = adapter.files[0], folder / MERGED_MARK
+    if mark.is_file():
+        merged = mark.read_bytes().strip() == file_digests([stored])[0].encode()
+    else:  # the first release left no mark
+        run = folder.resolve().parent
+        merged = folder.resolve().name == "model" and stored.resolve().parent == run / "adapter"
+        merged &= (run / RUN_RECORD).exists()
+    if merged:
+        raise InputError(
+            f"{folder} already has {stored.parent} merged in, so it would be applied twice; drop --adapter, or "
+            "give the adapter's base model as --model"
+        )
+
+
+def _check_lengths(spec: ModelSpec, data: TrainingData) -> None:
+    if (limit := spec.decoder.longest) is None:
+        return
+    for dataset in filter(None, (data.train, data.held_out)):
+        for index in np.flatnonzero(dataset.lengths(np.arange(len(dataset))) > limit).tolist():
+            if (length := max(len(side.ids) for side in answers_of(dataset[index]))) > limit:
+                raise InputError(
+                    f"{dataset.locate(index)} has {length:,} tokens, and beyond {limit:,} this model uses dual "
+                    f"chunk attention, which is not implemented; use --max-length {limit}"
+                )
+
+
 def _warn_if_unable_to_stop(job: Job) -> None:
     new = set(job.data.stop_token_ids) - set(stop_ids(job.folder))
     trains_head = any(weight.role == "vocabulary" for weight in job.trained_weights)
@@ -174,7 +217,7 @@ def _warn_if_unable_to_stop(job: Job) -> None:
         )
 
 
-def prepare_job(options: JobOptions, hardware: Hardware | None = None) -> Job:
+def prepare_job(options: JobOptions, hardware: Hardware | None = None, *, first_rules: bool = False) -> Job:
     """The cheap checks come first, so that a wrong layout is refused before any download or tokenizing."""
     spec = read_model(model_folder(options.model, weights=False))
     ranks, hardware = _ranks(options, hardware or detect())
@@ -187,16 +230,39 @@ def prepare_job(options: JobOptions, hardware: Hardware | None = None) -> Job:
         spec = read_model(folder)
         lora, adapter = resolve_lora(options, spec)
     weights = open_weights(folder, spec)
-    rows = spec.decoder.vocabulary
-    data = prepare_data(options, task=options.task, model=folder, embedding_rows=rows, seed=options.seed)
+    if adapter and not first_rules:
+        _refuse_applied_twice(folder, adapter)
+    files = [*weights.files, *(adapter.files if adapter else [])]
+    stamps = Stamps(files)
+    data = prepare_data(
+        options,
+        task=options.task,
+        model=folder,
+        embedding_rows=spec.decoder.vocabulary,
+        seed=options.seed,
+        timeout=options.timeout,
+        adapter=adapter.files[0].parent if adapter else None,
+        first_rules=first_rules,
+    )
+    _check_lengths(spec, data)
     trained = trained_weights(spec, lora, options.components("frozen"))
     _check_training(options, spec, trained, data)
-    layers = stage_layers(
-        unit_costs(spec, trained, data.train), layout.stages, options.pipeline_cuts, spec.units
-    )
-    model_digest = digest([spec.config, files_digest([*weights.files, *(adapter.files if adapter else [])])])
+    costs = unit_costs(spec, trained, data.train)
     job = Job(
-        options, folder, spec, weights, adapter, lora, model_digest, data, layout, layers, dtype, hardware
+        options=options,
+        folder=folder,
+        spec=spec,
+        weights=weights,
+        adapter=adapter,
+        lora=lora,
+        model_digest=digest([spec.config, files_digest(files)]),
+        model_stamps=stamps,
+        description=describe(folder, DTYPES[dtype], data.tokenizer_use, data.stop_token_ids),
+        data=data,
+        layout=layout,
+        stage_layers=stage_layers(costs, layout.stages, options.pipeline_cuts, spec.units),
+        dtype=dtype,
+        hardware=hardware,
     )
     _warn_if_unable_to_stop(job)
     if options.fp8 and options.needs_reference:

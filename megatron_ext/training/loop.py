@@ -2,33 +2,33 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from megatron_ext import progress
-from megatron_ext.checkpoint.adapter_export import export_adapter
-from megatron_ext.checkpoint.export import Describe, export_model
-from megatron_ext.checkpoint.huggingface import write_description
-from megatron_ext.checkpoint.tensors import DTYPES
-from megatron_ext.errors import RunError
 from megatron_ext.files import atomic, cache_folder
 from megatron_ext.kernels import ops
 from megatron_ext.parallel import status
 from megatron_ext.parallel.groups import Groups, joined_groups
 from megatron_ext.parallel.launch import Rank
+from megatron_ext.parallel.together import on_rank_zero
 from megatron_ext.selfcheck.cases import Sizes, cases_of
 from megatron_ext.selfcheck.comparison import refuse_wrong_kernels
-from megatron_ext.training.checkpoints import load_checkpoint, save_checkpoint
+from megatron_ext.training.batches import Batch
+from megatron_ext.training.checkpoints import load_newest_sound
 from megatron_ext.training.costs import data_profile
 from megatron_ext.training.job import Job
-from megatron_ext.training.metrics import Metrics, Recorder, recording
+from megatron_ext.training.logs import Metrics, cut_back, recorded_steps
+from megatron_ext.training.metrics import Recorder, recording
 from megatron_ext.training.output import Output
 from megatron_ext.training.planning.search import memory_advice
+from megatron_ext.training.run_record import write_run_record
+from megatron_ext.training.saving import Saver, ranks_that_see
 from megatron_ext.training.throughput import peak_flops, step_flops
-from megatron_ext.training.trainer import Trainer
+from megatron_ext.training.trainer import NotFinite, Trainer
 
 _SHORT_RUN = 10  # steps; such a run meets its largest microbatch soon enough without a rehearsal
 
@@ -41,68 +41,126 @@ def _profiled(path: Path) -> Iterator[None]:
         profile.export_chrome_trace(str(draft))
 
 
-def _run_steps(
-    trainer: Trainer, output: Output, recorder: Recorder | None, describe: Describe, once: Metrics
-) -> None:
-    """`once` goes into the first step's metrics."""
+def _steps(trainer: Trainer, output: Output) -> Iterator[tuple[Batch, Metrics, bool]]:
+    """Runs each step, and yields its batch, its figures, and whether any rank has been asked to stop."""
     job, engine = trainer.job, trainer.engine
-    options, schedule = job.options, job.schedule
     capacity = peak_flops(engine.groups, engine.model.dtype) * job.layout.ranks
     _, context = data_profile(job.data.train)
     trace = output.folder / "profile" / f"rank{dist.get_rank()}.json"
     began = time.perf_counter()
     for step, batch in trainer.batches():
-        with _profiled(trace) if options.profile and step == trainer.steps[:2][-1] else nullcontext():
+        with _profiled(trace) if job.options.profile and step == trainer.steps[:2][-1] else nullcontext():
             outcome, losses = trainer.differentiate(step, batch)
             trainer.update(step, outcome)
             job.hardware.synchronize()  # the update is only queued, and belongs in this step's time
-        seconds, tokens, last = time.perf_counter() - began, int(batch.lengths.sum()), step == schedule.steps
+        seconds, tokens = time.perf_counter() - began, int(batch.lengths.sum())
         metrics: Metrics = {
             "step": step,
             **losses,
             "grad_norm": outcome.gradient_norm,
-            "lr": schedule.lr(step),
-            "epoch": step / schedule.steps_per_epoch,
+            "lr": job.schedule.lr(step),
+            "epoch": step / job.schedule.steps_per_epoch,
             "tokens": tokens,
             "trained_tokens": int(batch.answer_lengths.sum()),
             "seconds": seconds,
             "tokens_per_second": tokens / seconds,
             "mfu": step_flops(job, batch, context) / seconds / capacity,
             "peak_memory_mb": outcome.peak_bytes / 2**20,
-            **(once if step == trainer.steps[0] else {}),
         }
-        if job.data.held_out is not None and (
-            last or step % (options.eval_every or schedule.steps_per_epoch) == 0
-        ):
-            metrics |= trainer.evaluate()
-        if recorder:
-            recorder.record(metrics)
-        if options.save_every and (last or outcome.stop_requested or step % options.save_every == 0):
-            if recorder:
-                recorder.sync()
-            save_checkpoint(engine, output, step, describe)
-        if outcome.stop_requested and not last:
-            kept = "saved; continue with --resume" if options.save_every else "not saved (--save-every 0)"
-            raise status.AgreedStop(f"stopped by a signal after step {step}, which is {kept}")
+        yield batch, metrics, outcome.stop_requested
         began = time.perf_counter()
 
 
-def _export(trainer: Trainer, output: Output, describe: Describe) -> None:
-    status.enter("export")
-    job, engine = trainer.job, trainer.engine
+def _needs_evaluation(job: Job, metrics: Metrics) -> bool:
+    due = metrics["step"] == job.schedule.steps or metrics["step"] % job.schedule.eval_every == 0
+    return job.data.held_out is not None and due and "eval_loss" not in metrics
+
+
+def _end_step(
+    trainer: Trainer, saver: Saver, recorder: Recorder | None, metrics: Metrics, stop: bool
+) -> None:
+    """Saves before it evaluates, so that neither a fault nor a deadline there can cost the checkpoint."""
+    job, step = trainer.job, metrics["step"]
+    every, last = job.options.save_every, step == job.schedule.steps
     try:
-        if job.lora:
-            base = str(job.folder) if Path(job.options.model).is_dir() else job.options.model
-            export_adapter(
-                engine.model, output.folder / "adapter", describe, job.weights, base, engine.pissa_start
-            )
-        if job.options.merge_lora:
-            export_model(engine.model, output.folder / "model", describe, job.weights, [0])
+        if last:
+            trainer.check_updated()
+        if every and (last or stop or step % every == 0):
+            if recorder:
+                recorder.flush(to_disk=True)  # the checkpoint holds only its own step's figures
+            saver.save()
+        if not stop and _needs_evaluation(job, metrics):
+            figures = trainer.evaluate()
+            metrics, stop = metrics | figures, not figures
+    finally:
+        if recorder:
+            recorder.record(metrics)
+    if stop and (every or not last):  # with no checkpoints, the export is the only way to save
+        saver.save()
+        kept = "saved; continue with --resume" if every else "not saved (--save-every 0)"
+        raise status.AgreedStop(f"stopped by a signal after step {step}, which is {kept}")
+
+
+def _unfinished(job: Job, output: Output, saved: Metrics | None) -> Metrics | None:
+    """The checkpoint's figures, if its run ended before recording them or before the evaluation that was due."""
+    if saved is None:
+        return None
+    recorded = [metrics for metrics in recorded_steps(output.metrics) if metrics["step"] == saved["step"]]
+    return saved if not recorded or _needs_evaluation(job, recorded[-1]) else None
+
+
+def _tidy(job: Job, output: Output, done: int, first_recorded: int) -> None:
+    output.set_aside_later_than(done)
+    cut_back(output.metrics, first_recorded)
+    if done < job.schedule.steps:
+        output.retire_results(done + 1, will_write_model=job.options.merge_lora)
+
+
+@contextmanager
+def _writing_in(output: Output) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
-        again = "; make room and run again with --resume" if job.options.save_every else ""
-        raise RunError(
-            f"could not write the finished model in {output.folder}: {error.strerror}{again}"
+        raise status.AgreedStop(
+            f"cannot write in {output.folder}: {error.strerror}. Nothing is lost; mend that and run again"
         ) from None
+
+
+def _train(trainer: Trainer, output: Output, resumable: list[int], able: list[int], run_id: str) -> None:
+    job, engine = trainer.job, trainer.engine
+    if job.schedule.steps - max(resumable, default=0) > _SHORT_RUN:
+        trainer.rehearse()
+    began = time.perf_counter()
+    shared = [] if job.options.fp8 else [cache_folder() / "reference"]  # FP8 scores depend on the batching
+    trainer.score_references([*shared, output.folder / "reference"])
+    once = {"reference_seconds": time.perf_counter() - began} if job.options.needs_reference else {}
+
+    state = load_newest_sound(engine, output, resumable) if resumable else None
+    done = state.step if state else 0
+    trainer.steps = range(done + 1, job.schedule.steps + 1)
+    if not engine.groups.holds_everywhere(not status.current.stop_requested):
+        raise status.AgreedStop(f"stopped by a signal before step {done + 1}; nothing is lost")
+    unfinished = on_rank_zero(lambda: _unfinished(job, output, state.metrics if state else None))
+    first_recorded = done if unfinished else done + 1
+    with _writing_in(output):
+        on_rank_zero(lambda: _tidy(job, output, done, first_recorded))
+
+    saver, speaks = Saver(engine, output, able, done), dist.get_rank() == 0
+    with recording(job, output, run_id, first_recorded) if speaks else nullcontext() as recorder:
+        try:
+            if unfinished:
+                _end_step(trainer, saver, recorder, unfinished, stop=False)
+            for batch, metrics, stop in _steps(trainer, output):
+                metrics, once = metrics | once, {}
+                saver.finished(metrics["step"], batch, metrics)
+                _end_step(trainer, saver, recorder, metrics, stop)
+        except (
+            status.AgreedRefusal,
+            NotFinite,
+        ) as error:  # the step was not applied, so those before it are sound
+            saver.rescue()
+            raise type(error)(f"{error}. {saver.what_is_kept}") from None
+    saver.export()
 
 
 @contextmanager
@@ -123,48 +181,16 @@ def _check_kernels(job: Job, groups: Groups) -> None:
         progress.say(f"Kernels match their references: {ops.backend.description}")
 
 
-def _start(job: Job, output: Output, done: int, groups: Groups, stack: ExitStack) -> None:
-    steps = range(done + 1, job.schedule.steps + 1)
-    if dist.get_rank() == 0:
-        stack.enter_context(output.claim(job, done))
-    job.hardware.barrier()
-    if job.options.save_every:
-        output.check_shared()
-
-    with _memory_advice(job, groups, job.hardware.micro_batch_tokens):
-        trainer = Trainer(job, groups, steps)
-    with _memory_advice(job, groups, trainer.engine.batch.default_tokens):
-        _check_kernels(job, groups)
-        _train(trainer, output, done)
-
-
-def _train(trainer: Trainer, output: Output, done: int) -> None:
-    job = trainer.job
-    if len(trainer.steps) > _SHORT_RUN:
-        trainer.rehearse()
-    began = time.perf_counter()
-    shared = [] if job.options.fp8 else [cache_folder() / "reference"]  # FP8 scores depend on the batching
-    trainer.score_references([*shared, output.folder / "reference"])
-    once = {"reference_seconds": time.perf_counter() - began} if job.options.needs_reference else {}
-    if done:
-        load_checkpoint(trainer.engine, output.checkpoint(done))
-        progress.say(f"Resumed after step {done}")
-
-    def describe(folder: Path) -> None:
-        write_description(
-            job.folder, folder, DTYPES[job.dtype], job.data.chat_template, job.data.stop_token_ids
-        )
-
-    with recording(job, output, done + 1) if dist.get_rank() == 0 else nullcontext() as recorder:
-        _run_steps(trainer, output, recorder, describe, once)
-    _export(trainer, output, describe)
-
-
-def train_rank(job: Job, output: Output, done: int, rank: Rank) -> None:
-    """Goes on from the checkpoint of step `done`, if that is not 0."""
-    identity = job.identity() | {"the newest checkpoint": done}
-    with (
-        joined_groups(rank, job.layout, job.hardware, identity, job.options.threads) as groups,
-        ExitStack() as stack,
-    ):
-        _start(job, output, done, groups, stack)
+def train_rank(job: Job, output: Output, resumable: list[int], rank: Rank) -> None:
+    """Goes on from the first sound checkpoint among rank 0's `resumable` steps, if it has any."""
+    options = job.options
+    with joined_groups(rank, job.layout, job.hardware, job.identity(), options.threads) as groups:
+        resumable = on_rank_zero(lambda: resumable)
+        with _writing_in(output):
+            run_id = on_rank_zero(lambda: write_run_record(job, output, resuming=options.resume))
+            able = ranks_that_see(output, options.timeout, all_must=bool(options.save_every or resumable))
+        with _memory_advice(job, groups, job.hardware.micro_batch_tokens):
+            trainer = Trainer(job, groups, range(min(resumable, default=0) + 1, job.schedule.steps + 1))
+        with _memory_advice(job, groups, trainer.engine.batch.default_tokens):
+            _check_kernels(job, groups)
+            _train(trainer, output, resumable, able, run_id)

@@ -2,32 +2,33 @@
 
 import json
 import math
-import os
 import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
-from typing import Any, TextIO
+from typing import Any
 
 from rich.live import Live
 from rich.text import Text
-from torch.utils.tensorboard import SummaryWriter
 
 from megatron_ext import progress
-from megatron_ext.digests import digest
+from megatron_ext.training import wandb_log
 from megatron_ext.training.job import Job
+from megatron_ext.training.logs import Events, Log, Metrics
 from megatron_ext.training.output import Output
 from megatron_ext.training.report import write_report
+from megatron_ext.training.run_record import resolved_options
 
-Metrics = dict[str, Any]
 _SHOWN = {
     "loss": ".4f",
-    "eval_loss": ".4f",
     "margin": ".3f",
     "accuracy": ".2f",
     "grad_norm": ".3g",
     "lr": ".2e",
+    "eval_loss": ".4f",
+    "eval_margin": ".3f",
+    "eval_accuracy": ".2f",
 }
 _SECONDS_BETWEEN_LOG_LINES = 2.0
 
@@ -43,8 +44,8 @@ def progress_line(metrics: Metrics, steps: int, seconds_left: float) -> str:
 class Recorder:
     """Lives on rank 0."""
 
-    def __init__(self, file: TextIO, board: SummaryWriter, wandb: Any, live: Live | None, steps: int) -> None:
-        self.file, self.board = file, board
+    def __init__(self, lines: Log, events: Events, wandb: Any, live: Live | None, steps: int) -> None:
+        self.lines, self.events = lines, events
         self.wandb, self.live, self.steps = wandb, live, steps
         self.recent: deque[float] = deque(maxlen=50)
         self.last_line = -math.inf
@@ -52,10 +53,9 @@ class Recorder:
     def record(self, metrics: Metrics) -> None:
         step = metrics["step"]
         known = {name: value for name, value in metrics.items() if value is not None and math.isfinite(value)}
-        self.file.write(json.dumps(dict.fromkeys(metrics) | known) + "\n")  # JSON has no NaN
-        self.file.flush()
-        for name in known.keys() - {"step"}:
-            self.board.add_scalar(name, known[name], step)
+        self.lines.write(json.dumps(dict.fromkeys(metrics) | known).encode() + b"\n")  # JSON has no NaN
+        self.events.add_scalars(step, {name: value for name, value in known.items() if name != "step"})
+        self.flush()
         if self.wandb:
             self.wandb.log(known)
 
@@ -68,33 +68,27 @@ class Recorder:
         if self.live:
             self.live.update(Text(line), refresh=True)
 
-    def sync(self) -> None:
-        """Before a checkpoint, so that no crash leaves one that is ahead of the metrics."""
-        os.fsync(self.file.fileno())
-        self.board.flush()
+    def flush(self, *, to_disk: bool = False) -> None:
+        self.lines.flush(to_disk=to_disk)
+        self.events.log.flush()
 
 
 def _report_if_possible(output: Output) -> None:
-    with suppress(OSError, ValueError):  # a full disk must not hide the error that is being raised
+    with suppress(OSError, ValueError, KeyError):  # a full disk must not hide the error that is being raised
         write_report(output.folder)
 
 
 @contextmanager
-def recording(job: Job, output: Output, first_step: int) -> Iterator[Recorder]:
+def recording(job: Job, output: Output, run_id: str, first_step: int) -> Iterator[Recorder]:
     with ExitStack() as stack:
-        file = stack.enter_context(output.metrics.open("a"))
-        board = stack.enter_context(SummaryWriter(output.folder / "tensorboard", purge_step=first_step))
         stack.callback(_report_if_possible, output)  # a stopped run has a report too
-        run = live = None
+        page = live = None
         if job.options.wandb:
-            import wandb
-
-            name = digest([str(output.folder), job.model_digest])[:16]  # a resumed run keeps its page
-            config = job.options.model_dump(mode="json")
-            run = wandb.init(
-                project=job.options.wandb, id=name, resume="allow", dir=output.folder, config=config
-            )
-            stack.enter_context(run).define_metric("*", step_metric="step")
+            config = resolved_options(job)
+            page = stack.enter_context(wandb_log.page(job.options.wandb, run_id, output.folder, config))
         if progress.console.is_terminal:
             live = stack.enter_context(Live(console=progress.console, transient=True, auto_refresh=False))
-        yield Recorder(file, board, run, live, job.schedule.steps)
+        events = Events(output.folder / "tensorboard", first_step)
+        recorder = Recorder(Log(output.metrics), events, page, live, job.schedule.steps)
+        stack.callback(recorder.flush)
+        yield recorder

@@ -1,6 +1,5 @@
 """megatron-core's DDP and mixed-precision optimizer over a model, with its state reachable by weight."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_ext.checkpoint.tensors import is_finite
 from megatron_ext.kernels import ops
 from megatron_ext.models.lora import sum_whole_factors
 from megatron_ext.models.model import Binding, Model
@@ -155,14 +155,17 @@ class Optimizer:
         return whole
 
     @torch.no_grad()
-    def restore(self, binding: Binding, read: Callable[[str], Tensor]) -> None:
-        """`read(kind)` gives what `whole` gave, in this layout."""
-        weight = read("weight")
-        binding.parameter.copy_(weight)
+    def restore(self, binding: Binding, kind: str, values: Tensor) -> None:
+        """Takes what `whole` gave, in this layout."""
+        if kind == "weight":
+            binding.parameter.copy_(values)
         if shard := self._shards.get(binding):
-            for kind in ("weight", *MOMENTS):
-                values = weight if kind == "weight" else read(kind)
-                self._tensor(shard, kind).view(-1).copy_(values.view(-1)[shard.elements])
+            self._tensor(shard, kind).view(-1).copy_(values.view(-1)[shard.elements])
+
+    def is_finite(self) -> bool:
+        """This rank's moments, and its weights as the model holds them: rounding to fp16 can overflow."""
+        moments = [self._tensor(shard, kind) for shard in self._shards.values() for kind in MOMENTS]
+        return is_finite(*moments, *(binding.parameter for binding in self._shards))
 
     def counters(self) -> dict[str, Any]:
         scaler = (

@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-import yaml
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from megatron_ext.data.options import DataOptions
-from megatron_ext.errors import InputError
 from megatron_ext.models.weights import Component
 from megatron_ext.options import Options, Text, Texts
+from megatron_ext.options_file import read_options_file
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Tuning = Literal["frozen", "full", "lora"]
@@ -159,6 +158,8 @@ class JobOptions(DataOptions, OptimizerOptions, LossOptions, LayoutOptions, Lora
     """How many of the newest checkpoints stay."""
     resume: bool = False
     """Continue from the newest checkpoint in --output, or start if there is none."""
+    allow_changed_data: bool = False
+    """Let --resume go on, at the same step, although the samples are no longer those of the checkpoint."""
     timeout: PositiveFloat = 600.0
     """Seconds without progress on any rank after which the job is ended with a report."""
     profile: bool = False
@@ -184,6 +185,7 @@ class JobOptions(DataOptions, OptimizerOptions, LossOptions, LayoutOptions, Lora
             (self.pp == 1, ("virtual_stages", "pipeline_cuts"), "without --pp above 1"),
             (not self.transformer_engine, ("fp8",), "without --transformer-engine"),
             (not (self.eval_data or self.eval_split), ("eval_every",), "without --eval-data or --eval-split"),
+            (not self.resume, ("allow_changed_data",), "without --resume"),
             (not self.save_every, ("keep_checkpoints",), "with --save-every 0"),
             (
                 self.adapter,
@@ -237,7 +239,7 @@ class JobOptions(DataOptions, OptimizerOptions, LossOptions, LayoutOptions, Lora
     @classmethod
     def load(cls, config: str | Path | None, overrides: Mapping[str, Any]) -> Self:
         """Options from a YAML file, if there is one, with `overrides` on top."""
-        values = _read_yaml(Path(config)) if config else {}
+        values = read_options_file(Path(config)) if config else {}
         for pair in (
             ("steps", "epochs"),
             ("micro_batch_size", "micro_batch_tokens"),
@@ -246,21 +248,3 @@ class JobOptions(DataOptions, OptimizerOptions, LossOptions, LayoutOptions, Lora
             if any(name in overrides for name in pair):  # two ways to say one thing
                 values = {key: value for key, value in values.items() if key not in pair}
         return cls.parse(values | dict(overrides))
-
-
-def _read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        values = yaml.safe_load(path.read_bytes())
-    except OSError as error:
-        raise InputError(
-            f"{path}: {error.strerror}; the one bare argument is a YAML file of options"
-        ) from None
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f"{path}:{mark.line + 1}" if mark else path
-        raise InputError(
-            f"{where}: not valid YAML ({getattr(error, 'problem', 'unreadable text')})"
-        ) from None
-    if not isinstance(values, dict | None):
-        raise InputError(f"{path} must hold options as `name: value` lines; give data with --data")
-    return {str(key).replace("-", "_"): value for key, value in (values or {}).items()}

@@ -1,5 +1,6 @@
 """DPO's reference model, as a stored table of the starting model's log-probs."""
 
+import hashlib
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -21,7 +22,7 @@ from megatron_ext.parallel import status
 from megatron_ext.training.engine import Engine
 from megatron_ext.training.job import Job
 
-FORMAT = 1
+FORMAT = 2  # which added the checksum
 _SECONDS_BETWEEN_SAVES = 120
 Table = NDArray[np.float64]  # [pairs, 2]; NaN where a pair has not been scored
 
@@ -35,25 +36,49 @@ def _file_name(job: Job, dataset: Dataset) -> str:
     return digest([job.model_digest, dataset.fingerprint, job.dtype, job.options.fp8, pissa]) + ".safetensors"
 
 
-def read_table(path: Path, table: Table) -> None:
-    """Adds the stored scores to `table`. A damaged file is passed over, since scores can be made again."""
+def _checksum(pairs: Ints, log_probs: Table) -> str:
+    return hashlib.sha256(pairs.tobytes() + log_probs.tobytes()).hexdigest()[:32]
+
+
+def read_table(path: Path, table: Table) -> int:
+    """Adds the stored scores to `table`, and counts them. A damaged file has none: scores can be made again."""
     try:
         with safe_open(path, "np") as file:
-            if (found := int(file.metadata()["format"])) > FORMAT:
-                raise InputError(
-                    f"{path} has format {found}, newer than this release's {FORMAT}; upgrade megatron-ext"
-                )
-            table[file.get_tensor("pairs")] = file.get_tensor("log_probs")
+            metadata, pairs, log_probs = (
+                file.metadata(),
+                file.get_tensor("pairs"),
+                file.get_tensor("log_probs"),
+            )
+        if (found := int(metadata["format"])) > FORMAT:
+            raise InputError(
+                f"{path} has format {found}, newer than this release's {FORMAT}; upgrade megatron-ext, or delete it"
+            )
+        if metadata != {"format": "1"} and metadata["checksum"] != _checksum(pairs, log_probs):
+            raise ValueError("its checksum is wrong")
+        if (pairs.dtype, log_probs.dtype) != (np.int64, np.float64) or not np.isfinite(log_probs).all():
+            raise ValueError("it holds something other than log-probs")
+        table[pairs] = log_probs
+        return len(pairs)
     except FileNotFoundError:
         pass
-    except (SafetensorError, OSError, KeyError, IndexError, TypeError) as error:
-        progress.warn(f"{path} is damaged ({error}); its reference scores are computed again")
+    except InputError:
+        raise
+    except (SafetensorError, OSError, KeyError, IndexError, TypeError, ValueError) as error:
+        progress.warn(f"{path} is damaged ({error}); its reference scores are not used")
+    return 0
 
 
-def _write_table(path: Path, table: Table) -> None:
+def _write_tables(stored: dict[Path, int], table: Table) -> None:
+    """To each file that has fewer scores, the last first. A failure loses only time, so it is a warning."""
     pairs = np.flatnonzero(~np.isnan(table[:, 0]))
-    with atomic(path) as draft:
-        draft.write_bytes(save({"pairs": pairs, "log_probs": table[pairs]}, {"format": str(FORMAT)}))
+    for path in [path for path in reversed(stored) if stored[path] < len(pairs)]:
+        metadata = {"format": str(FORMAT), "checksum": _checksum(pairs, table[pairs])}
+        try:
+            with atomic(path) as draft:
+                draft.write_bytes(save({"pairs": pairs, "log_probs": table[pairs]}, metadata))
+            stored[path] = len(pairs)
+        except OSError as error:
+            progress.warn(f"cannot keep the reference scores in {path.parent}: {error.strerror}")
 
 
 def score_reference(
@@ -65,8 +90,7 @@ def score_reference(
     """
     paths = [folder / _file_name(engine.job, dataset) for folder in folders if dist.get_rank() == 0]
     table = np.full((len(dataset), 2), np.nan)
-    for path in paths:
-        read_table(path, table)
+    stored = {path: read_table(path, table) for path in paths}
     shared = to_device(table, engine.groups.device)
     dist.broadcast(shared, 0)
     table = shared.cpu().numpy()
@@ -96,10 +120,7 @@ def score_reference(
                     )
                 if time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
                     saved = time.monotonic()
-                    for path in paths:
-                        _write_table(path, table)
+                    _write_tables(stored, table)
     finally:
-        for path in paths:
-            if work or not path.exists():
-                _write_table(path, table)
+        _write_tables(stored, table)
     return table

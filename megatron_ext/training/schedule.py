@@ -30,6 +30,10 @@ class Schedule:
             1, math.ceil(round((self.options.epochs or 1) * self.steps_per_epoch, 6))
         )
 
+    @property
+    def eval_every(self) -> int:
+        return self.options.eval_every or self.steps_per_epoch
+
     def indices(self, step: int) -> NDArray[np.int64]:
         options = self.options
         epoch, position = divmod(step - 1, self.steps_per_epoch)

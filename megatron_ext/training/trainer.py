@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from megatron_ext import progress
 from megatron_ext.data.modalities import Ints
 from megatron_ext.parallel import status
 from megatron_ext.parallel.groups import Groups
@@ -18,6 +19,10 @@ from megatron_ext.training.objectives import objective_for
 from megatron_ext.training.reference import Table, score_reference
 
 _STEPS_SEARCHED = 2000  # for the largest microbatch, besides the step that holds the longest sample
+
+
+class NotFinite(status.AgreedStop):
+    """Some rows of a step are, which need not mean that the model has diverged."""
 
 
 class Trainer:
@@ -52,13 +57,20 @@ class Trainer:
         batch = unshared(dataset, largest, [np.arange(len(largest))] * job.layout.pp)
         engine.accumulate(batch, objective_for(job.options, batch.answer_lengths), 0)
 
+    def _reference_batches(self) -> Iterator[Ints]:
+        """Always batches of the first epoch, so that scores made again after a loss have the same bits."""
+        schedule = self.job.schedule
+        whole_epoch = schedule.steps > schedule.steps_per_epoch
+        return map(schedule.indices, range(1, schedule.steps_per_epoch + 1) if whole_epoch else self.steps)
+
     def score_references(self, folders: Sequence[Path]) -> None:
         """Must come before any update or checkpoint is applied."""
-        if not (self.job.options.needs_reference and self.steps):
+        if not self.job.options.needs_reference:
             return
         data = self.job.data
         with self.engine.model.skipping_zero_adapters():
-            self.reference = score_reference(self.engine, data.train, self._distinct_batches(), folders)
+            if self.steps:
+                self.reference = score_reference(self.engine, data.train, self._reference_batches(), folders)
             if data.held_out is not None:
                 self.held_out_reference = score_reference(
                     self.engine, data.held_out, self._held_out_batches(), folders
@@ -76,9 +88,14 @@ class Trainer:
         objective = objective_for(self.job.options, batch.answer_lengths, reference)
         outcome = self.engine.differentiate(batch, objective, step)
         bad = ~outcome.sums.isfinite().all(1).numpy()
+        if bad.all() and len(bad) > 1 and self.engine.optimizer.updates:
+            raise status.AgreedStop(
+                f"step {step}: the loss is not finite for any row, so training has diverged. The step was not "
+                "applied. Lower --lr and add --resume, or use a wider --dtype"
+            )
         if bad.any() or not math.isfinite(outcome.gradient_norm or 0.0):
             what = "loss" if bad.any() else "gradient"
-            raise status.AgreedStop(
+            raise NotFinite(
                 f"step {step}: the {what} is not finite. Its rows: {batch.locate(bad if bad.any() else ~bad)}. "
                 "The step was not applied. Check those rows, lower --lr, or use a wider --dtype"
             )
@@ -89,12 +106,25 @@ class Trainer:
         if outcome.gradient_norm is not None:
             self.engine.optimizer.step(self.job.schedule.lr(step), outcome.gradient_norm)
 
+    def check_updated(self) -> None:
+        """After the last step. fp16 skips each step whose gradients overflow, and halves its loss scale."""
+        steps, updates = self.job.schedule.steps, self.engine.optimizer.updates
+        if not updates:
+            raise status.AgreedStop(
+                f"fp16 overflowed in all {steps:,} steps, so nothing was trained; use --dtype bf16, or more --steps"
+            )
+        if updates < steps:
+            progress.warn(f"fp16 overflowed in {steps - updates:,} of {steps:,} steps, which were skipped")
+
     def evaluate(self) -> dict[str, float]:
-        """The training objective, with all of the held-out data as one batch."""
+        """The training objective, with all of the held-out data as one batch. Empty if a signal cuts it short."""
         assert self.job.data.held_out is not None
         sums, lengths = [], []
         for batch in self.engine.batch.each(self.job.data.held_out, self._held_out_batches()):
-            sums.append(self.engine.score(batch, "evaluation").sums)
+            outcome = self.engine.score(batch, "evaluation")
+            if outcome.stop_requested:
+                return {}
+            sums.append(outcome.sums)
             lengths.append(batch.answer_lengths)
         objective = objective_for(self.job.options, np.concatenate(lengths), self.held_out_reference)
         return {f"eval_{name}": value for name, value in objective.metrics(torch.cat(sums)).items()}

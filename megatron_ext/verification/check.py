@@ -14,7 +14,8 @@ from megatron_ext.demonstration.tiny import write_tiny_qwen2
 from megatron_ext.errors import InputError, RunError
 from megatron_ext.files import read_json
 from megatron_ext.parallel.hardware import Hardware, detect
-from megatron_ext.parallel.launch import run_ranks, torchrun_ranks
+from megatron_ext.parallel.launch import run_ranks
+from megatron_ext.parallel.rendezvous import torchrun_ranks
 from megatron_ext.selfcheck.comparison import LIMITS
 from megatron_ext.training.job import Job, prepare_job
 from megatron_ext.training.options import JobOptions

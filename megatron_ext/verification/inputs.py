@@ -37,8 +37,11 @@ class MediaInputs:
 
         form, is_video = item.format, item.kind == "video"
         most = form.max_frame_pixels if is_video else form.max_pixels
-        limits = {"min_pixels": min(form.min_pixels, most), "max_pixels": most, "size": None}
-        processor = Qwen2VLImageProcessorPil(**self._settings | limits)
+        least = (is_video and form.min_frame_pixels) or form.min_pixels
+        own: dict[str, Any] = {"min_pixels": min(least, most), "max_pixels": most, "size": None}
+        if is_video:
+            own |= {"image_mean": item.colours[0], "image_std": item.colours[1], "resample": item.resample}
+        processor = Qwen2VLImageProcessorPil(**self._settings | own)
         images = list(decoding.video_frames(item)) if is_video else [decoding.open_image(item.path)]
         found = processor(images, return_tensors="pt")
         patches, (_, height, width) = found["pixel_values"], found["image_grid_thw"][0].tolist()

@@ -40,13 +40,13 @@ def _with_peft(model: Any, job: Job) -> Any:
 
 
 @torch.no_grad()
-def _start_adapters(model: Any, parameters: dict[str, Any], start: TensorSource, pissa: bool) -> None:
-    """Puts PEFT's layers at the trainer's starting values."""
+def _start_adapters(model: Any, parameters: dict[str, Any], start: TensorSource, job: Job) -> None:
+    """Puts PEFT's layers, and the modules that a stored adapter holds whole, at the trainer's starting values."""
     for name, parameter in parameters.items():
-        if ".lora_" in name:
+        if ".lora_" in name or (job.adapter and name in job.adapter.shapes):
             parameter.copy_(start.read(name))
     for layer in model.modules():
-        if pissa and hasattr(layer, "base_layer"):
+        if job.lora and job.lora.init == "pissa" and hasattr(layer, "base_layer"):
             layer.base_layer.weight -= layer.get_delta_weight("default")
 
 
@@ -92,7 +92,7 @@ class Oracle:
         for parameter in trained:
             parameter.requires_grad_()
         if job.lora:
-            _start_adapters(self.model, self.parameters, start, job.lora.init == "pissa")
+            _start_adapters(self.model, self.parameters, start, job)
         groups = [
             {"params": [p for p in trained if p.ndim > 1], "weight_decay": options.weight_decay},
             {"params": [p for p in trained if p.ndim == 1], "weight_decay": 0.0},

@@ -11,6 +11,7 @@ from megatron_ext.machine import memory_bytes
 from megatron_ext.models.cuts import stage_layers
 from megatron_ext.models.families import first_layers
 from megatron_ext.parallel.launch import run_ranks
+from megatron_ext.parallel.rendezvous import refuse_unjoined_copies
 from megatron_ext.training.job import Job, prepare_job
 from megatron_ext.verification.inputs import check_comparable
 from megatron_ext.verification.options import STEPS, VerifyOptions
@@ -87,6 +88,7 @@ def verify(config: str | Path | None = None, **options: Any) -> Verdict | None:
     Under torchrun, only rank 0 gets the verdict.
     """
     settings = VerifyOptions.load(config, options)
+    refuse_unjoined_copies("verify")
     with TemporaryDirectory(prefix="megatron-ext-verify-") as scratch:
         folder = Path(scratch)
         job, steps, _ = run_ranks(

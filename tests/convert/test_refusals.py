@@ -277,3 +277,37 @@ def test_code_in_a_torch_dist_pickle_is_never_run(refused, mcore, hostile, tmp_p
     refused("not a plain tensor", folder.parent)
     (folder / ".metadata").write_bytes(pickle.dumps(hostile))
     refused("is missing or damaged", folder.parent)
+
+
+def edit_arguments(root, **changes):
+    for path in [*rank_files(root), *root.glob("release/common.pt")]:
+        saved = torch.load(path, weights_only=False)
+        vars(saved["args"]).update(changes)
+        torch.save(saved, path)
+    return saved["args"]
+
+
+@pytest.mark.parametrize("kind", ["legacy", "torch_dist"])
+def test_saved_arguments_describe_the_model_and_may_not_contradict_it(refused, mcore, tmp_path, capsys, kind):
+    root = mcore("qwen3", format=kind)
+    assert "--norm-epsilon 0.001" in (advice := capsys.readouterr().err) and "--qk-layernorm" in advice
+    written = dict(vars(edit_arguments(root)))
+    expected = {
+        "rotary_base": 100,
+        "max_position_embeddings": 512,
+        "attention_dropout": 0,
+        "hidden_dropout": 0,
+    }
+    assert written.items() >= expected.items()
+    wrong = {
+        "rotary_base": 10_000,
+        "rotary_interleaved": True,
+        "apply_layernorm_1p": True,
+        "rotary_percent": 0.5,
+    }
+    for name, value in wrong.items():
+        edit_arguments(root, **written | {name: value})
+        refused(f"was saved with {name}={value}", root)
+    edit_arguments(root, **written | {"norm_epsilon": 1e-5})
+    convert(root, tmp_path / "hf", to="hf")
+    assert "norm_epsilon=1e-05" in capsys.readouterr().err

@@ -11,7 +11,7 @@ import torch
 
 from megatron_ext.kernels.cuda import selection, swiglu
 from megatron_ext.parallel import mcore, status
-from megatron_ext.training import engine, loop, trainer
+from megatron_ext.training import engine, loop, saving, trainer
 from tests.pretend_gpu import driver, marks, stand_ins
 from tests.ranks import fault, wrap
 
@@ -57,7 +57,7 @@ def compiled_forms(number, folder):
         real(*arguments)
 
     wrap(loop, "_check_kernels", check)
-    wrap(loop, "_export", export)
+    wrap(saving.Saver, "export", export)
 
 
 def wrong_kernel(number, rank=0):

@@ -1,4 +1,4 @@
-"""Every file in cases/ gives the result that cases.json expects."""
+"""Every file in cases/ and cases_2/ gives the result that its cases.json expects."""
 
 import json
 
@@ -6,7 +6,11 @@ import pytest
 
 from tests.data.helpers import CASES
 
-ALL = json.loads((CASES / "cases.json").read_text("utf-8"))
+ALL = [
+    case | {"path": folder / case["file"]}
+    for folder in (CASES, CASES.with_name("cases_2"))
+    for case in json.loads((folder / "cases.json").read_text("utf-8"))
+]
 
 
 def cases(outcome):
@@ -17,7 +21,7 @@ def cases(outcome):
 @cases("records")
 def test_good_file_gives_its_records_with_or_without_a_task(case, cli):
     for task in (["--task", case["task"]], []):
-        result = cli("inspect", CASES / case["file"], "--json", *task)
+        result = cli("inspect", case["path"], "--json", *task)
         assert (result.status, result.err) == (0, "")
         assert result.rows == case["expect"]["records"]
 
@@ -25,8 +29,8 @@ def test_good_file_gives_its_records_with_or_without_a_task(case, cli):
 @cases("records")
 def test_good_file_preprocesses_unless_it_has_media(case, cli, small, tmp_path):
     arguments = "--task", case["task"], "--tokenizer", small.folder, "--output", tmp_path / "out"
-    result = cli("preprocess", CASES / case["file"], *arguments)
-    if case["file"].startswith("mm_"):
+    result = cli("preprocess", case["path"], *arguments)
+    if "path" in json.dumps(case["expect"]):
         assert result.status == 2 and "this model reads text only" in result.err
         assert not list(tmp_path.iterdir())
     else:
@@ -36,7 +40,7 @@ def test_good_file_preprocesses_unless_it_has_media(case, cli, small, tmp_path):
 
 @cases("error")
 def test_bad_file_is_refused_by_line_and_nothing_is_written(case, cli, small, tmp_path):
-    path, task = CASES / case["file"], ("--task", case["task"])
+    path, task = case["path"], ("--task", case["task"])
     output = "--tokenizer", small.folder, "--output", tmp_path / "out"
     for result in (cli("inspect", path, *task, "--json"), cli("preprocess", path, *task, *output)):
         assert (result.status, result.out) == (2, "")
@@ -47,10 +51,10 @@ def test_bad_file_is_refused_by_line_and_nothing_is_written(case, cli, small, tm
 
 @cases("error")
 def test_skip_invalid_keeps_the_other_rows(case, cli):
-    path = CASES / case["file"]
+    path = case["path"]
     result = cli("inspect", path, "--task", case["task"], "--json", "--skip-invalid")
     assert f"{path}:{case['expect']['error']['line']}: " in result.err
-    if case["file"] == "bad_sft_file_given_to_dpo.jsonl":
+    if case["file"] == "bad_sft_file_given_to_dpo.jsonl" or len(path.read_bytes().splitlines()) == 1:
         assert result.status == 2 and "empty of samples" in result.err
     else:
         assert len(result.rows) == sum(bool(line.strip()) for line in path.read_bytes().split(b"\n")) - 1
@@ -58,6 +62,6 @@ def test_skip_invalid_keeps_the_other_rows(case, cli):
 
 @cases("dropped")
 def test_useless_row_is_dropped_with_a_warning(case, cli):
-    result, expected = cli("inspect", CASES / case["file"], "--json"), case["expect"]["dropped"]
+    result, expected = cli("inspect", case["path"], "--json"), case["expect"]["dropped"]
     assert (result.status, len(result.rows)) == (0, expected["kept"])
     assert "dropped 1 row" in result.err and f"{case['file']}:{expected['line']}" in result.err

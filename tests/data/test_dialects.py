@@ -156,7 +156,7 @@ def test_columns_name_choose_and_turn_off_fields(records):
             {"messages": [user("q"), assistant("", function_call={"name": "f", "arguments": "{"})]},
             "of f",
         ),
-        ("sft", chat("<image>", "a") | {"images": []}, "1 <image> placeholder but 0 images"),
+        ("sft", chat("<image>", "a") | {"images": ["a", "b"]}, "1 <image> placeholder but 2 images"),
         ("sft", chat("<image>", "a") | {"images": [PICTURE] * 2}, "1 <image> placeholder but 2 images"),
         ("sft", chat("q", "a") | {"image": "https://example.invalid/a.png"}, "never fetched"),
         ("dpo", {"chosen": "a", "rejected": "b"}, "found no prompt"),

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from megatron_ext import InputError
 from megatron_ext.data.encoding import TemplateEncoder
+from megatron_ext.data.options import EncodingOptions
 from megatron_ext.data.report import Report
 from megatron_ext.data.tokenizer import load_tokenizer
 from tests.data.helpers import (
@@ -62,7 +63,7 @@ def labelled(tokenizer, encoder, messages):
 @pytest.mark.parametrize("name", ENDS)
 def test_exactly_the_answers_are_trained_whatever_the_text_spells(with_template, name):
     tokenizer = with_template(template_named(name))
-    encoder = TemplateEncoder(tokenizer, train_header=False)
+    encoder = TemplateEncoder(tokenizer, EncodingOptions())
 
     @settings(seeded, max_examples=40)
     @given(st.lists(st.tuples(TEXT, TEXT, st.booleans()), max_size=2), TEXT, TEXT)
@@ -78,7 +79,7 @@ def test_exactly_the_answers_are_trained_whatever_the_text_spells(with_template,
 
 def test_a_one_token_answer_trains_that_token_and_the_end_of_turn(with_template):
     tokenizer = with_template(template_named("qwen2_5"))
-    found = labelled(tokenizer, TemplateEncoder(tokenizer, train_header=False), [user("q"), assistant("A")])
+    found = labelled(tokenizer, TemplateEncoder(tokenizer, EncodingOptions()), [user("q"), assistant("A")])
     trained = [label for label in found["labels"] if label != -100]
     assert trained == tokenizer.convert_tokens_to_ids(["A", "<|im_end|>"])
 
@@ -87,7 +88,7 @@ def test_a_one_token_answer_trains_that_token_and_the_end_of_turn(with_template)
 @pytest.mark.parametrize("train_header", [False, True])
 def test_search_by_ids_agrees_with_character_offsets(with_template, name, train_header):
     tokenizer = with_template(template_named(name))
-    chats = TemplateEncoder(tokenizer, train_header).chats
+    chats = TemplateEncoder(tokenizer, EncodingOptions(train_header=train_header)).chats
     text = st.lists(st.sampled_from([*"a \n:", "<think>", "</think>", "<think>\n\n</think>\n\n"]), max_size=4)
 
     @settings(seeded, max_examples=30)

@@ -34,3 +34,17 @@ def job(model, data, fork_server):
         return inputs | settings | {"nproc": ranks, "shuffle": False} | overrides
 
     return options
+
+
+@pytest.fixture
+def measured(model, tmp_path):
+    """`measured(kind, path, family, **options)` is the file as a sample holds it."""
+    from tests.multimodal import tiny
+    from tests.multimodal.test_media import load, row
+
+    def item(kind, path, family="thinker", **options):
+        return load(model(family), tiny.write_rows(tmp_path / "one.jsonl", [row((kind, path))]), **options)[
+            0
+        ].media[0]
+
+    return item

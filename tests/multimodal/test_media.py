@@ -31,16 +31,6 @@ def load(model, data, task="sft", **options):
     return prepare_data(settings, task=task, model=model, embedding_rows=tiny.VOCABULARY, seed=0).train
 
 
-@pytest.fixture
-def measured(model, tmp_path):
-    def item(kind, path, family="thinker", **options):
-        return load(model(family), tiny.write_rows(tmp_path / "one.jsonl", [row((kind, path))]), **options)[
-            0
-        ].media[0]
-
-    return item
-
-
 @pytest.mark.parametrize(
     ("mode", "suffix"),
     [("L", "jpg"), ("P", "gif"), ("RGBA", "png"), ("CMYK", "jpg"), ("I;16", "png"), ("RGB", "webp")],
@@ -139,7 +129,7 @@ def test_long_sound_keeps_its_start_and_says_so(measured, tmp_path, capsys):
 )
 def test_video_frames(measured, tmp_path, frames, options, taken):
     shades = [Image.new("RGB", (84, 56), (6 * index,) * 3) for index in range(frames)]
-    item = measured("video", tiny.write_video(tmp_path / "clip.mp4", shades, 10), **options)
+    item = measured("video", tiny.write_video(tmp_path / "clip.mp4", shades, 10), "qwen2_5_vl", **options)
     assert item.seconds_per_slice == pytest.approx(frames / 10 / (len(taken) / 2))
     assert (decoding.tower_input(item, "vision").mean((1, 2, 3)) / 6).round().tolist() == list(taken)
 
@@ -147,7 +137,7 @@ def test_video_frames(measured, tmp_path, frames, options, taken):
 def test_a_phone_video_is_turned_upright(measured, tmp_path):
     upright = tiny.picture(56, 112, 0)
     path = tiny.write_video(tmp_path / "clip.mp4", [upright.rotate(90, expand=True)] * 2, 2, rotation=-90)
-    frames = decoding.tower_input(measured("video", path), "vision")
+    frames = decoding.tower_input(measured("video", path, "qwen2_vl"), "vision")
     assert np.abs(frames - np.asarray(upright, dtype=float)).mean() < 5
 
 

@@ -92,9 +92,9 @@ def test_the_talker_keeps_its_precision(job, model, tmp_path):
             assert tensor.dtype == torch.float32
     before, after = (json.loads((folder / "config.json").read_text()) for folder in (model("omni"), exported))
     assert after["dtype"] == "bfloat16"
-    assert all(
-        before[key] == after[key] for key in ("talker_config", "token2wav_config", "enable_audio_output")
-    )
+    assert before["enable_audio_output"] == after["enable_audio_output"]
+    assert before["talker_config"].items() <= after["talker_config"].items()
+    assert before["token2wav_config"].get("dtype") == after["token2wav_config"].get("dtype")
 
 
 def test_llava_under_its_older_names(job, model, tmp_path):

@@ -14,6 +14,7 @@ from megatron_ext import train
 from megatron_ext.options import flags
 from tests import oracles
 from tests.conftest import read_metrics
+from tests.parallel import counting
 from tests.parallel.test_faults import have_ended, steps_done, wait_until
 from tests.scripts.helpers import free_port
 
@@ -106,7 +107,7 @@ def test_nodes_that_differ_name_the_difference(job, tiny_data, start, tmp_path):
         assert (
             status != 0 and "lr is 0.5 here but 0.001 on rank 0" in log and "the data's fingerprint" in log
         ), log
-    assert not options["output"].exists()
+    assert not (options["output"] / "run.json").exists()
 
 
 def test_a_node_whose_ranks_never_join_is_named(job, start, tmp_path):
@@ -179,3 +180,26 @@ def test_a_cut_link_ends_both_nodes(job, namespaces, start, tmp_path):
     ):
         status, log = node.ending(max(0, deadline - time.monotonic()))
         assert status != 0 and expected in log, log
+
+
+def test_a_rank_that_dies_before_it_joins_does_not_spoil_the_restart(job, start, tmp_path):
+    options, mark = job(pp=2, timeout=60, output=tmp_path / "run"), tmp_path / "died"
+    # The command becomes that shell's arguments. Rank 0 has joined once it has locked the output.
+    script = (
+        f'if [ "$RANK" = 1 ] && [ ! -e {mark} ]; then until [ -e {options["output"]} ]; do sleep 0.1; done; '
+        f'touch {mark}; exit 1; fi; exec {sys.executable} "$@"'
+    )
+    node = start(0, options, "--max-restarts", "1", "--no-python", "sh", "-c", script, "sh", nodes=1, ranks=2)
+    status, log = node.ending()
+    assert status == 0 and mark.exists(), log
+
+
+def test_the_job_reads_each_byte_once_however_many_ranks_it_has(tmp_path, fork_server):
+    model, checkpoint, found = counting.measure(tmp_path, (2, 4))
+    wholes = {"model hashed": model, "starting weights read": model, "export written": model}
+    for ranks, counts in found.items():
+        for name, whole in (wholes | {"checkpoint read": checkpoint}).items():
+            each = [own[name] for own in counts]
+            assert 0.95 * whole < sum(each) < 1.2 * whole, name
+            assert name == "model hashed" or max(each) < 1.4 * whole / ranks, name
+        assert {own["store connections"] for own in counts} == {2}

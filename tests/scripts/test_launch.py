@@ -92,9 +92,27 @@ def test_settings_become_flags_and_flags_win():
     assert printed(LAUNCH, "sft", VERIFY=1, **settings)[:2] == ["megatron-ext", "verify"]
 
 
+def test_a_flag_inside_a_value_is_only_text():
+    prompts = ["what does --tp=4 do", "--model is a flag"]
+    options = job_options(printed(LAUNCH, "sft", "--sample-prompts", *prompts, MODEL="a/b", DATA="x", TP=2))
+    assert (options.model, options.tp, options.sample_prompts) == ("a/b", 2, prompts)
+
+
+def test_slurm_warns_as_early_as_torchrun_will_wait():
+    words = printed(LAUNCH, "sft", MODEL="a/b", DATA="x", MAX_RESTARTS=1)
+    script = (ROOT / "examples" / "slurm.sbatch").read_text()
+    seconds = re.search(r"^#SBATCH --signal=TERM@(\d+)$", script, re.M)[1]
+    assert f"TORCH_ELASTIC_SHUTDOWN_TIMEOUT={seconds}" in words and "#SBATCH --mem=0" in script
+
+
 def test_restarts_resume():
     words = printed(LAUNCH, "sft", MODEL="a/b", DATA="x", MAX_RESTARTS=3)
-    assert words[:4] == ["env", "TORCH_ELASTIC_WORKER_IDENTICAL=1", "PYTHONSAFEPATH=1", "torchrun"]
+    assert words[:4] == [
+        "env",
+        "TORCH_ELASTIC_WORKER_IDENTICAL=1",
+        "PYTHONSAFEPATH=1",
+        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT=600",
+    ]
     assert (after("--max-restarts", words), after("--master-addr", words)) == ("3", "127.0.0.1")
     assert job_options(words).resume
 

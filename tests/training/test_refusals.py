@@ -2,13 +2,17 @@
 
 import json
 import shutil
+from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from megatron_ext.cli.main import main
+from megatron_ext import train
+from megatron_ext.cli.main import _parser, main
 from megatron_ext.options import flags
+from megatron_ext.training.options import JobOptions
 from tests import tiny
 
 
@@ -58,11 +62,113 @@ def test_options(refusal, options, expected):
 
 @pytest.mark.parametrize(
     ("text", "expected"),
-    [("warmup: 3", "did you mean 'warmup_steps'"), ("a: 1\n b: [", "run.yaml:2"), ("- 1", "`name: value`")],
+    [
+        ("warmup: 3", "did you mean 'warmup_steps'"),
+        ("a: 1\n b: [", "run.yaml:2"),
+        ("- 1", "`name: value`"),
+        ("warmup-steps: 1\nwarmup_steps: 2", "run.yaml:2: 'warmup_steps' is given twice"),
+        ("seed: " + "[" * 2000 + "]" * 2000, "nested too deeply"),
+        (
+            "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 10}]\n" for n in range(30)),
+            "once its aliases are expanded",
+        ),
+        ("seed: [" + "1," * 5000 + "]", "--seed [1, 1,"),
+        ("seed: " + "9" * 5000, "not valid YAML"),
+        ("seed: 2026-13-45", "--seed '2026-13-45'"),
+        ("#" * 2_000_000, "over 1 MiB"),
+    ],
+    ids=lambda value: value[:20],
 )
 def test_yaml(refusal, tmp_path, text, expected):
     (tmp_path / "run.yaml").write_text(text)
-    assert expected in refusal(str(tmp_path / "run.yaml"))
+    assert expected in (message := refusal(str(tmp_path / "run.yaml"))) and len(message) < 500
+
+
+def test_words_as_people_write_them(tmp_path):
+    text = "task: SFT\nmodel: m\ndata: d\ndtype: BF16\noverlap_grad_reduce: off\nwandb: 2026-13-45"
+    (tmp_path / "run.yaml").write_text(text)
+    options = JobOptions.load(tmp_path / "run.yaml", {})
+    assert (options.task, options.dtype, options.overlap_grad_reduce) == ("sft", "bf16", "off")
+    assert options.wandb == "2026-13-45"
+    (tmp_path / "run.yaml").write_text(
+        text + "\ncolumns: {label: }\nchat_template_kwargs: {a: [b], c: '2024'}"
+    )
+    options = JobOptions.load(tmp_path / "run.yaml", {})
+    assert (options.columns, options.chat_template_kwargs) == (["label="], ['{"a": ["b"], "c": "2024"}'])
+
+
+def test_a_restart_does_not_take_a_folder_that_the_first_attempt_was_refused(refusal, monkeypatch, tmp_path):
+    (tmp_path / "run" / "checkpoints").mkdir(parents=True)
+    (tmp_path / "run" / "run.json").write_text("{}")
+    for attempt in range(2):
+        monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", str(attempt))
+        monkeypatch.setenv(
+            "TORCHELASTIC_ERROR_FILE", str(tmp_path / f"attempt_{attempt}" / "0" / "error.json")
+        )
+        assert "already holds a run" in refusal()
+
+
+def test_a_value_that_looks_like_a_flag_survives_printing():
+    given = {"alpaca_join": "---", "sample_prompts": ["a", "--tp"]}
+    assert vars(_parser("train").parse_args(["train", *flags(given)])).items() >= given.items()
+
+
+@pytest.mark.parametrize("depth", [300, 5000])
+def test_a_deeply_nested_config(refusal, model, depth):
+    (model / "config.json").write_text('{"a":' * depth + "1" + "}" * depth)
+    assert "nested more than 100 levels" in refusal(model=model)
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}, 'torchrun --nnodes "$WORLD_SIZE"'),
+        (
+            {"PET_NNODES": "2", "RANK": "0", "WORLD_SIZE": "16", "MASTER_ADDR": "127.0.0.1"},
+            "torchrun -m megatron_ext",
+        ),
+        ({"SLURM_STEP_NUM_TASKS": "4"}, "one of 4 copies"),
+        (
+            {"PET_NNODES": "1", "RANK": "0", "WORLD_SIZE": "8", "MASTER_ADDR": "127.0.0.1"},
+            "--tp 4 cannot split",
+        ),
+    ],
+)
+def test_copies_that_a_scheduler_started_do_not_each_train_alone(refusal, monkeypatch, variables, expected):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert expected in refusal(tp=4)
+
+
+def test_too_little_room_is_refused_and_leaves_no_folder(refusal, monkeypatch, tmp_path):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=10**9, free=800_000))
+    assert "and its disk has 0.8 MB free" in refusal(output=tmp_path / "new" / "run")
+    assert not (tmp_path / "new").exists()
+
+
+def test_the_folder_is_locked_before_any_slow_work(job, refusal, monkeypatch, tmp_path):
+    command = import_module("megatron_ext.training.train")
+
+    def second_run(*_, **__):
+        monkeypatch.setattr(command, "prepare_job", lambda *_, **__: pytest.fail("the second run began"))
+        train(**job(), output=tmp_path / "run")
+
+    monkeypatch.setattr("megatron_ext.training.output._EXIT_SECONDS", 0.2)
+    monkeypatch.setattr(command, "prepare_job", second_run)
+    assert "another run is writing" in refusal()
+
+
+def test_a_missing_login_is_found_before_ranks_start(refusal, monkeypatch, tmp_path):
+    wandb = pytest.importorskip("wandb", reason="needs the wandb extra")
+    for name in ("WANDB_API_KEY", "WANDB_MODE"):
+        monkeypatch.delenv(name, raising=False)
+    own = {"NETRC": tmp_path / "netrc", "WANDB_CONFIG_DIR": tmp_path, "WANDB_BASE_URL": "http://127.0.0.1:9"}
+    for name, value in (own | {"WANDB_ERROR_REPORTING": "false"}).items():
+        monkeypatch.setenv(name, str(value))
+    try:
+        assert "--wandb cannot log in" in refusal(wandb="tests")
+    finally:
+        wandb.teardown()
 
 
 @pytest.mark.parametrize(

@@ -154,20 +154,16 @@ def test_parity_with_foreign_linear_layers_and_long_answers(
     assert verdict.passed, str(verdict)
 
 
-def test_a_non_finite_loss_names_its_row_and_updates_nothing(job, tmp_path):
-    from safetensors.torch import load_file, save_file
-
-    options = job(pp=2, nproc=4, shuffle=False, save_every=1)
-    model = shutil.copytree(options["model"], tmp_path / "model")
-    tensors = load_file(model / "model.safetensors")
-    tensors["model.embed_tokens.weight"][tiny.tokenizer().convert_tokens_to_ids("Z")] = torch.nan
-    save_file(tensors, model / "model.safetensors")
+def test_a_non_finite_loss_names_its_row_and_updates_nothing(job, tmp_path, monkeypatch):
+    options = job(pp=2, nproc=4, shuffle=False)
+    ranks.plant(monkeypatch, "poisoned_token", token=tiny.tokenizer().convert_tokens_to_ids("Z"))
     lines = options["data"].read_text().splitlines()
-    lines[10] = lines[10].replace('"content": "', '"content": "Z', 1)
+    lines[10] = lines[10].replace('"content": "', '"content": "Z')
     (data := tmp_path / "rows.jsonl").write_text("\n".join(lines))
     with pytest.raises(RunError, match=r"^step 2: the loss is not finite. Its rows: \S*rows.jsonl:11\. "):
-        train(**options | {"model": model, "data": data}, output=tmp_path / "run")
+        train(**options | {"data": data}, output=tmp_path / "run")
     assert [step["step"] for step in read_metrics(tmp_path / "run")] == [1]
+    assert (tmp_path / "run" / "checkpoints" / "iter_0000001").is_dir()
     assert (tmp_path / "run" / "report.html").exists()
 
 
@@ -211,6 +207,17 @@ def test_weights_and_biases(job, tmp_path, monkeypatch):
     output = train(**job(wandb="tests", steps=2), output=tmp_path / "run")
     (log,) = output.glob("wandb/offline-run-*/*.wandb")
     assert b"tokens_per_second" in log.read_bytes()
+
+    def run_id():
+        return json.loads((output / "run.json").read_text())["id"]
+
+    first = run_id()
+    assert log.stem.endswith(first)
+    train(**job(steps=3), output=output, resume=True)
+    assert run_id() == first
+    shutil.rmtree(output)
+    train(**job(steps=1), output=output, resume=True)
+    assert run_id() != first
 
 
 @pytest.mark.skipif(not (SHARED / "pai-shards").exists(), reason="needs ../shared/pai-shards")

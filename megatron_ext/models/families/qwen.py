@@ -127,4 +127,6 @@ def describe(config: dict[str, Any], parsed: Any, stored: Collection[str]) -> Mo
     spec = ModelSpec(config, decoder, tuple(weights), head, tuple(stacks), tuple(idle), companions)
     if omni:
         spec = replace(spec, renamed_in="5.21", older_spelling=_OLDER_OMNI)
+    if whole_omni:
+        spec = replace(spec, served_spelling=_OLDER_OMNI)
     return towers.as_stored(spec, [_PUBLISHED, []], stored)

@@ -15,7 +15,6 @@ _FIXED = {
     "attention_bias": False,
     "mlp_bias": False,
     "is_causal": True,
-    "dual_chunk_attention_config": None,
 }
 _STATIC_ROPE = ("default", "linear", "llama3", "yarn")  # the others change with each batch's length
 
@@ -37,6 +36,16 @@ def _rotary(config: Any, head_width: int) -> tuple[tuple[float, ...], float]:
     else:
         frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
     return tuple(frequencies.tolist()), float(scale)
+
+
+def _longest(config: Any) -> int | None:
+    """Within its first chunk, dual chunk attention is the ordinary kind. Transformers never reads the setting."""
+    if not (chunks := getattr(config, "dual_chunk_attention_config", None)):
+        return None
+    sizes = [chunks.get(key) if isinstance(chunks, dict) else None for key in ("chunk_size", "local_size")]
+    if not (isinstance(sizes[0], int) and isinstance(sizes[1], int)):
+        raise InputError("dual_chunk_attention_config needs whole numbers for chunk_size and local_size")
+    return sizes[0] - sizes[1]
 
 
 def require(config: Any, **fixed: Any) -> None:
@@ -78,6 +87,7 @@ def decoder_spec(config: Any, *, tied: bool) -> DecoderSpec:
         qk_norm=config.model_type == "qwen3",
         frequencies=frequencies,
         rotary_scale=rotary_scale,
+        longest=_longest(config),
     )
 
 

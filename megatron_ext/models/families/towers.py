@@ -99,4 +99,5 @@ def as_stored(spec: ModelSpec, spellings: Sequence[Spelling], stored: Collection
         idle=respelt(spec.idle),
         head_name=respell(spec.head_name, spelling),
         loaded_head_name=spec.head_name,
+        spellings=spellings,
     )

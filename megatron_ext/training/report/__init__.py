@@ -1,6 +1,5 @@
 """`report.html`: one self-contained page, made from the files in an output folder."""
 
-import json
 from array import array
 from datetime import timedelta
 from functools import cache
@@ -11,6 +10,7 @@ import numpy as np
 from jinja2 import Environment, StrictUndefined, Template
 
 from megatron_ext.files import atomic, read_json
+from megatron_ext.training.logs import recorded_steps
 from megatron_ext.training.report.charts import Curve, chart
 
 # Title, then each curve's metric and label.
@@ -28,16 +28,15 @@ def _read_curves(path: Path) -> dict[str, Curve]:
     """Line by line into flat arrays, since a long run has many."""
     wanted = ["seconds", "tokens", "peak_memory_mb", *(name for names in _CHARTS.values() for name in names)]
     columns = {name: array("d") for name in wanted}
-    with path.open() as file:
-        for step in map(json.loads, file):
-            for name, column in columns.items():
-                if step.get(name) is not None:
-                    column.extend((step["step"], step[name]))
+    for step in recorded_steps(path):
+        for name, column in columns.items():
+            if step.get(name) is not None:
+                column.extend((step["step"], step[name]))
     return {name: np.asarray(column).reshape(-1, 2) for name, column in columns.items() if column}
 
 
 def _headline(curves: dict[str, Curve], planned: int) -> dict[str, str]:
-    if "loss" not in curves:
+    if not {"loss", "seconds", "tokens", "peak_memory_mb"} <= curves.keys():
         return {"Steps": f"0 of {planned:,}"}
     values = {name: curve[:, 1] for name, curve in curves.items()}
     seconds = values["seconds"].sum()

@@ -1,0 +1,34 @@
+"""An answer's reasoning, as a think block in its content or as a field of its turn."""
+
+from typing import Any
+
+THINK, END_THINK = "<think>", "</think>"
+
+
+def split_thought(content: str) -> tuple[str, str]:
+    """The reasoning and the reply. A template that opens the block itself leaves only its end in the content."""
+    thought, found, reply = content.partition(END_THINK)
+    return (thought, reply) if found else ("", content)
+
+
+def inline_reasoning(content: str) -> str:
+    return split_thought(content)[0].strip().removeprefix(THINK).strip("\n")
+
+
+def settle_reasoning(answer: dict[str, Any]) -> None:
+    """A think block in the content that is empty, or that repeats the turn's reasoning, is not a second one."""
+    content = answer["content"]
+    if "reasoning_content" in answer and isinstance(content, str) and content.lstrip().startswith(THINK):
+        inline = inline_reasoning(content).strip()
+        if inline == answer["reasoning_content"].strip():
+            del answer["reasoning_content"]
+        elif not inline and END_THINK in content:
+            answer["content"] = split_thought(content)[1].lstrip("\n")
+
+
+def with_reasoning_inline(answer: dict[str, Any]) -> dict[str, Any]:
+    if "reasoning_content" not in answer:
+        return answer
+    rest = {key: value for key, value in answer.items() if key != "reasoning_content"}
+    thought = answer["reasoning_content"].strip("\n")
+    return rest | {"content": f"{THINK}\n{thought}\n{END_THINK}\n\n{answer['content']}"}

@@ -1,0 +1,78 @@
+"""`metrics.jsonl` and TensorBoard's event files. A full disk delays their lines, and does not end the run."""
+
+import json
+import os
+import socket
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from megatron_ext import progress
+from megatron_ext.files import atomic
+
+Metrics = dict[str, Any]
+
+
+class Log:
+    """A file that grows. What the disk refuses stays in memory, and is offered again at each `flush`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._pending, self._warned = path, bytearray(), False
+
+    def write(self, data: bytes) -> None:
+        self._pending += data
+
+    def flush(self, *, to_disk: bool = False) -> None:
+        try:
+            self.path.parent.mkdir(exist_ok=True)
+            with self.path.open("ab", buffering=0) as file:
+                while self._pending:
+                    del self._pending[: file.write(self._pending)]
+                if to_disk:
+                    os.fsync(file.fileno())
+        except OSError as error:
+            if not self._warned:
+                progress.warn(
+                    f"cannot write {self.path}: {error.strerror}. Make room before the next checkpoint"
+                )
+            self._warned = True
+
+
+class Events:
+    """TensorBoard's own writer runs in a thread, which a full disk kills."""
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        self.log = Log(folder / f"events.out.tfevents.{time.time_ns()}.{socket.gethostname()}.{os.getpid()}")
+        self._add(file_version="brain.Event:2")
+        # This hides what an earlier attempt logged from this step on.
+        self._add(step=first_step, session_log=SessionLog(status=SessionLog.START))
+
+    def _add(self, **fields: Any) -> None:
+        RecordWriter(self.log).write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+    def add_scalars(self, step: int, values: Mapping[str, float]) -> None:
+        scalars = [Summary.Value(tag=name, simple_value=value) for name, value in values.items()]
+        self._add(step=step, summary=Summary(value=scalars))
+
+
+def recorded_steps(path: Path) -> Iterator[Metrics]:
+    """Passes over lines that are cut short or damaged."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for line in file:
+            with suppress(ValueError, KeyError, TypeError, RecursionError):
+                metrics = json.loads(line)
+                numbers = all(isinstance(value, int | float | None) for value in dict(metrics).values())
+                if numbers and line.endswith(b"\n") and metrics["step"] > 0:
+                    yield metrics
+
+
+def cut_back(path: Path, first_step: int) -> None:
+    """Keeps the steps before `first_step`."""
+    with atomic(path) as draft, draft.open("w") as file:
+        file.writelines(json.dumps(step) + "\n" for step in recorded_steps(path) if step["step"] < first_step)

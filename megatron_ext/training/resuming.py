@@ -1,0 +1,123 @@
+"""Which checkpoints a run may continue from. No rank has started yet."""
+
+import json
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from megatron_ext import progress
+from megatron_ext.checkpoint.torch_dist import METADATA
+from megatron_ext.checkpoint.training_state import NewerFormat, TrainingState, open_checkpoint, read_state
+from megatron_ext.errors import InputError, RunError
+from megatron_ext.hub import TRAINING_STATE
+from megatron_ext.options import flag
+from megatron_ext.training.job import Job
+from megatron_ext.training.output import Output
+
+DATA = "--data (by content)"
+_FIRST_RULES = "data read as by the first release"
+_COURSE = (
+    "task",
+    "seed",
+    "shuffle",
+    "global_batch_size",
+    "loss",
+    "label_smoothing",
+    "simpo_margin",
+    "sft_weight",
+    "loss_average",
+)
+
+
+def course(job: Job) -> dict[str, Any]:
+    """What a resumed run must share with the run it continues. Layout, length and rates may change."""
+    settings = {flag(name): getattr(job.options, name) for name in _COURSE}
+    settings |= {"--beta": job.options.effective_beta, "--dtype": job.dtype}
+    settings |= {"what is frozen": job.frozen}
+    settings |= {_FIRST_RULES: True} if job.data.first_rules else {}
+    lora = {f"LoRA {name}": value for name, value in asdict(job.lora).items()} if job.lora else {}
+    fingerprints = {"--model (by content)": job.model_digest, DATA: job.data.train.fingerprint}
+    return json.loads(json.dumps(settings | {"LoRA": bool(lora)} | lora | fingerprints))
+
+
+def began_under_first_rules(output: Output) -> bool:
+    """A run keeps the reading of videos and tokenizers that it began with, so that its samples stay the same."""
+    for step in reversed(output.saved_steps()):
+        with suppress(InputError):
+            state = read_state(output.checkpoint(step))
+            return state.format == 1 or _FIRST_RULES in state.course
+    return False
+
+
+def _changes(job: Job, state: TrainingState) -> dict[str, str]:
+    now, then = course(job), state.course
+    changed = [key for key in then if now.get(key, then[key]) != then[key]]
+    return {key: f"{key} was {then[key]} and is now {now[key]}" for key in changed}
+
+
+def _check_continues(job: Job, output: Output, state: TrainingState) -> None:
+    path, changes = output.checkpoint(state.step), _changes(job, state)
+    if job.options.allow_changed_data and DATA in changes:
+        del changes[DATA]
+        progress.warn(f"the samples differ from those of {path}, so some may be skipped or seen twice")
+    if changes:
+        advice = "Restore that, or choose another --output"
+        if DATA in changes:
+            cause = "If the files are the same, this release corrects how they are read. " * (
+                state.format == 1
+            )
+            advice += f". {cause}To go on with the samples as they are now, add --allow-changed-data"
+        raise InputError(f"cannot resume {path}: {'; '.join(changes.values())}. {advice}")
+    if state.step > job.schedule.steps:
+        raise InputError(f"{path} is past this run's {job.schedule.steps} steps; raise --steps or --epochs")
+
+
+def none_is_sound(output: Output, damage: object) -> str:
+    return (
+        f"{output.folder} has no complete checkpoint: {damage}. Restore one from a copy, or choose another "
+        "--output to start again"
+    )
+
+
+def check_readable(folder: Path) -> None:
+    """A file that is there and cannot be opened is not damaged, so it must not send the run back a checkpoint."""
+    try:
+        for path in folder.iterdir():
+            if path.suffix == ".distcp" or path.name in (METADATA, TRAINING_STATE):
+                path.open("rb").close()
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        raise RunError(f"cannot read {error.filename}: {error.strerror}; mend that and run again") from None
+
+
+def resumable_steps(job: Job, output: Output) -> list[int]:
+    """Newest first. The ranks check a checkpoint's tensors as they load it, and may then need the next."""
+    steps: list[int] = []
+    damage = None
+    for step in reversed(output.saved_steps()):
+        check_readable(output.checkpoint(step))
+        try:
+            state, _ = open_checkpoint(output.checkpoint(step))
+            if state.step != step:
+                raise InputError(f"{output.checkpoint(step)} holds step {state.step}")
+        except NewerFormat:
+            if not steps:
+                raise
+        except InputError as error:
+            damage = str(error).removesuffix("; use another checkpoint")
+            progress.warn(f"passing over a damaged checkpoint: {damage}")
+        else:
+            if not steps:
+                _check_continues(job, output, state)
+            if not _changes(job, state).keys() - ({DATA} if job.options.allow_changed_data else set()):
+                steps.append(step)
+    if not steps and damage:
+        raise InputError(none_is_sound(output, damage))
+    if not steps and (finished := [name for name in ("model", "adapter") if (output.folder / name).exists()]):
+        raise InputError(
+            f"{output.folder} holds a finished run with no checkpoint to resume; to train on, give "
+            f"{output.folder / finished[0]} as --{finished[0]} and choose another --output"
+        )
+    return steps

@@ -1,0 +1,69 @@
+"""`run.json`: what a run was asked to do, with every default resolved (docs/formats.md)."""
+
+import secrets
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, get_args
+
+from megatron_ext import __version__
+from megatron_ext.digests import digest
+from megatron_ext.errors import InputError
+from megatron_ext.files import read_json, write_json
+from megatron_ext.hub import commit_of
+from megatron_ext.run_files import RUN_RECORD
+from megatron_ext.training.job import Job
+from megatron_ext.training.options import Tuning
+from megatron_ext.training.output import Output
+
+FORMAT = 2  # which added `id` and `model_commit`
+
+
+def resolved_options(job: Job) -> dict[str, Any]:
+    """An option stays null only if it has no effect on this run, or is decided by each rank."""
+    options, lora = job.options, job.lora
+    resolved: dict[str, Any] = {
+        "dtype": job.dtype,
+        "lr": options.peak_lr,
+        "max_length": job.data.summary["max_length"],
+        "epochs": None if options.steps else options.epochs or 1.0,
+        "beta": options.effective_beta if options.task == "dpo" else None,
+        "eval_every": None if job.data.held_out is None else job.schedule.eval_every,
+        "lora_dropout": lora and lora.dropout,
+    }
+    if lora and not job.adapter:
+        resolved |= {"lora_alpha": lora.alpha, "lora_targets": list(lora.targets)}
+    if job.spec.towers and not job.adapter:
+        resolved |= {name: tuning for tuning in get_args(Tuning) for name in options.components(tuning)}
+    given = {
+        name: str(value) if isinstance(value, Path) else value for name, value in options.model_dump().items()
+    }
+    return given | resolved
+
+
+def _run_id(job: Job, output: Output) -> str:
+    """It names the run's page in Weights & Biases, which a resumed run keeps and a new one must not reuse."""
+    with suppress(InputError):
+        earlier = read_json(output.folder / RUN_RECORD)
+        if earlier.get("format") == 1:
+            return digest([str(output.folder), job.model_digest])[:16]
+        if isinstance(kept := earlier.get("id"), str) and kept.isalnum():
+            return kept
+    return secrets.token_hex(8)
+
+
+def write_run_record(job: Job, output: Output, *, resuming: bool) -> str:
+    """Returns the run's id."""
+    run_id = _run_id(job, output) if resuming else secrets.token_hex(8)
+    record = {
+        "format": FORMAT,
+        "version": __version__,
+        "id": run_id,
+        "model_commit": commit_of(job.folder),
+        "layout": str(job.layout),
+        "steps": job.schedule.steps,
+        "options": resolved_options(job),
+        "data": job.data.summary,
+    }
+    write_json(output.folder / RUN_RECORD, record)
+    output.metrics.touch()
+    return run_id
