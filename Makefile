@@ -14,7 +14,7 @@ INSTALL := -m pip install --quiet --constraint constraints.txt
 # Environments installed with --no-compile would otherwise compile torch in every process.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-long test-floors test-newest test-install gpu-bundle test-gpu lint benchmark
+.PHONY: demo test test-slow test-long test-floors test-newest test-install soak gpu-bundle test-gpu lint benchmark
 
 # These start more ranks than a machine may have GPUs.
 test test-slow test-long test-floors test-newest test-install: export CUDA_VISIBLE_DEVICES =
@@ -38,6 +38,10 @@ test-floors test-newest: test-%: .venv-%/.installed
 
 test-install:
 	tests/install.sh $(PYTHON)
+
+# In a mount namespace of its own, where it can make a small disk to fill.
+soak: $(VENV)/.tools
+	unshare --map-root-user --mount $(BIN)/python -m tests.soak
 
 gpu-bundle:
 	tests/gpu/bundle.sh $(NEWEST_PYTHON)
