@@ -1,5 +1,6 @@
 """Columns that change the meaning of a whole row. Each is honoured, refused or counted in a warning."""
 
+from math import isnan
 from typing import Any
 
 from megatron_ext.data.columns import Columns, Fields
@@ -14,12 +15,15 @@ from megatron_ext.text import quote
 def _number(value: Any) -> float | None:
     """A table's cells are text."""
     try:
-        return float({"true": 1, "false": 0}.get(str(value).strip().lower(), value))
+        number = float({"true": 1, "false": 0}.get(str(value).strip().lower(), value))
     except (TypeError, ValueError, OverflowError):
         return None
+    return None if isnan(number) else number  # how pandas writes a missing value
 
 
 def check_row_weight(fields: Fields) -> None:
+    if "weight" not in fields:
+        return
     value = fields.get("weight")
     weight = _number(value)
     if weight == 0:
@@ -33,7 +37,7 @@ def check_row_weight(fields: Fields) -> None:
 
 def is_undesirable(fields: Fields, note: Note) -> bool:
     """By KTO's label. A number may as well be that of a class, unless the columns are KTO's own."""
-    if (number := _number(label := fields.get("label"))) is None or number > 0:
+    if "label" not in fields or (number := _number(label := fields.get("label"))) is None or number > 0:
         return False
     is_ktos = fields.filled("label") != "label" or fields.filled("response") == "completion"
     if is_ktos or str(label).strip().lower() == "false":
