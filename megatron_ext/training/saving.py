@@ -17,7 +17,7 @@ from megatron_ext.digests import file_digest
 from megatron_ext.hub import commit_of, hub_name
 from megatron_ext.parallel import status
 from megatron_ext.parallel.together import on_rank_zero, together
-from megatron_ext.training.batches import Batch
+from megatron_ext.training.batches import FILLER, Batch
 from megatron_ext.training.checkpoints import save_checkpoint
 from megatron_ext.training.engine import Engine
 from megatron_ext.training.logs import Metrics
@@ -80,7 +80,8 @@ class Saver:
             return
         engine, phase = self.engine, "checking the weights"
         status.enter(phase)
-        fewest = self._batch.microbatches[: engine.batch.fewest_microbatches]
+        smallest = sorted(self._batch.microbatches, key=lambda own: (own.slots[0] == FILLER, own.tokens.size))
+        fewest = smallest[: engine.batch.fewest_microbatches]
         scores = engine.score(replace(self._batch, microbatches=fewest, lookahead=None), phase).sums
         if not engine.groups.holds_everywhere(engine.optimizer.is_finite() and bool(scores.isfinite().all())):
             raise status.AgreedStop(
