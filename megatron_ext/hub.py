@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 from megatron_ext import progress
 from megatron_ext.errors import InputError
+from megatron_ext.run_files import RUN_RECORD
 from megatron_ext.text import quote
 
 TRACKER = "latest_checkpointed_iteration.txt"  # in the root of a Megatron checkpoint
 TRAINING_STATE = "training.json"  # in each checkpoint that `train` writes
+NAMED_TEMPLATES = "additional_chat_templates"  # the folder in which Transformers keeps them
 _METADATA = ["*.json", "*.txt", "*.model", "*.tiktoken", "chat_template*.jinja", "LICENSE*", "NOTICE*"]
-_NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+_TEMPLATE_FILES = f"{NAMED_TEMPLATES}/*.jinja"
 _WEIGHTS = ["*.safetensors", "spk_dict.pt"]
 _HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)((?:/\w[\w.-]*)*)(?:@(\w[\w./-]*))?")
 
@@ -39,7 +41,7 @@ def _local_model(folder: Path) -> Path:
     """A run's `checkpoints` folder stands for the newest one in it."""
     if (folder / "config.json").exists() or (folder / TRACKER).exists():
         return folder
-    if (folder / "run.json").exists():
+    if (folder / RUN_RECORD).exists():
         raise InputError(f"{folder} is a run's output; give {folder / 'model'} or {folder / 'checkpoints'}")
     saved = [path for path in iteration_folders(folder).values() if (path / TRAINING_STATE).exists()]
     return saved[-1] if saved else folder
@@ -89,7 +91,7 @@ def _download(name: HubName, patterns: list[str]) -> Path:
             snapshot_download(
                 name.repository,
                 revision=name.revision,
-                allow_patterns=[name.subfolder + pattern for pattern in (*patterns, _NAMED_TEMPLATES)],
+                allow_patterns=[name.subfolder + pattern for pattern in (*patterns, _TEMPLATE_FILES)],
                 # A star matches slashes too, and other folders hold other formats of the same model.
                 ignore_patterns=[f"{name.subfolder}*/{pattern}" for pattern in patterns],
                 tqdm_class=_progress_bar(),

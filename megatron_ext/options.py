@@ -42,9 +42,8 @@ def flags(options: Mapping[str, object]) -> list[str]:
             words.append(flag(name if value else f"no_{name}"))
         elif value is not None:
             values = list(map(str, value if isinstance(value, list) else [value]))
-            if any(
-                text.startswith("-") for text in values
-            ):  # as a word of its own, it would be read as a flag
+            # As a word of its own, such a value would be read as a flag.
+            if any(text.startswith("-") for text in values):
                 words += [f"{flag(name)}={text}" for text in values]
             else:
                 words += [flag(name), *values]

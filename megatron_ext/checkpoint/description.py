@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from megatron_ext.configs import nested_sections, read_settings
-from megatron_ext.data.tokenizer import DEFAULT_TEMPLATE, NAMED_TEMPLATES, TokenizerUse
+from megatron_ext.data.tokenizer import DEFAULT_TEMPLATE, TokenizerUse
 from megatron_ext.errors import InputError
 from megatron_ext.files import json_bytes, read_json
+from megatron_ext.hub import NAMED_TEMPLATES
 
 _PATTERNS = (
     "*config.json",

@@ -26,10 +26,8 @@ _UNDERSTOOD = re.compile(
     "task_type|inference_mode|base_model_name_or_path|revision|auto_mapping|megatron_core|qalora_group_size|"
     "target_modules|exclude_modules|layers_to_transform|layers_pattern|eva_config|loraplus_.*"
 )
-_VLLM_DEFAULT_RANK, _VLLM_RANKS = (
-    16,
-    (32, 64, 128, 256, 320, 512),
-)  # its --max-lora-rank takes no others above
+_VLLM_DEFAULT_RANK = 16
+_VLLM_RANKS = (32, 64, 128, 256, 320, 512)  # the larger values that --max-lora-rank takes
 _KEEPS_BASE_WEIGHTS = (True, False, "gaussian", "eva", "orthogonal")
 
 

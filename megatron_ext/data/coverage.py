@@ -55,9 +55,8 @@ def _take_texts(shown: str, answer: Message, lost: set[Piece]) -> str:
     thought, reply = split_thought(answer["content"])
     texts: list[tuple[Piece, str]] = [("text", reply), ("reasoning", thought)]
     texts.append(("reasoning", answer.get("reasoning_content", "")))
-    for kind, text in sorted(
-        texts, key=lambda entry: -len(entry[1])
-    ):  # a short one may lie inside a long one
+    # The longest first: a short one may lie inside a long one.
+    for kind, text in sorted(texts, key=lambda entry: -len(entry[1])):
         for piece in _THINK_TAGS.split(text):
             piece = "".join(piece.split())
             lost |= set() if piece in shown else {kind}
@@ -66,16 +65,16 @@ def _take_texts(shown: str, answer: Message, lost: set[Piece]) -> str:
 
 
 def _take_calls(shown: str, calls: list[dict[str, Any]]) -> str | None:
-    left: str | None = shown
+    """What is left of `shown` without the calls, or None if it lacks a part of one."""
     for call in calls:
-        for text in sorted([call["function"]["name"], *_spellings(call["function"]["arguments"])], key=len)[
-            ::-1
-        ]:
-            if left is not None and (whole := "".join(text.split())) in left:
-                left = left.replace(whole, "", 1)
-            elif left is not None:
-                left = _after_words(left, text)
-    return left
+        texts = [call["function"]["name"], *_spellings(call["function"]["arguments"])]
+        for text in sorted(texts, key=len)[::-1]:
+            whole = "".join(text.split())
+            left = shown.replace(whole, "", 1) if whole in shown else _after_words(shown, text)
+            if left is None:
+                return None
+            shown = left
+    return shown
 
 
 def lost_pieces(answer: Message, shown: str) -> set[Piece]:

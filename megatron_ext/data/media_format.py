@@ -60,9 +60,8 @@ def _with_video(form: MediaFormat, folder: Path, max_pixels: int | None) -> Medi
     _require(
         settings, patch_size=form.patch, merge_size=form.merge, temporal_patch_size=form.frames_per_slice
     )
-    least, most = (
-        _VIDEO_RANGE if is_omni else _pixel_range(settings, _VIDEO_RANGE)
-    )  # Omni's processor overrides it
+    # Omni's processor overrides the range in the settings.
+    least, most = _VIDEO_RANGE if is_omni else _pixel_range(settings, _VIDEO_RANGE)
     colours = _colours(settings, _CLIP_STATISTICS)
     if colours != {name: getattr(form, name) for name in colours}:
         form = replace(form, **{f"frame_{name}": value for name, value in colours.items()})

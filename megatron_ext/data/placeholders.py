@@ -26,9 +26,8 @@ from megatron_ext.data.tokenizer import Tokenizer, separator_id
 from megatron_ext.text import quote
 
 _FILES_REMEMBERED = 4096  # rows often share a file
-_PATH_IN_TAGS = re.compile(
-    r"<(img|image|audio|video)>[^<>\n]{1,2000}\.\w{3,4}</\1>"
-)  # the first Qwen-VL's form
+# The first Qwen-VL's form.
+_PATH_IN_TAGS = re.compile(r"<(img|image|audio|video)>[^<>\n]{1,2000}\.\w{3,4}</\1>")
 _BARE_TAG = re.compile("<(image|audio|video)>")
 
 

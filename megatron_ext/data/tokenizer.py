@@ -11,12 +11,13 @@ from typing import Any
 from megatron_ext.configs import read_settings
 from megatron_ext.errors import InputError
 from megatron_ext.files import read_json
+from megatron_ext.hub import NAMED_TEMPLATES
 from megatron_ext.text import quote
 
 Tokenizer = Any  # a Transformers tokenizer backed by the `tokenizers` library
 Templates = str | dict[str, str]  # one, or several by name, as a tokenizer holds them
 
-DEFAULT_TEMPLATE, NAMED_TEMPLATES = "default", "additional_chat_templates"  # as Transformers has them
+DEFAULT_TEMPLATE = "default"  # as Transformers names it
 _TEMPLATES = Path(__file__).with_name("templates")
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "spiece.model")
 

@@ -49,9 +49,8 @@ def refuse_unjoined_copies(command: str) -> None:
     if torchrun_ranks() is not None:
         return
     address = '--master-addr "$MASTER_ADDR" --master-port "$MASTER_PORT"'
-    if (
-        "PET_NNODES" in os.environ
-    ):  # Kubeflow's, whose WORLD_SIZE counts nodes in some releases and GPUs in others
+    # Kubeflow sets this. Its WORLD_SIZE counts nodes in some releases and GPUs in others.
+    if "PET_NNODES" in os.environ:
         variable, arguments = "PET_NNODES", ""  # torchrun reads the PET_ variables itself
     elif all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR")):
         variable = "WORLD_SIZE"

@@ -119,9 +119,8 @@ class Batcher:
         """Builds the next batch in a thread while the caller runs this one. All ranks get any rank's `InputError`."""
         with ThreadPoolExecutor(1) as pool:
             coming = (pool.submit(self, dataset, indices) for indices in steps)
-            lookahead = Lookahead(
-                next(coming, None), failed_anywhere=True
-            )  # no collective has told of the first
+            # No collective has yet told whether the first batch failed on some rank.
+            lookahead = Lookahead(next(coming, None), failed_anywhere=True)
             while current := lookahead.coming:
                 if lookahead.failed_anywhere:
                     together(partial(_finish, current))

@@ -21,7 +21,7 @@ from megatron_ext.training.engine import Engine
 from megatron_ext.training.logs import Metrics
 from megatron_ext.training.optimizer import MOMENTS
 from megatron_ext.training.output import Output
-from megatron_ext.training.resuming import course, none_is_sound
+from megatron_ext.training.resuming import course, none_is_sound, pass_over
 
 
 def _prefix(kind: str) -> str:
@@ -123,8 +123,7 @@ def load_newest_sound(engine: Engine, output: Output, steps: list[int]) -> Train
         try:
             state = _load(engine, output.checkpoint(step))
         except status.AgreedRefusal as error:
-            damage = str(error).removesuffix("; use another checkpoint")
-            progress.warn(f"passing over a damaged checkpoint: {damage}")
+            damage = pass_over(error)
         else:
             progress.say(f"Resumed after step {step}")
             return state

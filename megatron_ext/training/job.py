@@ -34,6 +34,7 @@ from megatron_ext.training.costs import unit_costs
 from megatron_ext.training.options import JobOptions
 from megatron_ext.training.schedule import Schedule
 
+# These are compared by content instead.
 _PATHS = {
     "model",
     "data",
@@ -42,7 +43,7 @@ _PATHS = {
     "output",
     "chat_template",
     "media_folder",
-}  # compared by content instead
+}
 _PER_NODE = {"nproc", "threads", "workers", "resume"}
 
 

@@ -73,6 +73,13 @@ def _check_continues(job: Job, output: Output, state: TrainingState) -> None:
         raise InputError(f"{path} is past this run's {job.schedule.steps} steps; raise --steps or --epochs")
 
 
+def pass_over(error: Exception) -> str:
+    """Warns that a checkpoint is skipped, and returns what is wrong with it."""
+    damage = str(error).removesuffix("; use another checkpoint")
+    progress.warn(f"passing over a damaged checkpoint: {damage}")
+    return damage
+
+
 def none_is_sound(output: Output, damage: object) -> str:
     return (
         f"{output.folder} has no complete checkpoint: {damage}. Restore one from a copy, or choose another "
@@ -106,8 +113,7 @@ def resumable_steps(job: Job, output: Output) -> list[int]:
             if not steps:
                 raise
         except InputError as error:
-            damage = str(error).removesuffix("; use another checkpoint")
-            progress.warn(f"passing over a damaged checkpoint: {damage}")
+            damage = pass_over(error)
         else:
             if not steps:
                 _check_continues(job, output, state)

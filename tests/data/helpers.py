@@ -1,5 +1,6 @@
 """Builders and readers that the data tests share."""
 
+import io
 import json
 import struct
 from importlib.util import find_spec
@@ -25,6 +26,25 @@ def shared(name):
     if not folder.is_dir():
         pytest.skip(f"needs ../shared/{name}, which is not part of the repository")
     return folder
+
+
+def sentencepiece_model(**settings):
+    """The bytes of a `tokenizer.model` of 500 pieces, ChatML's two among them."""
+    from sentencepiece import SentencePieceTrainer
+
+    stored = io.BytesIO()
+    SentencePieceTrainer.train(
+        sentence_iterator=iter((CASES / "README.md").read_text("utf-8").splitlines()),
+        model_writer=stored,
+        model_type="bpe",
+        vocab_size=500,
+        byte_fallback=True,
+        user_defined_symbols=["<|im_start|>", "<|im_end|>"],
+        normalization_rule_name="identity",
+        minloglevel=2,
+        **settings,
+    )
+    return stored.getvalue()
 
 
 def package_file(package, path):

@@ -1,12 +1,10 @@
 """Ids equal `apply_chat_template`, and exactly the answers and their end-of-turn tokens are trained."""
 
-import io
 import json
 import shutil
 from pathlib import Path
 
 import pytest
-import sentencepiece
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -22,6 +20,7 @@ from tests.data.helpers import (
     published_template,
     read,
     seeded,
+    sentencepiece_model,
     shared,
     targets,
     templated,
@@ -253,19 +252,9 @@ def test_template_token_beyond_the_embedding(small, encode, tmp_path):
 
 
 def test_sentencepiece_base_model(encode, tmp_path):
-    model, folder = io.BytesIO(), tmp_path / "model"
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter((CASES / "README.md").read_text("utf-8").splitlines()),
-        model_writer=model,
-        model_type="bpe",
-        vocab_size=500,
-        byte_fallback=True,
-        user_defined_symbols=["<|im_start|>", "<|im_end|>"],
-        normalization_rule_name="identity",
-        minloglevel=2,
-    )
+    folder = tmp_path / "model"
     folder.mkdir()
-    (folder / "tokenizer.model").write_bytes(model.getvalue())
+    (folder / "tokenizer.model").write_bytes(sentencepiece_model())
     (folder / "tokenizer_config.json").write_text(
         '{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}'
     )

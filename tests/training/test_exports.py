@@ -1,6 +1,5 @@
 """An export tells other programs how the model was trained, and what others wrote is read as they meant it."""
 
-import io
 import json
 import shutil
 
@@ -19,7 +18,7 @@ from megatron_ext.models.families import read_model
 from megatron_ext.models.lora_spec import LoraSpec
 from tests import oracles, tiny
 from tests.convert.helpers import edit_config
-from tests.data.helpers import CASES, chat, write_rows
+from tests.data.helpers import chat, sentencepiece_model, write_rows
 
 
 def exported(model, data, folder, **options):
@@ -63,27 +62,16 @@ def test_named_templates_are_kept_unless_replaced(tiny_model, tiny_data, tmp_pat
 
 @pytest.mark.releases
 def test_a_base_model_like_yi_gains_no_spaces_and_names_its_new_end_of_turn(tmp_path):
-    stored, model = io.BytesIO(), tmp_path / "model"
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter((CASES / "README.md").read_text("utf-8").splitlines()),
-        model_writer=stored,
-        model_type="bpe",
-        vocab_size=500,
-        byte_fallback=True,
-        user_defined_symbols=["<|im_start|>", "<|im_end|>"],
-        normalization_rule_name="identity",
-        add_dummy_prefix=False,
-        remove_extra_whitespaces=False,
-        minloglevel=2,
-    )
+    stored = sentencepiece_model(add_dummy_prefix=False, remove_extra_whitespaces=False)
+    model = tmp_path / "model"
     transformers.LlamaConfig(vocab_size=500, eos_token_id=2).save_pretrained(model)
-    (model / "tokenizer.model").write_bytes(stored.getvalue())
+    (model / "tokenizer.model").write_bytes(stored)
     (model / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "legacy": true}')
     row = chat("Name the file.", "The record.")
     data, tokenizer = exported(
         model, write_rows(tmp_path / "a.jsonl", [row]), tmp_path / "out", chat_template="chatml"
     )
-    pieces = sentencepiece.SentencePieceProcessor(model_proto=stored.getvalue())
+    pieces = sentencepiece.SentencePieceProcessor(model_proto=stored)
     truth = pieces.encode(tokenizer.apply_chat_template(row["messages"], tokenize=False))
     assert data[0].ids.tolist() == truth == tokenizer.apply_chat_template(row["messages"], return_dict=False)
     end = pieces.piece_to_id("<|im_end|>")

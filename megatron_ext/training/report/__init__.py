@@ -10,6 +10,7 @@ import numpy as np
 from jinja2 import Environment, StrictUndefined, Template
 
 from megatron_ext.files import atomic, read_json
+from megatron_ext.run_files import RUN_RECORD
 from megatron_ext.training.logs import recorded_steps
 from megatron_ext.training.report.charts import Curve, chart
 
@@ -68,7 +69,7 @@ def _template() -> Template:
 
 
 def write_report(folder: Path) -> None:
-    run, samples = read_json(folder / "run.json"), folder / "samples.json"
+    run, samples = read_json(folder / RUN_RECORD), folder / "samples.json"
     curves = _read_curves(folder / "metrics.jsonl")
     drawn = {
         title: {label: curves[name] for name, label in names.items() if name in curves}
