@@ -98,9 +98,8 @@ def write_rows(suite: Suite, tokenizer: Any, path: Path) -> None:
         return min(3 * mean, round(draw.lognormvariate(math.log(mean) - suite.spread**2 / 2, suite.spread)))
 
     bare = turn("user", 1) + turn("assistant", 1)
-    template = (
-        len(tokenizer.apply_chat_template(bare)["input_ids"]) - 3
-    )  # its closing line break is not trained
+    # The template's closing line break is not trained.
+    template = len(tokenizer.apply_chat_template(bare)["input_ids"]) - 3
     with path.open("w") as file:
         for _ in range(suite.batch * suite.steps):
             prompt = turn("user", length(suite.words[0]) - template)

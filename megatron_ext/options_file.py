@@ -72,11 +72,8 @@ def read_options_file(path: Path) -> dict[str, Any]:
         raise
     except RecursionError:
         raise InputError(f"{path} is nested too deeply for options") from None
-    except (
-        yaml.YAMLError,
-        ValueError,
-        LookupError,
-    ) as error:  # the last two for a value that its tag cannot hold
+    # The last two are raised for a value that its tag cannot hold.
+    except (yaml.YAMLError, ValueError, LookupError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{path}:{mark.line + 1}" if mark else path
         raise InputError(

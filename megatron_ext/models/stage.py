@@ -252,7 +252,6 @@ class Stage(mcore.LanguageModule):
         return FusedHead(weight[real], gradient, first_id, group, rows=self.head_rows)
 
     def backward_root(self, hidden: Tensor, gradient: Tensor) -> Tensor:
-        embeds_too = (
-            self.spec.tied and self.pre_process
-        )  # the lookup's backward then reports the weight as ready
+        # If this stage embeds too, the lookup's backward reports the weight as ready.
+        embeds_too = self.spec.tied and self.pre_process
         return _GivenGradient.apply(hidden, None if embeds_too else self.head_weight, gradient)

@@ -269,12 +269,10 @@ def _has_blackwell() -> bool:
 def cuda_environment(tp: int) -> dict[str, str]:
     """Variables that must be set before CUDA starts, less those that the user has set. A CPU ignores them."""
     wanted = {}
-    if (
-        "PYTORCH_CUDA_ALLOC_CONF" not in os.environ
-    ):  # microbatches differ in size, which fragments fixed segments
+    if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
+        # Microbatches differ in size, which fragments fixed segments.
         wanted["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
-    if (
-        tp > 1 and not _has_blackwell()
-    ):  # so that a TP collective starts before the product that should hide it
+    if tp > 1 and not _has_blackwell():
+        # So that a TP collective starts before the product that should hide it.
         wanted["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
     return {name: value for name, value in wanted.items() if name not in os.environ}

@@ -154,11 +154,8 @@ def _train(trainer: Trainer, output: Output, resumable: list[int], able: list[in
                 metrics, once = metrics | once, {}
                 saver.finished(metrics["step"], batch, metrics)
                 _end_step(trainer, saver, recorder, metrics, stop)
-        except (
-            status.AgreedRefusal,
-            NotFinite,
-        ) as error:  # the step was not applied, so those before it are sound
-            saver.rescue()
+        except (status.AgreedRefusal, NotFinite) as error:
+            saver.rescue()  # the step was not applied, so those before it are sound
             raise type(error)(f"{error}. {saver.what_is_kept}") from None
     saver.export()
 

@@ -122,9 +122,8 @@ def test_each_piece_of_an_answer_is_trained_or_reported_under_every_template():
                 "call": "omits tool calls, so",
             }
             for number, kind, _ in lost:
-                assert kind == "text" or number < pieces[-1][0], (
-                    where
-                )  # the last answer's are kept, or refused
+                # The last answer's reasoning and calls are kept, or the row is refused.
+                assert kind == "text" or number < pieces[-1][0], where
                 assert (
                     (causes[kind] in told or causes["call"] in told)
                     and "1 row: " in told

@@ -102,9 +102,8 @@ class _Calls(TorchFunctionMode):
 
 def install():
     mode = _Calls()
-    warnings.filterwarnings(
-        "ignore", "The .grad attribute", module=__name__
-    )  # megatron-core's, seen through here
+    # megatron-core's warning, which is attributed to this module.
+    warnings.filterwarnings("ignore", "The .grad attribute", module=__name__)
 
     def run_backward(*arguments, **keywords):  # a function mode is off inside its own handler
         with mode, marks.placing(None):
@@ -115,7 +114,6 @@ def install():
     checkpoint._allowed_determinism_checks_to_fns["default"] = lambda x: {
         "kind": (x.shape, x.dtype, on_gpu(x))
     }
-    CausalBias.__new__ = marks.unobserved()(
-        lambda cls, *_: Tensor.__new__(cls)
-    )  # no subclass is made in a mode
+    # No subclass can be made inside a mode.
+    CausalBias.__new__ = marks.unobserved()(lambda cls, *_: Tensor.__new__(cls))
     mode.__enter__()

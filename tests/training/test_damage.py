@@ -172,9 +172,8 @@ def test_an_id_outside_the_vocabulary_names_its_row_at_any_layout(job, tmp_path,
     options = job(tp=tp, data=tmp_path / "shards", shuffle=False, save_every=tp - 1)
     preprocess(job()["data"], task="sft", tokenizer=options["model"], output=options["data"])
     flip_bit(tmp_path / "shards.bin", -1, 0x80)
-    monkeypatch.setattr(
-        "megatron_ext.data.shards.Shards.verify", lambda _: None
-    )  # as between version 2's samples
+    # As in version 2, whose checksum covers only some blocks.
+    monkeypatch.setattr("megatron_ext.data.shards.Shards.verify", lambda _: None)
     with pytest.raises(InputError, match=r"data.jsonl:19 holds a token id outside .*goes on from step 2"):
         train(**options, output=tmp_path / "run")
 
@@ -227,9 +226,8 @@ def test_an_extended_run_retires_its_earlier_results(job, tmp_path):
 def test_changed_data_resumes_only_when_allowed(job, tiny_data, tmp_path):
     options = job(output=tmp_path / "run", resume=True)
     output = train(**options, steps=2, save_every=1)
-    flip_bit(
-        output / "checkpoints" / "iter_0000002" / "__0_0.distcp", 40_000
-    )  # it can fall back all the same
+    # It can fall back all the same.
+    flip_bit(output / "checkpoints" / "iter_0000002" / "__0_0.distcp", 40_000)
     options |= {"data": tiny_data("sft", 19, 1), "steps": 2}
     with pytest.raises(InputError, match="add --allow-changed-data"):
         train(**options)

@@ -56,9 +56,8 @@ class _Rank:
         """Elements of the layer's input, and of all that it keeps for backward."""
         d, tp = self.spec.decoder, self.layout.tp
         own, qkv = d.hidden / self.by_token, (d.heads + 2 * d.kv_heads) * d.head_width / tp
-        inputs = self._linear_inputs(
-            unit, own
-        )  # a sequence-parallel layer keeps its shard, and gathers it again
+        # A sequence-parallel layer keeps its shard, and gathers it again.
+        inputs = self._linear_inputs(unit, own)
         kept = 2 * own + qkv * (1 + d.qk_norm) + 2 * d.mlp_width / tp + inputs
         return own * self.load.tokens, kept * self.load.tokens
 
