@@ -112,6 +112,10 @@ class ChatEncoder:
             return None
         return ranges
 
+    def _with_tail(self, frame: str, end: int) -> int:
+        tail = self.template.tail
+        return end + len(tail) if frame.startswith(tail, end) else end
+
     def _after_header(self, frame: str, earlier: list[Range], answer: Message) -> Range | None:
         template = self.template
         first = frame.find(template.header, earlier[-1][1] if earlier else 0)
@@ -121,7 +125,7 @@ class ChatEncoder:
             return None
         end += len(template.end)
         if self._train_header:
-            return first, end + len(template.tail) * frame.startswith(template.tail, end)
+            return first, self._with_tail(frame, end)
         if template.filler.strip() and frame.startswith(template.filler, start):
             start += len(template.filler) * (not self._has_own_filler(answer))
         return start, end
@@ -143,8 +147,10 @@ class ChatEncoder:
             unmatched = before[start - done :].rstrip(" ")  # a call or reasoning may open another way
             if end < 0 or not (template.header + template.filler).endswith(unmatched):
                 break
+            if self._train_header and template.header in before:
+                start = min(start, done + before.rindex(template.header))
             done = end + len(template.end)
-            spans.append((start, done))
+            spans.append((start, self._with_tail(frame, done) if self._train_header else done))
         if len(spans) != plain.count(stand_in) or frame[done:] != rest.partition(template.end)[2]:
             raise InvalidRow(
                 f"the chat template does not end each assistant turn with {quote(template.end)}, or joins one to "

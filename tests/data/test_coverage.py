@@ -206,6 +206,17 @@ def test_call_ids_reach_the_template_and_an_answer_needs_no_header(under):
     ]
 
 
+@pytest.mark.parametrize("tail", ["", "\n"])
+def test_train_header_takes_the_headers_that_a_row_has(under, tail):
+    result = {"role": "tool", "content": "14", "tool_call_id": "a1b2c3d4e"}
+    turns = [user("q"), assistant("", tool_calls=[CALL | {"id": "a1b2c3d4e"}]), result, assistant("a")]
+    turns += [user("r"), assistant("b")]
+    template = INST.replace("</s>", "</s>{{ " + repr(tail) + " }}")
+    ((call, *replies),) = under("mistral", [{"messages": turns}], chat_template=template, train_header=True)
+    assert call.startswith("[/INST][CALLS]") and call.endswith(f"</s>{tail}")
+    assert replies == [f"a</s>{tail}", f"[/INST]b</s>{tail}"]
+
+
 def test_template_arguments_of_the_run_and_of_a_row(small, encode, capsys):
     template = "{{ 'calm' if enable_thinking is false else 'deep' }}" + small.tokenizer.chat_template
     own = [{"chat_template_kwargs": {"enable_thinking": True}}, {"enable_thinking": True}, {}]
