@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 import transformers
 
 from megatron_ext import train
-from tests import oracles, tiny
+from tests import oracles, ranks, tiny
 from tests.conftest import SHARED, read_metrics
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -75,3 +76,17 @@ def test_random_qwen(random_qwen, tiny_data, fork_server, tmp_path, task, tuning
         pytest.skip("without a GPU, one case rehearses these")
     options = {"task": task, "model": random_qwen, "data": tiny_data(task, 8)}
     assert_trains_and_exports(options | TUNINGS[tuning], tmp_path)
+
+
+@pytest.mark.slow
+def test_replicas_share_the_reading_of_a_checkpoint_and_the_export(job, tmp_path, monkeypatch):
+    if 0 < torch.cuda.device_count() < 4:
+        pytest.skip("needs four GPUs")
+    options = job(pp=2, nproc=4, dtype="bf16", steps=1, global_batch_size=4, output=tmp_path / "run")
+    trained = oracles.weights(train(**options) / "model")
+    shutil.rmtree(tmp_path / "run" / "model")
+    ranks.plant(monkeypatch, "small_files", size=30_000, folder=str(tmp_path))
+    found = oracles.weights(train(**options, resume=True) / "model")
+    assert {path.suffix for path in tmp_path.glob("model-*")} == {".0", ".1", ".2", ".3"}
+    assert found.keys() == trained.keys()
+    assert all(torch.equal(found[name], trained[name]) for name in trained)

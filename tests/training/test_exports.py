@@ -124,5 +124,6 @@ def test_dual_chunk_attention_is_carried_and_limits_only_the_length(job, tmp_pat
     edit_config(model, dual_chunk_attention_config=chunks)
     with pytest.raises(InputError, match=r"data.jsonl:\d+ has \d+ tokens.*use --max-length 40"):
         train(**job(model=model), output=tmp_path / "run")
+    assert verify(**job(model=model, max_length=40, steps=1)).passed
     output = train(**job(model=model, max_length=40, steps=1), output=tmp_path / "run")
     assert json.loads((output / "model" / "config.json").read_text())["dual_chunk_attention_config"] == chunks
