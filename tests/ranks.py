@@ -4,6 +4,7 @@ import ctypes
 import gc
 import json
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -218,6 +219,28 @@ def full_logs(number, until):
         self.path = path
 
     wrap(logs.Log, "flush", flush)
+
+
+def free_space(number, size):
+    wrap(shutil, "disk_usage", lambda real, path: real(path)._replace(free=size))
+
+
+def note_synced_steps(number, path):
+    """At each save, notes the steps that the log has on disk. The export fails, so that there is a save."""
+    synced = []
+
+    def flush(real, self, to_disk=False):
+        real(self, to_disk=to_disk)
+        if to_disk:
+            synced[:] = [metrics["step"] for metrics in logs.recorded_steps(self.path)]
+
+    def save(real, *arguments):
+        Path(path).write_text(json.dumps(synced))
+        real(*arguments)
+
+    wrap(logs.Log, "flush", flush)
+    wrap(saving, "save_checkpoint", save)
+    full_export(number)
 
 
 def small_files(number, size, folder):

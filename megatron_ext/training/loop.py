@@ -22,9 +22,10 @@ from megatron_ext.training.checkpoints import load_newest_sound
 from megatron_ext.training.costs import data_profile
 from megatron_ext.training.job import Job
 from megatron_ext.training.logs import Metrics, cut_back, recorded_steps
-from megatron_ext.training.metrics import Recorder, recording
+from megatron_ext.training.metrics import recording
 from megatron_ext.training.output import Output
 from megatron_ext.training.planning.search import memory_advice
+from megatron_ext.training.room import check_output_room
 from megatron_ext.training.run_record import write_run_record
 from megatron_ext.training.saving import Saver, ranks_that_see
 from megatron_ext.training.throughput import peak_flops, step_flops
@@ -76,9 +77,7 @@ def _needs_evaluation(job: Job, metrics: Metrics) -> bool:
     return job.data.held_out is not None and due and "eval_loss" not in metrics
 
 
-def _end_step(
-    trainer: Trainer, saver: Saver, recorder: Recorder | None, metrics: Metrics, stop: bool
-) -> None:
+def _end_step(trainer: Trainer, saver: Saver, metrics: Metrics, stop: bool) -> None:
     """Saves before it evaluates, so that neither a fault nor a deadline there can cost the checkpoint."""
     job, step = trainer.job, metrics["step"]
     every, last = job.options.save_every, step == job.schedule.steps
@@ -86,15 +85,13 @@ def _end_step(
         if last:
             trainer.check_updated()
         if every and (last or stop or step % every == 0):
-            if recorder:
-                recorder.flush(to_disk=True)  # the checkpoint holds only its own step's figures
             saver.save()
         if not stop and _needs_evaluation(job, metrics):
             figures = trainer.evaluate()
             metrics, stop = metrics | figures, not figures
     finally:
-        if recorder:
-            recorder.record(metrics)
+        if saver.recorder:
+            saver.recorder.record(metrics)
     if stop and (every or not last):  # with no checkpoints, the export is the only way to save
         saver.save()
         kept = "saved; continue with --resume" if every else "not saved (--save-every 0)"
@@ -138,6 +135,8 @@ def _train(trainer: Trainer, output: Output, resumable: list[int], able: list[in
     state = load_newest_sound(engine, output, resumable) if resumable else None
     done = state.step if state else 0
     trainer.steps = range(done + 1, job.schedule.steps + 1)
+    if done < max(resumable, default=0):  # the damaged checkpoints are kept, so pruning will free less
+        on_rank_zero(lambda: check_output_room(job, output, [step for step in resumable if step <= done]))
     if not engine.groups.holds_everywhere(not status.current.stop_requested):
         raise status.AgreedStop(f"stopped by a signal before step {done + 1}; nothing is lost")
     unfinished = on_rank_zero(lambda: _unfinished(job, output, state.metrics if state else None))
@@ -145,15 +144,16 @@ def _train(trainer: Trainer, output: Output, resumable: list[int], able: list[in
     with _writing_in(output):
         on_rank_zero(lambda: _tidy(job, output, done, first_recorded))
 
-    saver, speaks = Saver(engine, output, able, done), dist.get_rank() == 0
+    speaks = dist.get_rank() == 0
     with recording(job, output, run_id, first_recorded) if speaks else nullcontext() as recorder:
+        saver = Saver(engine, output, recorder, able, done)
         try:
             if unfinished:
-                _end_step(trainer, saver, recorder, unfinished, stop=False)
+                _end_step(trainer, saver, unfinished, stop=False)
             for batch, metrics, stop in _steps(trainer, output):
                 metrics, once = metrics | once, {}
                 saver.finished(metrics["step"], batch, metrics)
-                _end_step(trainer, saver, recorder, metrics, stop)
+                _end_step(trainer, saver, metrics, stop)
         except (status.AgreedRefusal, NotFinite) as error:
             saver.rescue()  # the step was not applied, so those before it are sound
             raise type(error)(f"{error}. {saver.what_is_kept}") from None

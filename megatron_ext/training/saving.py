@@ -21,6 +21,7 @@ from megatron_ext.training.batches import FILLER, Batch
 from megatron_ext.training.checkpoints import save_checkpoint
 from megatron_ext.training.engine import Engine
 from megatron_ext.training.logs import Metrics
+from megatron_ext.training.metrics import Recorder
 from megatron_ext.training.output import Output
 
 _SHARING_SECONDS = 60.0  # a network file system can take this long to show a new file
@@ -61,8 +62,11 @@ def ranks_that_see(output: Output, timeout: float, *, all_must: bool) -> list[in
 class Saver:
     """It is told of each finished step, and never writes weights that have diverged."""
 
-    def __init__(self, engine: Engine, output: Output, able: list[int], done: int) -> None:
+    def __init__(
+        self, engine: Engine, output: Output, recorder: Recorder | None, able: list[int], done: int
+    ) -> None:
         self.engine, self.job, self.output, self.able = engine, engine.job, output, able
+        self.recorder = recorder  # on rank 0 only
         self.step = self.saved_step = self._sound_step = done
         self._batch: Batch | None = None
         self._metrics: Metrics = {}
@@ -93,6 +97,8 @@ class Saver:
     def _save(self) -> None:
         if self.saved_step != self.step:
             self.refuse_diverged()
+            if self.recorder:
+                self.recorder.flush(to_disk=True)  # the checkpoint holds only its own step's figures
             save_checkpoint(self.engine, self.output, self.step, self._metrics)
             self.saved_step = self.step
 

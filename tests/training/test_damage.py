@@ -196,6 +196,32 @@ def test_a_failed_export_leaves_a_checkpoint_even_without_saves(job, tmp_path, m
     assert (train(**options) / "model" / "model.safetensors").exists()
 
 
+def test_the_log_is_on_disk_before_an_unplanned_checkpoint(job, tmp_path, monkeypatch):
+    ranks.plant(monkeypatch, "note_synced_steps", path=str(tmp_path / "synced"))
+    with pytest.raises(RunError, match="--resume will write it"):
+        train(**job(save_every=0), output=tmp_path / "run")
+    assert json.loads((tmp_path / "synced").read_text()) == [1, 2, 3]
+
+
+def test_too_little_room_is_refused_before_step_one(job, tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)._replace(free=800_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(InputError, match=r"run needs .* free; make room"):
+        train(**job(), output=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_room_is_checked_again_after_a_fall_back(job, tmp_path, monkeypatch):
+    options = job(steps=2, save_every=1, output=tmp_path / "run", resume=True)
+    output = train(**options)
+    flip_bit(output / "checkpoints" / "iter_0000002" / "__0_0.distcp", 40_000)
+    enough_to_export = needed_bytes(prepare_job(JobOptions.parse(options)), 2, 2)
+    ranks.plant(monkeypatch, "free_space", size=enough_to_export)
+    with pytest.raises(InputError, match=r"run needs .* free; make room"):
+        train(**options)
+    assert saved(output) == [1, 2] and len(curve(output)) == 2
+
+
 def test_logs_wait_for_room_on_a_full_disk(job, tmp_path, monkeypatch):
     ranks.plant(monkeypatch, "full_logs", until=3)
     assert [step for step, *_ in curve(train(**job(), output=tmp_path / "run"))] == [1, 2, 3]
