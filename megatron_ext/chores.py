@@ -36,6 +36,8 @@ def check_wanted() -> None:
 
 
 def _in_threads(tasks: Sequence[Callable[[], Any]]) -> list[Any]:
+    if len(tasks) == 1:  # in this thread, where a signal reaches it
+        return [tasks[0]()]
     pool = ThreadPoolExecutor(_THREADS)
     try:
         return list(pool.map(lambda task: task(), tasks))
@@ -57,7 +59,7 @@ def share_out(name: str, chores: Sequence[Callable[[], str]]) -> list[str]:
 
     _in_threads([work] * min(_THREADS, len(chores)))
     # Only now, since a call that waits blocks the connection for this process's other threads.
-    with progress.waiting_for("another rank to check the input files"):
+    with progress.waiting_for("another rank to download or check the input files"):
         outcomes = [json.loads(shared.get(f"{name}/{number}")) for number in range(len(chores))]
     for outcome in outcomes:
         if "error" in outcome:

@@ -1,11 +1,14 @@
 """Turns a MODEL argument, a folder or a hub name, into a folder."""
 
+import os
 import re
+import socket
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megatron_ext import progress
+from megatron_ext import chores, progress
+from megatron_ext.digests import digest
 from megatron_ext.errors import InputError
 from megatron_ext.run_files import RUN_RECORD
 from megatron_ext.text import quote
@@ -116,6 +119,13 @@ def _download(name: HubName, patterns: list[str]) -> Path:
         ) from None
 
 
+def _download_once(name: HubName, patterns: list[str]) -> Path:
+    """The hub limits requests, so one rank asks for its node. Another node may have another cache."""
+    node = socket.gethostname(), os.environ.get("GROUP_RANK")
+    chore = digest(["download", node, name, patterns])
+    return Path(chores.once(chore, lambda: str(_download(name, patterns))))
+
+
 def _refuse_pickles(name: HubName) -> None:
     """They are never downloaded, so only the repository's listing shows them."""
     from huggingface_hub import HfApi
@@ -143,7 +153,7 @@ def model_folder(model: str | Path, *, weights: bool = True) -> Path:
         raise InputError(
             f"model {quote(str(model))} is neither a folder nor a hub name such as Qwen/Qwen2.5-0.5B"
         )
-    folder = _download(name, _METADATA + (_WEIGHTS if weights else [])) / name.subfolder
+    folder = _download_once(name, _METADATA + (_WEIGHTS if weights else [])) / name.subfolder
     if not folder.is_dir():
         raise InputError(
             f"{name.repository} has no model in a folder {quote(name.subfolder)}; check the name"

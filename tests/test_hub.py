@@ -2,14 +2,20 @@
 
 import hashlib
 import json
+import os
+import signal
+import subprocess
+import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import urlparse
 
 import pytest
 from huggingface_hub import constants
 
-from megatron_ext import InputError
+from megatron_ext import InputError, RunError, signals
 from megatron_ext.hub import commit_of, model_folder
 
 pytestmark = pytest.mark.releases
@@ -25,13 +31,14 @@ MODEL = [
 REPOSITORIES = {
     "org/model": [*MODEL, "notes.json", "onnx/config.json", "onnx/model.safetensors", "pytorch_model.bin"],
     "org/gated": MODEL,
+    "org/large": ["config.json", *(f"model-{number:02}.safetensors" for number in range(30))],
     "org/pickled": ["config.json", "pytorch_model.bin"],
 }
 
 
 class Hub(BaseHTTPRequestHandler):
     def log_message(self, *_):
-        pass
+        self.server.note(f"{self.command} {self.path}")
 
     def answer(self, status, body=b"", **headers):
         self.send_response(status)
@@ -67,6 +74,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture(autouse=True)
 def hub(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.note = lambda request: None
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
         settings = {
@@ -79,7 +87,7 @@ def hub(monkeypatch, tmp_path):
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
         monkeypatch.chdir(tmp_path)
-        yield
+        yield server
         server.shutdown()
 
 
@@ -105,6 +113,49 @@ def test_offline_with_a_part_of_the_snapshot(monkeypatch):
     (folder / "notes.json").unlink()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert model_folder("org/model") == folder
+
+
+def test_a_signal_keeps_the_files_under_way_and_starts_no_others(hub):
+    main, begun = threading.get_ident(), []
+
+    def stop_at_the_first_weights(request):
+        time.sleep(0.05)
+        if request.startswith("GET") and request.endswith(".safetensors"):
+            begun.append(request.rpartition("/")[2])
+            signal.pthread_kill(main, signal.SIGTERM)
+            time.sleep(1)
+
+    folder = model_folder("org/large", weights=False)
+    hub.note = stop_at_the_first_weights
+    with pytest.raises(RunError, match="stopped by a signal"), signals.stopping_at_once(""):
+        model_folder("org/large")
+    assert files_in(folder) == {"config.json", *begun} and 0 < len(begun) < 30
+
+
+RANK = """
+import sys
+from torch.distributed import FileStore
+from megatron_ext import chores, hub
+
+chores.store = FileStore(sys.argv[1], 4)
+print(hub.model_folder("org/model"))
+"""
+
+
+@pytest.mark.slow
+def test_one_rank_of_each_node_asks_the_hub(hub, tmp_path):
+    def start(node):
+        own = {"HF_ENDPOINT": constants.ENDPOINT, "HF_HUB_CACHE": str(tmp_path / node), "GROUP_RANK": node}
+        environment = os.environ | own | {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
+        command = [sys.executable, "-c", RANK, str(tmp_path / "store")]
+        return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+
+    requests, nodes = [], ["0", "0", "1", "1"]
+    hub.note = requests.append
+    for node, rank in [(node, start(node)) for node in nodes]:
+        folder = Path(rank.communicate(timeout=120)[0].strip())
+        assert folder.is_relative_to(tmp_path / node) and files_in(folder) == {*MODEL, "notes.json"}
+    assert requests.count("GET /api/models/org/model/revision/main") == 2
 
 
 @pytest.mark.parametrize(
