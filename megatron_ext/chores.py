@@ -75,4 +75,4 @@ def _attempt(chore: Callable[[], str]) -> dict[str, Any]:
 
 
 def once(name: str, chore: Callable[[], str]) -> str:
-    return chore() if store is None else share_out(name, [chore])[0]
+    return share_out(name, [chore])[0]

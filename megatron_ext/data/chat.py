@@ -147,6 +147,7 @@ class ChatEncoder:
             unmatched = before[start - done :].rstrip(" ")  # a call or reasoning may open another way
             if end < 0 or not (template.header + template.filler).endswith(unmatched):
                 break
+            # An answer after a tool's result may have no header to train.
             if self._train_header and template.header in before:
                 start = min(start, done + before.rindex(template.header))
             done = end + len(template.end)

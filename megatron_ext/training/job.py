@@ -35,15 +35,7 @@ from megatron_ext.training.options import JobOptions
 from megatron_ext.training.schedule import Schedule
 
 # These are compared by content instead.
-_PATHS = {
-    "model",
-    "data",
-    "eval_data",
-    "adapter",
-    "output",
-    "chat_template",
-    "media_folder",
-}
+_PATHS = {"model", "data", "eval_data", "adapter", "output", "chat_template", "media_folder"}
 _PER_NODE = {"nproc", "threads", "workers", "resume"}
 
 

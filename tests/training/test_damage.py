@@ -203,14 +203,6 @@ def test_the_log_is_on_disk_before_an_unplanned_checkpoint(job, tmp_path, monkey
     assert json.loads((tmp_path / "synced").read_text()) == [1, 2, 3]
 
 
-def test_too_little_room_is_refused_before_step_one(job, tmp_path, monkeypatch):
-    usage = shutil.disk_usage(tmp_path)._replace(free=800_000)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    with pytest.raises(InputError, match=r"run needs .* free; make room"):
-        train(**job(), output=tmp_path / "run")
-    assert not (tmp_path / "run").exists()
-
-
 def test_room_is_checked_again_after_a_fall_back(job, tmp_path, monkeypatch):
     options = job(steps=2, save_every=1, output=tmp_path / "run", resume=True)
     output = train(**options)

@@ -1,6 +1,7 @@
 """Bad input ends with status 2 and a message, before any rank starts."""
 
 import json
+import re
 import shutil
 from importlib import import_module
 from types import SimpleNamespace
@@ -142,7 +143,8 @@ def test_copies_that_a_scheduler_started_do_not_each_train_alone(refusal, monkey
 
 def test_too_little_room_is_refused_and_leaves_no_folder(refusal, monkeypatch, tmp_path):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=10**9, free=800_000))
-    assert "and its disk has 0.8 MB free" in refusal(output=tmp_path / "new" / "run")
+    message = refusal(output=tmp_path / "new" / "run")
+    assert re.search(r"run needs .* and its disk has 0\.8 MB free; make room", message)
     assert not (tmp_path / "new").exists()
 
 
