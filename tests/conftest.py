@@ -15,6 +15,7 @@ if not torch.cuda.is_available():  # Triton reads this when it is first imported
     os.environ["TRITON_INTERPRET"] = "1"
 
 SHARED = Path(__file__).parents[2] / "shared"
+PINNED = Path(__file__).with_name("pinned")  # what the first release wrote
 
 
 def slow_unless(names, *quick, releases=()):

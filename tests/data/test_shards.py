@@ -18,9 +18,10 @@ from megatron_ext import InputError, RunError, files, preprocess
 from megatron_ext.data import building
 from megatron_ext.data.shards import FORMAT_VERSION, writing_shards
 from megatron_ext.data.workers import map_in_order
+from tests.conftest import PINNED
 from tests.data.helpers import chat, read, write_rows
 
-VERSION_1 = Path(__file__).with_name("shards_v1") / "pairs"
+VERSION_1 = PINNED / "shards_v1" / "pairs"
 MANY = [chat(f"question {i}", f"answer {i}" * (i % 5)) for i in range(1600)]
 SUFFIXES = ".bin", ".idx", ".lines", ".manifest.json"
 

@@ -3,7 +3,6 @@
 import json
 import shutil
 import socket
-from pathlib import Path
 
 import av
 import numpy as np
@@ -17,6 +16,7 @@ from megatron_ext.data.loading import prepare_data
 from megatron_ext.data.microbatch import build_microbatch
 from megatron_ext.data.options import DataOptions
 from megatron_ext.data.shards import Shards
+from tests.conftest import PINNED
 from tests.multimodal import tiny
 
 
@@ -292,7 +292,7 @@ def test_a_pairs_media_are_encoded_once(model, data, form):
 
 
 def test_version_2_stays_readable(model):
-    folder = Path(__file__).with_name("shards_v2")
+    folder = PINNED / "shards_v2"
     text, mixed = (load(model("thinker"), folder / "media")[index] for index in (0, 1))
     assert text.media == () and text.ids[text.trained].tolist() == [82, 282, 308]
     assert mixed.ids[5:18].tolist() == [309, *[311] * 4, 310, 313, *[315] * 5, 314]

@@ -5,7 +5,6 @@ import re
 import shutil
 import struct
 import zlib
-from pathlib import Path
 
 import numpy as np
 import peft
@@ -24,7 +23,7 @@ from megatron_ext.data.loading import prepare_data
 from megatron_ext.data.options import DataOptions
 from megatron_ext.models.families import read_model
 from tests import ranks
-from tests.conftest import read_metrics
+from tests.conftest import PINNED, read_metrics
 from tests.multimodal import tiny
 from tests.multimodal.test_media import load, row
 from tests.multimodal.test_runs import load as load_model
@@ -65,7 +64,7 @@ def test_the_video_processors_own_settings_come_first(model, tmp_path, clip):
 
 def test_a_video_run_of_the_first_release_resumes(tmp_path, fork_server):
     """The stored run is one step of three; `expected.json` is what the release that wrote it did next."""
-    folder = shutil.copytree(Path(__file__).with_name("run_v1"), tmp_path / "v1")
+    folder = shutil.copytree(PINNED / "media_run_v1", tmp_path / "v1")
     expected = json.loads((folder / "expected.json").read_text())
     paths = {"model": folder / "model", "output": folder / "output", "data": folder / "rows.jsonl"}
     for steps in (2, 3):  # the second time from a checkpoint of this release

@@ -3,7 +3,6 @@
 import json
 import random
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,11 +15,11 @@ from megatron_ext.training.job import prepare_job
 from megatron_ext.training.options import JobOptions
 from megatron_ext.training.room import needed_bytes
 from tests import oracles, ranks
-from tests.conftest import read_metrics
+from tests.conftest import PINNED, read_metrics
 from tests.ranks import flip_bit
 from tests.training.test_resume import curve
 
-RUN_V1 = Path(__file__).with_name("run_v1")
+RUN_V1 = PINNED / "run_v1"
 
 
 def saved(output):

@@ -5,14 +5,13 @@ import math
 import random
 import shutil
 from itertools import cycle
-from pathlib import Path
 
 import pytest
 import torch
 
 from megatron_ext import InputError, RunError, train
 from tests import oracles, ranks
-from tests.conftest import read_metrics, slow_unless
+from tests.conftest import PINNED, read_metrics, slow_unless
 
 
 def curve(output):
@@ -152,7 +151,7 @@ def test_a_full_disk_or_a_damaged_checkpoint_spares_the_one_before(job, tmp_path
 @pytest.mark.releases
 def test_a_format_1_run_resumes(tmp_path, fork_server):
     """The stored run is one step of three; `expected.json` is what the release that wrote it did next."""
-    folder = shutil.copytree(Path(__file__).with_name("run_v1"), tmp_path / "v1")
+    folder = shutil.copytree(PINNED / "run_v1", tmp_path / "v1")
     expected = json.loads((folder / "expected.json").read_text())
     paths = {name: folder / name for name in ("model", "output")} | {"data": folder / "pairs.jsonl"}
     tables = {path: path.stat().st_mtime_ns for path in (folder / "output" / "reference").iterdir()}

@@ -1,0 +1,42 @@
+"""Today's code against what 15be28d computed and stored, which `record.py` wrote down."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from megatron_ext import train
+from tests.conftest import PINNED, read_metrics, slow_unless
+from tests.pinned import record
+
+CURVES = PINNED / "curves"
+EXPECTED = json.loads((CURVES / "expected.json").read_text())
+
+pytestmark = pytest.mark.usefixtures("fork_server")
+
+
+def assert_as_released(name, output):
+    found = record.outcome(output)
+    expected = EXPECTED[name]
+    for figure, curve in expected["curve"].items():
+        # A step with no evaluation has None, which becomes NaN.
+        assert_allclose(np.array(found["curve"][figure], float), np.array(curve, float), 1e-5, err_msg=figure)
+    # A resume compares only the keys that both sides have, so a renamed key would silently go unchecked.
+    assert found["signature"].items() >= expected["signature"].items()
+    assert found["reference files"] == expected["reference files"]
+
+
+@pytest.mark.parametrize("name", slow_unless(record.JOBS, "sft", "dpo"))
+def test_the_curve_and_the_fingerprints_are_reproduced(name, tmp_path):
+    assert_as_released(name, train(**record.keywords(name, CURVES), output=tmp_path / "run"))
+
+
+@pytest.mark.parametrize("name", record.HALF_FINISHED)
+def test_a_half_finished_run_resumes(name, tmp_path):
+    output = shutil.copytree(CURVES / name, tmp_path / "run")
+    train(**record.keywords(name, CURVES), output=output, resume=True)
+    # The first half was not run again, or its timings would differ.
+    assert read_metrics(output)[: record.STOPPED_AFTER] == read_metrics(CURVES / name)
+    assert_as_released(name, output)
