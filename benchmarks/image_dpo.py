@@ -35,8 +35,8 @@ from harness import (
 from PIL import Image
 
 import megatron_ext
-from megatron_ext.allocator import keep_freed_memory
 from megatron_ext.demonstration.tiny import chatml_tokenizer
+from megatron_ext.util.allocator import keep_freed_memory
 
 WORDS = ["a", "red", "door", "stands", "beside", "two", "small", "trees", "under", "grey", "evening", "sky"]
 MARKERS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]

@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 
 from megatron_ext.data import _indices
-from megatron_ext.data.indexed import map_bytes
-from megatron_ext.data.sampling import epoch_order, hold_out, plan_microbatches
+from megatron_ext.data.batch.sampling import epoch_order, hold_out, plan_microbatches
+from megatron_ext.data.shards.indexed import map_bytes
 
 SHARES = np.array([0.5, 0.25, 0.15, 0.1])
 WRITE_CHUNK = 1 << 16

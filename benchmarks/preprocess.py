@@ -20,10 +20,10 @@ from pathlib import Path
 import psutil
 
 import megatron_ext
-from megatron_ext.data import words
-from megatron_ext.data.tokenizer import load_tokenizer
-from megatron_ext.hub import model_folder
-from megatron_ext.machine import core_count
+from megatron_ext.data.tokenize import words
+from megatron_ext.data.tokenize.tokenizer import load_tokenizer
+from megatron_ext.util.hub import model_folder
+from megatron_ext.util.machine import core_count
 
 LEAST_RATE, MOST_TIME_GROWTH, MOST_MEMORY_GROWTH = 0.8, 11, 1.3
 

@@ -33,7 +33,7 @@ from harness import (
 )
 
 import megatron_ext
-from megatron_ext.allocator import keep_freed_memory
+from megatron_ext.util.allocator import keep_freed_memory
 
 
 def ours(model: str, rows: list[Any], batch: int, dtype: str, **options: Any) -> Figures:

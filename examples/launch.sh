@@ -90,7 +90,7 @@ else
     ((MAX_RESTARTS == 0)) || options+=(--resume)
     whole_number JOIN_TIMEOUT 1
     if ((NNODES > 1)) && ! switched_on DRY_RUN 0; then
-        python -P -m megatron_ext.parallel.roll_call "$MASTER_ADDR" $((MASTER_PORT + 1)) "$NNODES" "$NODE_RANK" "$JOIN_TIMEOUT"
+        python -P -m megatron_ext.parallel.launch.roll_call "$MASTER_ADDR" $((MASTER_PORT + 1)) "$NNODES" "$NODE_RANK" "$JOIN_TIMEOUT"
     fi
 fi
 print_and_run "${command[@]}" "${options[@]}" "$@"

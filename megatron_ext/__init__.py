@@ -6,20 +6,20 @@ The names in `__all__` are the public API; every submodule is internal.
 from importlib import import_module
 from typing import Any
 
-from megatron_ext.errors import InputError, RunError
+from megatron_ext.util.errors import InputError, RunError
 
 __version__ = "0.1.0"
 
 # Loaded on first use, so that importing the package does not import torch.
 _COMMANDS = {
-    "preprocess": "megatron_ext.data.preprocess",
-    "inspect": "megatron_ext.data.inspection",
-    "train": "megatron_ext.training.train",
-    "plan": "megatron_ext.training.planning.plan",
-    "demo": "megatron_ext.demonstration.demo",
-    "verify": "megatron_ext.verification.verify",
-    "check": "megatron_ext.verification.check",
-    "convert": "megatron_ext.checkpoint.convert",
+    "preprocess": "megatron_ext.commands.preprocess",
+    "inspect": "megatron_ext.commands.inspect",
+    "train": "megatron_ext.commands.train",
+    "plan": "megatron_ext.commands.plan",
+    "demo": "megatron_ext.commands.demo",
+    "verify": "megatron_ext.commands.verify",
+    "check": "megatron_ext.commands.check",
+    "convert": "megatron_ext.commands.convert",
 }
 
 __all__ = [
@@ -39,5 +39,5 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _COMMANDS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    import_module("megatron_ext.installation").check_built()
+    import_module("megatron_ext.util.installation").check_built()
     return getattr(import_module(_COMMANDS[name]), name)

@@ -75,7 +75,7 @@ def tiny_data(tmp_path_factory):
 @pytest.fixture(scope="session")
 def fork_server():
     """One server starts the ranks of every test, so it imports what any of them needs."""
-    from megatron_ext.parallel import launch
+    from megatron_ext.parallel.launch import ranks as launch
 
     launch._preload("tests.preloaded")
 

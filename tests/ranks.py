@@ -19,13 +19,14 @@ from pathlib import Path
 import psutil
 import torch
 
-from megatron_ext.checkpoint import export, safetensors_files, torch_dist
+from megatron_ext.checkpoint import export
+from megatron_ext.checkpoint.containers import safetensors_files, torch_dist
 from megatron_ext.kernels import head
 from megatron_ext.kernels.cpu.backend import CpuBackend
 from megatron_ext.kernels.linear import SharedInput
 from megatron_ext.models import decoder
-from megatron_ext.parallel import board, mcore, shared_sum, status
-from megatron_ext.training import checkpoints, logs, loop, optimizer, output, saving, trainer
+from megatron_ext.parallel import mcore, shared_sum, status
+from megatron_ext.training import checkpoints, logs, optimizer, output, runner, saving, trainer
 from megatron_ext.verification import probe
 
 SETTINGS = "TEST_RANK_SETTINGS"
@@ -34,9 +35,9 @@ SETTINGS = "TEST_RANK_SETTINGS"
 def plant(monkeypatch, name, **settings):
     """Makes the commands call `name` on each rank before they start: a function of this module, or "module:name"."""
     monkeypatch.setenv(SETTINGS, json.dumps([name, settings]))
-    monkeypatch.setattr("megatron_ext.training.train.RANK_ENTRY", "tests.ranks:train")
-    monkeypatch.setattr("megatron_ext.verification.verify.RANK_ENTRY", "tests.ranks:verify")
-    monkeypatch.setattr("megatron_ext.verification.check.RANK_ENTRY", "tests.ranks:check")
+    monkeypatch.setattr("megatron_ext.commands.train.RANK_ENTRY", "tests.ranks:train")
+    monkeypatch.setattr("megatron_ext.commands.verify.RANK_ENTRY", "tests.ranks:verify")
+    monkeypatch.setattr("megatron_ext.commands.check.RANK_ENTRY", "tests.ranks:check")
 
 
 def _entry(real, *arguments):
@@ -46,7 +47,7 @@ def _entry(real, *arguments):
     real(*arguments)
 
 
-train, verify = partial(_entry, loop.train_rank), partial(_entry, probe.probe_rank)
+train, verify = partial(_entry, runner.train_rank), partial(_entry, probe.probe_rank)
 check = partial(_entry, probe.operations_rank)
 
 
@@ -103,7 +104,7 @@ def die_saving(number, rank, step, point):
 
 def die_before_second_note(number, rank):
     if number == rank:
-        board.Board.post = lambda *_: None
+        heartbeats.Board.post = lambda *_: None
     fault(number, rank, "SIGKILL", "loading")
 
 

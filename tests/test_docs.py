@@ -1,6 +1,6 @@
 """Runs the manual's commands, page by page, in a folder where each hub name is a tiny model.
 
-The launch scripts that the pages show are run in tests/scripts, and the multimodal page in tests/multimodal.
+The launch scripts that the pages show are run in tests/scripts, and the multimodal page in tests/families.
 """
 
 import re

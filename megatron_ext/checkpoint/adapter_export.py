@@ -8,14 +8,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megatron_ext import progress
-from megatron_ext.checkpoint import peft
-from megatron_ext.checkpoint.description import Description
 from megatron_ext.checkpoint.export import Contents, write_folder
+from megatron_ext.checkpoint.formats import peft
+from megatron_ext.checkpoint.formats.description import Description
 from megatron_ext.checkpoint.tensors import TensorSource
-from megatron_ext.files import write_json
 from megatron_ext.models.model import Binding, Model
 from megatron_ext.models.weights import Part
+from megatron_ext.util import progress
+from megatron_ext.util.files import write_json
 
 
 def export_adapter(

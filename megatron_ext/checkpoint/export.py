@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_ext.checkpoint import safetensors_files
-from megatron_ext.checkpoint.safetensors_files import (
+from megatron_ext.checkpoint.containers import safetensors_files
+from megatron_ext.checkpoint.containers.safetensors_files import (
     Entry,
     file_names,
     fill_files,
@@ -20,11 +20,11 @@ from megatron_ext.checkpoint.safetensors_files import (
 )
 from megatron_ext.checkpoint.tensors import TensorSource, is_finite
 from megatron_ext.checkpoint.transfer import Transfer, assemble
-from megatron_ext.errors import RunError
-from megatron_ext.files import publish, remove, sync
 from megatron_ext.models.model import Binding, Model
 from megatron_ext.models.weights import Part, Weight
 from megatron_ext.parallel.together import on_rank_zero, together
+from megatron_ext.util.errors import RunError
+from megatron_ext.util.files import publish, remove, sync
 
 Describe = Callable[[Path], None]  # adds the config and tokenizer to a folder
 

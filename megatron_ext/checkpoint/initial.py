@@ -6,13 +6,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_ext import progress
-from megatron_ext.checkpoint.peft import StoredAdapter
+from megatron_ext.checkpoint.formats.peft import StoredAdapter
 from megatron_ext.checkpoint.tensors import TensorSource
 from megatron_ext.checkpoint.transfer import load
 from megatron_ext.models.lora_spec import LoraSpec
 from megatron_ext.models.model import Model
 from megatron_ext.models.weights import Part
+from megatron_ext.util import progress
 
 
 def random_factors(part: Part, rank: int, seed: int) -> tuple[Tensor, Tensor]:

@@ -12,12 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron_ext import progress
-from megatron_ext.allocator import release_freed_memory
-from megatron_ext.checkpoint.mcore_layout import FINAL_NORM, LAYERS
+from megatron_ext.checkpoint.formats.mcore_layout import FINAL_NORM, LAYERS
 from megatron_ext.checkpoint.tensors import TensorSource, row_ranges
-from megatron_ext.configs import trainable_config
 from megatron_ext.models.spec import EMBEDDING, HEAD, DecoderSpec, ModelSpec
+from megatron_ext.util import progress
+from megatron_ext.util.allocator import release_freed_memory
+from megatron_ext.util.configs import trainable_config
 
 Read = Callable[..., Tensor]  # `TensorSource.read`, in fp32
 _TOKENS = 16

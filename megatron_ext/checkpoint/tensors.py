@@ -8,9 +8,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from megatron_ext import progress
-from megatron_ext.errors import InputError
 from megatron_ext.models.weights import Part, Slice
+from megatron_ext.util import progress
+from megatron_ext.util.errors import InputError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}  # as --dtype names them
 

@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_ext import progress
 from megatron_ext.checkpoint.tensors import TensorSource, is_finite, read_shard
-from megatron_ext.errors import InputError
 from megatron_ext.models.model import Binding, Model
 from megatron_ext.models.weights import Weight
+from megatron_ext.util import progress
+from megatron_ext.util.errors import InputError
 
 
 @torch.no_grad()

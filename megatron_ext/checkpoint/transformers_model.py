@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from megatron_ext.checkpoint.tensors import TensorSource
-from megatron_ext.configs import trainable_config
-from megatron_ext.data.modalities import QWEN_VISION_MARKERS
+from megatron_ext.data.media.modalities import QWEN_VISION_MARKERS
 from megatron_ext.models.spec import ModelSpec
+from megatron_ext.util.configs import trainable_config
 
 
 def load_transformers(

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from megatron_ext.options import Options, flag
+from megatron_ext.options.base import Options, flag
 
 _METAVARS = {int: "N", float: "X"}
 

@@ -5,8 +5,8 @@ import json
 from typing import Any
 
 from megatron_ext.cli.arguments import add_options
-from megatron_ext.errors import RunError
-from megatron_ext.verification.options import CheckOptions
+from megatron_ext.options.verify import CheckOptions
+from megatron_ext.util.errors import RunError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(values: dict[str, Any]) -> None:
-    from megatron_ext.verification.check import check
+    from megatron_ext.commands.check import check
 
     as_json = values.pop("json")
     checkup = check(**values)

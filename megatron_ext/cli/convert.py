@@ -4,9 +4,9 @@ import argparse
 import signal
 from typing import Any
 
-from megatron_ext.checkpoint.convert_options import ConvertOptions
 from megatron_ext.cli.arguments import add_options
-from megatron_ext.text import printable
+from megatron_ext.options.convert import ConvertOptions
+from megatron_ext.util.text import printable
 
 _POSITIONAL = {"source": "SRC", "destination": "DST"}
 
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(values: dict[str, Any]) -> None:
-    from megatron_ext.checkpoint.convert import convert
+    from megatron_ext.commands.convert import convert
 
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the draft is removed
     try:

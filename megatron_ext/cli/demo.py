@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from megatron_ext.cli.arguments import add_options
-from megatron_ext.demonstration.options import DemoOptions
+from megatron_ext.options.demo import DemoOptions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,6 +12,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(values: dict[str, Any]) -> None:
-    from megatron_ext.demonstration.demo import demo
+    from megatron_ext.commands.demo import demo
 
     demo(**values)

@@ -7,8 +7,8 @@ import sys
 from typing import Any
 
 from megatron_ext.cli.arguments import add_options
-from megatron_ext.data.options import InspectOptions
-from megatron_ext.errors import InputError
+from megatron_ext.options.data import InspectOptions
+from megatron_ext.util.errors import InputError
 
 # JSON allows these raw: controls that a terminal obeys, and separators that would make one record two.
 _UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
@@ -28,8 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(values: dict[str, Any]) -> None:
     from rich.console import Console
 
-    from megatron_ext.data.display import describe
-    from megatron_ext.data.inspection import Inspection, inspect
+    from megatron_ext.cli.display import describe
+    from megatron_ext.commands.inspect import Inspection, inspect
 
     as_json, count = values.pop("json"), values.pop("samples")
     if count < 0:

@@ -8,10 +8,10 @@ from importlib import import_module
 from typing import NoReturn
 
 from megatron_ext import __version__
-from megatron_ext.errors import InputError, RunError
-from megatron_ext.installation import check_built
-from megatron_ext.terminal import print_error
-from megatron_ext.text import printable
+from megatron_ext.util.errors import InputError, RunError
+from megatron_ext.util.installation import check_built
+from megatron_ext.util.terminal import print_error
+from megatron_ext.util.text import printable
 
 _COMMANDS = {
     "preprocess": "turn data files into token shards",

@@ -4,9 +4,9 @@ import argparse
 from typing import Any
 
 from megatron_ext.cli import train
-from megatron_ext.errors import InputError
-from megatron_ext.text import printable
-from megatron_ext.training.planning.options import PlanOptions
+from megatron_ext.options.plan import PlanOptions
+from megatron_ext.util.errors import InputError
+from megatron_ext.util.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(values: dict[str, Any]) -> None:
-    from megatron_ext.training.planning.plan import plan
+    from megatron_ext.commands.plan import plan
 
     result = plan(**values)
     print(printable(str(result)))

@@ -4,8 +4,8 @@ import argparse
 from typing import Any
 
 from megatron_ext.cli.arguments import add_options
-from megatron_ext.data.options import PreprocessOptions
-from megatron_ext.text import printable
+from megatron_ext.options.data import PreprocessOptions
+from megatron_ext.util.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(values: dict[str, Any]) -> None:
-    from megatron_ext.data.preprocess import preprocess
+    from megatron_ext.commands.preprocess import preprocess
 
     counts = preprocess(**values)
     summary = (

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from megatron_ext.cli.arguments import add_options
-from megatron_ext.training.options import JobOptions
+from megatron_ext.options.job import JobOptions
 
 
 def add_arguments(parser: argparse.ArgumentParser, options: type[JobOptions] = JobOptions) -> None:
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser, options: type[JobOptions] = J
 
 
 def run(values: dict[str, Any]) -> None:
-    from megatron_ext import progress
-    from megatron_ext.training.train import train
+    from megatron_ext.commands.train import train
+    from megatron_ext.util import progress
 
     progress.say(f"Done: {train(**values)}")

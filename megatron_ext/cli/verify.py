@@ -4,8 +4,8 @@ import argparse
 from typing import Any
 
 from megatron_ext.cli import train
-from megatron_ext.errors import RunError
-from megatron_ext.verification.options import VerifyOptions
+from megatron_ext.options.verify import VerifyOptions
+from megatron_ext.util.errors import RunError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(values: dict[str, Any]) -> None:
-    from megatron_ext.verification.verify import verify
+    from megatron_ext.commands.verify import verify
 
     if verdict := verify(**values):
         print(verdict)

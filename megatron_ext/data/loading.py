@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from megatron_ext.data.datasets import NO_LIMIT, Blend, Split, chain
-from megatron_ext.data.opening import ROW_COUNTS, Opener
-from megatron_ext.data.options import DataOptions
-from megatron_ext.data.relevance import refuse_ineffective
+from megatron_ext.data.batch.datasets import NO_LIMIT, Blend, Split, chain
+from megatron_ext.data.entries import ROW_COUNTS, Opener
+from megatron_ext.data.read.sources import find_sources
 from megatron_ext.data.samples import Dataset, Task
-from megatron_ext.data.sources import find_sources
-from megatron_ext.data.tokenizer import (
+from megatron_ext.data.tokenize.tokenizer import (
     DEFAULT_TEMPLATE,
     TokenizerUse,
 )
-from megatron_ext.errors import InputError
-from megatron_ext.machine import allow_many_open_files
-from megatron_ext.stamps import Stamps
+from megatron_ext.data.unused_options import refuse_ineffective
+from megatron_ext.options.data import DataOptions
+from megatron_ext.util.errors import InputError
+from megatron_ext.util.machine import allow_many_open_files
+from megatron_ext.util.stamps import Stamps
 
 
 @dataclass(frozen=True)

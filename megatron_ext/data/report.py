@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from megatron_ext import progress
-from megatron_ext.errors import InputError
-from megatron_ext.text import printable
+from megatron_ext.util import progress
+from megatron_ext.util.errors import InputError
+from megatron_ext.util.text import printable
 
 Kind = Literal["invalid", "dropped", "cut", "noted"]
 Note = Callable[[str], None]  # takes a fixed phrase, so that the rows it is said of can be counted

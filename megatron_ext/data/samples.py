@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_ext.data.modalities import Media, Tower
+from megatron_ext.data.media.modalities import Media, Tower
 
 Task = Literal["sft", "dpo", "pretrain"]
 IGNORE = -100  # the label of a token that is not trained, as in Transformers

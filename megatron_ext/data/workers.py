@@ -12,9 +12,9 @@ from concurrent.futures.process import BrokenProcessPool
 from itertools import chain, islice
 from typing import Any, TypeVar
 
-from megatron_ext.errors import RunError
-from megatron_ext.machine import core_count, exit_with_parent
-from megatron_ext.signals import STOP_SIGNALS
+from megatron_ext.util.errors import RunError
+from megatron_ext.util.machine import core_count, exit_with_parent
+from megatron_ext.util.signals import STOP_SIGNALS
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

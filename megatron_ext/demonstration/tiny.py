@@ -9,7 +9,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-from megatron_ext.data.tokenizer import chosen_templates
+from megatron_ext.data.tokenize.tokenizer import chosen_templates
 
 
 def chatml_tokenizer(texts: Iterable[str], size: int) -> Any:

@@ -5,10 +5,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from megatron_ext.data.modalities import Media
-from megatron_ext.errors import InputError
+from megatron_ext.data.media.modalities import Media
 from megatron_ext.models.spec import ModelSpec, Unit
 from megatron_ext.models.weights import Weight
+from megatron_ext.util.errors import InputError
 
 
 def balance(costs: Sequence[float], stages: int) -> list[int]:

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from megatron_ext.errors import InputError
 from megatron_ext.models.spec import EMBEDDING, ModelSpec
 from megatron_ext.models.weights import Component, Part, Weight
+from megatron_ext.util.errors import InputError
 
 ALL_LINEAR = "all-linear"
 

@@ -7,8 +7,8 @@ from math import prod
 
 from torch import nn
 
-from megatron_ext.data.microbatch import Microbatch
-from megatron_ext.data.modalities import Tower
+from megatron_ext.data.batch.microbatch import Microbatch
+from megatron_ext.data.media.modalities import Tower
 from megatron_ext.models.lora import Adapter
 from megatron_ext.models.lora_spec import LoraSpec, trained_weights
 from megatron_ext.models.spec import EMBEDDING, HEAD, ModelSpec

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
-from megatron_ext.data.modalities import Tower
-from megatron_ext.errors import InputError
-from megatron_ext.installation import transformers_before
+from megatron_ext.data.media.modalities import Tower
 from megatron_ext.models.weights import Part, Weight
+from megatron_ext.util.errors import InputError
+from megatron_ext.util.installation import transformers_before
 
 EMBEDDING, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
 Spelling = Sequence[tuple[str, str]]  # patterns and replacements that turn one name of a tensor into another

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron_ext.data.microbatch import Microbatch, TowerBatch
+from megatron_ext.data.batch.microbatch import Microbatch, TowerBatch
 from megatron_ext.kernels.device import to_device
 from megatron_ext.kernels.geometry import Geometry
 from megatron_ext.kernels.gradients import gradient_placeholder
@@ -23,7 +23,7 @@ from megatron_ext.models.decoder import Context, build_block
 from megatron_ext.models.layers import ColumnLinear, Embedding
 from megatron_ext.models.lora import dropout_keys
 from megatron_ext.models.spec import DecoderSpec, ModelSpec
-from megatron_ext.models.tower import TowerPart
+from megatron_ext.models.towers.part import TowerPart
 from megatron_ext.parallel import mcore
 from megatron_ext.parallel.groups import Groups
 from megatron_ext.parallel.layout import Layout

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron_ext import progress
-from megatron_ext.machine import core_count
 from megatron_ext.parallel import mcore, status
 from megatron_ext.parallel.hardware import Hardware
-from megatron_ext.parallel.launch import Rank
+from megatron_ext.parallel.launch.ranks import Rank
 from megatron_ext.parallel.layout import Layout
+from megatron_ext.util import progress
+from megatron_ext.util.machine import core_count
 
 _NEVER = timedelta(days=7)  # the watchdog ends a stalled job; a collective's own timeout would only say less
 

@@ -18,10 +18,10 @@ from typing import ClassVar
 import torch
 import torch.distributed as dist
 
-from megatron_ext.allocator import keep_freed_memory
-from megatron_ext.errors import InputError
 from megatron_ext.parallel import status
 from megatron_ext.parallel.gpu_queue import GpuQueue
+from megatron_ext.util.allocator import keep_freed_memory
+from megatron_ext.util.errors import InputError
 
 SHARING = "MEGATRON_EXT_SHARE_GPUS"
 
@@ -117,7 +117,7 @@ class Cpu(Hardware):
         return torch.device("cpu")
 
     def device_name(self, device: torch.device) -> str:
-        return f"CPU ({torch.backends.cpu.get_cpu_capability()})"
+        return f"CPU ({torch.backends.on_cpu.get_cpu_capability()})"
 
     def total_bytes(self, device: torch.device) -> float:
         return inf
@@ -132,9 +132,9 @@ class Cpu(Hardware):
         return None
 
     def start(self, device: torch.device) -> str:
-        from megatron_ext.parallel import cpu  # only ranks pay for importing megatron-core
+        from megatron_ext.parallel.mcore import on_cpu
 
-        cpu.adapt_megatron_core()
+        on_cpu.adapt_megatron_core()
         keep_freed_memory()
         return "gloo"
 
@@ -214,7 +214,7 @@ class Cuda(Hardware):
         os.environ["TORCH_NCCL_ENABLE_MONITORING"] = "0"
         status.current.queue = GpuQueue(device, status.current.position)
         if self._over_gloo:
-            from megatron_ext.parallel import shared_gpu
+            from megatron_ext.parallel.mcore import shared_gpu
 
             shared_gpu.adapt_to_gloo()
             return "gloo"

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from megatron_ext import progress
-from megatron_ext.errors import InputError, RunError
 from megatron_ext.parallel.gpu_queue import GpuQueue, Position
+from megatron_ext.util import progress
+from megatron_ext.util.errors import InputError, RunError
 
 
 class AgreedStop(RunError):

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from megatron_ext.errors import InputError, RunError
 from megatron_ext.parallel.status import AgreedRefusal, AgreedStop
+from megatron_ext.util.errors import InputError, RunError
 
 Result = TypeVar("Result")
 

@@ -8,13 +8,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from megatron_ext import progress
 from megatron_ext.checkpoint.tensors import DTYPES
-from megatron_ext.errors import RunError
 from megatron_ext.kernels import ops
 from megatron_ext.kernels.reference import Reference
 from megatron_ext.parallel.hardware import Hardware
 from megatron_ext.selfcheck.cases import CASES, Draw, Sizes
+from megatron_ext.util import progress
+from megatron_ext.util.errors import RunError
 
 # Relative errors: a few roundings of each dtype. TF32 in place of fp32 is ten times over the limit.
 LIMITS = {"fp32": 5e-5, "bf16": 2e-2, "fp16": 3e-3}

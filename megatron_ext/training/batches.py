@@ -8,18 +8,18 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_ext import progress
-from megatron_ext.data.decoding import tower_input
-from megatron_ext.data.indexed import REBUILD
-from megatron_ext.data.microbatch import Microbatch, build_microbatch
-from megatron_ext.data.modalities import Ints, Media, Tower
+from megatron_ext.data.batch.microbatch import Microbatch, build_microbatch
+from megatron_ext.data.batch.sampling import plan_microbatches
+from megatron_ext.data.media.decoding import tower_input
+from megatron_ext.data.media.modalities import Ints, Media, Tower
 from megatron_ext.data.samples import Dataset, Pair, Sample, answers_of
-from megatron_ext.data.sampling import plan_microbatches
-from megatron_ext.errors import InputError
+from megatron_ext.data.shards.indexed import REBUILD
+from megatron_ext.options.job import JobOptions
 from megatron_ext.parallel.layout import Layout
 from megatron_ext.parallel.together import together
-from megatron_ext.stamps import Stamps
-from megatron_ext.training.options import JobOptions
+from megatron_ext.util import progress
+from megatron_ext.util.errors import InputError
+from megatron_ext.util.stamps import Stamps
 
 FILLER = -1  # the slot of a microbatch that only keeps a schedule in step, and weighs nothing
 _FEWEST_TOKENS = 256  # below this, smaller microbatches lose more in the products than they save in bubbles

@@ -8,12 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_ext import progress
+from megatron_ext.checkpoint.containers.torch_dist import Block, Shape, write_blocks, write_index
+from megatron_ext.checkpoint.formats.training_state import TrainingState, open_checkpoint, write_state
 from megatron_ext.checkpoint.tensors import is_finite, read_shard
-from megatron_ext.checkpoint.torch_dist import Block, Shape, write_blocks, write_index
-from megatron_ext.checkpoint.training_state import TrainingState, open_checkpoint, write_state
-from megatron_ext.errors import InputError
-from megatron_ext.files import publish, remove
 from megatron_ext.models.model import Binding
 from megatron_ext.parallel import status
 from megatron_ext.parallel.together import on_rank_zero, together
@@ -22,6 +19,9 @@ from megatron_ext.training.logs import Metrics
 from megatron_ext.training.optimizer import MOMENTS
 from megatron_ext.training.output import Output
 from megatron_ext.training.resuming import course, none_is_sound, pass_over
+from megatron_ext.util import progress
+from megatron_ext.util.errors import InputError
+from megatron_ext.util.files import publish, remove
 
 
 def _prefix(kind: str) -> str:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from megatron_ext.data.modalities import Ints
+from megatron_ext.data.media.modalities import Ints
 from megatron_ext.data.samples import Dataset, answers_of
 from megatron_ext.models.cuts import layer_costs, passes, tower_costs
 from megatron_ext.models.spec import ModelSpec

@@ -19,7 +19,7 @@ from megatron_ext.models.model import Model
 from megatron_ext.models.stage import Arithmetic
 from megatron_ext.parallel import status
 from megatron_ext.parallel.groups import Groups
-from megatron_ext.parallel.pipeline import run_schedule
+from megatron_ext.parallel.mcore.pipeline import run_schedule
 from megatron_ext.training.batches import FILLER, Batch, Batcher
 from megatron_ext.training.job import Job
 from megatron_ext.training.objectives import Objective

@@ -6,18 +6,18 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megatron_ext import progress
-from megatron_ext.checkpoint.description import stop_ids
-from megatron_ext.checkpoint.formats import open_weights
-from megatron_ext.checkpoint.peft import StoredAdapter
+from megatron_ext.checkpoint.formats.description import stop_ids
+from megatron_ext.checkpoint.formats.detection import open_weights
+from megatron_ext.checkpoint.formats.peft import StoredAdapter
 from megatron_ext.checkpoint.tensors import DTYPES, TensorSource
 from megatron_ext.checkpoint.transformers_model import load_transformers
-from megatron_ext.data.template_arguments import option_arguments
-from megatron_ext.data.tokenizer import load_tokenizer
-from megatron_ext.errors import InputError
-from megatron_ext.files import write_json
-from megatron_ext.machine import memory_bytes
+from megatron_ext.data.records.template_arguments import option_arguments
+from megatron_ext.data.tokenize.tokenizer import load_tokenizer
 from megatron_ext.training.job import Job
+from megatron_ext.util import progress
+from megatron_ext.util.errors import InputError
+from megatron_ext.util.files import write_json
+from megatron_ext.util.machine import memory_bytes
 
 NEW_TOKENS = 64
 _GPU_SHARE = 0.7  # that the weights may take

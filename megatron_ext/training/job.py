@@ -10,29 +10,30 @@ from typing import Any, get_args
 import numpy as np
 import torch
 
-from megatron_ext import __version__, progress
-from megatron_ext.checkpoint.description import Description, describe, stop_ids
-from megatron_ext.checkpoint.formats import open_weights
-from megatron_ext.checkpoint.peft import MERGED_MARK, StoredAdapter
+from megatron_ext import __version__
+from megatron_ext.checkpoint.formats.description import Description, describe, stop_ids
+from megatron_ext.checkpoint.formats.detection import open_weights
+from megatron_ext.checkpoint.formats.peft import MERGED_MARK, StoredAdapter
 from megatron_ext.checkpoint.tensors import DTYPES, TensorSource
 from megatron_ext.data.loading import TrainingData, prepare_data
 from megatron_ext.data.samples import answers_of
-from megatron_ext.digests import digest, file_digests, files_digest
-from megatron_ext.errors import InputError
-from megatron_ext.hub import model_folder
+from megatron_ext.families import read_model
 from megatron_ext.models.cuts import stage_layers
-from megatron_ext.models.families import read_model
 from megatron_ext.models.lora_spec import ALL_LINEAR, LoraSpec, trained_weights
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.models.weights import Component, Weight
+from megatron_ext.options.job import JobOptions
 from megatron_ext.parallel.hardware import Cuda, Hardware, detect
+from megatron_ext.parallel.launch.rendezvous import torchrun_ranks
 from megatron_ext.parallel.layout import Layout
-from megatron_ext.parallel.rendezvous import torchrun_ranks
-from megatron_ext.run_files import RUN_RECORD
-from megatron_ext.stamps import Stamps
 from megatron_ext.training.costs import unit_costs
-from megatron_ext.training.options import JobOptions
 from megatron_ext.training.schedule import Schedule
+from megatron_ext.util import progress
+from megatron_ext.util.digests import digest, file_digests, files_digest
+from megatron_ext.util.errors import InputError
+from megatron_ext.util.hub import model_folder
+from megatron_ext.util.run_files import RUN_RECORD
+from megatron_ext.util.stamps import Stamps
 
 # These are compared by content instead.
 _PATHS = {"model", "data", "eval_data", "adapter", "output", "chat_template", "media_folder"}

@@ -13,8 +13,8 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from megatron_ext import progress
-from megatron_ext.files import atomic
+from megatron_ext.util import progress
+from megatron_ext.util.files import atomic
 
 Metrics = dict[str, Any]
 

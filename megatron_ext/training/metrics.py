@@ -12,13 +12,13 @@ from typing import Any
 from rich.live import Live
 from rich.text import Text
 
-from megatron_ext import progress
 from megatron_ext.training import wandb_log
 from megatron_ext.training.job import Job
 from megatron_ext.training.logs import Events, Log, Metrics
 from megatron_ext.training.output import Output
 from megatron_ext.training.report import write_report
 from megatron_ext.training.run_record import resolved_options
+from megatron_ext.util import progress
 
 _SHOWN = {
     "loss": ".4f",

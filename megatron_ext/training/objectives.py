@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from megatron_ext.data.microbatch import Microbatch
-from megatron_ext.data.modalities import Ints
+from megatron_ext.data.batch.microbatch import Microbatch
+from megatron_ext.data.media.modalities import Ints
 from megatron_ext.kernels.device import to_device
 from megatron_ext.kernels.head import FusedHead
-from megatron_ext.training.options import JobOptions
+from megatron_ext.options.job import JobOptions
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from megatron_ext.checkpoint.tensors import is_finite
 from megatron_ext.kernels import ops
 from megatron_ext.models.lora import sum_whole_factors
 from megatron_ext.models.model import Binding, Model
+from megatron_ext.options.job import JobOptions
 from megatron_ext.parallel import mcore
-from megatron_ext.training.options import JobOptions
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 

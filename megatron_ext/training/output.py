@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from itertools import count, takewhile
 from pathlib import Path
 
-from megatron_ext import progress
-from megatron_ext.errors import InputError
-from megatron_ext.files import check_writable, remove
-from megatron_ext.hub import TRAINING_STATE, iteration_folders, iteration_name
-from megatron_ext.run_files import EARLIER_MODEL, RESULTS, RUN_RECORD
+from megatron_ext.util import progress
+from megatron_ext.util.errors import InputError
+from megatron_ext.util.files import check_writable, remove
+from megatron_ext.util.hub import TRAINING_STATE, iteration_folders, iteration_name
+from megatron_ext.util.run_files import EARLIER_MODEL, RESULTS, RUN_RECORD
 
 _DRAFTS = (".*.partial", "checkpoints/.*.partial", "reference/.*.partial")
 _LOCK_POLL_SECONDS = 0.1

@@ -11,16 +11,16 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from megatron_ext import progress
-from megatron_ext.data.modalities import Ints
+from megatron_ext.data.media.modalities import Ints
 from megatron_ext.data.samples import Dataset
-from megatron_ext.digests import digest
-from megatron_ext.errors import InputError
-from megatron_ext.files import atomic
 from megatron_ext.kernels.device import to_device
 from megatron_ext.parallel import status
 from megatron_ext.training.engine import Engine
 from megatron_ext.training.job import Job
+from megatron_ext.util import progress
+from megatron_ext.util.digests import digest
+from megatron_ext.util.errors import InputError
+from megatron_ext.util.files import atomic
 
 FORMAT = 2  # which added the checksum
 _SECONDS_BETWEEN_SAVES = 120

@@ -6,14 +6,19 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from megatron_ext import progress
-from megatron_ext.checkpoint.torch_dist import METADATA
-from megatron_ext.checkpoint.training_state import NewerFormat, TrainingState, open_checkpoint, read_state
-from megatron_ext.errors import InputError, RunError
-from megatron_ext.hub import TRAINING_STATE
-from megatron_ext.options import flag
+from megatron_ext.checkpoint.containers.torch_dist import METADATA
+from megatron_ext.checkpoint.formats.training_state import (
+    NewerFormat,
+    TrainingState,
+    open_checkpoint,
+    read_state,
+)
+from megatron_ext.options.base import flag
 from megatron_ext.training.job import Job
 from megatron_ext.training.output import Output
+from megatron_ext.util import progress
+from megatron_ext.util.errors import InputError, RunError
+from megatron_ext.util.hub import TRAINING_STATE
 
 DATA = "--data (by content)"
 _FIRST_RULES = "data read as by the first release"

@@ -3,9 +3,9 @@
 from math import prod
 
 from megatron_ext.checkpoint.tensors import DTYPES
-from megatron_ext.files import check_room
 from megatron_ext.training.job import Job
 from megatron_ext.training.output import Output
+from megatron_ext.util.files import check_room
 
 _CHECKPOINT_BYTES = 12  # for each trained parameter: its fp32 weight and two moments
 _BLOCK_BYTES = 1600  # that torch's archive adds to each tensor, and the index to that

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any, get_args
 
 from megatron_ext import __version__
-from megatron_ext.digests import digest
-from megatron_ext.errors import InputError
-from megatron_ext.files import read_json, write_json
-from megatron_ext.hub import commit_of
-from megatron_ext.run_files import RUN_RECORD
+from megatron_ext.options.job import Tuning
 from megatron_ext.training.job import Job
-from megatron_ext.training.options import Tuning
 from megatron_ext.training.output import Output
+from megatron_ext.util.digests import digest
+from megatron_ext.util.errors import InputError
+from megatron_ext.util.files import read_json, write_json
+from megatron_ext.util.hub import commit_of
+from megatron_ext.util.run_files import RUN_RECORD
 
 FORMAT = 2  # which added `id` and `model_commit`
 

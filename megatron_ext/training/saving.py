@@ -9,12 +9,9 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from megatron_ext import progress
-from megatron_ext.checkpoint import peft
 from megatron_ext.checkpoint.adapter_export import export_adapter
 from megatron_ext.checkpoint.export import export_model
-from megatron_ext.digests import file_digest
-from megatron_ext.hub import commit_of, hub_name
+from megatron_ext.checkpoint.formats import peft
 from megatron_ext.parallel import status
 from megatron_ext.parallel.together import on_rank_zero, together
 from megatron_ext.training.batches import FILLER, Batch
@@ -23,6 +20,9 @@ from megatron_ext.training.engine import Engine
 from megatron_ext.training.logs import Metrics
 from megatron_ext.training.metrics import Recorder
 from megatron_ext.training.output import Output
+from megatron_ext.util import progress
+from megatron_ext.util.digests import file_digest
+from megatron_ext.util.hub import commit_of, hub_name
 
 _SHARING_SECONDS = 60.0  # a network file system can take this long to show a new file
 

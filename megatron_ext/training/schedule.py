@@ -7,8 +7,8 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_ext.data.sampling import epoch_order
-from megatron_ext.training.options import JobOptions
+from megatron_ext.data.batch.sampling import epoch_order
+from megatron_ext.options.job import JobOptions
 
 _shuffled = lru_cache(maxsize=2)(epoch_order)
 

@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from megatron_ext import progress
-from megatron_ext.data.modalities import Ints
+from megatron_ext.data.media.modalities import Ints
 from megatron_ext.parallel import status
 from megatron_ext.parallel.groups import Groups
 from megatron_ext.training.batches import Batch, divide
@@ -17,6 +16,7 @@ from megatron_ext.training.engine import Engine, Outcome
 from megatron_ext.training.job import Job
 from megatron_ext.training.objectives import objective_for
 from megatron_ext.training.reference import Table, score_reference
+from megatron_ext.util import progress
 
 _STEPS_SEARCHED = 2000  # for the largest microbatch, besides the step that holds the longest sample
 

@@ -7,8 +7,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from megatron_ext import progress
-from megatron_ext.errors import InputError
+from megatron_ext.util import progress
+from megatron_ext.util.errors import InputError
 
 
 def check_login(timeout: float) -> None:

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_ext.data import decoding
-from megatron_ext.data.media_format import processor_settings
-from megatron_ext.data.modalities import SAMPLE_RATE, Media
+from megatron_ext.data.media import decoding
+from megatron_ext.data.media.media_format import processor_settings
+from megatron_ext.data.media.modalities import SAMPLE_RATE, Media
 from megatron_ext.data.samples import Dataset, Sample
-from megatron_ext.errors import InputError
+from megatron_ext.util.errors import InputError
 
 
 def check_comparable(dataset: Dataset, indices: Iterable[int]) -> None:

@@ -15,9 +15,9 @@ from torch import Tensor
 from megatron_ext.checkpoint.tensors import DTYPES, TensorSource
 from megatron_ext.checkpoint.transformers_model import load_transformers
 from megatron_ext.data.samples import Pair, Sample
-from megatron_ext.errors import InputError
+from megatron_ext.options.job import JobOptions
 from megatron_ext.training.job import Job
-from megatron_ext.training.options import JobOptions
+from megatron_ext.util.errors import InputError
 from megatron_ext.verification.inputs import MediaInputs
 from megatron_ext.verification.positions import misplaces_video, video_positions
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_ext.installation import transformers_before
+from megatron_ext.util.installation import transformers_before
 
 FIXED_IN = "5.27"
 _TEXT, _IMAGE, _VIDEO = range(3)  # in `mm_token_type_ids`

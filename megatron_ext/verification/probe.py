@@ -11,22 +11,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_ext.checkpoint.safetensors_files import write_safetensors
+from megatron_ext.checkpoint.containers.safetensors_files import write_safetensors
 from megatron_ext.checkpoint.transfer import gather
-from megatron_ext.errors import RunError
-from megatron_ext.files import write_json
 from megatron_ext.kernels import ops
 from megatron_ext.kernels.reference import Reference
 from megatron_ext.models.model import Binding
 from megatron_ext.parallel.groups import Groups, joined_groups
 from megatron_ext.parallel.hardware import Hardware
-from megatron_ext.parallel.launch import Rank
+from megatron_ext.parallel.launch.ranks import Rank
 from megatron_ext.parallel.layout import Layout
 from megatron_ext.selfcheck.cases import CASES, Sizes
 from megatron_ext.selfcheck.comparison import operation_error, operation_seconds
 from megatron_ext.training.engine import Engine
 from megatron_ext.training.job import Job
 from megatron_ext.training.trainer import Trainer
+from megatron_ext.util.errors import RunError
+from megatron_ext.util.files import write_json
 
 # For timing: Qwen2.5-7B's on a GPU, and Qwen2.5-0.5B's with a small vocabulary on a CPU.
 _TIMED_SIZES = {

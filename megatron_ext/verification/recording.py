@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megatron_ext import progress
-from megatron_ext.checkpoint.safetensors_files import Safetensors
-from megatron_ext.files import read_json
+from megatron_ext.checkpoint.containers.safetensors_files import Safetensors
 from megatron_ext.training.job import Job
+from megatron_ext.util import progress
+from megatron_ext.util.files import read_json
 from megatron_ext.verification.oracle import Oracle
 from megatron_ext.verification.positions import FIXED_IN
 

@@ -11,13 +11,13 @@ import torch
 
 from megatron_ext.kernels.cuda import selection, swiglu
 from megatron_ext.parallel import mcore, status
-from megatron_ext.training import engine, loop, saving, trainer
+from megatron_ext.training import engine, runner, saving, trainer
 from tests.pretend_gpu import driver, marks, stand_ins
 from tests.ranks import fault, wrap
 
 
 def skip_kernel_check(number):
-    loop._check_kernels = lambda *_: None
+    runner._check_kernels = lambda *_: None
 
 
 def count(number, folder):
@@ -56,7 +56,7 @@ def compiled_forms(number, folder):
         Path(folder, f"{number}.json").write_text(json.dumps(forms, default=str))
         real(*arguments)
 
-    wrap(loop, "_check_kernels", check)
+    wrap(runner, "_check_kernels", check)
     wrap(saving.Saver, "export", export)
 
 

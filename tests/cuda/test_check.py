@@ -34,7 +34,7 @@ def test_a_single_gpu_is_shared_and_passes(pretend):
 def test_a_kernel_that_is_wrong_on_the_second_gpu_fails(pretend, monkeypatch, capsys):
     pretend(count=2)
     ranks.plant(monkeypatch, "tests.cuda.plants:wrong_kernel", rank=1)
-    monkeypatch.setattr("megatron_ext.verification.check._runs", lambda *_: {})  # they take a minute here
+    monkeypatch.setattr("megatron_ext.commands.check._runs", lambda *_: {})  # they take a minute here
     assert main(["check"]) == 1
     lines = capsys.readouterr().out.splitlines()
     failed = {line.split("|")[1].strip() for line in lines if line.startswith("|") and "FAIL" in line}

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from megatron_ext import InputError, RunError, train, verify
+from megatron_ext.options.job import JobOptions
 from megatron_ext.parallel import hardware
 from megatron_ext.training import generation
 from megatron_ext.training.job import prepare_job
-from megatron_ext.training.options import JobOptions
 from megatron_ext.training.planning.memory import rank_memories
 from megatron_ext.training.planning.sizing import BUDGETS, largest_budget
 from megatron_ext.training.planning.workload import Load, Workload

@@ -7,9 +7,9 @@ import pytest
 import megatron_ext
 from megatron_ext.cli.main import main
 from megatron_ext.data.loading import prepare_data
-from megatron_ext.data.options import DataOptions
-from megatron_ext.data.tokenizer import load_tokenizer
-from megatron_ext.hub import model_folder
+from megatron_ext.data.tokenize.tokenizer import load_tokenizer
+from megatron_ext.options.data import DataOptions
+from megatron_ext.util.hub import model_folder
 from tests.data.helpers import CASES, package_file, published_template, read, write_rows
 
 LLAMA_TOKENS = ["<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
@@ -42,7 +42,9 @@ def small(tmp_path_factory):
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token="<|endoftext|>", bos_token="<|begin_of_text|>"
     )
-    tokenizer.chat_template = (CASES.parents[2] / "megatron_ext/data/templates/chatml.jinja").read_text()
+    tokenizer.chat_template = (
+        CASES.parents[2] / "megatron_ext/data/tokenize/templates/chatml.jinja"
+    ).read_text()
     return saved(tokenizer, tmp_path_factory.mktemp("small"))
 
 

@@ -43,7 +43,7 @@ run_part() {
             ;;
         runs) tests tests/cuda/test_runs.py -k random_qwen ;;
         parity) tests tests/cuda/test_parity.py ;;
-        families) tests tests/multimodal/test_cuda.py tests/training/test_resume.py -m parity ;;
+        families) tests tests/families/test_cuda.py tests/training/test_resume.py -m parity ;;
         nccl) MEGATRON_EXT_SHARE_GPUS=nccl tests tests/cuda/test_parity.py -m "not slow" ;;
         *) "$python" benchmarks/gpu.py "$1" "${size[@]}" ;;
     esac

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from megatron_ext.data.microbatch import build_microbatch
+from megatron_ext.data.batch.microbatch import build_microbatch
 from megatron_ext.data.samples import Pair, Sample
 from megatron_ext.kernels import _cpu, ops
 from megatron_ext.kernels.cpu import matmul, native

@@ -11,9 +11,10 @@ from pathlib import Path
 import psutil
 
 from megatron_ext import train
-from megatron_ext.checkpoint import export, safetensors_files
-from megatron_ext.options import flags
-from megatron_ext.training import job, loop, saving
+from megatron_ext.checkpoint import export
+from megatron_ext.checkpoint.containers import safetensors_files
+from megatron_ext.options.base import flags
+from megatron_ext.training import job, runner, saving
 from tests import tiny
 from tests.ranks import wrap
 from tests.scripts.helpers import free_port
@@ -48,7 +49,7 @@ def count_as_a_rank(options):
 
     safetensors_files.FILE_BYTES = FILE_BYTES
     wrap(job, "files_digest", reading("model hashed"))
-    wrap(loop, "load_newest_sound", reading("checkpoint read"))
+    wrap(runner, "load_newest_sound", reading("checkpoint read"))
     wrap(safetensors_files.Safetensors, "read", mapping)
     wrap(export, "write_file", writing)
     wrap(saving.Saver, "export", connected)

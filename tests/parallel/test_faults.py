@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from megatron_ext import InputError, RunError, train
-from megatron_ext.options import flags
-from megatron_ext.parallel.board import Board
+from megatron_ext.options.base import flags
+from megatron_ext.parallel.watchdog.heartbeats import Board
 from tests import ranks
 from tests.conftest import read_metrics
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from megatron_ext import train
-from megatron_ext.options import flags
+from megatron_ext.options.base import flags
 from tests import oracles
 from tests.conftest import read_metrics
 from tests.parallel import counting

@@ -11,8 +11,9 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from megatron_ext import RunError, digests, signals, train
-from megatron_ext.options import flags
+from megatron_ext import RunError, train
+from megatron_ext.options.base import flags
+from megatron_ext.util import digests, signals
 from tests import ranks
 from tests.conftest import read_metrics
 from tests.parallel.test_faults import steps_done, wait_until
@@ -93,7 +94,9 @@ def test_an_evaluation_never_stands_between_a_run_and_its_checkpoint(job, tmp_pa
 def test_a_signal_before_the_first_step(job, tmp_path, monkeypatch):
     options = job(pp=2, output=tmp_path / "run")
     with monkeypatch.context() as patch, pytest.raises(RunError, match="before training began"):
-        patch.setattr("megatron_ext.data.building._fill", lambda *_: os.kill(os.getpid(), signal.SIGTERM))
+        patch.setattr(
+            "megatron_ext.data.shards.building._fill", lambda *_: os.kill(os.getpid(), signal.SIGTERM)
+        )
         train(**options)
     assert not options["output"].exists() and not list((tmp_path / "cache").rglob("*partial*"))
     ranks.plant(monkeypatch, "fault", rank=1, kind="SIGTERM", phase="loading")

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from megatron_ext.cli.main import _parser
-from megatron_ext.training.options import JobOptions
+from megatron_ext.options.job import JobOptions
 
 ROOT = Path(__file__).parents[2]
 _KEPT = ("HOME", "TMPDIR", "PYTHONPATH", "LD_LIBRARY_PATH", "MEGATRON_EXT_CACHE", "CUDA_VISIBLE_DEVICES")

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from megatron_ext.cli.main import main
-from megatron_ext.models.families import read_model
+from megatron_ext.families import read_model
 from megatron_ext.training.job import check_layout
 from tests.conftest import read_metrics
 from tests.scripts.helpers import ROOT, after, assert_refused, free_port, job_options, printed, run

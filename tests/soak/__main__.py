@@ -22,7 +22,7 @@ from pathlib import Path
 
 import psutil
 
-from megatron_ext.options import flags
+from megatron_ext.options.base import flags
 from tests import tiny
 from tests.ranks import flip_bit
 from tests.soak.driver import ADDRESS

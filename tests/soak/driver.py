@@ -9,8 +9,10 @@ import socket
 import sys
 
 from megatron_ext.cli.main import main
-from megatron_ext.parallel import launch, status
-from megatron_ext.training import checkpoints, loop, train
+from megatron_ext.commands import train
+from megatron_ext.parallel import status
+from megatron_ext.parallel.launch import ranks as launch
+from megatron_ext.training import checkpoints, runner
 from tests import ranks
 
 ADDRESS = "SOAK_SOCKET"
@@ -42,7 +44,7 @@ def train_rank(*arguments):
         ranks.wrap(status, "enter", enter)
         announce_calls(checkpoints, "write_index", "completing a checkpoint")
         announce_calls(train.Output, "prune", "pruning")
-    loop.train_rank(*arguments)
+    runner.train_rank(*arguments)
 
 
 def serve():

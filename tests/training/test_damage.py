@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from megatron_ext import InputError, RunError, preprocess, train
-from megatron_ext.checkpoint.torch_dist import TorchDist, write_blocks, write_index
+from megatron_ext.checkpoint.containers.torch_dist import TorchDist, write_blocks, write_index
+from megatron_ext.options.job import JobOptions
 from megatron_ext.training import reference
 from megatron_ext.training.job import prepare_job
-from megatron_ext.training.options import JobOptions
 from megatron_ext.training.room import needed_bytes
 from tests import oracles, ranks
 from tests.conftest import PINNED, read_metrics
@@ -172,7 +172,7 @@ def test_an_id_outside_the_vocabulary_names_its_row_at_any_layout(job, tmp_path,
     preprocess(job()["data"], task="sft", tokenizer=options["model"], output=options["data"])
     flip_bit(tmp_path / "shards.bin", -1, 0x80)
     # As in version 2, whose checksum covers only some blocks.
-    monkeypatch.setattr("megatron_ext.data.shards.Shards.verify", lambda _: None)
+    monkeypatch.setattr("megatron_ext.data.shards.storage.Shards.verify", lambda _: None)
     with pytest.raises(InputError, match=r"data.jsonl:19 holds a token id outside .*goes on from step 2"):
         train(**options, output=tmp_path / "run")
 

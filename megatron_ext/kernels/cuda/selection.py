@@ -6,10 +6,10 @@ from importlib.util import find_spec
 import torch
 from torch.nn import attention
 
-from megatron_ext import progress
 from megatron_ext.kernels.cuda import flash
 from megatron_ext.kernels.cuda.backend import CudaBackend
 from megatron_ext.kernels.geometry import Segments
+from megatron_ext.util import progress
 
 OnEveryRank = Callable[[bool], bool]
 

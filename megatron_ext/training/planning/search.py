@@ -10,14 +10,14 @@ from math import log2
 import numpy as np
 import torch
 
-from megatron_ext.errors import InputError
 from megatron_ext.models.cuts import stage_layers
-from megatron_ext.options import flags
+from megatron_ext.options.base import flags
+from megatron_ext.options.job import JobOptions
 from megatron_ext.parallel.layout import Layout
 from megatron_ext.training.job import Job, check_layout
-from megatron_ext.training.options import JobOptions
 from megatron_ext.training.planning.memory import Memory, rank_memories
 from megatron_ext.training.planning.workload import Workload
+from megatron_ext.util.errors import InputError
 
 USABLE = 0.9  # of a GPU; the rest is left to CUDA, NCCL and the allocator
 # Assumed, not measured: they only order layouts that are otherwise close.

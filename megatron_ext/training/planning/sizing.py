@@ -3,11 +3,11 @@
 Small microbatches leave a GPU waiting for the host's launches, above all with a small model.
 """
 
-from megatron_ext import progress
 from megatron_ext.parallel.groups import Groups
 from megatron_ext.training.job import Job
 from megatron_ext.training.planning.memory import rank_memories
 from megatron_ext.training.planning.workload import Load, Workload
+from megatron_ext.util import progress
 
 # Few and far apart, so that a resumed run finds the same one. Beyond the largest, there is nothing left to gain.
 BUDGETS = (32768, 16384, 8192, 4096, 2048, 1024)

@@ -6,17 +6,17 @@ from functools import cached_property
 import numpy as np
 
 from megatron_ext.checkpoint.tensors import DTYPES
-from megatron_ext.data.modalities import Ints, Tower
+from megatron_ext.data.media.modalities import Ints, Tower
 from megatron_ext.data.samples import Dataset, Pair, Sample, answers_of, encoder_rows
 from megatron_ext.models.lora_spec import LoraSpec
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.models.weights import Weight
+from megatron_ext.options.job import JobOptions
 from megatron_ext.parallel.hardware import Hardware
 from megatron_ext.parallel.layout import Layout
 from megatron_ext.training.batches import divide
 from megatron_ext.training.costs import unit_costs
 from megatron_ext.training.job import Job
-from megatron_ext.training.options import JobOptions
 from megatron_ext.training.schedule import Schedule
 
 _STEPS_SAMPLED = 16

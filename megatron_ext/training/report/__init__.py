@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, StrictUndefined, Template
 
-from megatron_ext.files import atomic, read_json
-from megatron_ext.run_files import RUN_RECORD
 from megatron_ext.training.logs import recorded_steps
 from megatron_ext.training.report.charts import Curve, chart
+from megatron_ext.util.files import atomic, read_json
+from megatron_ext.util.run_files import RUN_RECORD
 
 # Title, then each curve's metric and label.
 _CHARTS = {

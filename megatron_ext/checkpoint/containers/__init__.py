@@ -1,0 +1,1 @@
+"""How tensors lie in files, whatever they are called."""

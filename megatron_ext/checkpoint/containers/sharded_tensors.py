@@ -1,0 +1,69 @@
+"""Whole tensors that are stored as boxes, whichever layout cut them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from megatron_ext.checkpoint.containers.archives import Shape, Stored, damaged
+from megatron_ext.util.errors import InputError
+
+
+@dataclass(frozen=True)
+class Box:
+    """A box within a named tensor, and the file that holds it."""
+
+    name: str
+    whole: Shape
+    dtype: torch.dtype
+    offsets: Shape
+    sizes: Shape
+    file: str
+
+
+BoxType = TypeVar("BoxType", bound=Box)
+
+
+class Mosaic(ABC, Generic[BoxType]):
+    """A `TensorSource` over the stored names."""
+
+    def __init__(self, folder: Path, blocks: Mapping[str, Sequence[BoxType]], files: list[Path]) -> None:
+        self.folder, self.blocks, self.files = folder, blocks, files
+        self.shapes = {name: boxes[0].whole for name, boxes in blocks.items()}
+
+    @abstractmethod
+    def _find(self, block: BoxType) -> Stored: ...
+
+    def values(self, block: BoxType) -> Tensor:
+        try:
+            return self._find(block).view().reshape(block.sizes)
+        except Exception as error:  # a damaged archive can fail in any way
+            raise damaged(self.folder / block.file, block.name, error) from None
+
+    def read_box(self, name: str, ranges: Mapping[int, tuple[int, int]]) -> Tensor:
+        """`ranges` maps an axis to [start, stop); other axes are read whole."""
+        box = [ranges.get(axis, (0, size)) for axis, size in enumerate(self.shapes[name])]
+        result = torch.empty([stop - start for start, stop in box], dtype=self.blocks[name][0].dtype)
+        filled = 0
+        for block in self.blocks[name]:
+            edges = list(zip(box, block.offsets, block.sizes, strict=True))
+            common = [(max(start, at), min(stop, at + size), start, at) for (start, stop), at, size in edges]
+            if all(low < high for low, high, _, _ in common):
+                target = result[tuple(slice(low - start, high - start) for low, high, start, _ in common)]
+                target.copy_(
+                    self.values(block)[tuple(slice(low - at, high - at) for low, high, _, at in common)]
+                )
+                filled += target.numel()
+        if filled != result.numel():
+            raise InputError(f"{self.folder} holds only a part of {name}; use another checkpoint")
+        return result
+
+    def read(self, name: str, axis: int = 0, start: int = 0, stop: int | None = None) -> Tensor:
+        return self.read_box(
+            name,
+            {axis: (start, self.shapes[name][axis] if stop is None else stop)} if self.shapes[name] else {},
+        )

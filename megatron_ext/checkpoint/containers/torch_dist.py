@@ -1,0 +1,146 @@
+"""megatron-core's `torch_dist` container: PyTorch's distributed checkpoint, `metadata.json` and `common.pt`.
+
+Written and read here a block at a time. The stock saver holds the whole state and starts helper processes
+that outlive a kill; the stock loader unpickles whatever the folder holds.
+"""
+
+import io
+import os
+import pickle
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint import metadata as dcp
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+from megatron_ext.checkpoint.containers.archives import Shape, Stored, damaged, read_archive, stored_tensor
+from megatron_ext.checkpoint.containers.pickles import Unpickler
+from megatron_ext.checkpoint.containers.sharded_tensors import Box, Mosaic
+from megatron_ext.util import progress
+from megatron_ext.util.errors import InputError
+from megatron_ext.util.files import write_json
+
+METADATA = ".metadata"
+_COMMON = "common.pt"
+_EMPTY_OBJECTS = "__objects.distcp"
+
+
+@dataclass(frozen=True)
+class Block(Box):
+    """A box, and where its archive is within the file."""
+
+    position: int
+    length: int
+
+
+def write_blocks(folder: Path, rank: int, boxes: Iterable[tuple[str, Shape, Shape, Tensor]]) -> list[Block]:
+    """Writes one rank's (name, whole shape, offsets, values) boxes."""
+    blocks = []
+    path = folder / f"__{rank}_0.distcp"
+    with path.open("wb") as file:
+        for name, whole, offsets, values in boxes:
+            # A copy, or torch would save all of the storage that the box is a view of.
+            saved = _saved(values.detach().to("cpu", copy=True, memory_format=torch.contiguous_format))
+            place = path.name, file.tell(), file.write(saved)
+            blocks.append(Block(name, whole, values.dtype, offsets, tuple(values.shape), *place))
+            progress.tick()
+        file.flush()
+        os.fsync(file.fileno())
+    return blocks
+
+
+def _saved(value: Any) -> bytes:
+    """Through memory, because torch turns a full disk into an error that does not say so."""
+    stream = io.BytesIO()
+    torch.save(value, stream)
+    return stream.getvalue()
+
+
+def write_index(
+    folder: Path, blocks: Iterable[Block], common: Mapping[str, Any], empty_objects: Iterable[str] = ()
+) -> None:
+    """Completes a checkpoint from the blocks of all ranks. `empty_objects` are sharded objects that hold None."""
+    tensors: dict[str, Any] = {}
+    storage = {}
+    for block in blocks:
+        empty = dcp.TensorStorageMetadata(dcp.TensorProperties(block.dtype), torch.Size(block.whole), [])
+        chunks = tensors.setdefault(block.name, empty).chunks
+        place = _StorageInfo(block.file, block.position, block.length)
+        storage[dcp.MetadataIndex(block.name, block.offsets, len(chunks))] = place
+        chunks.append(dcp.ChunkStorageMetadata(torch.Size(block.offsets), torch.Size(block.sizes)))
+    if names := list(empty_objects):
+        place = _StorageInfo(_EMPTY_OBJECTS, 0, (folder / _EMPTY_OBJECTS).write_bytes(_saved([None])))
+        tensors |= {name: dcp.BytesStorageMetadata() for name in names}
+        storage |= {dcp.MetadataIndex(name): place for name in names}
+    (folder / METADATA).write_bytes(pickle.dumps(dcp.Metadata(tensors, {}, storage)))
+    (folder / _COMMON).write_bytes(_saved(dict(common)))
+    backends = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
+    write_json(folder / "metadata.json", backends | {"common_backend": "torch", "common_backend_version": 1})
+
+
+def _checked(block: Block) -> Block:
+    numbers = (*block.whole, *block.offsets, *block.sizes, block.position, block.length)
+    if not (
+        isinstance(block.name, str)
+        and isinstance(block.dtype, torch.dtype)
+        and len(block.whole) == len(block.offsets) == len(block.sizes)
+        and all(isinstance(number, int) and number >= 0 for number in numbers)
+    ):
+        raise ValueError(f"{block.name} has no valid place")
+    return block
+
+
+def _read_index(folder: Path) -> dict[str, list[Block]]:
+    with (folder / METADATA).open("rb") as file:
+        metadata = Unpickler(file).load()
+    places = {
+        (index.fqn, tuple(getattr(index, "offset", None) or ())): place
+        for index, place in metadata.storage_data.items()
+    }
+    blocks: dict[str, list[Block]] = {}
+    for name, tensor in metadata.state_dict_metadata.items():
+        for chunk in getattr(tensor, "chunks", ()):  # entries without chunks are pickled objects, not tensors
+            place, properties = places[name, tuple(chunk.offsets)], tensor.properties
+            dtype = getattr(properties, "dtype", None) or properties.state[0]  # by PyTorch's release
+            box = tuple(tensor.size), dtype, tuple(chunk.offsets), tuple(chunk.sizes)
+            stored = Path(place.relative_path).name, place.offset, place.length
+            blocks.setdefault(name, []).append(_checked(Block(name, *box, *stored)))
+    return blocks
+
+
+def read_arguments(folder: Path) -> object:
+    """Those that Megatron-LM saved, if it did."""
+    if not (folder / _COMMON).is_file():
+        return None
+    try:
+        common = read_archive(folder / _COMMON)
+    except Exception as error:  # a damaged pickle can fail in any way
+        raise damaged(folder / _COMMON, "the file", error) from None
+    return common.get("args") if isinstance(common, dict) else None
+
+
+class TorchDist(Mosaic[Block]):
+    def __init__(self, folder: Path) -> None:
+        try:
+            blocks = _read_index(folder)
+        except Exception as error:  # a damaged pickle can fail in any way
+            raise InputError(
+                f"{folder / METADATA} is missing or damaged ({error!r}); use another checkpoint"
+            ) from None
+        ends: dict[str, int] = {}
+        for block in (block for boxes in blocks.values() for block in boxes):
+            ends[block.file] = max(ends.get(block.file, 0), block.position + block.length)
+        for name, end in ends.items():
+            if not (folder / name).is_file() or (folder / name).stat().st_size < end:
+                raise InputError(f"{folder / name} is missing or cut short; use another checkpoint")
+        super().__init__(folder, blocks, [folder / name for name in [METADATA, *sorted(ends)]])
+
+    def _find(self, block: Block) -> Stored:
+        tensor = stored_tensor(read_archive(self.folder / block.file, block.position, block.length))
+        if tensor is None:
+            raise ValueError("it is not a plain tensor")
+        return tensor

@@ -1,0 +1,1 @@
+"""What Hugging Face, PEFT, megatron-core and `train` call a model's tensors."""

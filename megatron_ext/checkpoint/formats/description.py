@@ -1,0 +1,159 @@
+"""The files beside a model's weights: config, tokenizer, chat templates, processor settings and licence."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megatron_ext.data.tokenize.tokenizer import DEFAULT_TEMPLATE, TokenizerUse
+from megatron_ext.util.configs import nested_sections, read_settings
+from megatron_ext.util.errors import InputError
+from megatron_ext.util.files import json_bytes, read_json
+from megatron_ext.util.hub import NAMED_TEMPLATES
+
+_PATTERNS = (
+    "*config.json",
+    "tokenizer.*",
+    "*.model",
+    "*.tiktoken",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+    f"{NAMED_TEMPLATES}/*.jinja",
+    "LICENSE*",
+    "NOTICE*",
+    "spk_dict.pt",  # Omni's voices; copied, never opened
+)
+_UNTRAINED = ("talker_config", "token2wav_config")  # their tensors keep their dtype
+
+
+@dataclass(frozen=True)
+class Description:
+    files: dict[str, bytes]  # by path within a model's folder
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.files.values()))
+
+    def write(self, folder: Path) -> None:
+        for name, content in self.files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(content)
+
+    def settings(self, name: str) -> dict[str, Any]:
+        return json.loads(self.files.get(name, b"{}"))
+
+    def change(self, name: str, settings: Mapping[str, Any]) -> None:
+        """A file that says so already stays byte for byte."""
+        if (changed := self.settings(name) | dict(settings)) != self.settings(name):
+            self.files[name] = json_bytes(changed)
+
+
+def stop_ids(folder: Path) -> list[int]:
+    """The tokens at which the model in `folder` stops generating."""
+    for name in ("generation_config.json", "config.json"):
+        for section in nested_sections(read_settings(folder, name)):
+            if (ids := section.get("eos_token_id")) is not None:
+                return ids if isinstance(ids, list) else [ids]
+    return []
+
+
+def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    """Sets the dtype in either spelling, wherever the config or a part of it has one."""
+    changed = dict(config)
+    for key, value in config.items():
+        if key in ("dtype", "torch_dtype"):
+            changed[key] = dtype
+        elif isinstance(value, dict) and key not in _UNTRAINED:
+            changed[key] = _with_dtype(value, dtype)
+    return changed
+
+
+def _with_older_rope(config: dict[str, Any]) -> dict[str, Any]:
+    """Transformers 4 ignores `rope_parameters`, and would take its default base without a word."""
+    changed = {key: _with_older_rope(v) if isinstance(v, dict) else v for key, v in config.items()}
+    rope = config.get("rope_parameters")
+    # Transformers 5 too prefers `rope_scaling`, and version 4 has a tower's axial RoPE built in.
+    if not isinstance(rope, dict) or config.get("rope_scaling") or rope.get("rope_type") == "axial":
+        return changed
+    scaling = dict(rope)
+    if "rope_theta" in scaling:
+        changed["rope_theta"] = scaling.pop("rope_theta")
+        if any(value != "default" for value in scaling.values()):
+            changed["rope_scaling"] = scaling
+    return changed
+
+
+def _record_templates(description: Description, templates: Mapping[str, str]) -> None:
+    files = description.files
+    for name in [name for name in files if name.startswith(f"{NAMED_TEMPLATES}/")]:
+        del files[name]
+    for name, text in templates.items():
+        if name == DEFAULT_TEMPLATE:
+            files["chat_template.jinja"] = text.encode()
+        elif re.fullmatch(r"\w[\w.-]*", name):
+            files[f"{NAMED_TEMPLATES}/{name}.jinja"] = text.encode()
+    listed = [{"name": name, "template": text} for name, text in templates.items()]
+    for name in ("tokenizer_config.json", "chat_template.json", "processor_config.json"):
+        if "chat_template" in description.settings(name):
+            several = len(templates) > 1 and name == "tokenizer_config.json"
+            description.change(name, {"chat_template": listed if several else templates[DEFAULT_TEMPLATE]})
+    if len(templates) > 1:
+        files.pop("chat_template.json", None)  # a processor refuses it beside named templates
+
+
+def _record_stops(
+    description: Description, use: TokenizerUse, trained: Sequence[int], own: list[int]
+) -> None:
+    config, name = description.settings("config.json"), "generation_config.json"
+    settings = description.settings(name) or {"bos_token_id": config.get("bos_token_id")}
+    settings.pop("_from_model_config", None)  # or Transformers may rebuild these settings from config.json
+    description.files[name] = json_bytes(settings | {"eos_token_id": list(dict.fromkeys([*trained, *own]))})
+    if trained[0] in own or use.stop_token is None:
+        return
+    # A base model has learnt a new end of turn, and many servers look for that only in these places.
+    sections = nested_sections(config)
+    for section in [section for section in sections if "eos_token_id" in section] or sections[-1:]:
+        section["eos_token_id"] = trained[0]
+    description.change("config.json", config)
+    if not any("eos_token" in text for text in use.templates.values()):  # or the prompts would change with it
+        description.change("tokenizer_config.json", {"eos_token": use.stop_token})
+        if "special_tokens_map.json" in description.files:
+            description.change("special_tokens_map.json", {"eos_token": use.stop_token})
+
+
+def describe(
+    source: Path,
+    dtype: torch.dtype | None = None,
+    use: TokenizerUse | None = None,
+    trained_stop_ids: Sequence[int] = (),
+) -> Description:
+    """Those of the model in `source`, with what training changed. Given nothing else, an exact copy."""
+    paths = {path for pattern in _PATTERNS for path in source.glob(pattern) if path.is_file()}
+    paths.discard(source / "adapter_config.json")
+    try:
+        description = Description(
+            {str(path.relative_to(source)): path.read_bytes() for path in sorted(paths)}
+        )
+    except OSError as error:
+        raise InputError(f"{error.filename}: {error.strerror}") from None
+    config = read_json(source / "config.json")
+    if dtype is not None:
+        config = _with_dtype({"dtype": None} | config, str(dtype).removeprefix("torch."))
+        description.change("config.json", _with_older_rope(config))
+    if use is not None:
+        for path in paths:
+            if path.name.endswith(("config.json", "_map.json", "chat_template.json")):
+                read_json(path)  # so that a damaged one is refused by name
+        description.change("tokenizer_config.json", use.corrections)
+        if use.templates:
+            _record_templates(description, use.templates)
+        if trained_stop_ids:
+            _record_stops(description, use, trained_stop_ids, stop_ids(source))
+    return description

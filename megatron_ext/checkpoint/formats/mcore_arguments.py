@@ -1,0 +1,104 @@
+"""The arguments that Megatron-LM saves with a checkpoint: those to write, and those that contradict a config."""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from megatron_ext.models.spec import ModelSpec
+from megatron_ext.util import progress
+from megatron_ext.util.configs import trainable_config
+from megatron_ext.util.errors import InputError
+from megatron_ext.util.text import quote
+
+# Each changes what the same tensors compute, and no supported model has it.
+_FIXED = {
+    "rotary_percent": 1.0,
+    "rotary_interleaved": False,
+    "apply_layernorm_1p": False,
+    "layernorm_zero_centered_gamma": False,
+}
+
+
+def _text_config(spec: ModelSpec) -> Any:
+    config = trainable_config(spec.config)
+    return getattr(config, "text_config", config)
+
+
+def saved_arguments(spec: ModelSpec, tp: int, stages: list[range], *, engine: bool) -> Namespace:
+    """`--use-checkpoint-args` keeps Megatron-LM's default for whatever is absent here."""
+    d, config, even = spec.decoder, _text_config(spec), len({len(stage) for stage in stages}) == 1
+    theta = config.rope_parameters["rope_theta"]
+    return Namespace(
+        num_layers=d.layers,
+        hidden_size=d.hidden,
+        ffn_hidden_size=d.mlp_width,
+        num_attention_heads=d.heads,
+        group_query_attention=d.kv_heads != d.heads,
+        num_query_groups=d.kv_heads,
+        kv_channels=d.head_width,
+        normalization="RMSNorm",
+        norm_epsilon=d.norm_eps,
+        swiglu=True,
+        add_bias_linear=False,
+        add_qkv_bias=d.qkv_bias,
+        qk_layernorm=d.qk_norm,
+        position_embedding_type="rope",
+        max_position_embeddings=config.max_position_embeddings,
+        rotary_base=int(theta) if theta == int(theta) else theta,
+        attention_dropout=0.0,
+        hidden_dropout=0.0,
+        **_FIXED,
+        untie_embeddings_and_output_weights=not d.tied,
+        padded_vocab_size=d.vocabulary + -d.vocabulary % tp,
+        tensor_model_parallel_size=tp,
+        pipeline_model_parallel_size=len(stages),
+        decoder_first_pipeline_num_layers=None if even else len(stages[0]),
+        decoder_last_pipeline_num_layers=None if even else len(stages[-1]),
+        transformer_impl="transformer_engine" if engine else "local",
+    )
+
+
+def flags_never_restored(spec: ModelSpec) -> str:
+    """Advice on what `--use-checkpoint-args` passes over. Older releases pass over the base and dropouts too."""
+    d, rope = spec.decoder, _text_config(spec).rope_parameters
+    flags = f"--norm-epsilon {d.norm_eps:g} --rotary-base {rope['rope_theta']:.0f}"
+    flags += " --attention-dropout 0 --hidden-dropout 0" + " --qk-layernorm" * d.qk_norm
+    scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
+    if rope["rope_type"] == "llama3":
+        flags += f" --use-rope-scaling --rope-scaling-factor {rope['factor']:g}"
+    elif rope["rope_type"] != "default":
+        flags += f", and set up this RoPE scaling: {scaling}"
+    return f"Beside --use-checkpoint-args, give Megatron-LM {flags}"
+
+
+def check_arguments(saved: object, spec: ModelSpec, folder: Path) -> None:
+    """The tensors' shapes can fit a config that the checkpoint was not trained under."""
+
+    def stated(name: str) -> Any:
+        value = getattr(saved, name, None)
+        return value if isinstance(value, int | float) else None
+
+    d = spec.decoder
+    for name, implemented in _FIXED.items():
+        if stated(name) not in (None, implemented):
+            raise InputError(
+                f"{folder} was saved with {name}={quote(stated(name))}, and {spec.config['model_type']} has "
+                f"{implemented}, so its weights would compute something else; export it with the code that trained it"
+            )
+    expected = {
+        "rotary_base": ("rope_theta", _text_config(spec).rope_parameters["rope_theta"]),
+        "num_attention_heads": ("num_attention_heads", d.heads),
+    }
+    if stated("group_query_attention"):
+        expected["num_query_groups"] = "num_key_value_heads", d.kv_heads
+    for name, (key, value) in expected.items():
+        if stated(name) not in (None, value):
+            raise InputError(
+                f"{folder} was saved with {name}={quote(stated(name))}, and config.json has {key} {value}; "
+                "correct the config, or give the right one with --base-model"
+            )
+    if stated("norm_epsilon") not in (None, d.norm_eps):  # Pai's scripts often differ here, to little effect
+        progress.warn(
+            f"{folder} was saved with norm_epsilon={quote(stated('norm_epsilon'))}; config.json's rms_norm_eps "
+            f"of {d.norm_eps:g} is used"
+        )

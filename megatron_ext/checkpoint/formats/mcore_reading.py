@@ -1,0 +1,116 @@
+"""Presents the fused parameters of a megatron-core checkpoint under their Hugging Face names."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_ext.checkpoint.containers.safetensors_files import Safetensors
+from megatron_ext.checkpoint.containers.sharded_tensors import Mosaic
+from megatron_ext.checkpoint.formats.mcore_layout import CARRIED, LAYERS, Name
+from megatron_ext.checkpoint.tensors import check_tensors, check_tied
+from megatron_ext.models.spec import EMBEDDING, HEAD, ModelSpec
+from megatron_ext.models.weights import Part, Weight
+from megatron_ext.util.errors import InputError
+
+_NOT_WEIGHTS = re.compile(r"(chained_\d+\.)?optimizer\b|rng_state|rerun_state|.*_extra_state")
+_MOST_LAYERS = 2**12  # so that a damaged index cannot ask for billions
+
+
+class Parameters:
+    """A `TensorSource` of whole parameters under the weight table's names, with any vocabulary padding."""
+
+    def __init__(self, stored: Mosaic[Any]) -> None:
+        self.stored, self.files = stored, stored.files
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._homes: dict[str, tuple[str, int | None]] = {}  # the key, and the index on its layer axis
+        for key, shape in stored.shapes.items():
+            if _NOT_WEIGHTS.match(key):
+                continue
+            if key.startswith(LAYERS) and Name.parse(key).layer is None and shape:
+                for layer in range(min(shape[0], _MOST_LAYERS)):
+                    self._add(key.replace(LAYERS, f"{LAYERS}{layer}.", 1), key, layer, shape[1:])
+            else:
+                self._add(key, key, None, shape)
+
+    def _add(self, name: str, key: str, layer: int | None, shape: tuple[int, ...]) -> None:
+        local = Name.parse(name).spelt()
+        if local in self.shapes:
+            raise InputError(f"{self.stored.folder} holds {local} under two names; use another checkpoint")
+        self.shapes[local], self._homes[local] = shape, (key, layer)
+
+    def read_box(self, name: str, ranges: Mapping[int, tuple[int, int]]) -> Tensor:
+        key, layer = self._homes[name]
+        if layer is None:
+            return self.stored.read_box(key, ranges)
+        return self.stored.read_box(key, {0: (layer, layer + 1)} | {a + 1: r for a, r in ranges.items()})[0]
+
+    def read(self, name: str, axis: int = 0, start: int = 0, stop: int | None = None) -> Tensor:
+        return self.read_box(name, {axis: (start, self.shapes[name][axis] if stop is None else stop)})
+
+
+def _runs(weight: Weight, name: str) -> Iterator[tuple[int, int, int]]:
+    """(first row in the part, first row in the whole parameter, rows) for each run of a part, in its order."""
+    total = weight.local_shape(1)[0]
+    for piece in weight.slices(0, 1):
+        count = piece.shape[0] // piece.groups
+        for group in range(piece.groups if piece.part.name == name else 0):
+            yield piece.start + group * count, group * total // piece.groups + piece.offset, count
+
+
+class McoreWeights:
+    """A `TensorSource`. Opening one accounts for every stored tensor."""
+
+    def __init__(self, stored: Mosaic[Any], spec: ModelSpec, root: Path) -> None:
+        self.parameters, self.files = Parameters(stored), stored.files
+        self.shapes = {part.name: part.shape for part in spec.parts}
+        self._homes = {part.name: weight for weight in spec.weights for part in weight.parts}
+        self.padding = self._check(stored.folder, spec)
+        self._carried = Safetensors(root, CARRIED) if any(root.glob(f"{CARRIED}.safetensors*")) else None
+        if self._carried:
+            check_tensors(self._carried, [], root, set(filter(spec.carries, self._carried.shapes)))
+            self.shapes |= self._carried.shapes
+            self.files = [*self.files, *self._carried.files]
+        if lost := [part.name for part in spec.idle if part.name not in self.shapes]:
+            raise InputError(
+                f"{root} lacks {lost[0]}; copy the {CARRIED}.safetensors that `convert` wrote into it"
+            )
+
+    def _check(self, folder: Path, spec: ModelSpec) -> int:
+        """Returns the rows by which the vocabulary is padded."""
+        shapes, vocabulary = self.parameters.shapes, spec.decoder.vocabulary
+        rows = (shapes.get(EMBEDDING) or (vocabulary,))[0]
+        if rows < vocabulary:
+            raise InputError(
+                f"{folder}: the embedding has {rows} rows, and config.json a vocab_size of {vocabulary}; "
+                f"if the config is this model's, set vocab_size to {rows}"
+            )
+        expected = [
+            Part(w.name, (rows, spec.decoder.hidden) if w.name in (EMBEDDING, HEAD) else w.local_shape(1))
+            for w in spec.weights
+        ]
+        if copied := spec.decoder.tied and HEAD in shapes:
+            expected.append(Part(HEAD, (rows, spec.decoder.hidden)))
+        check_tensors(self.parameters, expected, folder)
+        if copied:
+            check_tied(self.parameters, HEAD, Part(EMBEDDING, (vocabulary, spec.decoder.hidden)), folder)
+        return rows - vocabulary
+
+    def read(self, name: str, axis: int = 0, start: int = 0, stop: int | None = None) -> Tensor:
+        if self._carried and name in self._carried.shapes:
+            return self._carried.read(name, axis, start, stop)
+        weight, shape = self._homes[name], self.shapes[name]
+        ranges = {0: (0, shape[0]), axis: (start, shape[axis] if stop is None else stop)}
+        (first, last), pieces = ranges[0], []
+        for row, at, count in _runs(weight, name):
+            low, high = max(first, row), min(last, row + count)
+            if low < high:
+                pieces.append(
+                    self.parameters.read_box(weight.name, ranges | {0: (low - row + at, high - row + at)})
+                )
+        if not pieces:
+            return self.parameters.read_box(weight.name, ranges)  # no rows
+        return torch.cat(pieces) if len(pieces) > 1 else pieces[0]

@@ -1,0 +1,130 @@
+"""Writes a model as a megatron-core checkpoint, one shard of one parameter at a time."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_ext.checkpoint.containers.archives import Pending, Shape, write_archive
+from megatron_ext.checkpoint.containers.torch_dist import write_blocks, write_index
+from megatron_ext.checkpoint.formats.legacy import rank_file
+from megatron_ext.checkpoint.formats.mcore_arguments import saved_arguments
+from megatron_ext.checkpoint.formats.mcore_layout import (
+    FINAL_NORM,
+    LAYERS,
+    Name,
+    pipeline_stages,
+    shard_runs,
+    weights_stored_with,
+)
+from megatron_ext.checkpoint.tensors import TensorSource, read_shard
+from megatron_ext.models.spec import HEAD, ModelSpec
+from megatron_ext.models.weights import Weight
+from megatron_ext.util.allocator import release_freed_memory
+from megatron_ext.util.hub import TRACKER
+
+_RELEASE = "release"  # Megatron starts from such a checkpoint at iteration 0, with a new optimizer
+
+
+def _extra_state(name: str) -> str:
+    return name.removesuffix("weight") + "_extra_state"
+
+
+@dataclass(frozen=True)
+class McoreWriter:
+    spec: ModelSpec
+    source: TensorSource
+    dtypes: Mapping[str, torch.dtype]  # by Hugging Face name
+    tp: int
+    pp: int
+    advance: Callable[[int], None]  # by elements written
+
+    def _dtype(self, weight: Weight) -> torch.dtype:
+        return reduce(torch.promote_types, (self.dtypes[part.name] for part in weight.parts))
+
+    def _shard(self, weight: Weight, rank: int, dtype: torch.dtype) -> Tensor:
+        release_freed_memory()
+        local = torch.empty(weight.local_shape(self.tp), dtype=dtype)
+        read_shard(self.source, weight.slices(rank, self.tp), local)
+        if rank == 0 or weight.axis is not None:
+            self.advance(local.numel())
+        return local
+
+    def _common(self, stages: list[range], engine: bool) -> dict[str, Any]:
+        arguments = saved_arguments(self.spec, self.tp, stages, engine=engine)
+        return {"args": arguments, "checkpoint_version": 3.0, "iteration": 0}
+
+    def _release(self, root: Path) -> Path:
+        (root / TRACKER).write_text(_RELEASE)
+        (root / _RELEASE).mkdir()
+        return root / _RELEASE
+
+    def legacy(self, root: Path, *, engine: bool) -> None:
+        folder, stages = self._release(root), pipeline_stages(self.spec, self.pp)
+        for (stage, layers), rank in product(enumerate(stages), range(self.tp)):
+            weights = list(weights_stored_with(self.spec, layers))
+            last = stage == self.pp - 1
+            if self.spec.decoder.tied and last and stage > 0:
+                weights.append(replace(self.spec.embedding, name=HEAD))
+            model: dict[str, Pending | None] = {_extra_state(HEAD): None} if last else {}
+            for weight in weights:
+                name, dtype = Name.parse(weight.name).spelt(layers.start, engine=engine), self._dtype(weight)
+                model[name] = Pending(
+                    weight.local_shape(self.tp), dtype, partial(self._shard, weight, rank, dtype)
+                )
+                if weight.role == "linear":
+                    model[_extra_state(name)] = None
+            path = folder / rank_file(rank, stage, self.pp)
+            path.parent.mkdir()
+            write_archive(path, {"model": model, **self._common(stages, engine)})
+
+    def _boxes(
+        self, layers: range, rank: int, dtypes: Mapping[str, torch.dtype]
+    ) -> Iterator[tuple[str, Shape, Shape, Tensor]]:
+        for weight in weights_stored_with(self.spec, layers):
+            if weight.axis is None and rank > 0:
+                continue
+            name, axis, tp = Name.parse(weight.name), weight.axis or 0, 1 if weight.axis is None else self.tp
+            shard = self._shard(weight, rank, dtypes[name.stacked])
+            whole = tuple(size * tp if a == axis else size for a, size in enumerate(shard.shape))
+            for start, at, size in shard_runs(weight, shard.shape[axis], rank, tp):
+                offsets = tuple(at if a == axis else 0 for a in range(len(whole)))
+                values = shard.narrow(axis, start, size)
+                if name.layer is None:
+                    yield name.stacked, whole, offsets, values
+                else:
+                    stack = self.spec.decoder.layers, *whole
+                    yield name.stacked, stack, (name.layer, *offsets), values[None]
+
+    def _extra_states(self) -> Iterator[str]:
+        """What a `GPTModel` asks for beside its weights. Transformer Engine's norms and attention ask too."""
+        count = self.spec.decoder.layers
+        for weight in self.spec.weights:
+            name = Name.parse(weight.name)
+            if name.layer is not None and (
+                weight.role == "linear" or re.search(r"\.[qk]_layernorm", name.rest)
+            ):
+                yield f"{_extra_state(name.stacked)}/shard_{name.layer}_{count}"
+        yield from (
+            f"{LAYERS}self_attention.core_attention._extra_state/shard_{n}_{count}" for n in range(count)
+        )
+        yield f"{_extra_state(FINAL_NORM)}/shard_0_1"
+
+    def torch_dist(self, root: Path) -> None:
+        folder, stages = self._release(root), pipeline_stages(self.spec, self.pp)
+        dtypes: dict[str, torch.dtype] = {}  # all layers of a parameter are one tensor
+        for weight in self.spec.weights:
+            key, dtype = Name.parse(weight.name).stacked, self._dtype(weight)
+            dtypes[key] = torch.promote_types(dtypes.get(key, dtype), dtype)
+        blocks = [
+            block
+            for number, (layers, rank) in enumerate(product(stages, range(self.tp)))
+            for block in write_blocks(folder, number, self._boxes(layers, rank, dtypes))
+        ]
+        write_index(folder, blocks, self._common(stages, engine=True), self._extra_states())

@@ -1,0 +1,199 @@
+"""PEFT's adapter format: `adapter_config.json` and `adapter_model.safetensors`."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_ext.checkpoint.containers.safetensors_files import Safetensors
+from megatron_ext.checkpoint.tensors import check_tensors
+from megatron_ext.models.lora_spec import LoraSpec
+from megatron_ext.models.spec import ModelSpec, respell
+from megatron_ext.models.weights import Part
+from megatron_ext.util.errors import InputError
+from megatron_ext.util.files import read_json
+
+CONFIG, STEM = "adapter_config.json", "adapter_model"
+MERGED_MARK = "merged_adapter.sha256"  # in a merged model: the digest of the adapter's file
+VOCABULARY_MODULES = ("embed_tokens", "lm_head")
+
+# Settings that are read here, or that leave a stored adapter's arithmetic alone. Any other must be off.
+_UNDERSTOOD = re.compile(
+    "r|lora_alpha|lora_dropout|use_rslora|init_lora_weights|modules_to_save|ensure_weight_tying|bias|peft_.*|"
+    "task_type|inference_mode|base_model_name_or_path|revision|auto_mapping|megatron_core|qalora_group_size|"
+    "target_modules|exclude_modules|layers_to_transform|layers_pattern|eva_config|loraplus_.*"
+)
+_VLLM_DEFAULT_RANK = 16
+_VLLM_RANKS = (32, 64, 128, 256, 320, 512)  # the larger values that --max-lora-rank takes
+_KEEPS_BASE_WEIGHTS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+def stored_name(name: str) -> str:
+    return f"base_model.model.{name}"
+
+
+def ties_trained_embedding(lora: LoraSpec, model: ModelSpec) -> bool:
+    """PEFT then stores the one tensor under both of its names."""
+    return model.decoder.tied and lora.trains_fully(model.embedding, model)
+
+
+def whole_modules(lora: LoraSpec, model: ModelSpec) -> list[str]:
+    """The outermost of the modules whose parameters train in full."""
+    modules = {part.module for w in model.weights if lora.trains_fully(w, model) for part in w.parts}
+    if ties_trained_embedding(lora, model):
+        modules.add(model.loaded_head_name.removesuffix(".weight"))
+    inside = tuple(f"{module}." for module in modules)
+    outermost = sorted(module for module in modules if not module.startswith(inside))
+    if model.towers:
+        return outermost
+    # Any other short name, such as `norm`, would match more modules than it stands for.
+    return sorted(m.rpartition(".")[2] if m.endswith(VOCABULARY_MODULES) else m for m in outermost)
+
+
+def _aliases(model: ModelSpec) -> dict[str, Part]:
+    """Adapters name a tensor as their release of Transformers did, within a whole Omni model or its thinker."""
+    parts = [Part(model.head_name, (), model.loaded_head_name), *model.parts, *model.idle]
+    names = {}
+    for part in parts:
+        others = (respell(part.loaded_name, rules) for rules in (*model.spellings, model.older_spelling))
+        for name in (*others, part.name, part.loaded_name):
+            names[name.removeprefix("thinker.")] = part
+    return names | {f"thinker.{name}": part for name, part in names.items()}
+
+
+def adapter_config(lora: LoraSpec, model: ModelSpec, base_model: str, revision: str | None) -> dict[str, Any]:
+    linear = [part.module for weight in model.weights if weight.role == "linear" for part in weight.parts]
+    adapted = {part.module for weight in model.weights for part in lora.adapted(weight)}
+    short = {module.rpartition(".")[2] for module in adapted}
+    short_names_suffice = adapted == {module for module in linear if module.rpartition(".")[2] in short}
+    short_names_suffice &= not model.towers  # they would also match blocks that never run, and a talker's
+    tied = ties_trained_embedding(lora, model)
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base_model,
+        "revision": revision,
+        "inference_mode": True,
+        "r": lora.rank,
+        "lora_alpha": lora.alpha,
+        "lora_dropout": lora.dropout,
+        "use_rslora": lora.rank_stabilised,
+        "bias": "none",
+        "target_modules": sorted(short if short_names_suffice else map(model.installed_name, adapted)),
+        "modules_to_save": list(map(model.installed_name, whole_modules(lora, model))) or None,
+        **({"ensure_weight_tying": True} if tied else {}),
+    }
+
+
+class StoredAdapter:
+    """A PEFT adapter folder, as a `TensorSource` under the weight table's names."""
+
+    def __init__(self, folder: Path, model: ModelSpec) -> None:
+        if not (folder / CONFIG).exists():
+            raise InputError(f"{folder} has no {CONFIG}; --adapter takes a PEFT LoRA folder")
+        self._stored = Safetensors(folder, STEM)
+        self.files = [*self._stored.files, folder / CONFIG]
+        self._names, aliases, idle = {}, _aliases(model), set(model.idle)
+        for stored in self._stored.shapes:
+            name = stored.removeprefix(stored_name(""))
+            base = re.sub(r"\.lora_[AB]\.weight$", ".weight", name)
+            if part := aliases.get(base):
+                name = part.name if base == name else part.module + name[len(base) - len(".weight") :]
+            if part not in idle:
+                self._names[name] = stored
+        self.shapes = {name: self._stored.shapes[stored] for name, stored in self._names.items()}
+        self.modules = {part.name: part.module for part in model.parts if part.name.endswith(".weight")}
+        self.lora = self._settings(folder / CONFIG, model)
+        self.lora.check(model)
+        spare = self._tied_head(folder, model)
+        parts = [part for weight in self.lora.trained_weights(model) for part in weight.parts]
+        check_tensors(self, parts, folder, spare)
+
+    def _settings(self, path: Path, model: ModelSpec) -> LoraSpec:
+        config = read_json(path)
+        if config.get("peft_type") != "LORA":
+            raise InputError(f"{path}: peft_type {config.get('peft_type')!r} is not supported; only LORA is")
+        unsupported = [key for key, value in config.items() if value and not _UNDERSTOOD.fullmatch(key)]
+        unsupported += ["bias"] * (config.get("bias", "none") != "none")
+        unsupported += ["init_lora_weights"] * (
+            config.get("init_lora_weights", True) not in _KEEPS_BASE_WEIGHTS
+        )
+        if unsupported:
+            raise InputError(
+                f"{path}: {unsupported[0]}={config[unsupported[0]]!r} is not implemented; merge the adapter "
+                "with PEFT and give the result as --model"
+            )
+        targets = tuple(
+            name.removesuffix(".lora_A.weight") for name in self.shapes if name.endswith(".lora_A.weight")
+        )
+        rank, alpha, dropout = config.get("r"), config.get("lora_alpha"), config.get("lora_dropout") or 0.0
+        if not (targets and isinstance(rank, int) and isinstance(alpha, int | float) and rank > 0):
+            raise InputError(
+                f"{path.parent} needs numbers for r and lora_alpha, and at least one lora_A tensor"
+            )
+        trained = tuple(
+            m for m in VOCABULARY_MODULES if any(name.endswith(f"{m}.weight") for name in self.shapes)
+        )
+        lora = LoraSpec(rank, alpha, dropout, targets, bool(config.get("use_rslora")), also_train=trained)
+        whole = dict.fromkeys(part.module for part in model.parts if part.name in self.shapes)
+        if not model.towers:
+            return replace(
+                lora, also_train=(*trained, *(m for m in whole if not m.endswith(VOCABULARY_MODULES)))
+            )
+        adapted = dict.fromkeys(
+            w.component for w in model.weights for part in w.parts if part.module in targets
+        )
+        return replace(lora, also_train=(*trained, *whole), components=tuple(adapted) or lora.components)
+
+    def _tied_head(self, folder: Path, model: ModelSpec) -> list[str]:
+        if not ties_trained_embedding(self.lora, model):
+            return []
+        both = [
+            name for name in self.shapes if name.endswith(tuple(f"{m}.weight" for m in VOCABULARY_MODULES))
+        ]
+        if len(both) != 2 or not torch.equal(self.read(both[0]), self.read(both[1])):
+            raise InputError(
+                f"{folder} trains embed_tokens and lm_head apart, but the model ties them; merge the adapter "
+                "with PEFT and give the result as --model"
+            )
+        return [model.head_name]
+
+    def read(self, name: str, axis: int = 0, start: int = 0, stop: int | None = None) -> Tensor:
+        return self._stored.read(self._names[name], axis, start, stop)
+
+
+def doubled(lora: LoraSpec) -> LoraSpec:
+    """Twice the rank at the same scale: PiSSA's change to the original weights is BA - B0 A0."""
+    return replace(lora, rank=2 * lora.rank, alpha=lora.alpha * (2**0.5 if lora.rank_stabilised else 2))
+
+
+def stored_part(part: Part, model: ModelSpec) -> Part:
+    """Named for the installed Transformers, so that PEFT beside it finds the module."""
+    return Part(stored_name(model.installed_name(part.loaded_name)), part.shape)
+
+
+def stored_names(part: Part, model: ModelSpec) -> list[str]:
+    """Where PEFT and vLLM want different names, a factor has both. Each passes over the other's."""
+    names = [stored_part(part, model).name]
+    if model.served_spelling and ".lora_" in part.name:
+        names.append(stored_name(respell(part.loaded_name, model.served_spelling)))
+    return list(dict.fromkeys(names))
+
+
+def serving_notes(lora: LoraSpec, model: ModelSpec) -> list[str]:
+    """What vLLM would refuse or ignore in this adapter, as it is stored."""
+    notes = []
+    if whole_modules(lora, model):
+        notes.append(
+            "vLLM refuses an adapter with modules trained in full, as this one has; serve the merged model"
+        )
+    if lora.rank > _VLLM_DEFAULT_RANK:
+        enough = next((rank for rank in _VLLM_RANKS if rank >= lora.rank), None)
+        advice = f"give it --max-lora-rank {enough}" if enough else "serve the merged model"
+        notes.append(f"the adapter's rank of {lora.rank} is above vLLM's default limit; {advice}")
+    if any(weight.component != "decoder" and lora.adapted(weight) for weight in model.weights):
+        notes.append("vLLM ignores a tower's or projector's adapters without --enable-tower-connector-lora")
+    return notes

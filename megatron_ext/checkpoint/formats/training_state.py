@@ -1,0 +1,67 @@
+"""`training.json`, which makes a `torch_dist` folder a checkpoint of `train` (docs/formats.md)."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from megatron_ext.checkpoint.containers.torch_dist import METADATA, TorchDist
+from megatron_ext.util.digests import file_digest, is_intact, sealed
+from megatron_ext.util.errors import InputError
+from megatron_ext.util.files import read_json, write_json
+from megatron_ext.util.hub import TRAINING_STATE
+
+FORMAT = 2  # which added the checksums and the step's metrics
+
+
+class NewerFormat(InputError):
+    """Not damage, so no earlier checkpoint takes its place."""
+
+
+class LossScaler(BaseModel):
+    scale: float
+    growth_tracker: float
+    hysteresis_tracker: float
+
+
+class TrainingState(BaseModel):
+    format: int
+    step: int
+    course: dict[str, Any]
+    updates: int
+    loss_scaler: LossScaler | None
+    metrics: dict[str, Any] | None = None
+    index_checksum: str | None = None  # each block has a checksum of its own, inside its archive
+
+
+def write_state(folder: Path, fields: Mapping[str, Any]) -> None:
+    """Once the index is there."""
+    state = TrainingState(format=FORMAT, index_checksum=file_digest(folder / METADATA), **fields)
+    write_json(folder / TRAINING_STATE, sealed(state.model_dump()))
+
+
+def read_state(folder: Path) -> TrainingState:
+    path = folder / TRAINING_STATE
+    stored = read_json(path)
+    if isinstance(version := stored.get("format"), int) and version > FORMAT:
+        raise NewerFormat(
+            f"{path} has format {version}, and this release reads up to {FORMAT}; upgrade megatron-ext. "
+            f"If no newer release wrote it, it is damaged: move {folder.name} away"
+        )
+    try:
+        state = TrainingState.model_validate(stored)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(f"{path} is damaged ({problem['loc'][0]}: {problem['msg']})") from None
+    if not is_intact(stored, must_be_sealed=state.format != 1):
+        raise InputError(f"{path} is damaged or was edited (its checksum is wrong)")
+    return state
+
+
+def open_checkpoint(folder: Path) -> tuple[TrainingState, TorchDist]:
+    """Checks everything but the tensors, which are checked as they are read."""
+    state, index = read_state(folder), folder / METADATA
+    if state.index_checksum and index.is_file() and file_digest(index) != state.index_checksum:
+        raise InputError(f"{index} is damaged (its checksum is wrong)")
+    return state, TorchDist(folder)

@@ -1,0 +1,158 @@
+"""What `inspect` shows a person: statistics, and samples with their trained tokens marked."""
+
+import json
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain, groupby, islice
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from rich.text import Text
+
+from megatron_ext.commands.inspect import Inspection
+from megatron_ext.commands.preprocess import build_shards
+from megatron_ext.data import _indices
+from megatron_ext.data.batch.datasets import NO_LIMIT
+from megatron_ext.data.records.dialects import Record, is_trained
+from megatron_ext.data.records.messages import Message
+from megatron_ext.data.records.reasoning import with_reasoning_inline
+from megatron_ext.data.samples import Pair, Sample, answers_of
+from megatron_ext.data.shards.pai import ForeignShards
+from megatron_ext.data.shards.storage import Shards
+from megatron_ext.data.tokenize.tokenizer import Tokenizer
+from megatron_ext.options.data import PreprocessOptions
+from megatron_ext.util import progress
+from megatron_ext.util.text import printable
+
+_LONGEST_RUN = 600  # characters of one stretch that are shown
+
+
+def _stretch(text: str, trained: bool) -> Text:
+    if len(text) > _LONGEST_RUN:
+        half = _LONGEST_RUN // 2
+        text = f"{text[:half]} [... {len(text) - 2 * half:,} characters ...] {text[-half:]}"
+    text = printable(text)
+    return Text(f"⟦{text}⟧", "bold green") if trained else Text(text)
+
+
+def _decode(ids: list[int], tokenizer: Tokenizer) -> str:
+    """Ids that the tokenizer lacks, as any stock one lacks Pai's separator, are shown as numbers."""
+    backend = tokenizer.backend_tokenizer
+    runs = groupby(ids, lambda token: 0 <= token < 2**31 and backend.id_to_token(token) is not None)
+    return "".join(backend.decode(list(run), False) if known else str(list(run)) for known, run in runs)
+
+
+def _tokens(sample: Sample, tokenizer: Tokenizer | None, start: int = 0) -> Text:
+    shown = Text()
+    for trained, run in groupby(range(start, len(sample.ids)), sample.trained.__getitem__):
+        ids = sample.ids[list(run)].tolist()
+        shown += _stretch(_decode(ids, tokenizer) if tokenizer else " ".join(map(str, ids)), trained)
+        shown += "" if tokenizer else " "
+    return shown
+
+
+def _sample(sample: Sample | Pair, tokenizer: Tokenizer | None) -> Text:
+    if isinstance(sample, Sample):
+        return _tokens(sample, tokenizer)
+    edge = sample.prompt_length
+    prompt = Sample(sample.chosen.ids[:edge], sample.chosen.trained[:edge])
+    return Text.assemble(
+        _tokens(prompt, tokenizer),
+        ("\nchosen: ", "bold"),
+        _tokens(sample.chosen, tokenizer, edge),
+        ("\nrejected: ", "bold"),
+        _tokens(sample.rejected, tokenizer, edge),
+    )
+
+
+def _turn(label: str, message: Message, trained: bool) -> Text:
+    content = message["content"]
+    if not isinstance(content, str):
+        content = "".join(part.get("text") or f"<{part['type']} {part['path']}>" for part in content)
+    content = with_reasoning_inline(message | {"content": content})["content"]
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", [])]
+    return Text.assemble((f"{label}: ", "bold"), _stretch(content + "".join(calls), trained))
+
+
+def _record(record: Record) -> Text:
+    if "text" in record:
+        return _stretch(record["text"], False)
+    turns = [_turn(turn["role"], turn, is_trained(turn)) for turn in record.get("messages", [])]
+    turns += [_turn(turn["role"], turn, False) for turn in record.get("prompt", [])]
+    turns += [_turn(side, record[side][0], True) for side in ("chosen", "rejected") if side in record]
+    return Text("\n").join(turns)
+
+
+def _describe_records(inspection: Inspection, count: int) -> Iterator[Text]:
+    records, roles, total = inspection.records(), Counter[str](), 0
+    first = list(islice(records, count))
+    for _, record in chain(first, records):
+        total += 1
+        roles.update(turn["role"] for key in ("messages", "prompt") for turn in record.get(key, []))
+    yield Text(f"{total:,} {inspection.task} samples (add --tokenizer MODEL to count and see tokens)", "bold")
+    if roles:
+        yield Text("turns: " + ", ".join(f"{number:,} {role}" for role, number in roles.items()))
+    for place, record in first:
+        yield Text.assemble((f"\n{printable(place)}\n", "bold cyan"), _record(record))
+
+
+def _sizes(inspection: Inspection, shards: Shards | ForeignShards) -> tuple[NDArray[np.integer], int]:
+    """Each sample's tokens, and how many of all tokens are trained."""
+    if shards.task == "pretrain":
+        ends = np.r_[0, np.cumsum(shards.lengths, dtype=np.int64)]
+        return np.diff(ends[shards.boundaries]), len(shards.tokens)
+    if isinstance(shards, Shards) and (inspection.options.max_length is None or not inspection.of_shards):
+        return _indices.measure(shards.index, NO_LIMIT)[0], shards.manifest.counts["trained_tokens"]
+    lengths, trained = [], 0
+    for _, sample in inspection.samples(shards):
+        sides = answers_of(sample)
+        lengths.append(sum(len(side.ids) for side in sides) - getattr(sample, "prompt_length", 0))
+        trained += sum(int(side.trained.sum()) for side in sides)
+    return np.array(lengths, np.int64), trained
+
+
+def _describe_shards(
+    inspection: Inspection, shards: Shards | ForeignShards, name: str, count: int
+) -> Iterator[Text]:
+    lengths, trained = _sizes(inspection, shards)
+    layout = (
+        f" in Pai's {shards.layout} layout"
+        if isinstance(shards, ForeignShards) and shards.task == "sft"
+        else ""
+    )
+    yield Text(f"{printable(name)}: {len(lengths):,} {shards.task} samples{layout}", "bold")
+    if not len(lengths):
+        return
+    total = int(lengths.sum(dtype=np.int64))
+    yield Text(
+        f"tokens: {total:,}, of which {trained:,} ({trained / total:.0%}) are trained, shown as ⟦this⟧"
+    )
+    spread = np.percentile(lengths, [0, 50, 90, 99, 100], method="higher")
+    yield Text("length: min {:,}, median {:,}, 90% {:,}, 99% {:,}, max {:,}".format(*spread))
+    if isinstance(shards, Shards):
+        yield Text(
+            "rows: {cut:,} cut, {dropped:,} dropped, {skipped:,} skipped".format_map(shards.manifest.counts)
+        )
+    if inspection.tokenizer is None:
+        yield Text("add --tokenizer MODEL to see the ids as text")
+    for place, sample in islice(inspection.samples(shards), min(count, len(lengths))):
+        yield Text.assemble((f"\n{printable(place)}\n", "bold cyan"), _sample(sample, inspection.tokenizer))
+
+
+def describe(inspection: Inspection, count: int) -> Iterator[Text]:
+    """Lines of statistics, then the first `count` samples."""
+    options = inspection.options
+    if inspection.of_shards:
+        for shards in inspection.shards:
+            yield from _describe_shards(inspection, shards, str(shards.prefix), count)
+    elif options.tokenizer is None:
+        yield from _describe_records(inspection, count)
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            prefix = Path(folder, "data")
+            given = options.model_dump(exclude_unset=True) | {"task": inspection.task, "output": prefix}
+            for line in build_shards(PreprocessOptions.parse(given), inspection.sources).warnings:
+                progress.warn(line)
+            yield from _describe_shards(inspection, Shards(prefix), ", ".join(options.files), count)

@@ -1,0 +1,1 @@
+"""A file for each command. Each is a function of the public API."""

@@ -1,0 +1,126 @@
+"""The `check` command: this machine, offline, with no model or data."""
+
+import math
+import platform
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+from megatron_ext import __version__, demonstration
+from megatron_ext.commands import verify
+from megatron_ext.demonstration.tiny import write_tiny_qwen2
+from megatron_ext.options.job import JobOptions
+from megatron_ext.options.verify import STEPS, CheckOptions
+from megatron_ext.parallel.hardware import Hardware, detect
+from megatron_ext.parallel.launch.ranks import run_ranks
+from megatron_ext.parallel.launch.rendezvous import torchrun_ranks
+from megatron_ext.selfcheck.comparison import LIMITS
+from megatron_ext.training.job import Job, prepare_job
+from megatron_ext.util import progress
+from megatron_ext.util.errors import InputError, RunError
+from megatron_ext.util.files import read_json
+from megatron_ext.verification.checkup import Checkup, Finding, Timing
+from megatron_ext.verification.recording import against_run, against_transformers
+
+RANK_ENTRY = "megatron_ext.verification.probe:operations_rank"
+_PAIRS = Path(demonstration.__file__).with_name("dpo.jsonl")
+_PACKAGES = ("torch", "triton", "megatron-core", "transformers", "flash_attn_3", "transformer-engine")
+_TIMEOUT = 180.0
+
+
+def _versions() -> dict[str, str]:
+    found = {"megatron-ext": __version__, "Python": platform.python_version(), "System": platform.platform()}
+    for package in _PACKAGES:
+        try:
+            found[package] = version(package)
+        except PackageNotFoundError:
+            found[package] = "not installed"
+    return found | {"torch's CUDA": torch.version.cuda or "none"}
+
+
+def _operations(
+    hardware: Hardware, ranks: int, benchmark: bool, folder: Path
+) -> tuple[dict[str, str], list[Finding], list[Timing]]:
+    """One rank for each device. A kernel that crashes takes only that rank down."""
+    devices = max(1, min(ranks, hardware.gpus()))
+    progress.say("Comparing each operation with its reference")
+    try:
+        run_ranks(RANK_ENTRY, lambda: (devices, (hardware.hosting(devices), benchmark, folder)), _TIMEOUT)
+    except RunError as error:
+        return {}, [Finding("running the operations", "fp32", math.inf, LIMITS["fp32"], str(error))], []
+    reports = [read_json(folder / f"operations-{rank}.json") for rank in range(devices)]
+    facts = {f"Device {rank}": report["device"] for rank, report in enumerate(reports)}
+    findings = []
+    for results in zip(*(report["errors"] for report in reports), strict=True):
+        errors = [float(result["error"]) for result in results]
+        worst = errors.index(max(errors))
+        name, dtype = results[worst]["name"], results[worst]["dtype"]
+        detail = f"device {worst} {results[worst]['failure']}".strip()
+        findings.append(Finding(name, dtype, errors[worst], LIMITS[dtype], detail))
+    timings = [Timing(**timing) for timing in reports[0]["timings"]]
+    return facts | {"Kernels": reports[0]["kernels"]}, findings, timings
+
+
+def _record(hardware: Hardware, model: Path, folder: Path, settings: dict[str, Any]) -> Job:
+    fixed = {"task": "dpo", "model": model, "data": _PAIRS, "steps": STEPS, "lr": 1e-4, "micro_batch_size": 2}
+    options = JobOptions.parse(fixed | settings)
+    folder.mkdir()
+
+    def prepare() -> tuple[int, tuple[Job, range, Path]]:
+        job = prepare_job(options, hardware)
+        return job.layout.ranks, (job, range(1, STEPS + 1), folder)
+
+    return run_ranks(verify.RANK_ENTRY, prepare, _TIMEOUT, options.tp)[0]
+
+
+def _runs(hardware: Hardware, ranks: int) -> dict[str, dict[str, Any]]:
+    """The first is what the other fp32 runs are compared with."""
+    runs: dict[str, dict[str, Any]] = {"one rank": {"nproc": 1, "dtype": "fp32"}}
+    if ranks > 1:
+        even = ranks - ranks % 2
+        replicas = f" x DP{even // 2}" if even > 2 else ""
+        runs[f"TP2{replicas}"] = {"nproc": even, "dtype": "fp32", "tp": 2, "sequence_parallel": True}
+        runs[f"PP2{replicas}"] = {"nproc": even, "dtype": "fp32", "pp": 2}
+    if hardware.default_dtype() != "fp32":  # flash attention and master weights run only then
+        name = list(runs)[min(1, len(runs) - 1)]
+        runs[f"{name}, half precision"] = runs[name] | {"dtype": hardware.default_dtype()}
+    return runs
+
+
+def _training(hardware: Hardware, ranks: int, folder: Path) -> list[Finding]:
+    model, findings = folder / "model", []
+    write_tiny_qwen2(model, [_PAIRS.read_text()])
+    alone = folder / "run-0"
+    for number, (name, settings) in enumerate(_runs(hardware, ranks).items()):
+        progress.say(f"Training a tiny model: {name}")
+        own, dtype = folder / f"run-{number}", settings["dtype"]
+        try:
+            job = _record(hardware, model, own, settings | {"global_batch_size": max(4, ranks)})
+        except RunError as error:
+            findings.append(Finding(name, dtype, math.inf, 0, str(error)))
+            continue
+        if own != alone and dtype == "fp32" and (alone / "figures.json").exists():
+            peer, comparisons = "one rank", against_run(dtype, own, alone)
+        else:
+            peer, comparisons = "Transformers", against_transformers(job, range(1, STEPS + 1), own)
+        findings += [
+            Finding(f"{name} against {peer}: {c.quantity}", dtype, c.error, c.limit, c.where)
+            for c in comparisons
+        ]
+    return findings
+
+
+def check(**options: Any) -> Checkup:
+    """Compares every fast operation with its reference on this machine, and TP and PP with one rank."""
+    settings = CheckOptions.parse(options)
+    if torchrun_ranks():
+        raise InputError("check starts its own ranks on one machine; run it without torchrun")
+    hardware = detect().allowing_sharing()
+    ranks = settings.nproc or max(2, hardware.gpus())
+    with TemporaryDirectory(prefix="megatron-ext-check-") as scratch:
+        facts, operations, timings = _operations(hardware, ranks, settings.benchmark, Path(scratch))
+        training = _training(hardware, ranks, Path(scratch))
+    return Checkup(_versions() | facts, tuple(operations), tuple(training), tuple(timings))

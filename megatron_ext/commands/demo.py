@@ -1,0 +1,88 @@
+"""The `demo` command: teaches a model to answer like a lighthouse keeper, then to prefer real answers."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megatron_ext import demonstration
+from megatron_ext.commands.train import train
+from megatron_ext.demonstration.tiny import write_tiny_qwen2
+from megatron_ext.options.demo import DemoOptions
+from megatron_ext.training.output import Output
+from megatron_ext.util import progress
+from megatron_ext.util.files import atomic, read_json
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_DATA = {task: Path(demonstration.__file__).with_name(f"{task}.jsonl") for task in ("sft", "dpo")}
+
+
+@contextmanager
+def _enough_devices(ranks: int) -> Iterator[None]:
+    """With fewer GPUs than ranks, the demo shows its layout on the CPU."""
+    before = dict(os.environ)
+    if 0 < torch.cuda.device_count() < ranks:
+        progress.say(f"This layout needs {ranks} GPUs, so it runs on the CPU")
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def demo(**options: Any) -> Path:
+    """Runs SFT and then DPO, prints an answer from each stage, and returns the folder of both runs."""
+    settings = DemoOptions.parse(options)
+    folder = settings.output or next(path for n in count(1) if not (path := Path(f"runs/demo-{n}")).exists())
+    for task in _DATA:
+        Output(folder / task).check(resume=False)
+    sft: dict[str, Any]
+    dpo: dict[str, Any]
+    if settings.offline:
+        # A random model can only learn the answers by heart, so it is asked one of them.
+        question, layout = "What is fog?", {"tp": 2, "pp": 2, "nproc": 4}
+        sft, dpo = {"model": folder / "base", "epochs": 40, "lr": 3e-3, "warmup_steps": 5}, {"lr": 2e-5}
+        with atomic(folder / "base") as draft:
+            write_tiny_qwen2(draft, (path.read_text() for path in _DATA.values()))
+    else:
+        question, layout = "What is the capital of Italy?", {"pp": 2, "nproc": 2}
+        sft, dpo = {"model": MODEL, "epochs": 3, "lr": 1e-4}, {"lr": 2e-6}
+
+    shared: dict[str, Any] = {
+        "global_batch_size": 8,
+        "dtype": "fp32",
+        "save_every": 0,
+        "sample_prompts": [question],
+        **layout,
+    }
+    with _enough_devices(layout["nproc"]):
+        tuned = train(task="sft", data=_DATA["sft"], output=folder / "sft", **shared | sft)
+        dpo |= {"epochs": 3, "global_batch_size": 4, "eval_split": 0.25}
+        preferred = train(
+            task="dpo",
+            model=folder / "sft" / "model",
+            data=_DATA["dpo"],
+            output=folder / "dpo",
+            **shared | dpo,
+        )
+
+    (first,), (second,) = (read_json(run / "samples.json")["samples"] for run in (tuned, preferred))
+    stages = {
+        "Question": question,
+        "Before": first["before"],
+        "After SFT": first["after"],
+        "After DPO": second["after"],
+    }
+    print("".join(f"\n{stage + ':':<11}{printable(text)}" for stage, text in stages.items()))
+    print(f"\nModel:     {preferred / 'model'}\nReport:    {preferred / 'report.html'}")
+    return folder
+
+
+def printable(text: str) -> str:
+    """One line without control characters, which a random model is free to produce."""
+    return "".join(character if character.isprintable() else " " for character in text)

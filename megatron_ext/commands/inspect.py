@@ -1,0 +1,126 @@
+"""The `inspect` command: what data files and shards hold, sample by sample."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megatron_ext.data.batch.datasets import NO_LIMIT, Conversations
+from megatron_ext.data.read.sources import find_sources
+from megatron_ext.data.records.dialects import TURN_KEYS, Record
+from megatron_ext.data.records.messages import without_call_ids
+from megatron_ext.data.records.reading import detect_task, dialects_for, read_batches, records_in
+from megatron_ext.data.report import Report, place
+from megatron_ext.data.samples import Pair, Sample, Task
+from megatron_ext.data.shards.building import check_rows, fitted
+from megatron_ext.data.shards.pai import ForeignShards
+from megatron_ext.data.shards.storage import Shards, is_ours
+from megatron_ext.data.tokenize.documents import as_sample
+from megatron_ext.data.tokenize.tokenizer import Tokenizer, load_tokenizer
+from megatron_ext.data.unused_options import refuse_ineffective
+from megatron_ext.options.data import InspectOptions, MediaOptions
+from megatron_ext.util.errors import InputError
+from megatron_ext.util.hub import model_folder
+from megatron_ext.util.machine import allow_many_open_files
+
+
+class Inspection:
+    """The inputs of one `inspect`, found and checked."""
+
+    def __init__(self, options: InspectOptions) -> None:
+        allow_many_open_files()
+        self.options, self.sources = options, find_sources(options.files)
+        self.paths = [source.path for source in self.sources]
+        self.of_shards = self.sources[0].is_shards
+        if any(source.is_shards != self.of_shards for source in self.sources):
+            raise InputError("the inputs mix data files and shards; inspect them apart")
+        self.shards = [self._open(path) for path in self.paths] if self.of_shards else []
+        self.task: Task = options.task or (
+            self.shards[0].task if self.shards else detect_task(self.paths[0], options)
+        )
+        for shards in self.shards:
+            if shards.task != self.task:
+                raise InputError(
+                    f"{shards.prefix} holds {shards.task} data, not {self.task}; inspect it as that"
+                )
+        refuse_ineffective(options, self.task, self.sources)
+        if self.of_shards:
+            options.refuse("chat_template", because="on shards, which are already tokenized")
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        name = self.options.tokenizer
+        return load_tokenizer(model_folder(name, weights=False)) if name else None
+
+    def _open(self, prefix: Path) -> Shards | ForeignShards:
+        if not is_ours(prefix):
+            return ForeignShards(prefix, self.options, self.tokenizer)
+        self.options.refuse("sep_token", because=f"on {prefix}, which stores its trained spans")
+        shards = Shards(prefix)
+        shards.verify()
+        if self.tokenizer:
+            shards.check_tokenizer(self.tokenizer)
+        return shards
+
+    def records(self) -> Iterator[tuple[str, Record]]:
+        """Each data file row's place and canonical record. Yields nothing from a file that is refused."""
+        tokenizing = (
+            "max_length",
+            "chat_template",
+            "chat_template_kwargs",
+            "train_header",
+            *MediaOptions.model_fields,
+        )
+        self.options.refuse(*tokenizing, because="on untokenized records")
+        check_rows(self.paths, self.task, self.options)
+        dialects, report, kept = dialects_for(self.options, self.task), Report(), 0
+        for batch in read_batches(self.paths, dialects.columns):
+            for line, record in records_in(batch, dialects, report):
+                kept += 1
+                turns = {key: list(map(without_call_ids, record[key])) for key in TURN_KEYS if key in record}
+                yield place(batch.path, line), record | turns
+        if not kept:
+            raise report.nothing_left(self.paths)
+        report.warn()
+
+    def samples(self, shards: Shards | ForeignShards) -> Iterator[tuple[str, Sample | Pair]]:
+        """Each sample's place and tokens. Plain text comes by document, with every token trained."""
+        if shards.task == "pretrain":
+            for number in range(shards.documents):
+                ids = shards.sequences(*shards.boundaries[number : number + 2]).astype(np.int64)
+                yield f"{shards.prefix}, document {number + 1}", Sample(ids, np.ones(len(ids), np.bool_))
+        elif isinstance(shards, Shards):
+            limit = self.options.max_length or NO_LIMIT
+            dataset = Conversations(
+                shards.prefix, shards.manifest.content_digest, limit, self.options.overlong
+            )
+            for number in range(len(dataset)):
+                yield dataset.locate(number), dataset[number]
+            dataset.report.warn()
+        else:
+            report = Report()
+            for row in range(len(shards.lengths)):
+                where = place(shards.prefix, row + 1)
+                for document in shards.samples_in(row, report):
+                    if kept := fitted(document, self.options, report, where):
+                        yield (
+                            where,
+                            as_sample(np.array(kept.ids), np.array(kept.lengths), np.array(kept.modes)),
+                        )
+            report.warn()
+
+
+def _plain(sample: Sample | Pair) -> dict[str, Any]:
+    if isinstance(sample, Pair):
+        return {"chosen": _plain(sample.chosen), "rejected": _plain(sample.rejected)}
+    return {"input_ids": sample.ids.tolist(), "labels": sample.labels.tolist()}
+
+
+def inspect(files: Any = None, **keywords: Any) -> Iterator[dict[str, Any]]:
+    """Yields what `megatron-ext inspect --json` prints. Takes the command's options as keywords."""
+    inspection = Inspection(InspectOptions.parse(keywords if files is None else {"files": files, **keywords}))
+    if inspection.of_shards:
+        return (_plain(sample) for shards in inspection.shards for _, sample in inspection.samples(shards))
+    return (record for _, record in inspection.records())

@@ -1,0 +1,107 @@
+"""The `plan` command."""
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megatron_ext.data.loading import prepare_data
+from megatron_ext.data.samples import Dataset
+from megatron_ext.families import read_model
+from megatron_ext.models.lora_spec import trained_weights
+from megatron_ext.options.job import JobOptions
+from megatron_ext.options.plan import PlanOptions
+from megatron_ext.parallel.hardware import Cuda, Hardware, detect
+from megatron_ext.training.job import check_layout, resolve_lora
+from megatron_ext.training.planning.search import USABLE, Estimate, search, train_flags
+from megatron_ext.training.planning.workload import FullLength, Workload
+from megatron_ext.util.errors import InputError
+from megatron_ext.util.hub import model_folder
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`str()` gives the table. `command` trains with the recommended layout, and is None if none fits."""
+
+    estimates: tuple[Estimate, ...]  # those that fit come first, fastest first
+    gpu_bytes: float
+    command: str | None
+
+    def _row(self, estimate: Estimate) -> dict[str, object]:
+        layout, memory = estimate.layout, estimate.memory
+        sizes = vars(memory) | {"total": memory.total}
+        return {
+            "TP": layout.tp,
+            "PP": layout.pp,
+            "DP": layout.dp,
+            "recompute": "yes" if estimate.recompute else "no",
+            **{name: f"{size / 1e9:.1f}" for name, size in sizes.items()},
+            "bubble": f"{estimate.bubble:.0%}",
+            "fits": "yes" if estimate.fits(self.gpu_bytes) else "no",
+        }
+
+    def __str__(self) -> str:
+        rows = list(map(self._row, self.estimates))
+        header: dict[str, object] = {name: name for name in rows[0]}
+        table = [
+            "  ".join(f"{cell:>{max(len(name), 3)}}" for name, cell in row.items()) for row in [header, *rows]
+        ]
+        title = f"GB on the fullest rank; a layout fits within {USABLE:.0%} of {self.gpu_bytes / 1e9:.0f} GB"
+        ending = ["", f"Recommended: {self.estimates[0].layout}", self.command] if self.command else []
+        return "\n".join([title, *table, *ending])
+
+
+def read_workload(options: PlanOptions, hardware: Hardware) -> Workload:
+    folder = model_folder(options.model, weights=False)
+    spec = read_model(folder)
+    lora, _ = resolve_lora(options, spec)
+    dataset: Dataset
+    if options.data:
+        rows = spec.decoder.vocabulary
+        dataset = prepare_data(
+            options, task=options.task, model=folder, embedding_rows=rows, seed=options.seed
+        ).train
+    elif options.max_length:
+        dataset = FullLength(options.max_length, options.task == "dpo", options.global_batch_size)
+    else:
+        raise InputError("plan needs lengths; give --data, or --max-length for the worst case")
+    trained = trained_weights(spec, lora, options.components("frozen"))
+    return Workload(
+        options, spec, lora, trained, dataset, options.dtype or "bf16", hardware, hardware.micro_batch_tokens
+    )
+
+
+def _command(options: PlanOptions, best: Estimate) -> str:
+    given = options.model_dump(mode="json", include=options.model_fields_set & JobOptions.model_fields.keys())
+    gpus, per_node = best.layout.ranks, options.gpus_per_node
+    values = (
+        {"task": options.task, "model": options.model, "data": "DATA", "output": "OUTPUT"}
+        | given
+        | best.options
+    )
+    if gpus <= per_node:
+        return shlex.join(["megatron-ext", "train", *train_flags(values | {"nproc": gpus})])
+    nodes = f"--nnodes {gpus // per_node} --nproc-per-node {per_node} "
+    nodes += '--node-rank "$NODE_RANK" --master-addr "$MASTER_ADDR"'
+    return f"torchrun {nodes} -m megatron_ext train {shlex.join(train_flags(values | {'nproc': None}))}"
+
+
+def plan(config: str | Path | None = None, **options: Any) -> Plan:
+    """Lists a job's legal layouts on a cluster. Takes the options of `train`, and reads no weights."""
+    settings = PlanOptions.load(config, options)
+    here = detect()
+    present = here.gpus()
+    if not (gpus := settings.gpus or settings.nproc or present):
+        raise InputError("this machine has no GPU; say how many the job will have with --gpus")
+    if gpus > settings.gpus_per_node and gpus % settings.gpus_per_node:
+        raise InputError(
+            f"--gpus {gpus} does not fill nodes of {settings.gpus_per_node}; set --gpus-per-node"
+        )
+    own = here.total_bytes(here.device(0)) if present else 80e9
+    gpu_bytes = settings.gpu_memory * 1e9 if settings.gpu_memory else own
+    work = read_workload(settings, Cuda())
+    found = list(search(work, gpus, settings.gpus_per_node, settings.model_fields_set))
+    if not found:
+        check_layout(settings, work.spec, gpus)  # the layout as given was among those refused; this says why
+    found.sort(key=lambda e: (0, e.relative_time) if e.fits(gpu_bytes) else (1, e.memory.total))
+    return Plan(tuple(found), gpu_bytes, _command(settings, found[0]) if found[0].fits(gpu_bytes) else None)

@@ -1,0 +1,82 @@
+"""The `preprocess` command."""
+
+import os
+from typing import Any
+
+from megatron_ext.data.read.sources import Source, find_sources, part
+from megatron_ext.data.shards.building import build_from_files, build_from_pai, check_rows
+from megatron_ext.data.shards.pai import ForeignShards
+from megatron_ext.data.shards.storage import Manifest, drafts_folder, is_ours
+from megatron_ext.data.tokenize.media_template import load_reader
+from megatron_ext.data.tokenize.placeholders import model_encoder
+from megatron_ext.data.unused_options import refuse_ineffective
+from megatron_ext.options.data import PreprocessOptions
+from megatron_ext.util import progress
+from megatron_ext.util.configs import decoder_setting
+from megatron_ext.util.errors import InputError
+from megatron_ext.util.hub import model_folder
+from megatron_ext.util.machine import allow_many_open_files
+from megatron_ext.util.stamps import Stamps
+
+
+def _check(options: PreprocessOptions, sources: list[Source]) -> None:
+    refuse_ineffective(options, options.task, sources)
+    output = options.output
+    if output.name in ("", "..") or os.path.isdir(output):
+        raise InputError(
+            f"--output {output} is a folder; give a prefix for the files, such as {output / 'data'}"
+        )
+    taken = any(os.path.exists(part(output, suffix)) for suffix in (".bin", ".idx"))
+    if taken and not is_ours(output) and not os.path.isdir(drafts_folder(output)):  # a killed run's are ours
+        raise InputError(f"{output}.bin or .idx exists and is not from preprocess; choose another --output")
+    if len({source.is_shards for source in sources}) > 1:
+        raise InputError("the inputs mix data files and shards; preprocess them apart, and give `train` both")
+
+
+def build_shards(options: PreprocessOptions, sources: list[Source]) -> Manifest:
+    paths, from_shards = [source.path for source in sources], sources[0].is_shards
+    inputs = Stamps([part(path, s) for path in paths for s in (".bin", ".idx")] if from_shards else paths)
+    rows = 0 if from_shards else check_rows(paths, options.task, options)  # before the slow imports
+    folder = model_folder(options.tokenizer, weights=False)
+    tokenizer, form = load_reader(folder, options)
+    embedding_rows = decoder_setting(folder, "vocab_size")
+    if not from_shards:
+        return build_from_files(
+            paths,
+            options.output,
+            rows=rows,
+            task=options.task,
+            options=options,
+            encoder=model_encoder(options, options.task, tokenizer, form),
+            embedding_rows=embedding_rows,
+            inputs=inputs,
+        )
+    options.refuse("chat_template", because="on shards, which are already tokenized")
+    foreign = []
+    for path in paths:
+        if is_ours(path) or (shards := ForeignShards(path, options, tokenizer)).task == "pretrain":
+            raise InputError(f"{path} needs no preprocessing; give it to `train --data`")
+        if options.task != "sft":
+            raise InputError(f"{path} holds sft data, and --task is {options.task}; change one of them")
+        foreign.append(shards)
+    return build_from_pai(
+        foreign,
+        options.output,
+        options=options,
+        tokenizer=tokenizer,
+        embedding_rows=embedding_rows,
+        inputs=inputs,
+    )
+
+
+def preprocess(files: Any = None, **keywords: Any) -> dict[str, int]:
+    """Writes token shards. Takes the command's options as keywords, and returns the manifest's counts."""
+    options = PreprocessOptions.parse(keywords if files is None else {"files": files, **keywords})
+    options = options.model_copy(update={"output": options.output.expanduser()})
+    allow_many_open_files()
+    sources = find_sources(options.files)
+    _check(options, sources)
+    manifest = build_shards(options, sources)
+    for line in manifest.warnings:
+        progress.warn(line)
+    return manifest.counts

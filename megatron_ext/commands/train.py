@@ -1,0 +1,80 @@
+"""The `train` command."""
+
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from megatron_ext.options.job import JobOptions
+from megatron_ext.parallel.launch.ranks import run_ranks
+from megatron_ext.parallel.launch.rendezvous import (
+    is_first_process,
+    note_refusal,
+    refuse_unjoined_copies,
+    restarts_own_run,
+)
+from megatron_ext.training import wandb_log
+from megatron_ext.training.generation import check_fits, write_samples
+from megatron_ext.training.job import Job, prepare_job
+from megatron_ext.training.output import Output
+from megatron_ext.training.report import write_report
+from megatron_ext.training.resuming import began_under_first_rules, resumable_steps
+from megatron_ext.training.room import check_output_room
+from megatron_ext.util import progress, signals
+from megatron_ext.util.errors import InputError
+
+RANK_ENTRY = "megatron_ext.training.runner:train_rank"
+
+
+def _prepare(
+    options: JobOptions, output: Output, held: ExitStack
+) -> tuple[int, tuple[Job, Output, list[int]]]:
+    """Only the first process looks at the output folder, whose lock it puts in `held`."""
+    if is_first_process():
+        try:
+            held.enter_context(output.locked(options.timeout))
+            output.check(options.resume)
+        except InputError:
+            note_refusal()
+            raise
+        if options.wandb:
+            wandb_log.check_login(options.timeout)
+    job = prepare_job(options, first_rules=began_under_first_rules(output))
+    check_fits(job)
+    summary, unit = job.data.summary, "pairs" if options.task == "dpo" else "samples"
+    progress.say(
+        f"{options.task.upper()} of {options.model} ({job.spec.size / 1e6:,.1f}M parameters) in {job.dtype} at "
+        f"{job.layout}: {summary['samples']:,} {unit}, {summary['tokens']:,} tokens, {job.schedule.steps:,} steps"
+    )
+    resumable = []
+    if is_first_process():
+        if output.holds_a_run():
+            output.clear_leftovers()
+        if options.resume:
+            resumable = resumable_steps(job, output)
+        check_output_room(job, output, resumable)
+    return job.layout.ranks, (job, output, resumable)
+
+
+def train(config: str | Path | None = None, **options: Any) -> Path:
+    """Fine-tunes a model and returns the output folder. Keywords are the command's flags, over a YAML file.
+
+    Raises `InputError` for bad input and `RunError` for a failed run. Under torchrun, a failure on any rank
+    ends the process instead.
+    """
+    settings = JobOptions.load(config, options)
+    if settings.output is None:
+        raise InputError("--output is required")
+    refuse_unjoined_copies("train")
+    output = Output(settings.output.expanduser().absolute())
+    if restarts_own_run():
+        settings = settings.model_copy(update={"resume": True})
+    with ExitStack() as held:
+        job, _, _ = run_ranks(
+            RANK_ENTRY, partial(_prepare, settings, output, held), settings.timeout, settings.tp
+        )
+        if settings.sample_prompts and is_first_process():
+            with signals.stopping_at_once("while answering the sample prompts; the model is written"):
+                write_samples(job, output.folder)
+                write_report(output.folder)
+    return output.folder

@@ -1,0 +1,97 @@
+"""The `verify` command."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from megatron_ext.families import first_layers
+from megatron_ext.models.cuts import stage_layers
+from megatron_ext.options.verify import STEPS, VerifyOptions
+from megatron_ext.parallel.launch.ranks import run_ranks
+from megatron_ext.parallel.launch.rendezvous import refuse_unjoined_copies
+from megatron_ext.training.job import Job, prepare_job
+from megatron_ext.util import progress
+from megatron_ext.util.errors import InputError
+from megatron_ext.util.machine import memory_bytes
+from megatron_ext.verification.inputs import check_comparable
+from megatron_ext.verification.oracle import check_installed
+from megatron_ext.verification.recording import Comparison, against_transformers
+
+RANK_ENTRY = "megatron_ext.verification.probe:probe_rank"
+_BYTES_PER_PARAMETER = 24  # the oracle's weights, gradients and moments, and room to compare them
+
+
+@dataclass(frozen=True)
+class Verdict:
+    comparisons: tuple[Comparison, ...]
+    scope: str  # what was compared
+
+    @property
+    def passed(self) -> bool:
+        return all(comparison.passed for comparison in self.comparisons)
+
+    def __str__(self) -> str:
+        rows = [
+            f"{c.quantity:<15} {c.error:>11.1e} {c.limit:>8.0e}  {'ok' if c.passed else 'FAIL':<4}  {c.where}".rstrip()
+            for c in self.comparisons
+        ]
+        outcome = "PASS: matches" if self.passed else "FAIL: does not match"
+        return "\n".join([f"{'':<15} worst error    limit", *rows, f"{outcome} Transformers ({self.scope})"])
+
+
+def _layers_that_fit(job: Job) -> int:
+    memory = memory_bytes()
+    decoder = job.spec.decoder
+    rest = job.spec.size - decoder.layers * decoder.layer_matmul_size
+    return max(
+        job.layout.stages, 2, (memory // 2 // _BYTES_PER_PARAMETER - rest) // decoder.layer_matmul_size
+    )
+
+
+def _prepare(options: VerifyOptions, folder: Path) -> tuple[int, tuple[Job, range, Path]]:
+    check_installed(options)
+    job = prepare_job(options.model_copy(update={"dtype": options.dtype or "fp32"}))
+    if job.lora and job.lora.dropout:
+        progress.say("LoRA dropout is off here, since PEFT would draw other masks")
+        job = replace(job, lora=replace(job.lora, dropout=0.0))
+    whole = job.spec.decoder.layers
+    layers = options.layers or _layers_that_fit(job)
+    if layers + len(job.spec.units) - whole < job.layout.stages:
+        raise InputError(f"--layers {layers} cannot fill {job.layout.stages} pipeline stages; raise it")
+    if layers < whole:
+        reason = "" if options.layers else ", since the whole model would not fit one process here"
+        progress.say(f"Comparing only the first {layers} of {whole} layers{reason}")
+        spec = first_layers(job.spec, layers)
+        stages = job.stage_layers
+        if stages[-1].start >= len(spec.units):  # the job's own cuts stay if they can
+            stages = stage_layers([1] * len(spec.units), job.layout.stages, units=spec.units)
+        job = replace(job, spec=spec, stage_layers=(*stages[:-1], range(stages[-1].start, len(spec.units))))
+    steps = range(1, (min(STEPS, job.schedule.steps) if options.steps else STEPS) + 1)
+    if job.schedule.steps < len(steps):
+        job = replace(job, options=job.options.model_copy(update={"steps": len(steps)}))
+    check_comparable(job.data.train, (int(index) for step in steps for index in job.schedule.indices(step)))
+    progress.say(f"Running {len(steps)} steps at {job.layout}, then the same in Transformers")
+    return job.layout.ranks, (job, steps, folder)
+
+
+def _verdict(job: Job, steps: range, folder: Path) -> Verdict:
+    scope = (
+        f"{job.options.task}, {job.layout}, {job.dtype}, {job.spec.decoder.layers} layers, {len(steps)} steps"
+    )
+    return Verdict(against_transformers(job, steps, folder), scope)
+
+
+def verify(config: str | Path | None = None, **options: Any) -> Verdict | None:
+    """Compares a job's first steps with plain Transformers. Takes the options of `train`.
+
+    Under torchrun, only rank 0 gets the verdict.
+    """
+    settings = VerifyOptions.load(config, options)
+    refuse_unjoined_copies("verify")
+    with TemporaryDirectory(prefix="megatron-ext-verify-") as scratch:
+        folder = Path(scratch)
+        job, steps, _ = run_ranks(
+            RANK_ENTRY, lambda: _prepare(settings, folder), settings.timeout, settings.tp
+        )
+        return _verdict(job, steps, folder) if (folder / "figures.json").exists() else None

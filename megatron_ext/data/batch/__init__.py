@@ -1,0 +1,1 @@
+"""From shards to samples, steps and microbatches."""

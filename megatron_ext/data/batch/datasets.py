@@ -1,0 +1,239 @@
+"""The `Dataset`s: views of shards, and selections from other datasets.
+
+Each is a recipe. Its mapped files and index arrays are left out of a pickle, and rebuilt on first use.
+"""
+
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from dataclasses import dataclass, fields
+from functools import cached_property
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron_ext.data import _indices
+from megatron_ext.data.batch.sampling import blend_order, hold_out
+from megatron_ext.data.report import PLACES_SHOWN, Kind, Report
+from megatron_ext.data.samples import Dataset, Pair, Sample, answers_of
+from megatron_ext.data.shards.indexed import REBUILD, IndexedTokens
+from megatron_ext.data.shards.storage import Shards
+from megatron_ext.data.tokenize.documents import NOTHING_FITS, OVERLONG, SAME_WHEN_CUT, overlong_error
+from megatron_ext.options.data import Overlong
+from megatron_ext.util.digests import digest
+from megatron_ext.util.errors import InputError
+
+NO_LIMIT = 2**31 - 1
+_FITS, _CUT, _NOTHING_LEFT = range(3)
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+
+@dataclass(frozen=True)
+class Conversations(_Recipe):
+    """The samples or pairs of our shards that survive a length limit, in file order."""
+
+    prefix: Path
+    content_digest: str
+    max_length: int = NO_LIMIT
+    overlong: Overlong = "cut"
+
+    @cached_property
+    def _shards(self) -> Shards:
+        shards = Shards(self.prefix)
+        if shards.manifest.content_digest != self.content_digest:
+            raise InputError(f"{self.prefix} was rewritten after this run checked it; start the run again")
+        return shards
+
+    @cached_property
+    def _fitted(self) -> tuple[NDArray[np.int64], NDArray[np.int32], Report]:
+        """The kept documents, every document's tokens, and what the limit did."""
+        shards, report = self._shards, Report()
+        try:
+            tokens, fits = _indices.measure(shards.index, self.max_length)
+        except ValueError as error:
+            raise InputError(f"{self.prefix}.idx {error}; {REBUILD}") from None
+
+        def count(kind: Kind, cause: str, documents: NDArray[np.int64]) -> None:
+            if len(documents):
+                places = [shards.locate(document) for document in documents[:PLACES_SHOWN].tolist()]
+                report.extend((kind, cause), places, len(documents))
+
+        if shards.media:  # a cut stops short of an item that it would divide
+            documents, starts = shards.media.straddling(self.max_length)
+            tokens[documents] = np.minimum(tokens[documents], starts)
+        long = np.flatnonzero(fits != _FITS)
+        if len(long) and self.overlong == "error":
+            length = max(len(side.ids) for side in answers_of(shards.sample(long[0])))
+            raise overlong_error(shards.locate(long[0]), length, self.max_length)
+        if self.overlong == "drop":
+            count("dropped", OVERLONG, long)
+            tokens[long] = 0
+        else:
+            count("dropped", NOTHING_FITS, np.flatnonzero(fits == _NOTHING_LEFT))
+            if shards.manifest.task == "dpo":
+                same = np.array(
+                    [i for i in np.flatnonzero(fits == _CUT) if self._sides_match(int(i))], np.int64
+                )
+                count("dropped", SAME_WHEN_CUT, same)
+                tokens[same] = 0
+            count("cut", OVERLONG, long[tokens[long] > 0])
+        return np.flatnonzero(tokens), tokens, report
+
+    def _sides_match(self, document: int) -> bool:
+        pair = self._shards.sample(document, self.max_length)
+        return isinstance(pair, Pair) and np.array_equal(pair.chosen.ids, pair.rejected.ids)
+
+    @property
+    def report(self) -> Report:
+        return self._fitted[2]
+
+    @property
+    def fingerprint(self) -> str:
+        return digest([self.content_digest, [self.max_length, self.overlong] if self.report.counts else None])
+
+    def __len__(self) -> int:
+        return len(self._fitted[0])
+
+    def __getitem__(self, index: int) -> Sample | Pair:
+        return self._shards.sample(self._fitted[0][index], self.max_length)
+
+    def lengths(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
+        kept, tokens, _ = self._fitted
+        return tokens[kept[indices]].astype(np.int64)
+
+    def locate(self, index: int) -> str:
+        return self._shards.locate(int(self._fitted[0][index]))
+
+
+@dataclass(frozen=True)
+class Windows(_Recipe):
+    """Documents laid end to end and cut into full windows. What is left after the last one is not used."""
+
+    prefix: Path
+    content_digest: str
+    length: int
+    name: str
+
+    @cached_property
+    def _windows(self) -> NDArray[np.integer]:
+        tokens = IndexedTokens(self.prefix).tokens
+        return tokens[: len(tokens) - len(tokens) % self.length].reshape(-1, self.length)
+
+    @property
+    def fingerprint(self) -> str:
+        return digest([self.content_digest, self.length])
+
+    def __len__(self) -> int:
+        return len(self._windows)
+
+    def __getitem__(self, index: int) -> Sample:
+        return Sample(self._windows[index].astype(np.int64), np.arange(self.length) > 0)
+
+    def lengths(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
+        return np.full(len(indices), self.length, np.int64)
+
+    def locate(self, index: int) -> str:
+        return f"{self.name}, tokens {index * self.length:,} to {(index + 1) * self.length:,}"
+
+
+@dataclass(frozen=True)
+class Chain(_Recipe):
+    """Several datasets, one after another."""
+
+    parts: tuple[Dataset, ...]
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return list(accumulate(map(len, self.parts), initial=0))
+
+    def _find(self, index: int) -> tuple[Dataset, int]:
+        index = range(len(self))[index]
+        number = bisect_right(self._starts, index) - 1
+        return self.parts[number], index - self._starts[number]
+
+    @property
+    def fingerprint(self) -> str:
+        return digest([part.fingerprint for part in self.parts])
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> Sample | Pair:
+        part, position = self._find(index)
+        return part[position]
+
+    def lengths(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
+        indices = np.asarray(indices)
+        owners = np.searchsorted(self._starts, indices, "right") - 1
+        lengths = np.empty(len(indices), np.int64)
+        order, counts = np.argsort(owners, kind="stable"), np.bincount(owners)
+        ends = np.cumsum(counts)
+        for owner in np.flatnonzero(counts):
+            own = order[ends[owner] - counts[owner] : ends[owner]]
+            lengths[own] = self.parts[owner].lengths(indices[own] - self._starts[owner])
+        return lengths
+
+    def locate(self, index: int) -> str:
+        part, position = self._find(index)
+        return part.locate(position)
+
+
+def chain(parts: list[Dataset]) -> Dataset:
+    return parts[0] if len(parts) == 1 else Chain(tuple(parts))
+
+
+@dataclass(frozen=True)
+class _Selection(_Recipe, ABC):
+    source: Dataset
+    seed: int
+
+    @property
+    @abstractmethod
+    def _positions(self) -> NDArray[np.int64]: ...
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self.__getstate__() | {"source": self.source.fingerprint})
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def __getitem__(self, index: int) -> Sample | Pair:
+        return self.source[int(self._positions[index])]
+
+    def lengths(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
+        return self.source.lengths(self._positions[indices])
+
+    def locate(self, index: int) -> str:
+        return self.source.locate(int(self._positions[index]))
+
+
+@dataclass(frozen=True)
+class Split(_Selection):
+    """One side of a seeded split that holds out `held` samples."""
+
+    held: int
+    is_held_out: bool
+
+    @cached_property
+    def _positions(self) -> NDArray[np.int64]:
+        return hold_out(len(self.source), self.held, self.seed)[not self.is_held_out]
+
+
+@dataclass(frozen=True)
+class Blend(_Selection):
+    """`quotas[k]` samples from the k-th stretch of `source`, which has `sizes[k]`, evenly interleaved."""
+
+    sizes: tuple[int, ...]
+    quotas: tuple[int, ...]
+
+    @cached_property
+    def _positions(self) -> NDArray[np.int64]:
+        return blend_order(list(self.sizes), list(self.quotas), self.seed)

@@ -1,0 +1,189 @@
+"""The mask builder: turns samples into tokens, positions, targets, and who may attend to whom.
+
+Both forms feed the model only what a target needs: nothing after an answer's last trained token.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron_ext.data.media.modalities import Ints, Media, Tower, grid_positions
+from megatron_ext.data.samples import Pair, Sample, answers_of
+
+Form = Literal["packed", "stacked"]
+_SHORTEST_OPENING = 8  # tokens; anything shorter is only the template's first header
+
+
+@dataclass(frozen=True)
+class TowerBatch:
+    """What one tower encodes. A pair's media are here once, in either form."""
+
+    items: tuple[Media, ...]
+    identities: Ints  # [rows]: as `Microbatch.identities`
+    # [placeholders] each: the token s * B + b, and which of the tower's features replaces it
+    places: Ints
+    features: Ints
+    # Each item's pixels or spectrogram. Only ranks that hold the tower's first block fill it.
+    inputs: list[NDArray[Any]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Microbatch:
+    """B rows of S tokens. Packed, B is 1 and a pair is `prompt | chosen | rejected`.
+
+    Packed samples may likewise borrow an opening, such as a system prompt, from a sample before them.
+    Stacked, there is a row per answer, all chosen over all rejected, padded on the right.
+    """
+
+    tokens: Ints  # [B, S]
+    positions: Ints  # [B, S]; with media on a rotary grid, [3, B, S] for time, height and width
+    # [B, S]: names a token within its step, the same in either form and any microbatch
+    identities: Ints
+    # Packed only, [segments, 4]: start, length, prefix start, prefix length. A segment's tokens see the
+    # whole prefix, and each other causally.
+    segments: Ints | None
+    # [targets] each: the token s * B + b whose hidden state predicts a target, answer by answer
+    sources: Ints
+    targets: Ints
+    answer_lengths: Ints  # [samples, 1 or 2]: the number of targets, chosen then rejected
+    slots: Ints  # [samples]: places in the global batch
+    towers: dict[Tower, TowerBatch] = field(default_factory=dict)  # those that have something to encode
+
+    def attention_mask(self) -> NDArray[np.bool_]:
+        """[B, 1, S, S], True where a query (row) sees a key. A read-only view, whatever B is."""
+        rows, length = self.tokens.shape
+        if self.segments is None:
+            mask = np.tri(length, dtype=bool)  # padding is on the right, so no real token sees it
+        else:
+            mask = np.zeros((length, length), dtype=bool)
+            for start, size, prefix_start, prefix_size in self.segments:
+                mask[start : start + size, start : start + size] = np.tri(size, dtype=bool)
+                mask[start : start + size, prefix_start : prefix_start + prefix_size] = True
+        return np.broadcast_to(mask, (rows, 1, length, length))
+
+
+@dataclass(frozen=True)
+class _Answer:
+    tokens: Ints  # the conversation up to the token that predicts its last target
+    identities: Ints
+    sources: Ints
+    targets: Ints
+    shared: int  # leading tokens that an earlier answer already holds
+    media: tuple[Media, ...]
+
+
+def _answers(sample: Sample | Pair, slot: int) -> list[_Answer]:
+    answers = []
+    for side, conversation in enumerate(answers_of(sample)):
+        trained = np.flatnonzero(conversation.trained)
+        shared = sample.prompt_length if side and isinstance(sample, Pair) else 0
+        identities = np.arange(trained[-1]) + (slot << 32)
+        identities[shared:] += side << 31
+        tokens, targets = conversation.ids[: trained[-1]], conversation.ids[trained]
+        media = tuple(item for item in conversation.media if item.start < len(tokens))
+        answers.append(_Answer(tokens, identities, trained - 1, targets, shared, media))
+    return answers
+
+
+def _share_openings(samples: list[_Answer]) -> list[_Answer]:
+    """Each sample borrows what it has in common with the last one that borrowed nothing."""
+    result, lender = samples[:1], samples[0]
+    for sample in samples[1:]:
+        size = 0 if sample.media or lender.media else min(len(sample.tokens), len(lender.tokens))
+        common = int(np.argmin(np.r_[sample.tokens[:size] == lender.tokens[:size], False]))
+        if common < _SHORTEST_OPENING:
+            lender, common = sample, 0
+        result.append(replace(sample, shared=common))
+    return result
+
+
+def _lay_out(answers: list[list[_Answer]], form: Form) -> tuple[list[tuple[int, int, int]], Ints | None]:
+    """Each answer's (row, column of its token 0, tokens left out), and the segments of the packed form."""
+    if form == "stacked":
+        sides = range(len(answers[0]))
+        return [(side * len(answers) + index, 0, 0) for index in range(len(answers)) for side in sides], None
+    places, segments, lender, end = [], [], 0, 0
+    for answer in (answer for sample in answers for answer in sample):
+        lender = lender if answer.shared else end
+        places.append((0, end - answer.shared, answer.shared))
+        if own := len(answer.tokens) - answer.shared:
+            segments.append((end, own, lender, answer.shared))
+            end += own
+    return places, np.array(segments, dtype=np.int64)
+
+
+def _tower_batch(
+    tower: Tower, by_sample: list[list[_Answer]], places: list[tuple[int, int, int]], rows: int
+) -> TowerBatch | None:
+    items: list[Media] = []
+    identities, spots, features, done, answer_places = [], [], [], 0, iter(places)
+    for sample in by_sample:
+        own, first = [next(answer_places) for _ in sample], sample[0]
+        if not (media := [item for item in first.media if item.rows(tower)]):
+            continue
+        spans = ((item, first.tokens[item.start : item.start + item.length]) for item in media)
+        columns = np.hstack(
+            [item.start + np.flatnonzero(ids == item.placeholder(tower)) for item, ids in spans]
+        )
+        for row, column, skipped in own:
+            if not skipped:
+                spots.append((column + columns) * rows + row)
+                features.append(done + np.arange(len(columns)))
+        identities.append(first.identities[0] + np.arange(sum(item.rows(tower) for item in media)))
+        items += media
+        done += len(columns)
+    if not items:
+        return None
+    return TowerBatch(tuple(items), np.hstack(identities), np.hstack(spots), np.hstack(features))
+
+
+def build_microbatch(
+    samples: Sequence[Sample | Pair],
+    slots: Sequence[int] | Ints,
+    form: Form = "packed",
+    multiple: int = 1,
+    share_openings: bool = False,
+) -> Microbatch:
+    """`multiple` divides S, for sequence parallelism; the padding it adds is never a source."""
+    by_sample = [_answers(sample, int(slot)) for sample, slot in zip(samples, slots, strict=True)]
+    if share_openings and form == "packed" and isinstance(samples[0], Sample):
+        # Sorted, samples that open alike are neighbours.
+        order = sorted(range(len(samples)), key=lambda index: by_sample[index][0].tokens.tobytes())
+        by_sample = [[answer] for answer in _share_openings([by_sample[index][0] for index in order])]
+        slots = np.asarray(slots)[order]
+    places, segments = _lay_out(by_sample, form)
+    answers = [answer for sample in by_sample for answer in sample]
+    used = max(column + len(answer.tokens) for answer, (_, column, _) in zip(answers, places, strict=True))
+    rows, length = 1 if form == "packed" else len(answers), used + -used % multiple
+    if segments is not None and length > used:
+        segments = np.vstack([segments, [used, length - used, used, 0]])
+
+    on_grid = any(item.format.family != "llava" for answer in answers for item in answer.media)
+    tokens, identities = np.zeros((2, rows, length), dtype=np.int64)
+    positions = np.zeros((3, rows, length) if on_grid else (rows, length), dtype=np.int64)
+    sources, prompt_column = [], 0
+    for answer, (row, column, skipped) in zip(answers, places, strict=True):
+        own = slice(column + skipped, column + len(answer.tokens))
+        tokens[row, own] = answer.tokens[skipped:]
+        count = len(answer.tokens)
+        whole = grid_positions(count, answer.media) if on_grid else np.arange(count)
+        positions[..., row, own] = whole[..., skipped:]
+        identities[row, own] = answer.identities[skipped:]
+        prompt_column = prompt_column if skipped else column
+        columns = answer.sources + np.where(answer.sources < skipped, prompt_column, column)
+        sources.append(columns * rows + row)
+    towers = {tower: _tower_batch(tower, by_sample, places, rows) for tower in get_args(Tower)}
+    return Microbatch(
+        tokens=tokens,
+        positions=positions,
+        identities=identities,
+        segments=segments,
+        sources=np.concatenate(sources),
+        targets=np.concatenate([answer.targets for answer in answers]).astype(np.int64),
+        answer_lengths=np.array([[len(answer.targets) for answer in sample] for sample in by_sample]),
+        slots=np.asarray(slots, dtype=np.int64),
+        towers={tower: batch for tower, batch in towers.items() if batch},
+    )

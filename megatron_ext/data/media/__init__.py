@@ -1,0 +1,1 @@
+"""Images, videos and sounds: their sizes, pixels and spectrograms."""

@@ -1,0 +1,248 @@
+"""Opens media files, with Pillow and PyAV, and turns them into what a tower's stem takes.
+
+Only self-contained formats are opened: no playlist, no reference to another file or URL, no PostScript.
+"""
+
+import hashlib
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron_ext.data.media.modalities import SAMPLE_RATE, SAMPLES_PER_FRAME, Media, MediaFormat, Tower
+from megatron_ext.util.errors import InputError
+
+Image = Any  # Pillow's
+_IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
+_CONTAINERS = "wav,w64,aiff,flac,mp3,ogg,aac,mov,mp4,matroska,webm,avi,flv,mpeg,mpegts,gif"
+_FFT_SAMPLES = 400
+MOST_PIXELS = 120_000_000  # of an image or a frame, before scaling
+_STRIP_ROWS = 64
+_TIFF_BITS, _TIFF_SAMPLE_FORMAT = 258, 339  # tags
+
+
+class Undecodable(Exception):
+    """The message says why, without the file's name."""
+
+
+def require_decoder(kind: str) -> None:
+    for module in {"image": ["PIL"], "audio": ["av"], "video": ["PIL", "av"]}[kind]:
+        if not find_spec(module):
+            raise InputError(
+                f"reading {kind} files needs {module}; run `pip install pillow av` (the media extra)"
+            )
+
+
+def content_digest(path: str) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+
+def _check_size(width: int, height: int) -> None:
+    if width * height > MOST_PIXELS:
+        raise Undecodable(f"at {width} x {height}, it has over {MOST_PIXELS:,} pixels; scale it down")
+
+
+def _grey_depth(stored: Image) -> int:
+    """The bits that a deep grey image declares. Pillow would clip its values at 255."""
+    tags = getattr(stored, "tag_v2", {})
+    bits, unsigned = tags.get(_TIFF_BITS, (16,))[0], tags.get(_TIFF_SAMPLE_FORMAT, (1,))[0] == 1
+    if stored.mode == "F" or bits > 16 or not unsigned:
+        raise Undecodable(
+            "its pixels are 32-bit, signed or floating-point numbers, so which of them means white is unknown; "
+            "save it with 8 or 16 bits"
+        )
+    return bits
+
+
+def open_image(path: str, note: Callable[[str], None] = lambda _: None) -> Image:
+    """Upright and in RGB, with anything transparent laid over white."""
+    from PIL import Image, ImageOps
+
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # the limit is ours
+    try:
+        Image.init()
+        with Image.open(path, formats=[name for name in _IMAGE_FORMATS if name in Image.OPEN]) as stored:
+            _check_size(*stored.size)
+            depth = _grey_depth(stored) if stored.mode.startswith(("I", "F")) else None
+            image = ImageOps.exif_transpose(stored)
+        if depth:
+            levels = (np.asarray(image) >> (depth - 8)).astype(np.uint8)
+            if levels.max() < 16:
+                note(
+                    "a deep image uses under a sixteenth of its range, so it is seen as nearly black; stretch it"
+                )
+            image = Image.fromarray(levels)
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return image if image.mode == "RGB" else image.convert("RGB")
+    except Image.DecompressionBombError:
+        raise Undecodable(f"it has over {MOST_PIXELS:,} pixels; scale it down") from None
+    except Image.UnidentifiedImageError:
+        raise Undecodable(f"it is not one of {', '.join(_IMAGE_FORMATS)}") from None
+    except Exception as error:  # Pillow's plug-ins raise many types on damaged files
+        raise Undecodable(str(error)) from None
+
+
+@contextmanager
+def _container(path: str) -> Iterator[Any]:
+    import av
+
+    limits = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
+    # Older releases fail on a tag that is not UTF-8 unless told not to; newer ones lack the setting.
+    tags: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+    try:
+        with (
+            open(path, "rb") as file,
+            av.open(file, "r", options=limits, **tags) as container,
+        ):
+            yield container
+    except (av.FFmpegError, OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise Undecodable(f"{cause}; use WAV, FLAC, MP3, OGG, MP4, WebM or AVI") from None
+
+
+def waveform(path: str, limit: int) -> NDArray[np.float32]:
+    """The first `limit` samples at 16 kHz, the channels averaged. Empty if the file has no sound."""
+    import av
+
+    pieces, count = [np.zeros(0, dtype=np.float32)], 0
+    with _container(path) as container:
+        if container.streams.audio:
+            resampler = av.AudioResampler("flt", rate=SAMPLE_RATE)
+            for frame in _then_none(container.decode(audio=0)):
+                for block in resampler.resample(frame):
+                    pieces.append(block.to_ndarray().reshape(block.samples, -1).mean(1))
+                    count += block.samples
+                if count >= limit:
+                    break
+    return np.concatenate(pieces)[:limit]
+
+
+def is_cut_short(path: str, samples: int) -> bool:
+    """Whether a file that gave `samples` in all declares clearly more."""
+    with open(path, "rb") as file:
+        header, size = file.read(12), file.seek(0, os.SEEK_END)
+    if header.startswith(b"RIFF") and header.endswith(b"WAVE"):  # FFmpeg would go by the file's size
+        declared = int.from_bytes(header[4:8], "little")
+        return size < declared < 0x7FFF_0000  # a larger one stands for "unknown"
+    with _container(path) as container:
+        stream = next(iter(container.streams.audio), None)
+        seconds = float(stream.duration * stream.time_base) if stream and stream.duration else 0.0
+    return samples / SAMPLE_RATE < 0.9 * seconds - 0.2
+
+
+def _then_none(frames: Iterator[Any]) -> Iterator[Any]:
+    yield from frames
+    yield None  # flushes a resampler
+
+
+def _frames(container: Any) -> Iterator[Any]:
+    if not container.streams.video:
+        raise Undecodable("it has no video stream")
+    _check_size(container.streams.video[0].width, container.streams.video[0].height)
+    return container.decode(video=0)
+
+
+def _upright(frame: Any) -> Image:
+    return frame.to_image().rotate(frame.rotation, expand=True)
+
+
+def measure_video(path: str) -> tuple[int, float, tuple[int, int]]:
+    """Decodes all of it, so that damage shows now. Returns its frames, seconds, and width and height."""
+    with _container(path) as container:
+        times, size = list[Any](), (0, 0)
+        for frame in _frames(container):
+            size = size if times else _upright(frame).size
+            times.append(frame.time)
+        if not times:
+            raise Undecodable("it has no frames")
+        period = 1 / float(container.streams.video[0].guessed_rate or 25)
+    if len(times) > 1 and None not in times and max(times) > min(times):
+        period = (max(times) - min(times)) / (len(times) - 1)
+    return len(times), len(times) * period, size
+
+
+def video_frames(item: Media) -> Iterator[Image]:
+    """Evenly spaced from the first, as Transformers samples them. A very short video repeats frames."""
+    count = item.grid[0] * item.format.frames_per_slice
+    uses = np.bincount(np.arange(count) * item.source_frames // count)
+    with _container(item.path) as container:
+        for repeats, frame in zip(uses, _frames(container), strict=False):
+            if repeats:
+                yield from [_upright(frame)] * repeats
+
+
+def _padded_rows(image: Image, width: int, form: MediaFormat) -> Image:
+    """As if padded to a square and then scaled to `width`, which is Pillow's first pass. The square is never built."""
+    from PIL import Image
+
+    side, fill = max(image.size), tuple(int(255 * level) for level in form.mean)
+    narrowed = Image.new("RGB", (width, side), fill)
+    for top in range(0, image.height, _STRIP_ROWS):
+        strip = Image.new("RGB", (side, min(_STRIP_ROWS, image.height - top)), fill)
+        strip.paste(image, ((side - image.width) // 2, -top))
+        narrowed.paste(
+            strip.resize((width, strip.height), form.resample), (0, (side - image.height) // 2 + top)
+        )
+    return narrowed
+
+
+def _fixed_size(image: Image, form: MediaFormat) -> Image:
+    size = form.resize[-1], form.resize[0]
+    if form.pad_to_square:
+        image = _padded_rows(image, size[0], form)
+    elif len(form.resize) == 1:
+        size = int(size[0] * image.width / min(image.size)), int(size[1] * image.height / min(image.size))
+    left, top = (size[0] - form.crop[1]) // 2, (size[1] - form.crop[0]) // 2
+    return image.resize(size, form.resample).crop((left, top, left + form.crop[1], top + form.crop[0]))
+
+
+def _pixels(item: Media) -> NDArray[np.uint8]:
+    form, (slices, height, width) = item.format, item.grid
+    if form.family == "llava":
+        return np.array(_fixed_size(open_image(item.path), form))[None]
+    images = video_frames(item) if item.kind == "video" else [open_image(item.path)]
+    frames = [image.resize((width * form.patch, height * form.patch), item.resample) for image in images]
+    if item.kind == "video" and len(frames) != slices * form.frames_per_slice:
+        raise Undecodable("it has fewer frames than before")
+    return np.stack(frames)
+
+
+@cache
+def _mel_filters(bins: int) -> NDArray[np.float64]:
+    """[frequencies, bins]: triangles of equal area on Slaney's scale, which is linear up to 1 kHz."""
+    step = np.log(6.4) / 27
+    mels = np.linspace(0, 15 + np.log(SAMPLE_RATE / 2000) / step, bins + 2)
+    edges = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp(step * (mels - 15)))
+    hertz = np.fft.rfftfreq(_FFT_SAMPLES, 1 / SAMPLE_RATE)
+    triangles = [np.interp(hertz, edges[index : index + 3], [0, 1, 0]) for index in range(bins)]
+    return np.stack(triangles, 1) * 2 / (edges[2:] - edges[:-2])
+
+
+def _spectrogram(item: Media) -> NDArray[np.float32]:
+    """Whisper's. Transformers' extractor would pad each clip to minutes, and take seconds to import in a rank."""
+    samples = waveform(item.path, item.audio_samples)
+    silence = item.audio_samples + _FFT_SAMPLES - len(samples)
+    padded = np.pad(np.pad(samples, (0, silence)), (_FFT_SAMPLES // 2, _FFT_SAMPLES // 2), "reflect")
+    frames = np.lib.stride_tricks.sliding_window_view(padded, _FFT_SAMPLES)[::SAMPLES_PER_FRAME]
+    power = np.abs(np.fft.rfft(frames * np.hanning(_FFT_SAMPLES + 1)[:-1])) ** 2
+    levels = np.log10(np.maximum(power @ _mel_filters(item.format.mel_bins), 1e-10))
+    return (np.maximum(levels, levels.max() - 8)[: item.mel_frames] / 4 + 1).astype(np.float32)
+
+
+def tower_input(item: Media, tower: Tower) -> NDArray[Any]:
+    """Resized frames as [T, H, W, 3] bytes, or a log-mel spectrogram as [frames, bins]."""
+    try:
+        decoded = _pixels(item) if tower == "vision" else _spectrogram(item)
+        if content_digest(item.path) != item.digest:  # afterwards, so that a change meanwhile shows too
+            raise Undecodable("it has changed since this run checked it")
+    except (Undecodable, OSError) as error:
+        raise InputError(f"{item.path} can no longer be used ({error}); restore it") from None
+    return decoded

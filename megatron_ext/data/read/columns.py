@@ -1,0 +1,127 @@
+"""Which column of a row plays which part."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from megatron_ext.data.report import InvalidRow
+from megatron_ext.util.errors import InputError
+
+FIELDS = {
+    "messages": "messages conversations conversation dialog dialogue chat",
+    "system": "system system_prompt",
+    "history": "history",
+    "prompt": "instruction prompt query question problem",
+    "input": "input inputs context",
+    "response": "output response completion answer solution target targets outputs",
+    "chosen": "chosen preferred_output chosen_response response_chosen chosen_messages",
+    "rejected": "rejected non_preferred_output rejected_response response_rejected rejected_messages",
+    "text": "text content",
+    "tools": "tools functions",
+    "image": "images image",
+    "audio": "audios audio",
+    "video": "videos video",
+    "label": "kto_tag label",
+    "weight": "weight loss_weight sample_weight loss_scale",
+    "reasoning": "reasoning_content reasoning thinking",
+    "chat_template_kwargs": "chat_template_kwargs",
+    "enable_thinking": "enable_thinking",
+    "rejected_image": "rejected_images rejected_image",
+    "rejected_audio": "rejected_audios rejected_audio",
+    "rejected_video": "rejected_videos rejected_video",
+    "rejected_tools": "rejected_tools",
+}
+# A wrapper's metadata or a line of prose may have such a word too, so these do not show that something is a row.
+_INCIDENTAL = ("weight", "reasoning", "chat_template_kwargs", "enable_thinking")
+_FIELD_OF = {name: field for field, names in FIELDS.items() for name in names.split()}
+
+
+def _plain(name: str) -> str:
+    return name.strip().lower().replace(" ", "_")
+
+
+class Fields:
+    """One row's values by field."""
+
+    def __init__(self, row: dict[str, Any], names: dict[str, list[str]]) -> None:
+        self.row, self.names = row, names
+
+    def __contains__(self, field: str) -> bool:
+        return field in self.names
+
+    def name(self, field: str) -> str:
+        return f"`{self.names.get(field, [field])[0]}`"
+
+    def filled(self, field: str) -> str | None:
+        """The column that holds its value, in lower case."""
+        return next(
+            (_plain(name) for name in self.names.get(field, []) if self.row[name] not in (None, "")), None
+        )
+
+    def get(self, field: str) -> Any:
+        """None if the field is absent or null. Two columns that disagree about it are an error."""
+        names = self.names.get(field)
+        if names is None:
+            return None
+        if len(names) == 1:
+            return self.row[names[0]]
+        present = [name for name in names if self.row[name] is not None]
+        filled = [name for name in present if self.row[name] not in ("", [])] or present
+        for other in filled[1:]:
+            if self.row[other] != self.row[filled[0]]:
+                raise InvalidRow(
+                    f"both `{filled[0]}` and `{other}` could be the {field}; "
+                    f"choose one, as in --columns {field}={filled[0]}"
+                )
+        return self.row[filled[0]] if filled else None
+
+
+class Columns:
+    """The usual column names, overridden by `--columns FIELD=COLUMN`."""
+
+    def __init__(self, assignments: Iterable[str] = ()) -> None:
+        self.chosen: dict[str, str] = {}  # field by column
+        self.met: set[str] = set()  # the chosen columns that some row has had
+        self._overridden: set[str] = set()
+        self._layouts: dict[tuple[str, ...], dict[str, list[str]]] = {}
+        for assignment in (piece for text in assignments for piece in text.split(",")):
+            alias, equals, column = assignment.partition("=")
+            field = _FIELD_OF.get(_plain(alias))
+            if field is None or not equals:
+                raise InputError(
+                    f"--columns {assignment!r} must be FIELD=COLUMN; fields are {', '.join(FIELDS)}"
+                )
+            if _plain(column) in self.chosen or field in self._overridden:
+                raise InputError(f"--columns {assignment!r} repeats a field or a column; name each once")
+            self._overridden.add(field)
+            if column:  # `FIELD=` turns the field off
+                self.chosen[_plain(column)] = field
+        named = set(self.chosen.values())
+        if {"prompt", "response"} <= named:
+            self._overridden.add("messages")
+        elif "messages" in named:
+            self._overridden.add("prompt")
+
+    def known_fields(self, names: Iterable[str]) -> set[str]:
+        """Those of a header or an object which show that it is one of rows."""
+        return {field for field in map(self.field_of, names) if field and field not in _INCIDENTAL}
+
+    def is_chosen(self, column: str) -> bool:
+        return _plain(column) in self.chosen
+
+    def field_of(self, column: str) -> str | None:
+        name = _plain(column)
+        usual = _FIELD_OF.get(name)
+        return self.chosen.get(name) or (None if usual in self._overridden else usual)
+
+    def of(self, row: dict[str, Any]) -> Fields:
+        keys = tuple(row)
+        names = self._layouts.get(keys)
+        if names is None:
+            names = {}
+            self.met |= self.chosen.keys() & map(_plain, keys)
+            for key in keys:
+                if field := self.field_of(key):
+                    names.setdefault(field, []).append(key)
+            if len(self._layouts) < 1000:
+                self._layouts[keys] = names
+        return Fields(row, names)

@@ -1,0 +1,111 @@
+"""Opens a text file as UTF-8 bytes, whatever compression and byte-order mark it was saved with."""
+
+import bz2
+import codecs
+import gzip
+import lzma
+import zlib
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import BinaryIO
+
+import zstandard
+
+from megatron_ext.util.errors import InputError
+
+MAX_ROW_BYTES = 64 << 20
+BLOCK_BYTES = 1 << 20
+
+_MARKS = (  # UTF-32 first: its little-endian mark begins with UTF-16's
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+)
+_NOT_TEXT = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook; unpack it, or save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook; save the sheet as CSV",
+    b"PAR1": "a compressed Parquet file; decompress it",
+    b"version https://git-lfs": "a Git LFS pointer, not the data; run `git lfs pull`",
+}
+
+
+def row_too_large(place: str) -> InputError:
+    return InputError(f"{place}: a row may hold at most {MAX_ROW_BYTES >> 20} MiB; split or remove this one")
+
+
+def _zstd_blocks(file: BinaryIO) -> Iterator[bytes]:
+    # The library's own stream reader takes a truncated frame for a finished one.
+    decompressor, frame = zstandard.ZstdDecompressor(max_window_size=2**31), None
+    for compressed in iter(partial(file.read, 1024), b""):  # small reads bound what one can expand to
+        while compressed:
+            frame = frame or decompressor.decompressobj()
+            yield frame.decompress(compressed)
+            compressed, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
+    if frame:
+        raise EOFError("the compressed stream ends early")
+
+
+def _plain_blocks(file: BinaryIO) -> Iterator[bytes]:
+    magic = file.read(10)
+    file.seek(0)
+    if magic.startswith(b"\x28\xb5\x2f\xfd") or magic[1:4] == b"\x2a\x4d\x18":
+        block = bytearray()
+        for piece in _zstd_blocks(file):
+            block += piece
+            if len(block) >= BLOCK_BYTES:
+                yield bytes(block)
+                block.clear()
+        yield bytes(block)
+        return
+    read = file.read
+    if magic.startswith(b"\x1f\x8b"):
+        read = gzip.GzipFile(fileobj=file).read
+    elif magic.startswith(b"\xfd7zXZ\x00"):
+        read = lzma.LZMAFile(file).read  # noqa: SIM115 (the caller closes the file)
+    elif magic.startswith(b"BZh") and magic[4:] == b"1AY&SY":
+        read = bz2.BZ2File(file).read
+    yield from iter(partial(read, BLOCK_BYTES), b"")
+
+
+def read_blocks(path: Path) -> Iterator[bytes]:
+    """The file's text in blocks of about a megabyte. Invalid UTF-8 is passed on, for its row to report."""
+    try:
+        with path.open("rb") as file:
+            blocks = _plain_blocks(file)
+            head = next(blocks, b"")
+            for magic, kind in _NOT_TEXT.items():
+                if head.startswith(magic):
+                    raise InputError(f"{path} is {kind}")
+            encoding = next((name for marks, name in _MARKS if head.startswith(marks)), None)
+            if encoding:
+                for text in codecs.iterdecode(chain([head], blocks), encoding, "surrogatepass"):
+                    yield text.encode("utf-8", "surrogatepass")
+            elif b"\0" in head[:64]:
+                raise InputError(
+                    f"{path}:1: this is binary, or UTF-16 with no byte-order mark; save it as UTF-8"
+                )
+            else:
+                yield head.removeprefix(codecs.BOM_UTF8)
+                yield from blocks
+    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
+        cause = (
+            getattr(error, "strerror", None) or f"the file is truncated or damaged ({error}); copy it again"
+        )
+        raise InputError(f"{path}: {cause}") from None
+
+
+def read_lines(blocks: Iterator[bytes], path: Path) -> Iterator[bytes]:
+    """Physical lines, without their LF."""
+    pending, line = b"", 1
+    for block in blocks:
+        *lines, rest = block.split(b"\n")
+        if len(pending) + len(lines[0] if lines else rest) > MAX_ROW_BYTES:
+            raise row_too_large(f"{path}:{line}")
+        if lines:
+            lines[0], pending = pending + lines[0], b""
+        pending += rest
+        line += len(lines)
+        yield from lines
+    if pending:
+        yield pending

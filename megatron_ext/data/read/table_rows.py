@@ -1,0 +1,186 @@
+"""Reads Parquet, Arrow, CSV, TSV and plain text into rows."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from megatron_ext.data.read.columns import Columns
+from megatron_ext.data.read.json_rows import parse_embedded
+from megatron_ext.data.read.streams import MAX_ROW_BYTES, read_lines, row_too_large
+from megatron_ext.data.report import InvalidRow, count_of
+from megatron_ext.util.errors import InputError
+
+Rows = Iterator[tuple[int, dict[str, Any] | InvalidRow]]
+
+_DELIMITERS = ",\t;|"
+_HEADER_SEARCH_ROWS = 30
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_NOT_UTF8 = "the row is not valid UTF-8; save the file as UTF-8 (in Excel, 'CSV UTF-8')"
+_TURNS_CELL = re.compile(r"""\s*\[?\s*\{\s*(["'])(role|from|content|value)\1\s*:""")
+_ARROW_MAGIC = (b"PAR1", b"ARRO", b"\xff\xff\xff\xff")
+
+
+def _magic(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(4)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+
+
+def is_arrow(path: Path) -> bool:
+    return _magic(path) in _ARROW_MAGIC
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each struct the fields of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    return value if isinstance(value, str | int | float | bytes | None) else str(value)
+
+
+def _size(value: Any) -> int:
+    """In bytes, about as a line of JSON would have."""
+    if isinstance(value, str):
+        return len(value) if value.isascii() else len(value.encode())
+    if isinstance(value, dict | list | tuple):
+        return sum(map(_size, value.values() if isinstance(value, dict) else value)) + len(value)
+    return len(value) if isinstance(value, bytes) else 1
+
+
+def arrow_rows(path: Path, columns: Columns) -> Rows:
+    """Rows are numbered from 1, in place of lines."""
+    import pyarrow as arrow
+    from pyarrow import ipc, parquet
+
+    number = 0
+    try:
+        if _magic(path) == b"PAR1":
+            file = parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
+            names = file.schema_arrow.names
+            wanted = [name for name in names if columns.field_of(name)]
+            batches = file.iter_batches(256, columns=wanted or names, use_threads=False)
+        elif _magic(path) == b"ARRO":
+            file = ipc.open_file(arrow.memory_map(str(path)))
+            names, batches = file.schema.names, map(file.get_batch, range(file.num_record_batches))
+        else:
+            batches = ipc.open_stream(arrow.memory_map(str(path)))
+            names = batches.schema.names
+        for batch in batches:
+            for start in range(0, len(batch), 256):
+                for row in batch.slice(start, 256).to_pylist():
+                    number += 1
+                    if _size(row) > MAX_ROW_BYTES:
+                        raise row_too_large(f"{path}:{number}")
+                    # NaN, the one value unequal to itself, is how pandas marks a missing number.
+                    yield (
+                        number,
+                        dict.fromkeys(names) | {k: _without_nulls(v) for k, v in row.items() if v == v},
+                    )
+    except (arrow.ArrowException, OSError, UnicodeError) as error:
+        raise InputError(f"{path}: the file is truncated or damaged ({error}); copy it again") from None
+
+
+def _text_lines(blocks: Iterator[bytes], path: Path) -> Iterator[str]:
+    return (line.decode("utf-8", "surrogateescape") for line in read_lines(blocks, path))
+
+
+def _find_header(head: bytes, columns: Columns) -> tuple[int, str, int]:
+    """The known columns in the likeliest header, its delimiter, and the rows above it (titles, `sep=;`)."""
+    text = head[: 1 << 16].decode("utf-8", "replace")
+    candidates = [(0, -1, 0, ",")]
+    for delimiter in _DELIMITERS:
+        rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
+        for above, cells in enumerate(islice(rows, _HEADER_SEARCH_ROWS)):
+            known = len(columns.known_fields(cells))
+            candidates.append((known, -above, len(cells), delimiter))
+    known, above, _, delimiter = max(candidates, key=lambda candidate: candidate[:3])
+    return known, delimiter, -above
+
+
+def _cell(text: str, name: str, columns: Columns) -> Any:
+    """A cell is text, unless it spells turns, or a list of media, as JSON."""
+    field = columns.field_of(name)
+    if field in ("prompt", "response", "chosen", "rejected") and _TURNS_CELL.match(text):
+        return parse_embedded(text, f"`{name}`")
+    if str(field).removeprefix("rejected_") in ("image", "audio", "video") and text.startswith("["):
+        return parse_embedded(text, f"`{name}`")
+    if field == "label" and text.lower() in ("true", "false"):
+        return json.loads(text.lower())
+    return None if field == "messages" and not text else text
+
+
+def _table_row(header: list[str], cells: list[str], columns: Columns) -> dict[str, Any] | InvalidRow:
+    if any(map(_UNDECODED.search, cells)):
+        return InvalidRow(_NOT_UTF8)
+    missing = [name for name in header[len(cells) :] if columns.field_of(name) in ("response", "rejected")]
+    if missing or any(cells[len(header) :]):
+        return InvalidRow(
+            f"the row has {count_of(len(cells), 'cell')} and the header {len(header)}; "
+            "put quotes around cells that hold the delimiter or a line break"
+        )
+    try:
+        return {name: _cell(text, name, columns) for name, text in zip(header, cells, strict=False) if name}
+    except InvalidRow as problem:
+        return problem
+
+
+def delimited_rows(head: bytes, blocks: Iterator[bytes], path: Path, columns: Columns) -> Rows:
+    _, delimiter, above = _find_header(head, columns)
+    if b"\n" not in head:  # "CSV (Macintosh)" ends rows with CR alone
+        blocks = (block.replace(b"\r", b"\n") for block in blocks)
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
+    header_line = b"".join(head.splitlines()[above : above + 1])
+    spaced = header_line.count(f"{delimiter} ".encode()) == header_line.count(delimiter.encode()) > 0
+    reader = csv.reader(
+        (line + "\n" for line in _text_lines(blocks, path)),
+        delimiter=delimiter,
+        skipinitialspace=spaced,
+        strict=True,
+    )
+    header: list[str] = []
+    while True:
+        line = reader.line_num + 1
+        above -= 1
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise row_too_large(f"{path}:{line}") from None
+            if above < 0:
+                yield (
+                    line,
+                    InvalidRow(f"bad quoting ({error}); quote the whole cell and double the quotes in it"),
+                )
+            continue
+        if above >= 0 or not any(cell.strip() for cell in cells):
+            continue
+        if not header:
+            header = cells[: max(i for i, name in enumerate(cells) if name.strip()) + 1]
+            if twice := [name for name in header if columns.field_of(name) and header.count(name) > 1]:
+                raise InputError(f"{path}:{line}: two columns are named {twice[0]!r}; rename one")
+        elif [cell.lstrip("\ufeff") for cell in cells[: len(header)]] != header:  # joined files repeat it
+            yield line, _table_row(header, cells, columns)
+
+
+def text_rows(head: bytes, blocks: Iterator[bytes], path: Path, columns: Columns) -> Rows:
+    """A .txt file is a spreadsheet's export if it has a header, and otherwise one document per line."""
+    known, _, above = _find_header(head, columns)
+    if known >= 2 and above <= 5:
+        yield from delimited_rows(head, blocks, path, columns)
+        return
+    for number, line in enumerate(_text_lines(blocks, path), 1):
+        if line.strip():
+            yield (
+                number,
+                InvalidRow(_NOT_UTF8) if _UNDECODED.search(line) else {"text": line.removesuffix("\r")},
+            )

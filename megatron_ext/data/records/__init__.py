@@ -1,0 +1,1 @@
+"""From a row in any dialect to a canonical record."""

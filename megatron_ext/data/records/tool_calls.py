@@ -1,0 +1,88 @@
+"""The many spellings of function schemas, calls and results."""
+
+import json
+import re
+from typing import Any
+
+from megatron_ext.data.read.json_rows import parse_embedded
+from megatron_ext.data.report import InvalidRow
+from megatron_ext.util.text import quote
+
+_THOUGHT_FIRST = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
+_CALL_TAGS = re.compile(r"\s*<tool_call>(.*?)</tool_call>\s*", re.DOTALL)
+
+
+def first_of(row: dict[str, Any], names: tuple[str, ...]) -> Any:
+    for name in names:
+        if (value := row.get(name)) is not None:
+            return value
+    return None
+
+
+def _as_list(value: Any, what: str) -> list[Any]:
+    if isinstance(value, str):
+        value = parse_embedded(value, what) if value.strip() else None
+    return [] if value is None else value if isinstance(value, list) else [value]
+
+
+def _function(item: Any, what: str) -> dict[str, Any]:
+    item = parse_embedded(item, what) if isinstance(item, str) else item
+    function = item.get("function") or item if isinstance(item, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise InvalidRow(f"{what} must be an object with a function's name, not {quote(item)}")
+    return function
+
+
+def tools_of(value: Any) -> list[dict[str, Any]]:
+    functions = [_function(tool, "each tool") for tool in _as_list(value, "`tools`")]
+    return [
+        {"type": "function", "function": {key: item for key, item in function.items() if key != "type"}}
+        for function in functions
+    ]
+
+
+def calls_of(value: Any) -> list[dict[str, Any]]:
+    """A call keeps its id, which some templates print."""
+    calls = []
+    for item in _as_list(value, "the tool call"):
+        function = _function(item, "a tool call")
+        name, arguments = (
+            function["name"],
+            first_of(function, ("arguments", "parameters", "input", "args")) or {},
+        )
+        if isinstance(arguments, str):
+            arguments = parse_embedded(arguments, f"the arguments of {name}")
+        if not isinstance(arguments, dict):
+            raise InvalidRow(f"the arguments of {name} must be an object, not {quote(arguments)}")
+        call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+        if isinstance(item, dict) and isinstance(item.get("id"), str):
+            call["id"] = item["id"]
+        calls.append(call)
+    return calls
+
+
+def split_call_text(text: str) -> tuple[str, list[dict[str, Any]]]:
+    """The reasoning and calls of a call turn, which LLaMA-Factory lets open with a think block and use tags."""
+    reasoning = ""
+    if thought := _THOUGHT_FIRST.fullmatch(text):
+        reasoning, text = thought[1].strip("\n"), thought[2]
+    if text.lstrip().startswith("<tool_call>") and not _CALL_TAGS.sub("", text):
+        return reasoning, calls_of(_CALL_TAGS.findall(text))
+    return reasoning, calls_of(text)
+
+
+def _is_content_part(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    kind = str(value.get("type")).removeprefix("input_").removeprefix("output_").removesuffix("_url")
+    return kind in ("text", "image", "audio", "video") or value.keys() == {"text"}
+
+
+def result_content(value: Any) -> Any:
+    """A result that is itself a JSON value becomes its JSON text."""
+    if isinstance(value, list) and value and all(map(_is_content_part, value)):
+        return value
+    try:
+        return json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list | bool) else value
+    except TypeError:  # a table can hold bytes
+        raise InvalidRow(f"a tool's result must be text or JSON, not {quote(value)}") from None

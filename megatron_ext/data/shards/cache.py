@@ -1,0 +1,102 @@
+"""Keeps the shards that `train` builds, keyed by everything that decides their content."""
+
+import os
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from megatron_ext import __version__
+from megatron_ext.data.shards.storage import FORMAT_VERSION, Shards
+from megatron_ext.util import progress
+from megatron_ext.util.digests import digest, files_digest
+from megatron_ext.util.errors import InputError, RunError
+from megatron_ext.util.files import cache_folder
+from megatron_ext.util.stamps import Stamps
+
+_BEAT_SECONDS = 0.5
+
+
+def _sound(prefix: Path) -> Shards | None:
+    with suppress(InputError):
+        shards = Shards(prefix)
+        shards.verify()
+        if shards.media:
+            shards.check_media_files()
+        return shards
+    return None
+
+
+@contextmanager
+def _showing_progress(path: Path) -> Iterator[None]:
+    """Keeps this process's name and count of work in a file, for those that wait for it."""
+    done = threading.Event()
+
+    def show() -> None:
+        while True:
+            with suppress(OSError):
+                path.write_text(f"process {os.getpid()} on {socket.gethostname()}\n{progress.ticks()}")
+            if done.wait(_BEAT_SECONDS):
+                return
+
+    thread = threading.Thread(target=show, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def _wait_for(lock: FileLock, shown: Path, name: Path, timeout: float) -> None:
+    """The wait counts as progress only while the builder makes some."""
+    builder, last, idle, announced = "another process", "", 0.0, False
+    while True:
+        with suppress(Timeout):
+            lock.acquire(timeout=_BEAT_SECONDS)
+            return
+        idle += _BEAT_SECONDS
+        with suppress(OSError, ValueError):  # not there yet, or half written
+            builder, count = shown.read_text().splitlines()
+            if count != last:
+                last, idle = count, 0.0
+                progress.tick()
+        if not announced:
+            announced = True
+            progress.say(f"Waiting for {builder}, which is tokenizing {name}")
+        if idle > timeout:
+            raise RunError(
+                f"{builder} is tokenizing {name}, and has not advanced within --timeout {timeout:g} s; "
+                "continue or end it, or set MEGATRON_EXT_CACHE to another folder"
+            )
+
+
+def cached_shards(
+    paths: list[Path], settings: object, build: Callable[[Path, Stamps], object], timeout: float
+) -> Shards:
+    """Calls `build(prefix, stamps of paths)` unless sound shards are there. One process builds, and any others wait."""
+    stamps = Stamps(paths)
+    # The names are part of the key because messages about a row quote them.
+    key = digest([__version__, FORMAT_VERSION, repr(settings), list(map(str, paths)), files_digest(paths)])
+    prefix = cache_folder().absolute() / "shards" / key / "data"
+    if shards := _sound(prefix):
+        return shards
+    lock, shown = FileLock(prefix.with_name("lock")), prefix.with_name("builder")
+    try:
+        prefix.parent.mkdir(parents=True, exist_ok=True)
+        _wait_for(lock, shown, paths[0], timeout)
+    except OSError as error:
+        raise InputError(
+            f"cannot write to {cache_folder()} ({error.strerror}); set MEGATRON_EXT_CACHE to another folder"
+        ) from None
+    try:
+        with _showing_progress(shown):
+            if shards := _sound(prefix):
+                return shards
+            build(prefix, stamps)
+            return Shards(prefix)
+    finally:
+        lock.release()

@@ -1,0 +1,155 @@
+"""The `.media` part of shards: an Arrow table with each item's place, sizes, path and digest (docs/formats.md)."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
+
+from megatron_ext.data.media.decoding import content_digest
+from megatron_ext.data.media.modalities import Ints, Media, MediaFormat
+from megatron_ext.util import progress
+from megatron_ext.util.digests import digest
+from megatron_ext.util.errors import InputError
+from megatron_ext.util.files import atomic, cache_folder
+
+_COLUMNS = {
+    "document": "int64",
+    "start": "int64",
+    "length": "int64",
+    "kind": "string",
+    "path": "string",  # from the shards' folder
+    "digest": "string",
+    "slices": "int64",
+    "height": "int64",
+    "width": "int64",
+    "source_frames": "int64",
+    "seconds_per_slice": "float64",
+    "audio_samples": "int64",
+}
+_GRID = ("slices", "height", "width")
+_FIELDS = ("start", "kind", "digest", "source_frames", "seconds_per_slice", "audio_samples")
+_SIZING = ("max_pixels", "max_frame_pixels", "min_frame_pixels", "nominal_timing")  # their results are stored
+_AT_ONCE = 4096
+
+
+class MediaManifest(BaseModel):
+    format: MediaFormat
+    # Where the shards were written. Paths start from there if the shards were moved without their media.
+    folder: str
+    items: int
+
+
+class MediaWriter:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._batches = os.path.abspath(folder), list[Any]()
+        self.digest = hashlib.sha256()  # of everything but the paths
+        self.manifest: MediaManifest | None = None
+
+    def append(self, items: Sequence[tuple[int, Media]]) -> None:
+        """Each with its document's number."""
+        import pyarrow
+
+        rows = []
+        for document, item in items:
+            row = {"document": document, "length": item.length, **dict(zip(_GRID, item.grid, strict=True))}
+            row |= {name: getattr(item, name) for name in _FIELDS}
+            self.digest.update(repr(row).encode())
+            rows.append(row | {"path": os.path.relpath(item.path, self._folder)})
+        self._batches.append(pyarrow.RecordBatch.from_pylist(rows, pyarrow.schema(_COLUMNS)))
+        if self.manifest is None:
+            self.manifest = MediaManifest(format=items[0][1].format, folder=self._folder, items=0)
+            self.digest.update(digest(self.manifest.format.recorded()).encode())
+        self.manifest.items += len(rows)
+
+    def write(self, path: Path) -> None:
+        import pyarrow
+
+        table = pyarrow.Table.from_batches(self._batches)
+        with path.open("wb") as file, pyarrow.ipc.new_file(file, table.schema) as writer:
+            writer.write_table(table.combine_chunks())
+
+
+class MediaTable:
+    def __init__(self, path: Path, manifest: MediaManifest) -> None:
+        import pyarrow
+
+        self._path, self.format = path, manifest.format
+        self._folders = os.path.abspath(path.parent), manifest.folder
+        self._table = pyarrow.ipc.open_file(pyarrow.memory_map(str(path))).read_all()
+        self._documents = self._table["document"].to_numpy()
+
+    def _locate(self, stored: str) -> str:
+        places = [os.path.normpath(os.path.join(folder, stored)) for folder in self._folders]
+        return next(filter(os.path.isfile, places), places[0])
+
+    def __getitem__(self, document: int) -> tuple[Media, ...]:
+        first, last = self._documents.searchsorted([document, document + 1]).tolist()
+        return tuple(
+            Media(
+                self.format,
+                path=self._locate(row["path"]),
+                grid=(row["slices"], row["height"], row["width"]),
+                **{name: row[name] for name in _FIELDS},
+            )
+            for row in self._table.slice(first, last - first).to_pylist()
+        )
+
+    def straddling(self, limit: int) -> tuple[Ints, Ints]:
+        """The documents that a cut after `limit` tokens would divide an item of, and those items' starts."""
+        starts, lengths = (self._table[name].to_numpy() for name in ("start", "length"))
+        divided = (starts < limit) & (limit < starts + lengths)
+        return np.asarray(self._documents[divided]), starts[divided]
+
+    def check_format(self, form: MediaFormat | None) -> None:
+        if form is None:
+            raise InputError(
+                f"{self._path} lists media, and this model reads text only; use a multimodal model"
+            )
+        for name, value in self.format.recorded().items():
+            if name not in _SIZING and value != getattr(form, name):
+                raise InputError(
+                    f"{self._path} was made for another model (its {name} is {value}, and this one's is "
+                    f"{getattr(form, name)}); run preprocess again with this model"
+                )
+
+    def whereabouts(self) -> tuple[str, int | None]:
+        """Equal on two nodes that see the same media, and not on those that each have a copy. It goes by the first."""
+        path = self._locate(self._table["path"][0].as_py())
+        return path, os.stat(path).st_ctime_ns if os.path.isfile(path) else None
+
+    def check_files(self) -> None:
+        """Refuses files that are gone or changed. They are read again only once a size or a date differs."""
+        recorded = dict(zip(self._table["path"].to_pylist(), self._table["digest"].to_pylist(), strict=True))
+        expected, state = list(recorded.values()), hashlib.sha256()
+        try:
+            with progress.track("Checking media", len(recorded)) as advance, ThreadPoolExecutor(8) as pool:
+                paths = []
+                for stored, content in recorded.items():
+                    paths.append(self._locate(stored))
+                    stat = os.stat(paths[-1])
+                    state.update(
+                        repr((paths[-1], content, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)).encode()
+                    )
+                    progress.tick()
+                if (memo := cache_folder() / "digests" / f"media-{state.hexdigest()[:32]}").exists():
+                    return
+                for first in range(0, len(paths), _AT_ONCE):
+                    digests = pool.map(content_digest, paths[first : first + _AT_ONCE])
+                    for index, found in enumerate(digests, first):
+                        if found != expected[index]:
+                            raise InputError(
+                                f"{paths[index]} has changed since {self._path} was made; run preprocess again"
+                            )
+                        advance(1)
+        except OSError as error:
+            raise InputError(
+                f"{error.filename}: {error.strerror}. {self._path} lists it; move shards and media together"
+            ) from None
+        with suppress(OSError), atomic(memo) as draft:
+            draft.touch()

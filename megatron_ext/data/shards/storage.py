@@ -1,0 +1,295 @@
+"""This project's shards: a Megatron .bin/.idx pair, source lines, and a manifest (docs/formats.md)."""
+
+import hashlib
+import os
+from array import array
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock, Timeout
+from numpy.typing import NDArray
+from pydantic import BaseModel, ValidationError
+
+from megatron_ext.data import _indices
+from megatron_ext.data.media.modalities import Media
+from megatron_ext.data.read.sources import MANIFEST_SUFFIX, part
+from megatron_ext.data.report import Report, place
+from megatron_ext.data.samples import Pair, Sample, Task
+from megatron_ext.data.shards.indexed import REBUILD, IndexedTokens, map_bytes, spot_check
+from megatron_ext.data.shards.media_table import MediaManifest, MediaTable, MediaWriter
+from megatron_ext.data.tokenize.documents import REJECTED, TRAINED, Document, as_sample
+from megatron_ext.data.tokenize.tokenizer import Tokenizer, vocabulary_fingerprint
+from megatron_ext.util import chores, files, progress
+from megatron_ext.util.digests import digest, file_digest, file_digests, is_intact, read_once, sealed
+from megatron_ext.util.errors import InputError
+from megatron_ext.util.stamps import Stamps
+
+FORMAT_VERSION = 3  # 2 added media, and 3 checksums
+# In publishing order: nothing opens without the index.
+_PARTS = (".bin", ".lines", ".media", MANIFEST_SUFFIX, ".idx")
+_HASHED_AT_ONCE = 1 << 22  # elements
+
+
+class Manifest(BaseModel):
+    format_version: int = 1
+    task: Task
+    tokenizer_fingerprint: str
+    chat_template: str | None
+    sep_token_id: int | None
+    stop_token_ids: list[int]
+    largest_id: int
+    counts: dict[str, int]
+    sources: list[tuple[str, int]]  # each input, and how many samples it gave
+    warnings: list[str]
+    content_digest: str
+    checksums: dict[str, str] = {}  # of each whole file, by its suffix
+    spot_checks: dict[str, str] = {}  # in their place, before version 3
+    media: MediaManifest | None = None
+
+
+@dataclass
+class Chunk:
+    """Documents from one source, packed for the trip from a worker to the writer."""
+
+    source: str
+    report: Report = field(default_factory=Report)
+    rows_read: int = 0
+    ids: array = field(default_factory=lambda: array("i"))
+    lengths: array = field(default_factory=lambda: array("i"))
+    modes: array = field(default_factory=lambda: array("b"))
+    span_counts: array = field(default_factory=lambda: array("i"))
+    lines: array = field(default_factory=lambda: array("q"))
+    media: list[tuple[int, Media]] = field(default_factory=list)  # each with its document's number here
+
+    def add(self, document: Document, line: int) -> None:
+        self.media += [(len(self.lines), item) for item in document.media]
+        self.ids.fromlist(document.ids)
+        self.lengths.fromlist(document.lengths)
+        self.modes.fromlist(document.modes)
+        self.span_counts.append(len(document.lengths))
+        self.lines.append(line)
+
+
+def _joined(digests: Iterable[Any]) -> str:
+    return hashlib.sha256(b"".join(table.digest() for table in digests)).hexdigest()[:32]
+
+
+def _tables_digest(stored: IndexedTokens) -> str:
+    """From the files, what `ShardWriter` computes from the tokens and spans that it is given."""
+    assert stored.modes is not None
+    digests = []
+    tables = stored.tokens, stored.lengths, stored.modes, np.diff(stored.boundaries)
+    for table, dtype in zip(tables, ("<i4", "<i4", "i1", "<i4"), strict=True):
+        digests.append(hashlib.sha256())
+        for start in range(0, len(table), _HASHED_AT_ONCE):
+            digests[-1].update(table[start : start + _HASHED_AT_ONCE].astype(dtype).data)
+            progress.tick()
+    return _joined(digests)
+
+
+class ShardWriter:
+    """Fills a hidden folder beside the prefix. Use `writing_shards`."""
+
+    def __init__(self, prefix: Path, drafts: Path, dtype: type[np.integer]) -> None:
+        self._prefix, self._draft, self._dtype = prefix, drafts / "draft", dtype
+        self._index = _indices.IndexWriter(os.fsencode(part(self._draft, ".idx")), np.dtype(dtype).itemsize)
+        self._digests = [hashlib.sha256() for _ in range(4)]  # one per table, so chunk edges do not matter
+        self._media = MediaWriter(prefix.parent)
+        self._sources: list[tuple[str, int]] = []
+        self.samples = self.tokens = self.trained_tokens = self.largest_id = 0
+
+    def append(self, chunk: Chunk) -> None:
+        if not chunk.lines:
+            return
+        ids, lengths, modes, span_counts = map(
+            np.asarray, (chunk.ids, chunk.lengths, chunk.modes, chunk.span_counts)
+        )
+        self._index.append(lengths, modes, span_counts)
+        for suffix, table in ((".bin", ids.astype(self._dtype)), (".lines", np.asarray(chunk.lines))):
+            with part(self._draft, suffix).open("ab") as file:
+                file.write(table.data)
+        for running, table in zip(self._digests, (ids, lengths, modes, span_counts), strict=True):
+            running.update(table.data)
+        if chunk.media:
+            self._media.append([(self.samples + number, item) for number, item in chunk.media])
+        earlier = self._sources.pop()[1] if self._sources and self._sources[-1][0] == chunk.source else 0
+        self._sources.append((chunk.source, earlier + len(span_counts)))
+        self.samples += len(span_counts)
+        self.tokens += len(ids)
+        self.trained_tokens += int(lengths[(modes == TRAINED) | (modes == REJECTED)].sum())
+        self.largest_id = max(self.largest_id, int(ids.max()))
+
+    def publish(self, report: Report, **description: Any) -> Manifest:
+        self._index.finish()
+        # The checksums are taken from the disk, so they would vouch for anything that went wrong on the way there.
+        if _tables_digest(IndexedTokens(self._draft)) != _joined(self._digests):
+            raise InputError(f"{self._prefix} read back differently from what was written; check its disk")
+        counts = {"samples": self.samples, "tokens": self.tokens, "trained_tokens": self.trained_tokens}
+        counts |= {
+            "cut": report.total("cut"),
+            "dropped": report.total("dropped"),
+            "skipped": report.total("invalid"),
+        }
+        digests, checked, media = list(self._digests), [".bin", ".idx"], self._media.manifest
+        if media:
+            self._media.write(part(self._draft, ".media"))
+            digests.append(self._media.digest)
+            checked.append(".media")
+        manifest = Manifest(
+            format_version=FORMAT_VERSION,
+            media=media,
+            largest_id=self.largest_id,
+            counts=counts,
+            sources=self._sources,
+            warnings=report.warnings(),
+            content_digest=_joined(digests),
+            checksums={suffix: file_digest(part(self._draft, suffix)) for suffix in checked},
+            **description,
+        )
+        stored = manifest.model_dump(exclude={"spot_checks"} if media else {"spot_checks", "media"})
+        files.write_json(part(self._draft, MANIFEST_SUFFIX), sealed(stored))
+        part(self._prefix, ".idx").unlink(missing_ok=True)
+        for suffix in _PARTS:
+            if suffix == ".media" and not media:
+                part(self._prefix, suffix).unlink(missing_ok=True)
+            else:
+                files.publish(part(self._draft, suffix), part(self._prefix, suffix))
+        return manifest
+
+
+def drafts_folder(prefix: Path) -> Path:
+    return prefix.with_name(f".{prefix.name}.partial")
+
+
+@contextmanager
+def writing_shards(prefix: Path, largest_possible_id: int) -> Iterator[ShardWriter]:
+    """Leaves `prefix` as it was unless the block calls `publish`. Clears what a killed run left."""
+    drafts = drafts_folder(prefix)
+    try:
+        drafts.mkdir(parents=True, exist_ok=True)
+        with FileLock(drafts / "lock", blocking=False):
+            try:
+                for stale in drafts.glob("*draft*"):
+                    stale.unlink()
+                yield ShardWriter(prefix, drafts, np.uint16 if largest_possible_id < 65_500 else np.int32)
+            finally:
+                files.remove(drafts)
+    except Timeout:
+        raise InputError(
+            f"another process is writing {prefix}; wait for it, or choose another --output"
+        ) from None
+    except OSError as error:
+        raise InputError(f"cannot write {prefix}: {error.strerror or error}") from None
+
+
+def is_ours(prefix: Path) -> bool:
+    return part(prefix, MANIFEST_SUFFIX).exists()
+
+
+def _read_manifest(path: Path) -> Manifest:
+    content = files.read_json(path)
+    version = content.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}; "
+            "upgrade megatron-ext, or run preprocess again"
+        )
+    try:
+        manifest = Manifest.model_validate(content)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(f"{path} is damaged ({problem['loc'][0]}: {problem['msg']}); {REBUILD}") from None
+    if not is_intact(content, must_be_sealed=manifest.format_version >= 3):
+        raise InputError(f"{path} is damaged or was edited (its checksum is wrong); {REBUILD}")
+    return manifest
+
+
+class Shards(IndexedTokens):
+    """Opening them checks their structure. `verify` checks their content, and need run only once in a job."""
+
+    def __init__(self, prefix: Path) -> None:
+        self.manifest = _read_manifest(part(prefix, MANIFEST_SUFFIX))
+        self._suffixes = [".idx", ".bin", ".media"] if self.manifest.media else [".idx", ".bin"]
+        self.stamps = Stamps(part(prefix, suffix) for suffix in self._suffixes)
+        super().__init__(prefix)
+        self.task = self.manifest.task
+        if self.manifest.media and not part(prefix, ".media").is_file():
+            raise InputError(f"{prefix}.media is missing, so these shards are incomplete; {REBUILD}")
+
+    @cached_property
+    def media(self) -> MediaTable | None:
+        return MediaTable(part(self.prefix, ".media"), self.manifest.media) if self.manifest.media else None
+
+    def _mismatched(self, suffix: str) -> InputError:
+        return InputError(
+            f"{self.prefix}{suffix} is mismatched: it is damaged, or not the file that "
+            f"{self.prefix.name}{MANIFEST_SUFFIX} describes; {REBUILD}"
+        )
+
+    def verify(self) -> None:
+        manifest, paths = self.manifest, [part(self.prefix, suffix) for suffix in self._suffixes]
+        if manifest.format_version >= 3:
+            found, expected = file_digests(paths), manifest.checksums
+        else:
+            found = [read_once("spot check", [path], partial(spot_check, path)) for path in paths]
+            expected = manifest.spot_checks
+        for suffix, checksum in zip(self._suffixes, found, strict=True):
+            if checksum != expected.get(suffix):
+                raise self._mismatched(suffix)
+        # Version 2's digest also depends on how its rows were batched, which it does not record.
+        is_first_version = manifest.format_version == 1
+        if (
+            is_first_version
+            and read_once("tokens", paths, partial(_tables_digest, self)) != manifest.content_digest
+        ):
+            raise self._mismatched(".bin")
+
+    def check_media_files(self) -> None:
+        def check() -> str:
+            assert self.media is not None
+            self.media.check_files()
+            return ""
+
+        assert self.media is not None
+        chores.once(digest(["media", self.manifest.content_digest, self.media.whereabouts()]), check)
+
+    def check_tokenizer(self, tokenizer: Tokenizer) -> None:
+        stored, found = self.manifest.tokenizer_fingerprint, vocabulary_fingerprint(tokenizer)
+        if stored != found:
+            raise InputError(
+                f"{self.prefix} was made with another tokenizer (fingerprint {stored}, and this model's is "
+                f"{found}); run preprocess again with this model's"
+            )
+
+    @cached_property
+    def _lines(self) -> NDArray[np.int64] | None:
+        path = part(self.prefix, ".lines")
+        return (
+            map_bytes(path).view("<i8")
+            if path.is_file() and path.stat().st_size == 8 * self.documents
+            else None
+        )
+
+    def sample(self, document: int, max_length: int | None = None) -> Sample | Pair:
+        assert self.modes is not None
+        first, last = self.boundaries[document : document + 2]
+        return as_sample(
+            self.sequences(first, last),
+            self.lengths[first:last],
+            self.modes[first:last],
+            max_length,
+            self.media[document] if self.media else (),
+        )
+
+    def locate(self, document: int) -> str:
+        remaining = document
+        for source, samples in self.manifest.sources:
+            if remaining < samples and self._lines is not None:
+                return place(source, int(self._lines[document]))
+            remaining -= samples
+        return f"{self.prefix}, sample {document + 1}"

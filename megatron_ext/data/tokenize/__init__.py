@@ -1,0 +1,1 @@
+"""From records to tokens, with the trained ones marked."""

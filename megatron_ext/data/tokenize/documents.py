@@ -1,0 +1,145 @@
+"""A sample as shards store it: tokens, divided into spans that each have a mode."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron_ext.data.media.modalities import Media
+from megatron_ext.data.report import UselessRow
+from megatron_ext.data.samples import Pair, Sample
+from megatron_ext.util.errors import InputError
+
+# A pair is stored as prompt, chosen answer, its untrained tail, rejected answer, its untrained tail.
+CONTEXT, TRAINED, REJECTED, REJECTED_CONTEXT = range(4)
+
+Range = tuple[int, int]  # start and end
+
+OVERLONG = "longer than --max-length"
+NOTHING_FITS = "no trained token fits in --max-length"
+SAME_WHEN_CUT = "chosen and rejected are identical within --max-length"
+
+
+class Document(NamedTuple):
+    ids: list[int]
+    lengths: list[int]  # of each span; none is empty
+    modes: list[int]
+    media: tuple[Media, ...] = ()
+
+
+def from_ranges(ids: list[int], trained: Iterable[Range]) -> Document:
+    """`trained` is ascending. The first token is never trained, since nothing predicts it."""
+    lengths, modes, done = [], [], 0
+    for start, end in trained:
+        start = max(start, done, 1)
+        if start >= end:
+            continue
+        if start > done:
+            lengths.append(start - done)
+            modes.append(CONTEXT)
+        lengths.append(end - start)
+        modes.append(TRAINED)
+        done = end
+    if not done:
+        raise UselessRow("no token is trained")
+    if done < len(ids):
+        lengths.append(len(ids) - done)
+        modes.append(CONTEXT)
+    return Document(ids, lengths, modes)
+
+
+def from_answers(
+    chosen: list[int], chosen_answer: Range, rejected: list[int], rejected_answer: Range
+) -> Document:
+    """Where a token merges across the prompt's edge on one side, both answers start before that token."""
+    prompt = min(chosen_answer[0], rejected_answer[0])
+    if chosen[:prompt] != rejected[:prompt]:
+        prompt = next(i for i in range(prompt) if chosen[i] != rejected[i])
+    if chosen[: chosen_answer[1]] == rejected[: rejected_answer[1]]:
+        raise UselessRow("chosen and rejected are identical once templated")
+    if prompt == 0:
+        raise UselessRow("the prompt has no tokens")
+    spans = [
+        (prompt, CONTEXT),
+        (chosen_answer[1] - prompt, TRAINED),
+        (len(chosen) - chosen_answer[1], CONTEXT),
+        (rejected_answer[1] - prompt, REJECTED),
+        (len(rejected) - rejected_answer[1], REJECTED_CONTEXT),
+    ]
+    lengths, modes = zip(*(span for span in spans if span[0]), strict=True)
+    return Document(chosen + rejected[prompt:], list(lengths), list(modes))
+
+
+def after_separators(ids: list[int], separator: int) -> list[Range]:
+    """Separators start an answer and a prompt by turns. One at the very start opens the first prompt."""
+    edges = [position for position, token in enumerate(ids) if token == separator and position > 0]
+    if not edges:
+        raise UselessRow("no separator follows the prompt")
+    return [(start + 1, end) for start, end in zip(edges[::2], [*edges[1::2], len(ids)], strict=False)]
+
+
+def overlong_error(place: str, length: int, max_length: int) -> InputError:
+    return InputError(
+        f"{place}: the sample has {length:,} tokens, and --max-length is {max_length:,}; "
+        "raise it, or use --overlong cut or drop"
+    )
+
+
+def longest_side(document: Document) -> int:
+    if document.modes[-1] < REJECTED:
+        return len(document.ids)
+    rejected = sum(document.lengths[document.modes.index(REJECTED) :])
+    return max(len(document.ids) - rejected, document.lengths[0] + rejected)
+
+
+def _outside_media(media: tuple[Media, ...], limit: int) -> tuple[int, tuple[Media, ...]]:
+    """Moves a cut that would divide an item to just before it. Also returns the items that stay."""
+    kept = tuple(item for item in media if item.start + item.length <= limit)
+    return min([limit, *(item.start for item in media[len(kept) :])]), kept
+
+
+def cut(document: Document, max_length: int) -> Document:
+    """Keeps the first `max_length` tokens of each side, and adds no end-of-turn token."""
+    max_length, media = _outside_media(document.media, max_length)
+    kept = Document([], [], [], media)
+    start, room = 0, [max_length, max_length - document.lengths[0]]  # on the chosen side, and the rejected
+    for length, mode in zip(document.lengths, document.modes, strict=True):
+        side = mode >= REJECTED
+        if room[side] > 0:
+            kept.lengths.append(min(length, room[side]))
+            kept.modes.append(mode)
+            kept.ids.extend(document.ids[start : start + kept.lengths[-1]])
+        room[side] -= length
+        start += length
+    if TRAINED not in kept.modes:
+        raise UselessRow(NOTHING_FITS)
+    if (
+        kept.modes == [CONTEXT, TRAINED, REJECTED]
+        and kept.ids[kept.lengths[0] : max_length] == kept.ids[max_length:]
+    ):
+        raise UselessRow(SAME_WHEN_CUT)
+    return kept
+
+
+def as_sample(
+    ids: NDArray,
+    lengths: NDArray,
+    modes: NDArray,
+    max_length: int | None = None,
+    media: tuple[Media, ...] = (),
+) -> Sample | Pair:
+    if media and max_length is not None:
+        max_length, media = _outside_media(media, max_length)
+    ids, mode = ids.astype(np.int64), np.repeat(modes, lengths)  # both [tokens]
+    if modes[-1] < REJECTED:
+        trained = mode[:max_length] == TRAINED
+        trained[0] = False
+        return Sample(ids[:max_length], trained, media)
+    prompt, edge = int(lengths[0]), int(np.argmax(mode >= REJECTED))
+    rejected = np.r_[:prompt, edge : len(ids)][:max_length]
+    return Pair(
+        Sample(ids[:edge][:max_length], mode[:edge][:max_length] == TRAINED, media),
+        Sample(ids[rejected], mode[rejected] == REJECTED, media),
+        prompt,
+    )

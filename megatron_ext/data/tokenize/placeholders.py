@@ -1,0 +1,153 @@
+"""Encodes conversations that hold media: each item's one placeholder becomes as many as it has features."""
+
+import os
+import re
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import lru_cache
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from megatron_ext.data.media.measuring import measure
+from megatron_ext.data.media.modalities import Kind, Media, MediaFormat
+from megatron_ext.data.records.attachments import media_parts
+from megatron_ext.data.records.coverage import text_of
+from megatron_ext.data.records.dialects import TURN_KEYS, Record
+from megatron_ext.data.records.messages import Message
+from megatron_ext.data.report import InvalidRow, Note, Report, count_of
+from megatron_ext.data.samples import Task
+from megatron_ext.data.tokenize.documents import CONTEXT, Document
+from megatron_ext.data.tokenize.media_template import processor_opening, spellings
+from megatron_ext.data.tokenize.record_encoder import Encoder, SeparatorEncoder, TemplateEncoder, TextEncoder
+from megatron_ext.data.tokenize.tokenizer import Tokenizer, separator_id
+from megatron_ext.options.data import EncodingOptions
+from megatron_ext.util.text import quote
+
+_FILES_REMEMBERED = 4096  # rows often share a file
+# The first Qwen-VL's form.
+_PATH_IN_TAGS = re.compile(r"<(img|image|audio|video)>[^<>\n]{1,2000}\.\w{3,4}</\1>")
+_BARE_TAG = re.compile("<(image|audio|video)>")
+
+
+def expand(document: Document, media: list[Media], tokenizer: Tokenizer) -> Document:
+    """`media` are in the row's order. A template may move an item, but not past another of its kind."""
+    ids, form, found = document.ids, media[0].format, list[tuple[int, Media]]()
+    for kind, tokens in form.tokens.items():
+        own, placeholder = [item for item in media if item.kind == kind], form.placeholder(kind)
+        starts = [index - len(tokens) // 2 for index, token in enumerate(ids) if token == placeholder]
+        opened = sum(form.tokens[item.kind][0] == tokens[0] for item in media)
+        framed = all(tuple(ids[start : start + len(tokens)]) == tokens for start in starts)
+        if len(starts) != len(own) or ids.count(tokens[0]) != opened or not framed:
+            spelling = spellings(tokenizer, form).get(kind, kind)
+            raise InvalidRow(
+                f"the row has {count_of(len(own), kind)}, and its tokens hold {spelling} another number of times; "
+                "remove those tokens from its text, and check that each is one token of the tokenizer"
+            )
+        found += zip(starts, own, strict=True)
+    ends, lengths = list(accumulate(document.lengths)), list(document.lengths)
+    placed, expanded, done = [], [], 0
+    for start, item in sorted(found, key=lambda entry: entry[0]):
+        span, written = bisect_right(ends, start), len(form.tokens[item.kind])
+        if document.modes[span] != CONTEXT or start + written > ends[span]:
+            raise InvalidRow(f"the chat template puts the {item.kind} among the trained tokens")
+        expanded += ids[done:start]
+        placed.append(replace(item, start=len(expanded)))
+        expanded += item.lay_out()[0].tolist()
+        lengths[span] += item.length - written
+        done = start + written
+    return Document(expanded + ids[done:], lengths, document.modes, tuple(placed))
+
+
+def _without_paths(message: Message) -> Message:
+    if isinstance(message["content"], str):
+        return message
+    if message["role"] == "assistant":
+        raise InvalidRow("an assistant turn holds media, and these models write only text")
+    return message | {
+        "content": [{k: v for k, v in part.items() if k != "path"} for part in message["content"]]
+    }
+
+
+def _check_tags(questions: list[Message], note: Note) -> None:
+    """Tags that are still text here were given no file, so the model would see no media for them."""
+    for text in map(text_of, questions):
+        if named := _PATH_IN_TAGS.search(text):
+            raise InvalidRow(
+                f"{quote(named[0])} would be trained as text; write <image>, <audio> or <video> there, and put "
+                "the path in an `images`, `audios` or `videos` column"
+            )
+        if _BARE_TAG.search(text):
+            note(
+                "a turn has an <image>, <audio> or <video> tag and the row has no such file, so the tag is text"
+            )
+
+
+class MediaEncoder(TemplateEncoder):
+    takes_media = True
+
+    def __init__(
+        self, tokenizer: Tokenizer, form: MediaFormat, options: EncodingOptions, first_rules: bool
+    ) -> None:
+        super().__init__(tokenizer, options)
+        self._opening = processor_opening(tokenizer, form, first_rules)
+        self._form, self._options, self._folder = form, options, Path()
+        self._spellings = spellings(tokenizer, form)
+        self.own_ids = [*self.own_ids, *(token for kind in self._spellings for token in form.tokens[kind])]
+        self._measured = lru_cache(_FILES_REMEMBERED)(self._measure)
+
+    def encode(
+        self, records: Iterable[tuple[int, Record]], path: Path, report: Report
+    ) -> Iterator[tuple[int, Document]]:
+        self._folder = self._options.media_folder or path.parent
+        return super().encode(records, path, report)
+
+    def _measure(self, kind: Kind, path: str) -> tuple[Media, list[str]]:
+        if kind not in self._form.tokens:
+            raise InvalidRow(
+                f"the row has {kind} input, and this model reads only text and {' or '.join(self._form.tokens)}"
+            )
+        if kind not in self._spellings:
+            raise InvalidRow(
+                f"the model's {kind} tokens {list(self._form.tokens[kind])} are not in its tokenizer; add them"
+            )
+        notes: list[str] = []
+        return measure(kind, path, self._form, self._options, notes.append), notes
+
+    def texts(self, record: Record, note: Note) -> tuple[list[str], Any]:
+        turns = {key: list(map(_without_paths, record[key])) for key in TURN_KEYS if key in record}
+        _check_tags([turn for side in turns.values() for turn in side if turn["role"] == "user"], note)
+        media = []
+        for kind, path in media_parts(record, self._folder):
+            parent = path.parent.resolve() if ".." in path.parts else path.parent  # it may step out of a link
+            item, notes = self._measured(kind, os.path.abspath(parent / path.name))
+            media.append(item)
+            for cause in notes:
+                note(cause)
+        texts, chats = super().texts(record | turns, note)
+        return texts, (chats, media)
+
+    def document(self, state: Any, ids: list[list[int]]) -> Document:
+        chats, media = state
+        document = super().document(chats, ids)
+        if self._opening:  # the first span is never trained
+            lengths = [document.lengths[0] + len(self._opening), *document.lengths[1:]]
+            document = Document(self._opening + document.ids, lengths, document.modes)
+        return expand(document, media, self.tokenizer) if media else document
+
+
+def model_encoder(
+    options: EncodingOptions,
+    task: Task,
+    tokenizer: Tokenizer,
+    form: MediaFormat | None,
+    first_rules: bool = False,
+) -> Encoder:
+    if task == "pretrain":
+        return TextEncoder(tokenizer)
+    if options.sep_token is not None:
+        return SeparatorEncoder(tokenizer, separator_id(options.sep_token, tokenizer))
+    return (
+        MediaEncoder(tokenizer, form, options, first_rules) if form else TemplateEncoder(tokenizer, options)
+    )

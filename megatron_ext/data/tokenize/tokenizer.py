@@ -1,0 +1,174 @@
+"""Loads a model's tokenizer and chat template, and checks ids against the model."""
+
+import hashlib
+import json
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megatron_ext.util.configs import read_settings
+from megatron_ext.util.errors import InputError
+from megatron_ext.util.files import read_json
+from megatron_ext.util.hub import NAMED_TEMPLATES
+from megatron_ext.util.text import quote
+
+Tokenizer = Any  # a Transformers tokenizer backed by the `tokenizers` library
+Templates = str | dict[str, str]  # one, or several by name, as a tokenizer holds them
+
+DEFAULT_TEMPLATE = "default"  # as Transformers names it
+_TEMPLATES = Path(__file__).with_name("templates")
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "spiece.model")
+
+
+@dataclass(frozen=True)
+class TokenizerUse:
+    """How a run's data was tokenized, which its exports must repeat."""
+
+    templates: dict[str, str]  # by name; empty if the data used none
+    corrections: dict[str, Any]  # to tokenizer_config.json
+    stop_token: str | None
+    opening: list[int]  # ids that come before the template's text
+
+
+def _is_jinja(text: str) -> bool:
+    return "{%" in text or "{{" in text
+
+
+def _templates_in_file(path: Path) -> dict[str, Any]:
+    try:
+        stored = (
+            read_json(path).get("chat_template") if path.suffix == ".json" else path.read_text("utf-8-sig")
+        )
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"{path} cannot be read as a chat template ({error})") from None
+    if isinstance(stored, list):  # the older way to store several
+        return {str(entry.get("name")): entry.get("template") for entry in stored if isinstance(entry, dict)}
+    return {DEFAULT_TEMPLATE: stored}
+
+
+def stored_templates(path: Path) -> Templates | None:
+    """Those of a file or a model's folder."""
+    names = "chat_template.jinja", "chat_template.json", "tokenizer_config.json"
+    for file in [path / name for name in names if (path / name).is_file()] if path.is_dir() else [path]:
+        found = _templates_in_file(file)
+        for named in sorted(path.glob(f"{NAMED_TEMPLATES}/*.jinja")):
+            found[named.stem] = _templates_in_file(named)[DEFAULT_TEMPLATE]
+        found = {name: text for name, text in found.items() if isinstance(text, str) and _is_jinja(text)}
+        if DEFAULT_TEMPLATE in found:
+            return found if len(found) > 1 else found[DEFAULT_TEMPLATE]
+    return None
+
+
+def chosen_templates(choice: str) -> Templates:
+    """What `--chat-template` names."""
+    built_in = {path.stem: path for path in sorted(_TEMPLATES.glob("*.jinja"))}
+    path = built_in.get(choice.lower()) or Path(choice).expanduser()
+    if not os.path.exists(path):
+        if _is_jinja(choice):
+            return choice
+        raise InputError(f"--chat-template {quote(choice)} is not a file or one of {', '.join(built_in)}")
+    if (templates := stored_templates(path)) is None:
+        raise InputError(
+            f"--chat-template {choice} holds no Jinja template; see docs/data.md for the choices"
+        )
+    return templates
+
+
+def named_templates(tokenizer: Tokenizer) -> dict[str, str]:
+    own = tokenizer.chat_template
+    return dict(own) if isinstance(own, dict) else {DEFAULT_TEMPLATE: own} if own else {}
+
+
+def tokenizer_corrections(folder: Path) -> dict[str, Any]:
+    """Transformers' Llama tokenizer assumes a space before each text, which Yi's vocabulary was made without."""
+    settings = read_settings(folder, "tokenizer_config.json")
+    is_llama = str(settings.get("tokenizer_class")).startswith("Llama")
+    if is_llama and settings.get("add_prefix_space") is not False and (folder / "tokenizer.model").is_file():
+        from sentencepiece import SentencePieceProcessor
+
+        with suppress(RuntimeError, OSError):  # Llama 3 keeps another format under this name
+            pieces = SentencePieceProcessor(model_proto=(folder / "tokenizer.model").read_bytes())
+            if not pieces.encode("a", out_type=str)[0].startswith("▁"):
+                return {"add_prefix_space": False}
+    return {}
+
+
+def own_opening(tokenizer: Tokenizer) -> list[int]:
+    """The ids that the tokenizer itself puts before a text, such as a beginning-of-text token."""
+    probe = tokenizer.backend_tokenizer.encode("a")
+    return probe.ids[: probe.special_tokens_mask.index(0)]
+
+
+def load_tokenizer(folder: Path, chat_template: str | None = None, *, corrected: bool = True) -> Tokenizer:
+    """Runs no code from `folder`. `chat_template` is a built-in name, a file, a folder or Jinja text."""
+    template = chosen_templates(chat_template) if chat_template else None
+    if not any((folder / name).is_file() for name in _VOCABULARY_FILES):
+        raise InputError(
+            f"{folder} has no tokenizer ({', '.join(_VOCABULARY_FILES)}); copy the model's there"
+        )
+
+    from transformers import AutoTokenizer
+
+    corrections = tokenizer_corrections(folder) if corrected else {}
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=False, local_files_only=True, **corrections
+        )
+    except Exception as error:  # the Rust tokenizer raises bare Exceptions
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise InputError(f"the tokenizer in {folder} cannot be loaded ({cause}); restore its files") from None
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise InputError(f"{type(tokenizer).__name__} in {folder} is not supported; add a tokenizer.json")
+    tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.backend_tokenizer.no_padding()
+    if template:
+        tokenizer.chat_template = template
+    elif not tokenizer.chat_template and (folder / "chat_template.json").is_file():  # a processor's
+        tokenizer.chat_template = stored_templates(folder / "chat_template.json")
+    return tokenizer
+
+
+def vocabulary_fingerprint(tokenizer: Tokenizer) -> str:
+    """Equal for two tokenizers exactly when every id means the same token."""
+    vocabulary = tokenizer.backend_tokenizer.get_vocab(with_added_tokens=True)
+    tokens = sorted(vocabulary, key=vocabulary.__getitem__)
+    return hashlib.sha256(json.dumps([tokens, sorted(vocabulary.values())]).encode()).hexdigest()[:32]
+
+
+def special_tokens(tokenizer: Tokenizer) -> dict[int, str]:
+    added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
+    return {number: token.content for number, token in added.items() if token.special}
+
+
+def separator_id(token: str, tokenizer: Tokenizer | None) -> int:
+    if token.isascii() and token.isdigit() and len(token) < 10:
+        return int(token)
+    if tokenizer is None:
+        raise InputError(f"--sep-token {token!r} needs --tokenizer; or give the token's id")
+    number = tokenizer.backend_tokenizer.token_to_id(token)
+    if number is None:
+        spare = ", ".join(list(special_tokens(tokenizer).values())[-3:])
+        raise InputError(
+            f"--sep-token {token!r} is not one token here; give an id, or a token such as {spare}"
+        )
+    return number
+
+
+def end_of_text_id(tokenizer: Tokenizer) -> int:
+    if tokenizer.eos_token_id is None:
+        raise InputError("the tokenizer has no end-of-text token; set eos_token in its tokenizer_config.json")
+    return tokenizer.eos_token_id
+
+
+def check_embedded(token_id: int, embedding_rows: int | None, tokenizer: Tokenizer, user: object) -> None:
+    if embedding_rows is not None and token_id >= embedding_rows:
+        token = tokenizer.backend_tokenizer.id_to_token(token_id) if token_id < 2**31 else None
+        spelling = f" ({token!r})" if token else ""
+        raise InputError(
+            f"{user} uses token id {token_id}{spelling}, but the model's embedding has "
+            f"only {embedding_rows} rows (the tokenizer has {len(tokenizer)} tokens); "
+            "use the model's own tokenizer and a template that fits it "
+            "(--chat-template plain fits any), or resize the embedding"
+        )

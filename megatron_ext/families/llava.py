@@ -1,0 +1,121 @@
+"""LLaVA-1.5: a CLIP or DINOv2 tower and a two-layer projector, in front of any supported text decoder."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import Any
+
+from megatron_ext.families import text, towers
+from megatron_ext.families.towers import BlockNames, plain
+from megatron_ext.models.spec import ModelSpec, Spelling, TowerSpec
+from megatron_ext.models.weights import Weight
+from megatron_ext.util.errors import InputError
+
+MODEL_TYPES = ("llava",)
+
+_BODY = "model.vision_tower."
+_CLIP = BlockNames(
+    prefix=f"{_BODY}encoder.layers.",
+    norms=("layer_norm1", "layer_norm2"),
+    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    out="self_attn.out_proj",
+    up=("mlp.fc1",),
+    down="mlp.fc2",
+)
+_DINOV2 = BlockNames(
+    prefix=f"{_BODY}encoder.layer.",
+    norms=("norm1", "norm2"),
+    qkv=("attention.q_proj", "attention.k_proj", "attention.v_proj"),
+    out="attention.o_proj",
+    up=("mlp.fc1",),
+    down="mlp.fc2",
+)
+_PUBLISHED = [
+    (r"^model\.language_model\.", "language_model.model."),
+    (r"^lm_head\.", "language_model.lm_head."),
+    (r"^model\.", ""),
+]
+_PUBLISHED_TOWER: dict[str, Spelling] = {
+    "clip": [(r"vision_tower\.", "vision_tower.vision_model.")],
+    "dinov2": [
+        (r"\.attention\.q_proj", ".attention.attention.query"),
+        (r"\.attention\.k_proj", ".attention.attention.key"),
+        (r"\.attention\.v_proj", ".attention.attention.value"),
+        (r"\.attention\.o_proj", ".attention.output.dense"),
+    ],
+}
+
+
+def _tower(config: Any) -> TowerSpec:
+    vision, layer = config.vision_config, config.vision_feature_layer
+    if vision.model_type not in ("clip_vision_model", "dinov2"):
+        raise InputError(
+            f"the vision tower {vision.model_type!r} is not supported; use clip_vision_model or dinov2"
+        )
+    dropouts = ("attention_dropout", "attention_probs_dropout_prob", "hidden_dropout_prob", "drop_path_rate")
+    text.require(vision, num_channels=3, qkv_bias=True, use_swiglu_ffn=False, **dict.fromkeys(dropouts, 0.0))
+    depth, is_clip = vision.num_hidden_layers, vision.model_type != "dinov2"
+    if not isinstance(layer, int) or not 0 < abs(layer) <= depth:
+        raise InputError(f"vision_feature_layer={layer!r} is not implemented; name one of the {depth} layers")
+    if not isinstance(vision.image_size, int) or not isinstance(vision.patch_size, int):
+        raise InputError("the vision tower's image_size and patch_size must each be one number")
+    tower = TowerSpec(
+        name="vision",
+        stem="clip" if is_clip else "dinov2",
+        layers=layer % (depth + 1),
+        hidden=vision.hidden_size,
+        heads=vision.num_attention_heads,
+        mlp_width=vision.intermediate_size if is_clip else int(vision.hidden_size * vision.mlp_ratio),
+        activation=vision.hidden_act,
+        norm_eps=vision.layer_norm_eps,
+        projector_width=config.text_config.hidden_size,
+        projector_activation=config.projector_hidden_act,
+        projector_bias=config.multimodal_projector_bias,
+    )
+    return towers.checked(tower)
+
+
+def _stem_weights(tower: TowerSpec, config: Any) -> Iterator[Weight]:
+    hidden, patch, body = tower.hidden, config.patch_size, f"{_BODY}embeddings."
+    positions = (config.image_size // patch) ** 2 + 1
+    if tower.stem == "clip":
+        yield plain("vision.stem.patch_weight", f"{body}patch_embedding.weight", hidden, 3, patch, patch)
+        yield plain("vision.stem.class_token", f"{body}class_embedding", hidden)
+        yield plain("vision.stem.positions", f"{body}position_embedding.weight", positions, hidden)
+        yield plain("vision.stem.norm_weight", f"{_BODY}pre_layrnorm.weight", hidden)
+        yield plain("vision.stem.norm_bias", f"{_BODY}pre_layrnorm.bias", hidden)
+    else:
+        yield plain(
+            "vision.stem.patch_weight", f"{body}patch_embeddings.projection.weight", hidden, 3, patch, patch
+        )
+        yield plain("vision.stem.patch_bias", f"{body}patch_embeddings.projection.bias", hidden)
+        yield plain("vision.stem.class_token", f"{body}cls_token", 1, 1, hidden)
+        yield plain("vision.stem.positions", f"{body}position_embeddings", 1, positions, hidden)
+
+
+def describe(config: dict[str, Any], parsed: Any, stored: Collection[str]) -> ModelSpec:
+    if (model_type := parsed.text_config.model_type) not in text.MODEL_TYPES:
+        raise InputError(
+            f"the decoder {model_type!r} is not supported; use one of {', '.join(text.MODEL_TYPES)}"
+        )
+    decoder = text.decoder_spec(parsed.text_config, tied=bool(parsed.tie_word_embeddings))
+    tower, vision, projector = _tower(parsed), parsed.vision_config, "model.multi_modal_projector.linear_"
+    names, last_norm = (_CLIP, "post_layernorm") if tower.stem == "clip" else (_DINOV2, "layernorm")
+    weights = (
+        *_stem_weights(tower, vision),
+        *towers.block_weights(tower, names, range(tower.layers)),
+        *towers.projector_weights(tower, f"{projector}1", f"{projector}2", decoder.hidden),
+        *text.decoder_weights(decoder, "model.language_model."),
+    )
+    unused = [
+        *towers.block_weights(tower, names, range(tower.layers, vision.num_hidden_layers)),
+        *towers.norm("vision.norm", _BODY + last_norm, tower),
+    ]
+    if getattr(vision, "use_mask_token", False):
+        unused.append(plain("vision.mask", f"{_BODY}embeddings.mask_token", 1, tower.hidden))
+    idle = tuple(part for weight in unused for part in weight.parts)
+    inner = _PUBLISHED_TOWER[tower.stem]
+    spellings = [[*_PUBLISHED, *inner], _PUBLISHED, inner, []]
+    spec = ModelSpec(config, decoder, weights, towers=(tower,), idle=idle)
+    if tower.stem == "dinov2":
+        spec = replace(spec, renamed_in="5.18", older_spelling=inner)
+    return towers.as_stored(spec, spellings, stored)

@@ -1,0 +1,132 @@
+"""Qwen2-VL, Qwen2.5-VL and the Qwen2.5-Omni thinker: a Qwen2 decoder with M-RoPE, behind one or two towers."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import Any
+
+from megatron_ext.families import towers
+from megatron_ext.families.text import decoder_spec, decoder_weights, require
+from megatron_ext.families.towers import BlockNames, plain
+from megatron_ext.models.spec import DecoderSpec, ModelSpec, TowerSpec
+from megatron_ext.models.weights import Part, Weight
+from megatron_ext.util.errors import InputError
+
+MODEL_TYPES = ("qwen2_vl", "qwen2_5_vl", "qwen2_5_omni", "qwen2_5_omni_thinker")
+
+_PUBLISHED = [(r"model\.language_model\.", "model."), (r"model\.(visual|audio_tower)\.", r"\1.")]
+_OLDER_OMNI = [
+    (r"^(thinker\.)?model\.(visual|audio_tower)\b", r"\1\2"),
+    (r"model\.language_model\b", "model"),
+]
+
+
+def _decoder(config: Any) -> DecoderSpec:
+    decoder = decoder_spec(config.text_config, tied=bool(config.tie_word_embeddings))
+    sections = tuple(config.text_config.rope_parameters.get("mrope_section", (16, 24, 24)))
+    if sum(sections) != decoder.head_width // 2:
+        raise InputError(
+            f"mrope_section {list(sections)} must add up to half the head size, {decoder.head_width // 2}"
+        )
+    return replace(decoder, rotary_sections=sections)
+
+
+def _vision(config: Any, windowed: bool) -> TowerSpec:
+    require(config, in_channels=3)
+    if (rope_type := config.rope_parameters["rope_type"]) != "axial":
+        raise InputError(f"vision RoPE type {rope_type!r} is not implemented; only 'axial' is")
+    hidden, merge = config.hidden_size if windowed else config.embed_dim, config.spatial_merge_size
+    tower = TowerSpec(
+        name="vision",
+        stem="qwen",
+        layers=config.depth,
+        hidden=hidden,
+        heads=config.num_heads,
+        mlp_width=config.intermediate_size if windowed else int(hidden * config.mlp_ratio),
+        activation="swiglu" if windowed else config.hidden_act,
+        norm_eps=1e-6,
+        projector_width=hidden * merge**2,
+        rms_norm=windowed,
+        rope_theta=config.rope_parameters["rope_theta"],
+        merge=merge,
+    )
+    if windowed:
+        require(config, hidden_act="silu")
+        window = config.window_size // merge // config.patch_size
+        tower = replace(tower, window=window, global_layers=tuple(config.fullatt_block_indexes))
+    return towers.checked(tower)
+
+
+def _vision_weights(tower: TowerSpec, config: Any, body: str, outputs: int, fused: bool) -> Iterator[Weight]:
+    gated = tower.activation == "swiglu"
+    names = BlockNames(
+        prefix=f"{body}blocks.",
+        norms=("norm1", "norm2"),
+        qkv=("attn.qkv",) if fused else ("attn.q", "attn.k", "attn.v"),
+        out="attn.proj",
+        up=("mlp.gate_proj", "mlp.up_proj") if gated else ("mlp.fc1",),
+        down="mlp.down_proj" if gated else "mlp.fc2",
+    )
+    kernel = config.temporal_patch_size, config.patch_size, config.patch_size
+    yield plain("vision.stem.patch_weight", f"{body}patch_embed.proj.weight", tower.hidden, 3, *kernel)
+    yield from towers.block_weights(tower, names, range(tower.layers))
+    yield from towers.norm("vision.projector.norm", f"{body}merger.ln_q", tower)
+    yield from towers.projector_weights(tower, f"{body}merger.mlp.0", f"{body}merger.mlp.2", outputs)
+
+
+def _audio(config: Any) -> TowerSpec:
+    """Transformers' audio tower never applies the dropout or `scale_embedding` that its config may name."""
+    tower = TowerSpec(
+        name="audio",
+        stem="whisper",
+        layers=config.encoder_layers,
+        hidden=config.d_model,
+        heads=config.encoder_attention_heads,
+        mlp_width=config.encoder_ffn_dim,
+        activation=config.activation_function,
+        norm_eps=1e-5,
+        projector_width=0,
+        key_bias=False,
+        window=config.n_window,
+    )
+    return towers.checked(tower)
+
+
+def _audio_weights(tower: TowerSpec, config: Any, body: str, outputs: int) -> Iterator[Weight]:
+    names = BlockNames(
+        prefix=f"{body}layers.",
+        norms=("self_attn_layer_norm", "final_layer_norm"),
+        qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+        out="self_attn.out_proj",
+        up=("fc1",),
+        down="fc2",
+    )
+    for conv, inputs in (("conv1", config.num_mel_bins), ("conv2", tower.hidden)):
+        yield plain(f"audio.stem.{conv}_weight", f"{body}{conv}.weight", tower.hidden, inputs, 3)
+        yield plain(f"audio.stem.{conv}_bias", f"{body}{conv}.bias", tower.hidden)
+    yield from towers.block_weights(tower, names, range(tower.layers))
+    yield from towers.norm("audio.projector.norm", f"{body}ln_post", tower)
+    yield from towers.linear("audio.projector.linear", [f"{body}proj"], outputs, tower.hidden, None)
+
+
+def describe(config: dict[str, Any], parsed: Any, stored: Collection[str]) -> ModelSpec:
+    whole_omni, omni = parsed.model_type == "qwen2_5_omni", "omni" in parsed.model_type
+    root, parsed = ("thinker.", parsed.thinker_config) if whole_omni else ("", parsed)
+    decoder, head = _decoder(parsed), f"{root}lm_head.weight"
+    stacks = [_vision(parsed.vision_config, windowed=parsed.model_type != "qwen2_vl")]
+    weights = [
+        *_vision_weights(stacks[0], parsed.vision_config, f"{root}model.visual.", decoder.hidden, not omni)
+    ]
+    idle = []
+    if omni:
+        body = f"{root}model.audio_tower."
+        stacks.append(_audio(parsed.audio_config))
+        weights += _audio_weights(stacks[1], parsed.audio_config, body, decoder.hidden)
+        idle.append(Part(f"{body}audio_bos_eos_token.weight", (2, decoder.hidden)))
+    weights += decoder_weights(decoder, f"{root}model.language_model.", head)
+    companions = ("talker.", "token2wav.") if whole_omni else ()
+    spec = ModelSpec(config, decoder, tuple(weights), head, tuple(stacks), tuple(idle), companions)
+    if omni:
+        spec = replace(spec, renamed_in="5.21", older_spelling=_OLDER_OMNI)
+    if whole_omni:
+        spec = replace(spec, served_spelling=_OLDER_OMNI)
+    return towers.as_stored(spec, [_PUBLISHED, []], stored)

@@ -1,0 +1,1 @@
+"""Every option, typed. Nothing here imports torch, so `--help` stays fast."""

@@ -1,0 +1,109 @@
+"""The base of every command's options: one typed model serves flags, YAML and Python keywords."""
+
+import os
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from megatron_ext.util.errors import InputError
+from megatron_ext.util.text import quote
+
+_PROBLEMS_LISTED = 20
+
+
+def _as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, os.PathLike) or type(value) is int else value
+
+
+def as_list(value: Any) -> Any:
+    if isinstance(value, dict):  # a nested value is no name, and may be huge
+        return [
+            item if isinstance(item, dict | list) else f"{key}={'' if item is None else item}"
+            for key, item in value.items()
+        ]
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Text = Annotated[str, BeforeValidator(_as_text)]
+Texts = Annotated[list[Text], BeforeValidator(as_list), Field(min_length=1)]
+
+
+def flag(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def flags(options: Mapping[str, object]) -> list[str]:
+    """Keywords as command-line arguments."""
+    words = []
+    for name, value in options.items():
+        if isinstance(value, bool):
+            words.append(flag(name if value else f"no_{name}"))
+        elif value is not None:
+            values = list(map(str, value if isinstance(value, list) else [value]))
+            # As a word of its own, such a value would be read as a flag.
+            if any(text.startswith("-") for text in values):
+                words += [f"{flag(name)}={text}" for text in values]
+            else:
+                words += [flag(name), *values]
+    return words
+
+
+def _choices(annotation: Any) -> set[str]:
+    """The words that a field of this type is limited to, if it is."""
+    if get_origin(annotation) is Literal:
+        return set(get_args(annotation))
+    return {choice for inner in get_args(annotation) for choice in _choices(inner)}
+
+
+def _as_chosen(value: Any, choices: set[str]) -> Any:
+    """`SFT` means `sft`. YAML reads a bare `on` or `off` as a truth value."""
+    if isinstance(value, list):
+        return [item if isinstance(item, list) else _as_chosen(item, choices) for item in value]
+    word = ("on" if value else "off") if isinstance(value, bool) else value
+    return word.lower() if isinstance(word, str) and word.lower() in choices else value
+
+
+class Options(BaseModel):
+    """Each field's docstring is its help text. Subclasses import nothing heavy, so `--help` stays fast."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True
+    )
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        given = dict(values)
+        for name in given.keys() & cls.model_fields.keys():
+            if choices := _choices(cls.model_fields[name].annotation):
+                given[name] = _as_chosen(given[name], choices)
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            problems = error.errors()[:_PROBLEMS_LISTED]
+            raise InputError("\n".join(map(cls._explain, problems))) from None
+
+    @classmethod
+    def _explain(cls, problem: Mapping[str, Any]) -> str:
+        message = problem["msg"].removeprefix("Value error, ")
+        if not problem["loc"]:
+            return message
+        field = str(problem["loc"][0])
+        if problem["type"] == "missing":
+            return f"{flag(field)} is required"
+        if problem["type"] == "extra_forbidden":
+            close = get_close_matches(field, cls.model_fields, n=1)
+            return f"unknown option {quote(field)}; " + (
+                f"did you mean {close[0]!r}?" if close else "see --help"
+            )
+        return f"{flag(field)} {quote(problem['input'])}: {message[0].lower()}{message[1:]}"
+
+    def given(self, *fields: str) -> list[str]:
+        """Those of `fields` that the user set."""
+        return [name for name in fields if name in self.model_fields_set and getattr(self, name) is not None]
+
+    def refuse(self, *fields: str, because: str) -> None:
+        """Refuses options that the chosen path would ignore."""
+        if given := self.given(*fields):
+            raise InputError(f"{flag(given[0])} has no effect {because}; remove it")

@@ -1,0 +1,47 @@
+"""Options of `convert`."""
+
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import PositiveInt, model_validator
+
+from megatron_ext.options.base import Options, Text
+
+
+class ConvertOptions(Options):
+    """Conversion."""
+
+    source: Text
+    """A Hugging Face folder or hub name, a megatron-core checkpoint, or a checkpoint of `train`."""
+    destination: Path
+    """The folder to write. It must be new or empty."""
+    to: Literal["hf", "mcore"]
+    """Hugging Face safetensors, or a megatron-core checkpoint."""
+    format: Literal["torch_dist", "legacy"] | None = None
+    """For mcore: one that loads at any layout, or mp_rank_* folders (default: legacy if --tp or --pp is given)."""
+    tp: PositiveInt | None = None
+    """Tensor-parallel size to write for (default: 1). The source's own layout is detected."""
+    pp: PositiveInt | None = None
+    """Pipeline-parallel size to write for (default: 1)."""
+    names: Literal["te", "local"] | None = None
+    """For legacy: name the norms for Transformer Engine's layers or for the local ones (default: te)."""
+    dtype: Literal["fp32", "bf16", "fp16"] | None = None
+    """Cast the weights (default: keep every bit)."""
+    base_model: Text | None = None
+    """A folder or hub name to take config and tokenizer from (default: those beside the source's weights)."""
+
+    @model_validator(mode="after")
+    def _refuse_ineffective(self) -> Self:
+        if self.to == "hf":
+            self.refuse(
+                "format", "tp", "pp", "names", because="with --to hf (the source's layout is detected)"
+            )
+        elif self.written_format == "torch_dist":
+            self.refuse("names", because="on torch_dist, whose keys suit both kinds of layer")
+        return self
+
+    @property
+    def written_format(self) -> Literal["hf", "torch_dist", "legacy"]:
+        if self.to == "hf":
+            return "hf"
+        return self.format or ("legacy" if self.tp or self.pp else "torch_dist")

@@ -1,0 +1,120 @@
+"""Options of the commands that read data."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from megatron_ext.options.base import Options, Text, Texts, as_list
+
+Overlong = Literal["cut", "drop", "error"]
+ShardLayout = Literal["sep", "concat", "marked", "text"]
+
+
+def _as_json(value: Any) -> Any:
+    """So that a mapping's values keep their types."""
+    return json.dumps(value, default=str) if isinstance(value, dict) else value
+
+
+class MediaOptions(Options):
+    """Images, video and audio."""
+
+    max_pixels: PositiveInt | None = None
+    """Larger images and video frames are scaled down to this area; 784 pixels make a token
+    (default: 1003520 for an image and 200704 for a frame, or the model's own limit if that is lower)."""
+    video_fps: PositiveFloat = 2.0
+    """Frames taken from each second of a video."""
+    max_frames: Annotated[int, Field(ge=2)] = 64
+    """Most frames taken from one video. A longer one is sampled more thinly."""
+    max_audio_seconds: Annotated[float, Field(ge=0.1, le=86_400)] = 300.0
+    """Of a longer sound, only this much of its start is heard."""
+    audio_in_video: bool = False
+    """Omni also hears each video's sound track, interleaved with its frames."""
+
+
+class EncodingOptions(MediaOptions):
+    """Reading and tokenizing data."""
+
+    max_length: Annotated[int, Field(ge=2, lt=2**31)] | None = None
+    """Most tokens in a sample, or in each side of a pair; training on plain text uses windows of this size.
+    Training defaults to the model's context length, and to 2048 for plain text."""
+    overlong: Overlong = "cut"
+    """What happens to a longer sample: keep its start, leave it out, or stop."""
+    chat_template: Text | None = None
+    """Replaces the model's template: chatml, llama3, llava, plain, a Jinja file, or another model's folder."""
+    chat_template_kwargs: Annotated[Texts, BeforeValidator(_as_json)] | None = None
+    """Variables for the chat template, as NAME=VALUE: for example enable_thinking=false. A row's own come first."""
+    media_folder: Path | None = None
+    """Where the paths of images, sounds and videos start (default: the data file's folder)."""
+    sep_token: Text | None = None
+    """Use no chat template, and train what follows this separator (a token, or its id)."""
+    train_header: bool = False
+    """Also train each assistant turn's header and the line break after it, as Pai-Megatron-Patch does."""
+    alpaca_join: str | None = None
+    """What goes between `instruction` and `input`: a line break by default, '' in Pai-Megatron-Patch."""
+    columns: Texts | None = None
+    """Names your columns, as FIELD=COLUMN: for example prompt=title response=body."""
+    skip_invalid: bool = False
+    """Leave out malformed rows with a warning instead of stopping."""
+    shard_layout: ShardLayout | None = None
+    """The layout of shards that Pai-Megatron-Patch or Megatron-LM wrote, if it is detected wrongly."""
+    workers: PositiveInt | None = None
+    """Processes that tokenize (default: one per core)."""
+
+    @field_validator("media_folder")
+    @classmethod
+    def _check_media_folder(cls, folder: Path | None) -> Path | None:
+        if folder is not None and not folder.expanduser().is_dir():
+            raise ValueError("it is not a folder")
+        return folder and folder.expanduser().absolute()
+
+
+class DataOptions(EncodingOptions):
+    """Data."""
+
+    data: Texts
+    """Data files, folders, globs or shard prefixes to train on."""
+    data_weights: Annotated[list[PositiveFloat], BeforeValidator(as_list)] | None = None
+    """Each --data entry's share of an epoch's samples (default: every sample once)."""
+    eval_data: Texts | None = None
+    """Held-out data, in any form that --data takes."""
+    eval_split: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """The fraction of --data to hold out, chosen by --seed."""
+
+    @model_validator(mode="after")
+    def _check_sources(self) -> Self:
+        if self.data_weights is not None and len(self.data_weights) != len(self.data):
+            raise ValueError(
+                f"--data-weights has {len(self.data_weights)} values for {len(self.data)} --data entries; "
+                "give one weight for each"
+            )
+        if len(self.data) == 1:
+            self.refuse("data_weights", because="with one --data entry")
+        if self.eval_data:
+            self.refuse("eval_split", because="beside --eval-data")
+        return self
+
+
+class PreprocessOptions(EncodingOptions):
+    """Input and output."""
+
+    files: Texts
+    """Data files, folders or globs, or the prefixes of shards to rewrite."""
+    task: Literal["sft", "dpo", "pretrain"]
+    """What the shards will train."""
+    tokenizer: Text
+    """The model whose tokenizer and chat template to use: a folder or a hub name."""
+    output: Path
+    """The prefix of the files to write."""
+
+
+class InspectOptions(EncodingOptions):
+    """Input and output."""
+
+    files: Texts
+    """Data files, folders, globs or shard prefixes."""
+    task: Literal["sft", "dpo", "pretrain"] | None = None
+    """How to read the data (default: as its first rows suggest)."""
+    tokenizer: Text | None = None
+    """A model folder or hub name, to show tokens as text and to count a data file's tokens."""

@@ -1,0 +1,14 @@
+"""Options of `demo`."""
+
+from pathlib import Path
+
+from megatron_ext.options.base import Options
+
+
+class DemoOptions(Options):
+    """Demo."""
+
+    offline: bool = False
+    """Train a tiny random Qwen2 at TP2 x PP2 instead of SmolLM2-135M-Instruct, and download nothing."""
+    output: Path | None = None
+    """Where the two runs go (default: a new folder under ./runs)."""

@@ -1,0 +1,250 @@
+"""Options of `train`, and of the commands that take the same."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from megatron_ext.models.weights import Component
+from megatron_ext.options.base import Options, Text, Texts
+from megatron_ext.options.data import DataOptions
+from megatron_ext.options.yaml_file import read_options_file
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Tuning = Literal["frozen", "full", "lora"]
+PreferenceLoss = Literal["sigmoid", "ipo", "hinge", "simpo", "orpo"]
+
+
+class LayoutOptions(Options):
+    """Layout (none of these changes the result)."""
+
+    nproc: PositiveInt | None = None
+    """Ranks to start (default: the GPUs present, or TP x PP on a CPU). Those beyond TP x PP are DP replicas."""
+    tp: PositiveInt = 1
+    """Tensor-parallel size. It must divide the model's KV heads."""
+    pp: PositiveInt = 1
+    """Pipeline-parallel size."""
+    virtual_stages: PositiveInt = 1
+    """Interleaved pipeline stages on each rank."""
+    pipeline_cuts: Texts | None = None
+    """The first layer of each stage after the first, such as 12, vision.16 or audio.8 (default: balanced by cost)."""
+    sequence_parallel: bool = False
+    """Split the activations between TP layers by token."""
+    distributed_optimizer: bool = True
+    """Split optimizer state over the DP replicas."""
+    overlap_grad_reduce: Literal["auto", "on", "off"] = "auto"
+    """Reduce gradients over DP during backward; auto does so on CUDA."""
+    recompute: bool = False
+    """Keep only each layer's input, and compute the layer again in backward."""
+    micro_batch_size: PositiveInt | None = None
+    """Samples or pairs in a microbatch (default: as many as fit --micro-batch-tokens)."""
+    micro_batch_tokens: PositiveInt | None = None
+    """Tokens in a microbatch (default: what a GPU's free memory holds, or 1024 on a CPU; fewer to fill a pipeline)."""
+    batch_form: Literal["packed", "stacked"] = "packed"
+    """One token stream with each prompt once, or padded rows under a mask."""
+    kernels: Literal["auto", "torch"] = "auto"
+    """The fastest kernels that launch here, or only those that come with torch."""
+    threads: PositiveInt | None = None
+    """CPU threads for each rank (default: an equal share of the cores)."""
+
+
+class OptimizerOptions(Options):
+    """Optimization."""
+
+    steps: PositiveInt | None = None
+    """Optimizer steps in the whole run."""
+    epochs: PositiveFloat | None = None
+    """Passes over the data (default: 1, unless --steps is given)."""
+    global_batch_size: PositiveInt = 32
+    """Samples or pairs in a step. An epoch's last step takes what is left."""
+    lr: NonNegativeFloat | None = None
+    """Peak learning rate (default: 1e-5, or 1e-6 for DPO; ten times that with LoRA)."""
+    lr_schedule: Literal["constant", "cosine", "linear"] = "cosine"
+    """How the rate falls after warm-up."""
+    min_lr: NonNegativeFloat = 0.0
+    """The rate that the schedule falls to."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps over which the rate rises to its peak."""
+    weight_decay: NonNegativeFloat = 0.0
+    """AdamW's decay, which spares biases and norms (default: none)."""
+    adam_beta1: Fraction = 0.9
+    """AdamW's first-moment decay."""
+    adam_beta2: Fraction = 0.95
+    """AdamW's second-moment decay."""
+    adam_eps: PositiveFloat = 1e-8
+    """AdamW's epsilon."""
+    clip_grad: NonNegativeFloat = 1.0
+    """Largest gradient norm; 0 turns clipping off."""
+    dtype: Literal["fp32", "bf16", "fp16"] | None = None
+    """Of weights and activations (default: bf16 on CUDA, fp32 on a CPU). Master weights are always fp32."""
+    optimizer: Literal["torch", "apex"] = "torch"
+    """Whose fused AdamW to use."""
+    transformer_engine: bool = False
+    """Use Transformer Engine's linear layers."""
+    fp8: bool = False
+    """Run those layers' products in FP8."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Decides the sample order, a new adapter and its dropout (default: 0)."""
+    shuffle: bool = True
+    """Shuffle each epoch."""
+
+
+class LossOptions(Options):
+    """Objective."""
+
+    loss: PreferenceLoss = "sigmoid"
+    """The preference objective. simpo and orpo need no reference."""
+    beta: PositiveFloat | None = None
+    """The objective's beta, or ORPO's lambda (default: 0.1; 2 for simpo)."""
+    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
+    """For sigmoid and simpo: the chance that a pair's labels are swapped."""
+    simpo_margin: NonNegativeFloat = 0.5
+    """SimPO's gamma."""
+    sft_weight: NonNegativeFloat = 0.0
+    """Adds this much of the SFT loss on chosen answers."""
+    loss_average: Literal["token", "sample"] = "token"
+    """For SFT: weigh every token alike, or every sample as Pai-Megatron-Patch does."""
+
+
+class LoraOptions(Options):
+    """LoRA."""
+
+    lora_rank: PositiveInt | None = None
+    """Train a new adapter of this rank instead of the whole model."""
+    lora_alpha: PositiveFloat | None = None
+    """The update is scaled by alpha / rank (default: twice the rank; the rank itself for PiSSA)."""
+    lora_dropout: Fraction | None = None
+    """Dropout on each adapter's input (default: none, or a stored adapter's own for SFT)."""
+    lora_targets: Texts | None = None
+    """Modules to adapt, by Hugging Face name, such as q_proj v_proj (default: all-linear)."""
+    lora_init: Literal["default", "pissa"] = "default"
+    """Start from B = 0, or from each weight's principal components."""
+    rslora: bool = False
+    """Scale by alpha / sqrt(rank)."""
+    lora_also_train: list[Literal["embed_tokens", "lm_head"]] | None = None
+    """Train embed_tokens, lm_head or both in full beside the adapter."""
+    adapter: Text | None = None
+    """Go on training this PEFT adapter. DPO's reference is the model with it."""
+    merge_lora: bool = True
+    """Write the merged model beside the adapter."""
+
+
+class ComponentOptions(Options):
+    """What trains in a multimodal model."""
+
+    tower: Tuning | None = None
+    """The vision and audio encoders (default: frozen)."""
+    projector: Tuning | None = None
+    """The layers between the encoders and the decoder (default: full, or frozen with --lora-rank)."""
+    decoder: Tuning | None = None
+    """The language model (default: full, or lora with --lora-rank)."""
+
+
+class JobOptions(DataOptions, OptimizerOptions, LossOptions, LayoutOptions, LoraOptions, ComponentOptions):
+    """Run."""
+
+    task: Literal["sft", "dpo", "pretrain"]
+    """Supervised fine-tuning, preference training, or continued pretraining on plain text."""
+    model: Text
+    """A model folder or hub name."""
+    output: Path | None = None
+    """The folder for metrics, checkpoints and the finished model."""
+    eval_every: PositiveInt | None = None
+    """Steps between evaluations on held-out data (default: after each epoch). The last step has one too."""
+    save_every: NonNegativeInt = 500
+    """Steps between checkpoints. The last step has one too; 0 writes none."""
+    keep_checkpoints: PositiveInt = 2
+    """How many of the newest checkpoints stay."""
+    resume: bool = False
+    """Continue from the newest checkpoint in --output, or start if there is none."""
+    allow_changed_data: bool = False
+    """Let --resume go on, at the same step, although the samples are no longer those of the checkpoint."""
+    timeout: PositiveFloat = 600.0
+    """Seconds without progress on any rank after which the job is ended with a report."""
+    profile: bool = False
+    """Write a trace of the run's second step to OUTPUT/profile."""
+    wandb: Text | None = None
+    """Also log to this Weights & Biases project."""
+    sample_prompts: Texts | None = None
+    """Prompts to answer before and after training, for the report. The model must fit one process."""
+
+    @model_validator(mode="after")
+    def _refuse_ineffective(self) -> Self:
+        preference = ("loss", "beta", "label_smoothing", "simpo_margin", "sft_weight")
+        new_adapter = ("lora_rank", "lora_alpha", "lora_targets", "lora_init", "rslora", "lora_also_train")
+        rules = [
+            (self.task != "dpo", preference, f"with --task {self.task}"),
+            (self.task == "dpo", ("loss_average",), "with --task dpo"),
+            (self.loss not in ("sigmoid", "simpo"), ("label_smoothing",), f"with --loss {self.loss}"),
+            (self.loss != "simpo", ("simpo_margin",), f"with --loss {self.loss}"),
+            (self.steps, ("epochs",), "beside --steps"),
+            (self.lr_schedule == "constant", ("min_lr",), "with --lr-schedule constant"),
+            (self.micro_batch_size, ("micro_batch_tokens",), "beside --micro-batch-size"),
+            (self.tp == 1, ("sequence_parallel",), "without --tp above 1"),
+            (self.pp == 1, ("virtual_stages", "pipeline_cuts"), "without --pp above 1"),
+            (not self.transformer_engine, ("fp8",), "without --transformer-engine"),
+            (not (self.eval_data or self.eval_split), ("eval_every",), "without --eval-data or --eval-split"),
+            (not self.resume, ("allow_changed_data",), "without --resume"),
+            (not self.save_every, ("keep_checkpoints",), "with --save-every 0"),
+            (
+                self.adapter,
+                (*new_adapter, *ComponentOptions.model_fields),
+                "beside --adapter, which brings its own settings",
+            ),
+            (not self.uses_lora, (*new_adapter, "lora_dropout", "merge_lora"), "without --lora-rank"),
+        ]
+        defaults = type(self).model_fields
+        for applies, fields, because in rules:
+            if applies:  # spelling out a default asks for nothing, so scripts and YAML files may
+                self.refuse(*(f for f in fields if getattr(self, f) != defaults[f].default), because=because)
+        if not self.adapter and bool(self.lora_rank) != bool(self.components("lora")):
+            raise ValueError(
+                "--lora-rank has no effect unless --tower, --projector or --decoder is lora; change one of them"
+                if self.lora_rank
+                else f"--{self.components('lora')[0]} lora needs --lora-rank; add it"
+            )
+        if len(self.components("frozen")) == len(ComponentOptions.model_fields):
+            raise ValueError(
+                "the tower, projector and decoder are all frozen; set one of them to full or lora"
+            )
+        if self.min_lr > self.peak_lr:
+            raise ValueError(f"--min-lr {self.min_lr:g} is above --lr {self.peak_lr:g}; lower it")
+        return self
+
+    def components(self, tuning: Tuning) -> tuple[Component, ...]:
+        """Which of the tower, projector and decoder are tuned this way."""
+        defaults = ("frozen", "frozen", "lora") if self.uses_lora else ("frozen", "full", "full")
+        chosen = zip(get_args(Component), defaults, strict=True)
+        return tuple(name for name, default in chosen if (getattr(self, name) or default) == tuning)
+
+    @property
+    def uses_lora(self) -> bool:
+        return bool(self.lora_rank or self.adapter)
+
+    @property
+    def peak_lr(self) -> float:
+        if self.lr is not None:
+            return self.lr
+        return (1e-6 if self.task == "dpo" else 1e-5) * (10 if self.uses_lora else 1)
+
+    @property
+    def effective_beta(self) -> float:
+        return self.beta or (2.0 if self.loss == "simpo" else 0.1)
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.task == "dpo" and self.loss not in ("simpo", "orpo")
+
+    @classmethod
+    def load(cls, config: str | Path | None, overrides: Mapping[str, Any]) -> Self:
+        """Options from a YAML file, if there is one, with `overrides` on top."""
+        values = read_options_file(Path(config)) if config else {}
+        for pair in (
+            ("steps", "epochs"),
+            ("micro_batch_size", "micro_batch_tokens"),
+            ("eval_data", "eval_split"),
+        ):
+            if any(name in overrides for name in pair):  # two ways to say one thing
+                values = {key: value for key, value in values.items() if key not in pair}
+        return cls.parse(values | dict(overrides))

@@ -1,0 +1,82 @@
+"""Reads a YAML file of options."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from megatron_ext.util.errors import InputError
+from megatron_ext.util.text import quote
+
+_LARGEST_FILE = 1 << 20  # bytes
+_DEEPEST, _MOST_VALUES = 8, 50_000
+
+
+class _Loader(yaml.SafeLoader):
+    """No option is a date, so `output: 2026-12-29` is a name."""
+
+
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
+
+
+def _check_shape(document: yaml.Node, path: Path) -> None:
+    """Before any value is built, because a few nested aliases can stand for billions of values."""
+    level, total = [document], 0
+    for _ in range(_DEEPEST):
+        inner: list[yaml.Node] = []
+        for node in (node for node in level if not isinstance(node, yaml.ScalarNode)):
+            if (total := total + len(node.value)) > _MOST_VALUES:
+                raise InputError(f"{path} holds over {_MOST_VALUES:,} values once its aliases are expanded")
+            if isinstance(node, yaml.MappingNode):
+                _check_keys(node, path)
+            inner += [item for _, item in node.value] if isinstance(node, yaml.MappingNode) else node.value
+        level = inner
+    if level:
+        raise InputError(f"{path}:{level[0].start_mark.line + 1}: this is nested too deeply for an option")
+
+
+def _check_keys(mapping: yaml.MappingNode, path: Path) -> None:
+    seen = set()
+    for key, _ in mapping.value:
+        where = f"{path}:{key.start_mark.line + 1}"
+        if not isinstance(key, yaml.ScalarNode):
+            raise InputError(f"{where}: a name must be a word")
+        if (name := key.value.replace("-", "_")) in seen:
+            raise InputError(f"{where}: {quote(key.value)} is given twice; keep one")
+        seen.add(name)
+
+
+def _parse(text: bytes, path: Path) -> Any:
+    loader = _Loader(text)
+    if (document := loader.get_single_node()) is None:
+        return {}
+    if not isinstance(document, yaml.MappingNode):
+        raise InputError(f"{path} must hold options as `name: value` lines; give data with --data")
+    _check_shape(document, path)
+    return loader.construct_document(document)
+
+
+def read_options_file(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            text = file.read(_LARGEST_FILE + 1)
+    except OSError as error:
+        raise InputError(
+            f"{path}: {error.strerror}; the one bare argument is a YAML file of options"
+        ) from None
+    if len(text) > _LARGEST_FILE:
+        raise InputError(f"{path} is over 1 MiB, too large for a file of options; give data with --data")
+    try:
+        values = _parse(text, path)
+    except InputError:
+        raise
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply for options") from None
+    # The last two are raised for a value that its tag cannot hold.
+    except (yaml.YAMLError, ValueError, LookupError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path}:{mark.line + 1}" if mark else path
+        raise InputError(
+            f"{where}: not valid YAML ({getattr(error, 'problem', 'unreadable text')})"
+        ) from None
+    return {str(key).replace("-", "_"): value for key, value in values.items()}

@@ -1,0 +1,1 @@
+"""Starts ranks, or joins those that torchrun started."""

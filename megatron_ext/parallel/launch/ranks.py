@@ -1,0 +1,201 @@
+"""Starts ranks on this machine, or joins those that torchrun started."""
+
+import faulthandler
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from math import inf
+from multiprocessing import connection, forkserver, resource_tracker
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from megatron_ext.parallel import status
+from megatron_ext.parallel.hardware import cuda_environment, detect
+from megatron_ext.parallel.launch.interpreter import PACKAGE, check_same_package, launchers_imports
+from megatron_ext.parallel.launch.rendezvous import STORE_TIMEOUT, Rendezvous, torchrun_ranks
+from megatron_ext.parallel.watchdog.heartbeats import BEAT_SECONDS, Board
+from megatron_ext.parallel.watchdog.thread import Watchdog
+from megatron_ext.util import chores, progress, signals
+from megatron_ext.util.errors import InputError, RunError
+from megatron_ext.util.machine import allow_many_open_files, exit_with_parent
+
+_LOOPBACK = "127.0.0.1"
+_REPEAT_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Rank:
+    """What a rank's work is given: its number, and its own connection to the rendezvous store."""
+
+    number: int
+    board: Board
+
+    @property
+    def store(self) -> dist.Store:
+        return dist.PrefixStore("groups", self.board.store)
+
+
+Work = Callable[[Rank], None]
+Prepared = TypeVar("Prepared", bound=tuple[Any, ...])
+
+
+def _request_stop(_: signal.Signals) -> None:
+    status.current.stop_requested = True
+
+
+def _run_watched(work: Work, number: int, boards: tuple[Board, Board], *, supervised: bool) -> None:
+    """The watchdog gets the first board, and the work the second."""
+    status.current = status.Status()
+    faulthandler.enable(sys.__stderr__ or sys.stderr)  # a crash in native code still shows the Python stack
+    progress.console.quiet = number != 0
+    with signals.handling_stops(_request_stop):
+        signals.release()
+        watchdog = Watchdog(boards[0], number, supervised=supervised)
+        try:
+            work(Rank(number, boards[1]))
+        except BaseException as error:
+            watchdog.fail(error)
+        watchdog.finish()
+        if supervised:  # the work is done, so a signal while Python exits must not make it look failed
+            signals.hold()
+
+
+def _child(
+    module: str, work: Work, number: int, ranks: int, port: int, timeout: float, environment: dict[str, str]
+) -> None:
+    signals.hold()  # until there is a handler
+    os.environ.clear()
+    os.environ.update(environment, LOCAL_RANK=str(number), LOCAL_WORLD_SIZE=str(ranks))
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ["NCCL_SOCKET_IFNAME"] = "lo"  # all ranks are here, and a cluster's interface may not be
+    exit_with_parent()
+    import_module(module)  # before the watchdog's clock starts
+    first, second = (
+        Board(dist.TCPStore(_LOOPBACK, port, timeout=STORE_TIMEOUT), ranks, ranks, timeout) for _ in range(2)
+    )
+    _run_watched(work, number, (first, second), supervised=True)
+
+
+@contextmanager
+def _starting_processes() -> Iterator[None]:
+    """They outlive a signal to the whole group. If the fork server died, its ranks would be taken for dead."""
+    with launchers_imports():
+        with signals.held_back():
+            resource_tracker.ensure_running()  # first, since it lets SIGTERM through again as it returns
+        with signals.held_back():
+            yield
+
+
+def _preload(module: str) -> None:
+    """On a CPU, imports `module` once in the background, for all ranks to fork from. CUDA cannot fork."""
+    if detect().can_fork:
+        multiprocessing.set_forkserver_preload(["megatron_ext.parallel.launch.fork_server", module])
+        with _starting_processes():
+            forkserver.ensure_running()
+
+
+def _supervise(board: Board, processes: list[BaseProcess], received: Collection[signal.Signals]) -> None:
+    def failures() -> dict[int, int]:
+        return {number: process.exitcode for number, process in enumerate(processes) if process.exitcode}
+
+    announced = False
+    while running := [process.sentinel for process in processes if process.exitcode is None]:
+        connection.wait(running, BEAT_SECONDS)
+        if received and not announced:
+            announced = True
+            again = "; press Ctrl-C again to stop at once" if signal.SIGINT in received else ""
+            progress.say(f"{next(iter(received)).name}: stopping after this step{again}")
+        if failures() or board.alarmed() or board.stalled():
+            break
+    if any(process.exitcode != 0 for process in processes):
+        report = board.investigate(failures)
+        raise (InputError if report.bad_input else RunError)(report.text)
+
+
+def _launch(module: str, work: Work, ranks: int, timeout: float, environment: dict[str, str]) -> None:
+    listener = socket.create_server((_LOOPBACK, 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(
+        _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    context: Any = multiprocessing.get_context("forkserver" if detect().can_fork else "spawn")
+    processes: list[BaseProcess] = []
+    received: dict[signal.Signals, float] = {}  # and when each first came
+
+    def pass_on(number: signal.Signals) -> None:
+        # `timeout` signals both its child and the group, which is not a person pressing twice.
+        if number == signal.SIGINT and time.monotonic() - received.get(number, inf) > _REPEAT_SECONDS:
+            raise KeyboardInterrupt
+        received.setdefault(number, time.monotonic())
+        for process in processes:
+            process.terminate()
+
+    try:
+        with signals.handling_stops(pass_on):
+            for number in range(ranks):
+                arguments = module, work, number, ranks, port, timeout, environment
+                process = context.Process(target=_child, args=arguments)
+                with _starting_processes():
+                    process.start()
+                processes.append(process)
+                if received:
+                    raise RunError("stopped by a signal before training began")
+            _supervise(Board(store, ranks, ranks, timeout), processes, received)
+    finally:
+        for process in processes:
+            process.kill()
+        for process in processes:
+            process.join()
+
+
+def _call(package: Path, module: str, function: str, arguments: tuple[Any, ...], rank: Rank) -> None:
+    check_same_package(package)
+    getattr(import_module(module), function)(*arguments, rank)
+
+
+def run_ranks(
+    entry: str, prepare: Callable[[], tuple[int, Prepared]], timeout: float, tp: int = 1
+) -> Prepared:
+    """Calls `entry` ("module:function") with what `prepare` returns and a `Rank`, on every rank.
+
+    `prepare` gives the number of ranks and a picklable tuple. It runs before ranks start, which then leave
+    no process behind and fail with one report. Under torchrun it runs on each rank, and a failure anywhere
+    ends this process. The entry goes by name so that only ranks pay for importing megatron-core.
+    """
+    module, function = entry.split(":")
+    allow_many_open_files()
+    if torchrun_ranks() is None:
+        with signals.stopping_at_once("before training began"):
+            _preload(module)
+            ranks, prepared = prepare()
+            environment = dict(os.environ) | cuda_environment(tp)
+        _launch(module, partial(_call, PACKAGE, module, function, prepared), ranks, timeout, environment)
+        return prepared
+
+    os.environ.update(cuda_environment(tp))
+    import_module(module)  # before the watchdog's clock starts
+    results = []
+
+    def work(rank: Rank) -> None:
+        with signals.stopping_at_once("before training began"):
+            chores.store = dist.PrefixStore("chores", rank.board.store)
+            results.append(prepare()[1])
+            chores.store = None
+        _call(PACKAGE, module, function, results[0], rank)
+
+    progress.console.quiet = os.environ["LOCAL_RANK"] != "0"
+    with progress.waiting_for(f"node 0 at {os.environ['MASTER_ADDR']}"):
+        meeting = Rendezvous(timeout)
+    _run_watched(work, meeting.rank, (meeting.board, meeting.second_board()), supervised=False)
+    return results[0]

@@ -1,0 +1,134 @@
+"""How a process learns that it is a rank of a torchrun job, and finds the other ranks."""
+
+import os
+import time
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+
+import torch.distributed as dist
+
+from megatron_ext.parallel.watchdog.heartbeats import BEAT_SECONDS, Board, Stopwatch
+from megatron_ext.util.errors import InputError, RunError
+from megatron_ext.util.machine import allow_many_open_files
+
+STORE_TIMEOUT = timedelta(days=7)  # the watchdog decides when waiting is over
+
+
+def torchrun_ranks() -> int | None:
+    """The job's size, if torchrun (or anything that sets its variables) started this process."""
+    needed = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+    return int(os.environ["WORLD_SIZE"]) if all(name in os.environ for name in needed) else None
+
+
+def is_first_process() -> bool:
+    """Whether this process speaks for the job: it is the launcher, or torchrun's rank 0."""
+    return torchrun_ranks() is None or os.environ["RANK"] == "0"
+
+
+def _refusal_mark() -> Path | None:
+    """In the folder where torchrun keeps `attempt_N/RANK/error.json` for all the attempts of one job."""
+    parents = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parents
+    return parents[2] / "megatron-ext-refused" if len(parents) > 3 else None
+
+
+def note_refusal() -> None:
+    if mark := _refusal_mark():
+        with suppress(OSError):
+            mark.touch()
+
+
+def restarts_own_run() -> bool:
+    """torchrun also restarts a job that was refused its output folder, which must not take the folder then."""
+    mark = _refusal_mark()
+    return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) > 0 and not (mark and mark.exists())
+
+
+def refuse_unjoined_copies(command: str) -> None:
+    """A scheduler that starts the command on several nodes would otherwise have each train the whole job."""
+    if torchrun_ranks() is not None:
+        return
+    address = '--master-addr "$MASTER_ADDR" --master-port "$MASTER_PORT"'
+    # Kubeflow sets this. Its WORLD_SIZE counts nodes in some releases and GPUs in others.
+    if "PET_NNODES" in os.environ:
+        variable, arguments = "PET_NNODES", ""  # torchrun reads the PET_ variables itself
+    elif all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR")):
+        variable = "WORLD_SIZE"
+        arguments = f' --nnodes "$WORLD_SIZE" --node-rank "$RANK" --nproc-per-node gpu {address}'
+    else:
+        variable = "SLURM_STEP_NUM_TASKS"
+        arguments = ' --nnodes "$SLURM_NNODES" --node-rank "$SLURM_NODEID" --nproc-per-node gpu'
+        arguments += " --master-addr FIRST_NODE"
+    copies = os.environ.get(variable, "1").rpartition(":")[2]  # an elastic job gives LEAST:MOST
+    if copies.isdecimal() and int(copies) > 1:
+        raise InputError(
+            f"{variable} says that this is one of {copies} copies of the command, and each would train alone. "
+            f"Start this once on each node instead:\n  torchrun{arguments} -m megatron_ext {command} ...\n"
+            f"If the copies are meant as separate runs, unset {variable}"
+        )
+
+
+class Rendezvous:
+    """torchrun's store outlives a restart, so each attempt has keys of its own. Rank 0 numbers the attempts."""
+
+    def __init__(self, timeout: float) -> None:
+        self.rank, self.ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        self.per_node = int(os.environ.setdefault("LOCAL_WORLD_SIZE", "1"))
+        self.host, self.port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        self.timeout = timeout
+        agent_hosts = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        if self.rank == 0 and agent_hosts:  # it holds a socket for every connection of every rank
+            allow_many_open_files(os.getppid())
+        try:
+            self._store = dist.TCPStore(
+                self.host,
+                self.port,
+                is_master=self.rank == 0 and not agent_hosts,
+                timeout=timedelta(seconds=timeout),
+                wait_for_workers=False,
+            )
+        except RuntimeError:
+            raise self._absent("nothing answered") from None
+        self._attempt = self._open_attempt() if self.rank == 0 else self._find_attempt()
+        self._store.set_timeout(STORE_TIMEOUT)
+        self.board = self._board(self._store, self._attempt)
+
+    def _absent(self, what: str) -> RunError:
+        where = f"{self.host}:{self.port}"
+        return RunError(f"node 0 never joined: {what} at {where} within --timeout {self.timeout:g} s")
+
+    def _board(self, store: dist.Store, attempt: int) -> Board:
+        keys = dist.PrefixStore(f"megatron_ext/{attempt}", store)
+        return Board(keys, self.ranks, self.per_node, self.timeout)
+
+    def second_board(self) -> Board:
+        """With a connection of its own, since a call that waits would block the watchdog's."""
+        return self._board(dist.TCPStore(self.host, self.port, timeout=STORE_TIMEOUT), self._attempt)
+
+    def _end_if_replacing(self, board: Board) -> None:
+        """This rank has been restarted, so any rank that is still in its old attempt waits in vain."""
+        note = board.note(self.rank)
+        if not (note and note.finished):
+            board.raise_alarm()
+
+    def _open_attempt(self) -> int:
+        attempt = self._store.add("megatron_ext/attempts", 1)
+        self._end_if_replacing(self._board(self._store, attempt - 1))
+        return attempt
+
+    def _find_attempt(self) -> int:
+        """The newest, once its rank 0 shows that it is alive. It may be left over from before a restart."""
+        waited, pulses, report = Stopwatch(), dict[int, int](), None
+        with suppress(RuntimeError):  # the store goes when node 0 gives up
+            while waited.read() < self.timeout:
+                attempt = self._store.add("megatron_ext/attempts", 0)
+                board = self._board(self._store, attempt)
+                pulse, report = board.pulse(), board.report()
+                if pulses.setdefault(attempt, pulse) != pulse and not board.alarmed():
+                    if board.claim(f"being rank {self.rank}"):
+                        return attempt
+                    self._end_if_replacing(board)
+                time.sleep(BEAT_SECONDS)
+        if report:  # the job failed before this rank came
+            raise (InputError if report.bad_input else RunError)(report.text)
+        raise self._absent("rank 0 did not start")

@@ -1,0 +1,78 @@
+"""Work that every rank of a torchrun job would repeat, such as hashing a file. One does it, and all get the result.
+
+Each chore has a name. Ranks that give the same names share the work; a rank that gives others does its own.
+"""
+
+import json
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from typing import Any, Protocol
+
+from megatron_ext.util import progress
+from megatron_ext.util.errors import InputError
+
+_THREADS = 8
+_abandoned = threading.Event()
+
+
+class Store(Protocol):
+    """torch.distributed's. `get` waits until the key is set."""
+
+    def add(self, key: str, amount: int, /) -> int: ...
+
+    def set(self, key: str, value: str, /) -> None: ...
+
+    def get(self, key: str, /) -> bytes: ...
+
+
+store: Store | None = None  # set while this process is a rank of a torchrun job
+
+
+def check_wanted() -> None:
+    """A long chore calls this as it goes, so that a signal need not wait for it."""
+    if _abandoned.is_set():
+        raise CancelledError
+
+
+def _in_threads(tasks: Sequence[Callable[[], Any]]) -> list[Any]:
+    if len(tasks) == 1:  # in this thread, where a signal reaches it
+        return [tasks[0]()]
+    pool = ThreadPoolExecutor(_THREADS)
+    try:
+        return list(pool.map(lambda task: task(), tasks))
+    finally:
+        _abandoned.set()  # any that still run
+        pool.shutdown(cancel_futures=True)
+        _abandoned.clear()
+
+
+def share_out(name: str, chores: Sequence[Callable[[], str]]) -> list[str]:
+    """Each chore's result. An `InputError` in one of them is raised on every rank."""
+    shared = store
+    if shared is None:
+        return _in_threads(chores)
+
+    def work() -> None:
+        while not _abandoned.is_set() and (number := shared.add(f"{name}/taken", 1) - 1) < len(chores):
+            shared.set(f"{name}/{number}", json.dumps(_attempt(chores[number])))
+
+    _in_threads([work] * min(_THREADS, len(chores)))
+    # Only now, since a call that waits blocks the connection for this process's other threads.
+    with progress.waiting_for("another rank to download or check the input files"):
+        outcomes = [json.loads(shared.get(f"{name}/{number}")) for number in range(len(chores))]
+    for outcome in outcomes:
+        if "error" in outcome:
+            raise InputError(outcome["error"])
+    return [outcome["result"] for outcome in outcomes]
+
+
+def _attempt(chore: Callable[[], str]) -> dict[str, Any]:
+    try:
+        return {"result": chore()}
+    except InputError as error:
+        return {"error": str(error)}
+
+
+def once(name: str, chore: Callable[[], str]) -> str:
+    return share_out(name, [chore])[0]

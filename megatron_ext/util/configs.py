@@ -1,0 +1,44 @@
+"""A model's `config.json`, in which multimodal models nest the language model's settings."""
+
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from megatron_ext.util.files import read_json
+
+
+def parse_config(stored: dict[str, Any]) -> Any:
+    """As Transformers reads it, without its warnings about the token ids of parts that are never run."""
+    import transformers
+
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        return transformers.CONFIG_MAPPING[stored["model_type"]].from_dict(deepcopy(stored))
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def trainable_config(stored: dict[str, Any]) -> Any:
+    """Parsed. Of a whole Omni model, only the thinker trains."""
+    parsed = parse_config(stored)
+    return getattr(parsed, "thinker_config", parsed)
+
+
+def nested_sections(stored: dict[str, Any]) -> list[dict[str, Any]]:
+    """From the whole config inwards. The last section describes the decoder."""
+    sections = [stored]
+    for key in ("thinker_config", "text_config"):
+        if (inner := sections[-1].get(key)) and isinstance(inner, dict):
+            sections.append(inner)
+    return sections
+
+
+def read_settings(folder: Path, name: str = "config.json") -> dict[str, Any]:
+    """Empty if the folder has no such file."""
+    return read_json(folder / name) if (folder / name).is_file() else {}
+
+
+def decoder_setting(folder: Path, name: str) -> int | None:
+    value = nested_sections(read_settings(folder))[-1].get(name)
+    return value if isinstance(value, int) else None

@@ -1,0 +1,94 @@
+"""Fingerprints of values and of files' contents."""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from megatron_ext.util import chores, progress
+from megatron_ext.util.errors import InputError
+from megatron_ext.util.files import atomic, cache_folder
+
+_BLOCK = 1 << 20
+_WORTH_REMEMBERING = 1 << 26  # bytes
+_SEAL = "checksum"
+
+
+def digest(values: object) -> str:
+    """Of JSON values. Checkpoints store these, so the result must never change."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def sealed(record: Mapping[str, Any]) -> dict[str, Any]:
+    """With a digest of all its other keys."""
+    return {**record, _SEAL: digest(record)}
+
+
+def is_intact(record: Mapping[str, Any], *, must_be_sealed: bool) -> bool:
+    if _SEAL not in record:
+        return not must_be_sealed
+    return record[_SEAL] == digest({key: value for key, value in record.items() if key != _SEAL})
+
+
+def _identity(paths: Sequence[Path]) -> list[list[Any]]:
+    """Equal on two nodes if they see the same files, and never equal again once a file has been written to."""
+    stats = [(path, path.stat()) for path in paths]
+    return [[str(path.resolve()), s.st_size, s.st_mtime_ns, s.st_ctime_ns] for path, s in stats]
+
+
+def _remembered(purpose: str, paths: Sequence[Path], compute: Callable[[], str]) -> str:
+    try:
+        identity = _identity(paths)
+        memo = cache_folder() / "digests" / digest([purpose, identity])
+        with suppress(OSError, ValueError):
+            result, check = memo.read_text().split()
+            if check == digest(result):
+                return result
+        result = compute()
+    except OSError as error:
+        raise InputError(f"{error.filename}: {error.strerror}") from None
+    if sum(size for _, size, *_ in identity) > _WORTH_REMEMBERING:
+        with suppress(OSError), atomic(memo) as draft:
+            draft.write_text(f"{result} {digest(result)}")
+    return result
+
+
+def _name(purpose: str, paths: Sequence[Path]) -> str:
+    try:
+        return digest([purpose, _identity(paths)])
+    except OSError as error:
+        raise InputError(f"{error.filename}: {error.strerror}") from None
+
+
+def read_once(purpose: str, paths: Sequence[Path], compute: Callable[[], str]) -> str:
+    """`compute` reads `paths` and returns a digest. It runs once in a job; for large files, once until they change."""
+    return chores.once(_name(purpose, paths), partial(_remembered, purpose, paths, compute))
+
+
+def file_digest(path: Path, advance: Callable[[int], None] = lambda _: progress.tick()) -> str:
+    content = hashlib.sha256()
+    with path.open("rb") as file:
+        for block in iter(partial(file.read, _BLOCK), b""):
+            content.update(block)
+            advance(1)
+            chores.check_wanted()
+    return content.hexdigest()
+
+
+def file_digests(paths: Sequence[Path]) -> list[str]:
+    """Each is read as by `read_once`, and ranks share them out."""
+    name = _name("contents", paths)
+    blocks = sum(-(-path.stat().st_size // _BLOCK) for path in paths)
+    with progress.track("Fingerprinting (MB)", blocks) as advance:
+        each = [
+            partial(_remembered, "content", [path], partial(file_digest, path, advance)) for path in paths
+        ]
+        return chores.share_out(name, each)
+
+
+def files_digest(paths: Sequence[Path]) -> str:
+    """Of contents alone, so files may move."""
+    return digest(file_digests(paths))

@@ -1,0 +1,125 @@
+"""Atomic writes: a reader sees the old content or the new, never a part."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from megatron_ext.util import progress
+from megatron_ext.util.errors import InputError
+
+_DEEPEST_JSON = 100
+
+
+def sync(path: Path) -> None:
+    """Flushes a file, or a folder's list of names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+    progress.tick()
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def publish(draft: Path, path: Path) -> None:
+    """Gives a finished file or folder its final name."""
+    for written in [*draft.rglob("*"), draft]:
+        sync(written)
+    replaced = path.with_name(f".{path.name}.replaced")
+    remove(replaced)
+    if path.is_dir():
+        path.rename(replaced)  # a folder cannot be renamed over
+    draft.replace(path)
+    sync(path.parent)
+    remove(replaced)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yields a hidden name for a file or folder, which becomes `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        yield draft
+        publish(draft, path)
+    finally:
+        remove(draft)
+
+
+def json_bytes(content: Any) -> bytes:
+    """A file name's bytes that are not UTF-8 become escapes, which JSON reads back as they were."""
+    return (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
+
+
+def write_json(path: Path, content: Any) -> None:
+    with atomic(path) as draft:
+        draft.write_bytes(json_bytes(content))
+
+
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [item for item in level if isinstance(item, dict | list)]:
+        depth += 1
+        level = [inner for item in level for inner in (item.values() if isinstance(item, dict) else item)]
+    return depth
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Reads a file that must hold one JSON object."""
+    too_deep = InputError(
+        f"{path} is nested more than {_DEEPEST_JSON} levels deep; restore it from its source"
+    )
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON ({error}); restore it from its source") from None
+    except RecursionError:
+        raise too_deep from None
+    if _depth(content) > _DEEPEST_JSON:
+        raise too_deep
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold a JSON object, not a {type(content).__name__}")
+    return content
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(place for place in (path, *path.parents) if place.exists())
+
+
+def check_writable(folder: Path, name: str) -> None:
+    """`folder` may have yet to be made. `name` is how the user gave it."""
+    existing = nearest_existing(folder)
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise InputError(
+            f"cannot write {name}: {existing} is not a folder that can be written; choose another"
+        )
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
+
+
+def check_room(folder: Path, needed: float, advice: str = "make room") -> None:
+    """`folder` may have yet to be made."""
+    usage = shutil.disk_usage(nearest_existing(folder))
+    if usage.total and usage.free < needed:  # some network file systems report no size at all
+        raise InputError(
+            f"{folder} needs {_size(needed)}, and its disk has {_size(usage.free)} free; {advice}"
+        )
+
+
+def cache_folder() -> Path:
+    """Where results that can be rebuilt are kept."""
+    return Path(os.environ.get("MEGATRON_EXT_CACHE") or "~/.cache/megatron_ext").expanduser()

@@ -1,0 +1,70 @@
+"""Messages and progress for a person. All of it goes to standard error."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from megatron_ext.util.terminal import ErrorStream
+from megatron_ext.util.text import printable
+
+_stream: Any = ErrorStream()
+console = Console(file=_stream, highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+_SECONDS_BETWEEN_LOG_LINES = 10.0
+_ticks = 0
+
+
+def tick() -> None:
+    """Notes that work advanced. Long loops call this so that the watchdog does not take them for a stall."""
+    global _ticks
+    _ticks += 1
+
+
+def ticks() -> int:
+    return _ticks
+
+
+def say(message: str) -> None:
+    console.print(printable(message))
+
+
+def warn(message: str) -> None:
+    console.print(f"warning: {printable(message)}", style="yellow")
+
+
+@contextmanager
+def waiting_for(what: str) -> Iterator[None]:
+    """Names a wait that lasts. It is no progress, so it counts against the timeout."""
+    timer = threading.Timer(_SECONDS_BETWEEN_LOG_LINES, say, [f"Waiting for {what}"])
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+@contextmanager
+def track(description: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+    """Yields `advance(amount)`. Shows a bar on a terminal, and a line every few seconds in a log."""
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
+    hidden = console.quiet or not console.is_terminal
+    done, last_line = 0, time.monotonic()
+    with Progress(*columns, TimeRemainingColumn(), console=console, transient=True, disable=hidden) as bar:
+        task = bar.add_task(printable(description), total=total)
+
+        def advance(amount: int) -> None:
+            nonlocal done, last_line
+            tick()
+            done += amount
+            bar.update(task, completed=done)
+            if hidden and time.monotonic() - last_line > _SECONDS_BETWEEN_LOG_LINES:
+                last_line = time.monotonic()
+                say(f"{description}: {done:,}" + (f" of {total:,}" if total else ""))
+
+        yield advance

@@ -1,0 +1,33 @@
+"""The names of what `train` writes in its output folder."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from megatron_ext.util.errors import InputError
+from megatron_ext.util.files import read_json
+
+RUN_RECORD = "run.json"
+RESULTS = ("metrics.jsonl", "checkpoints", "model", "adapter")  # what another run would replace
+_OTHERS = (RUN_RECORD, "samples.json", "profile", "reference", "tensorboard", "wandb")
+EARLIER_MODEL = "model-before-step-"  # and the step
+_LARGEST_RECORD = 1 << 24  # bytes; a larger run.json is somebody's data
+
+
+def _is_record(path: Path) -> bool:
+    with suppress(InputError):
+        return (
+            path.stat().st_size < _LARGEST_RECORD
+            and {"format", "layout", "options"} <= read_json(path).keys()
+        )
+    return False
+
+
+def runs_in(folder: Path) -> list[Path]:
+    return [path.parent for path in folder.rglob(RUN_RECORD) if _is_record(path)]
+
+
+def is_written_by_run(path: Path, run: Path) -> bool:
+    if not path.is_relative_to(run):
+        return False
+    name = path.relative_to(run).parts[0]
+    return name in RESULTS + _OTHERS or name.startswith(EARLIER_MODEL)

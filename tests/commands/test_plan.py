@@ -1,0 +1,171 @@
+"""`plan` against measured memory, the real model's parameters, and the launch scripts."""
+
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from megatron_ext import plan, train
+from megatron_ext.cli.main import main
+from megatron_ext.commands.plan import read_workload
+from megatron_ext.families import read_model
+from megatron_ext.options.base import flags
+from megatron_ext.options.plan import PlanOptions
+from megatron_ext.parallel.hardware import Cpu, Cuda
+from megatron_ext.parallel.layout import Layout
+from megatron_ext.training.planning.search import estimate
+from tests import ranks, tiny
+from tests.scripts.helpers import ROOT, job_options, printed
+from tests.scripts.test_launch import NODE
+
+SCRIPTS = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("examples/*/*B.sh"))
+CONFIGS = ROOT / "examples" / "qwen2_5" / "configs"
+
+
+def test_the_recommended_command_trains_and_no_weights_were_needed(job, tmp_path, capsys):
+    options = job("dpo", output=tmp_path / "run", lora_rank=2, shuffle=False, steps=1)
+    del options["nproc"]
+    model = shutil.copytree(
+        options["model"], tmp_path / "my model", ignore=shutil.ignore_patterns("*.safetensors")
+    )
+    assert main(["plan", *flags(options | {"model": model, "gpus": 2})]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert {tuple(line.split()[:3]) for line in lines[2:8]} == {
+        ("1", "1", "2"),
+        ("2", "1", "1"),
+        ("1", "2", "1"),
+    }
+    shutil.copy(options["model"] / "model.safetensors", model)
+    assert main(shlex.split(lines[-1])[1:]) == 0
+    assert json.loads((tmp_path / "run" / "run.json").read_text())["options"]["shuffle"] is False
+
+
+def test_what_cannot_run_is_explained(capsys):
+    common = ["plan", "--task", "sft", "--model", str(CONFIGS / "72B"), "--max-length", "4096"]
+    assert main([*common, "--gpus", "8"]) == 2
+    assert "no layout fits" in capsys.readouterr().err
+    assert main([*common, "--gpus", "8", "--tp", "3"]) == 2
+    assert "--tp 3 cannot split" in capsys.readouterr().err
+    assert main([*common, "--gpus", "8", "--lora-rank", "16"]) == 0
+
+
+def test_the_bubble_of_equal_stages_and_microbatches_is_the_textbook_one():
+    values = {
+        "task": "sft",
+        "model": CONFIGS / "72B",
+        "max_length": 512,
+        "global_batch_size": 12,
+        "micro_batch_size": 1,
+    }
+    work = read_workload(PlanOptions.parse(values), Cuda())
+    vars(work)["costs"] = [1.0] * 80
+    assert estimate(work, Layout(pp=4)).bubble == pytest.approx(3 / (12 + 3))
+    assert estimate(work, Layout(pp=4, virtual_stages=2)).bubble == pytest.approx(1.5 / (12 + 1.5))
+
+
+@pytest.mark.parametrize("task", ["sft", "dpo"])
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_each_scripts_layout_fits_80_gb_in_the_worst_case(script, task):
+    path = ROOT / script
+    options = job_options(printed(script, task, DATA="data.jsonl", **NODE)).model_dump(exclude_unset=True)
+    del options["data"]
+    gpus = int(re.search(r"(\d+) or more GPUs", path.read_text())[1])
+    fixed = {"recompute": False} | options | {"model": path.parent / "configs" / path.stem}
+    result = plan(**fixed, gpus=gpus, gpu_memory=80)
+    assert len(result.estimates) == 1 and result.command, str(result)
+
+
+def test_a_tower_that_trains_is_counted():
+    folder = ROOT / "examples" / "omni" / "configs" / "7B"
+    options = {"task": "sft", "model": folder, "max_length": 512, "gpus": 1, "recompute": False}
+    frozen, full = (plan(**options, tower=tuning).estimates[0].memory for tuning in ("frozen", "full"))
+    size = sum(weight.size for weight in read_model(folder).weights if weight.component == "tower")
+    assert size > 1e9 and full.weights == frozen.weights
+    assert (full.gradients - frozen.gradients, full.optimizer - frozen.optimizer) == (4 * size, 12 * size)
+
+
+ONE_RANK_OF_64 = """
+import json, sys, torch
+from pathlib import Path
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from megatron_ext.models.cuts import stage_layers
+from megatron_ext.models.model import Model
+from megatron_ext.models.stage import Arithmetic
+from megatron_ext.parallel import cpu, mcore
+from megatron_ext.parallel.groups import Groups
+from megatron_ext.parallel.hardware import Cpu
+from megatron_ext.parallel.layout import Layout
+from megatron_ext.options.plan import PlanOptions
+from megatron_ext.commands.plan import read_workload
+
+work = read_workload(PlanOptions.parse(json.loads(sys.argv[1])), Cpu())
+cpu.adapt_megatron_core()
+torch.distributed.init_process_group("fake", store=FakeStore(), rank=63, world_size=64)
+mcore.parallel_state.initialize_model_parallel(8, 4, create_gloo_process_groups=False)
+groups = Groups(Layout(8, 4, 2), Cpu(), torch.device("meta"), mcore.ProcessGroupCollection.use_mpu_process_groups())
+with torch.device("meta"):
+    model = Model(work.spec, groups, stage_layers(work.costs, 4), Arithmetic(torch.bfloat16))
+print(sum(parameter.numel() for stage in model.stages for parameter in stage.parameters()))
+"""
+
+
+def test_one_rank_of_72b_has_the_predicted_parameters():
+    options = {"task": "sft", "model": str(CONFIGS / "72B"), "max_length": 4096}
+    built = subprocess.run(
+        [sys.executable, "-c", ONE_RANK_OF_64, json.dumps(options)], capture_output=True, text=True
+    )
+    assert built.returncode == 0, built.stderr
+    predicted = plan(**options, gpus=64, tp=8, pp=4, recompute=False).estimates[0]
+    assert int(built.stdout) == predicted.ranks[-1].weights / 2
+    assert sum(rank.weights for rank in predicted.ranks) * 8 / 2 == pytest.approx(72.71e9, rel=1e-3)
+
+
+def test_the_measured_peak_survives_a_missed_free():
+    events = [(0, 100, 50), (1, 150, 30), (2, 120, 20), (3, 150, -30), (4, 200, 70)]
+    assert ranks.peak_of(events) == 90  # the first block was gone by the third event
+
+
+SETTINGS = {
+    "one rank": {"task": "dpo"},
+    "LoRA": {"task": "dpo", "lora_rank": 16},
+    "LoRA, recomputed": {"lora_rank": 16, "recompute": True},
+    "PP2, LoRA": {"pp": 2, "lora_rank": 8},
+    "DP2, recomputed": {"nproc": 2, "recompute": True},
+    "TP3, sequence parallel": {"tp": 3, "sequence_parallel": True},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SETTINGS)
+def test_memory_is_within_15_percent_on_smollm2(job, smollm2_name, tmp_path, monkeypatch, name):
+    options = job(
+        model=smollm2_name,
+        steps=1,
+        save_every=0,
+        micro_batch_size=1,
+        **SETTINGS[name],
+    )
+    copies = max(options["nproc"] // options.get("tp", 1), 1)
+    text, answer = " ".join(tiny.WORDS * 12), "chosen" if options["task"] == "dpo" else "response"
+    row = {"prompt": text, answer: text} | ({"rejected": "No."} if options["task"] == "dpo" else {})
+    (data := tmp_path / "rows.jsonl").write_text((json.dumps(row) + "\n") * copies)
+    options |= {"data": data, "global_batch_size": copies}
+    ranks.plant(monkeypatch, "trace_memory", folder=str(tmp_path))
+    train(**options, output=tmp_path / "run")
+
+    layout = Layout(
+        options.get("tp", 1), options.get("pp", 1), sequence_parallel="sequence_parallel" in options
+    )
+    layout = Layout(**vars(layout) | {"dp": options["nproc"] // layout.ranks})
+    predicted = estimate(read_workload(PlanOptions.parse(options), Cpu()), layout)
+    for rank in range(layout.ranks):
+        measured = int((tmp_path / f"{rank}.peak").read_text())
+        expected = predicted.ranks[rank * layout.pp // layout.ranks]
+        print(
+            f"{name}, rank {rank}: measured {measured / 1e6:.0f} MB, predicted {expected.total / 1e6:.0f} MB"
+        )
+        assert expected.total == pytest.approx(measured, rel=0.15)

@@ -1,0 +1,50 @@
+from functools import cache
+
+import pytest
+
+pytest.importorskip("av", reason="needs the `media` extra")
+pytest.importorskip("PIL", reason="needs the `media` extra")
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """`model(family, **config)` is a folder with a tiny random model, its tokenizer and its processor."""
+    from tests.families import tiny
+
+    return cache(lambda family, **config: tiny.write_model(tmp_path_factory.mktemp(family), family, **config))
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """`data(task, kinds)` is a JSONL file beside its media."""
+    from tests.families import tiny
+
+    return cache(lambda task, kinds: tiny.write_data(tmp_path_factory.mktemp(task), task, kinds))
+
+
+@pytest.fixture
+def job(model, data, fork_server):
+    """`job(task, family, **options)` is the keywords of `train` or `verify` for a tiny job."""
+    from tests.families import tiny
+
+    def options(task, family, **overrides):
+        inputs = {"task": task, "model": model(family), "data": data(task, tiny.KINDS[family])}
+        settings = {"dtype": "fp32", "timeout": 120, "global_batch_size": 5, "lr": 1e-3, "weight_decay": 0.1}
+        ranks = overrides.get("tp", 1) * overrides.get("pp", 1)
+        return inputs | settings | {"nproc": ranks, "shuffle": False} | overrides
+
+    return options
+
+
+@pytest.fixture
+def measured(model, tmp_path):
+    """`measured(kind, path, family, **options)` is the file as a sample holds it."""
+    from tests.families import tiny
+    from tests.families.test_media import load, row
+
+    def item(kind, path, family="thinker", **options):
+        return load(model(family), tiny.write_rows(tmp_path / "one.jsonl", [row((kind, path))]), **options)[
+            0
+        ].media[0]
+
+    return item
