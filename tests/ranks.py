@@ -24,8 +24,8 @@ from megatron_ext.checkpoint.containers import safetensors_files, torch_dist
 from megatron_ext.kernels import head
 from megatron_ext.kernels.cpu.backend import CpuBackend
 from megatron_ext.kernels.linear import SharedInput
-from megatron_ext.models import decoder
-from megatron_ext.parallel import mcore, shared_sum, status
+from megatron_ext.parallel import status
+from megatron_ext.parallel.watchdog import heartbeats
 from megatron_ext.training import checkpoints, logs, optimizer, output, runner, saving, trainer
 from megatron_ext.verification import probe
 
@@ -104,7 +104,7 @@ def die_saving(number, rank, step, point):
 
 def die_before_second_note(number, rank):
     if number == rank:
-        heartbeats.Board.post = lambda *_: None
+        heartbeats.HeartbeatStore.post = lambda *_: None
     fault(number, rank, "SIGKILL", "loading")
 
 
@@ -138,31 +138,6 @@ def wrong_norm_and_failing_steps(number):
 
 def wrong_tp_sum(number):
     wrap(SharedInput, "start_sum", lambda real, self, term: real(self, term * 1.01))
-
-
-def stock_linears(number):
-    """Linear layers that run themselves, as Transformer Engine's do."""
-    decoder.ColumnLinear = mcore.tensor_parallel.ColumnParallelLinear
-    decoder.RowLinear = mcore.tensor_parallel.RowParallelLinear
-
-
-def shared_sums(number, mark, unreachable=None, dying=None, hanging=None):
-    """Every TP sum goes through shared memory, in several pieces."""
-
-    def _add(real, *arguments):  # a report passes over private names
-        Path(mark).touch()
-        if number == dying:
-            os.kill(os.getpid(), signal.SIGKILL)
-        if number == hanging:
-            time.sleep(600)
-        real(*arguments)
-
-    shared_sum._SMALLEST_BYTES, shared_sum._PIECE_BYTES = 0, 1 << 14
-    wrap(shared_sum._SharedSum, "__call__", _add)
-    if number == unreachable:
-        wrap(
-            shared_sum, "_map", lambda real, process, descriptor, token: real(process, descriptor, token + 1)
-        )
 
 
 def small_tiles(number):

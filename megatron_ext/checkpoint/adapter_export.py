@@ -31,10 +31,12 @@ def export_adapter(
     `base_model` is its folder or repository, and any revision.
     """
     assert model.lora is not None
-    spec, lora = model.spec, peft.doubled(model.lora) if pissa_start else model.lora
+    spec = model.spec
+    lora = peft.doubled(model.lora) if pissa_start else model.lora
 
     def factor(binding: Binding) -> Tensor:
-        now, start = binding.parameter, pissa_start.get(binding.weight.name)
+        now = binding.parameter
+        start = pissa_start.get(binding.weight.name)
         if start is None:
             return now
         is_a = binding.weight.parts[0].name.endswith("lora_A.weight")

@@ -61,7 +61,8 @@ def _items(contents: Contents, dtype: torch.dtype) -> Iterator[_Item]:
 
 def _writer(number: int, file: list[_Item], transfer: Transfer, able: Collection[int]) -> int:
     """A rank of the stage where the file starts. Files go round the DP replicas, and then the TP ranks."""
-    layout, first = transfer.model.groups.layout, file[0].source
+    layout = transfer.model.groups.layout
+    first = file[0].source
     stage_start = transfer.holders(first, 0)[0] if isinstance(first, Weight) else 0
     turn, replica = divmod(number, layout.dp)
     rank = stage_start + replica * layout.tp + turn % layout.tp
@@ -99,7 +100,8 @@ def write_folder(
     model: Model, folder: Path, contents: Contents, describe: Describe, able: Collection[int]
 ) -> None:
     """All ranks call this, and all get any error. Only those in `able`, which has rank 0, see `folder`."""
-    rank, draft = dist.get_rank(), folder.with_name(f".{folder.name}.partial")
+    rank = dist.get_rank()
+    draft = folder.with_name(f".{folder.name}.partial")
     transfer = Transfer(model, contents.value, model.dtype)
     items = on_rank_zero(lambda: list(_items(contents, model.dtype)))
     files = fill_files(items, lambda item: item.entries, contents.file_bytes)

@@ -32,13 +32,15 @@ def principal_factors(weight: Tensor, rank: int, scale: float) -> tuple[Tensor, 
     right = vectors[:, -rank:].flip(1)
     right = right * right.gather(0, right.abs().argmax(0, keepdim=True)).sign()  # one sign on every machine
     root = squares[-rank:].flip(0).clamp_min(1e-30) ** 0.25
-    left, right = (matrix @ right / root / scale**0.5).float(), (right * root / scale**0.5).float()
+    left = (matrix @ right / root / scale**0.5).float()
+    right = (right * root / scale**0.5).float()
     return (right.t(), left) if tall else (left.t(), right)
 
 
 @torch.no_grad()
 def _start_adapters(model: Model, lora: LoraSpec, base: TensorSource, seed: int) -> None:
-    groups, bindings = model.groups, {binding.weight.name: binding for binding in model.bindings}
+    groups = model.groups
+    bindings = {binding.weight.name: binding for binding in model.bindings}
     for name in model.adapters:
         weight = bindings[name].weight
         for part in lora.adapted(weight):

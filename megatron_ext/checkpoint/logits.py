@@ -35,12 +35,12 @@ def _reader(source: TensorSource, rounded_to: torch.dtype | None) -> Read:
 
 def _embedded(read: Read, name: str, d: DecoderSpec) -> Tensor:
     """[tokens, H], for ids from the first to the last of the vocabulary."""
-    ids = [n * (d.vocabulary - 1) // (_TOKENS - 1) for n in range(_TOKENS)]
+    ids = [n * (d.vocab_size - 1) // (_TOKENS - 1) for n in range(_TOKENS)]
     return torch.cat([read(name, 0, token, token + 1) for token in ids])
 
 
 def _projected(read: Read, name: str, d: DecoderSpec, x: Tensor) -> Tensor:
-    return torch.cat([x @ read(name, 0, *span).T for span in row_ranges((d.vocabulary, d.hidden))], 1)
+    return torch.cat([x @ read(name, 0, *span).T for span in row_ranges((d.vocab_size, d.hidden))], 1)
 
 
 def _fused_layer(read: Read, prefix: str, d: DecoderSpec, x: Tensor) -> Tensor:
@@ -52,16 +52,19 @@ def _fused_layer(read: Read, prefix: str, d: DecoderSpec, x: Tensor) -> Tensor:
 
     def rotated(x: Tensor) -> Tensor:  # [heads, tokens, width]
         angles = torch.arange(_TOKENS)[:, None] * torch.tensor(d.frequencies)
-        (low, high), cos, sin = x.chunk(2, -1), angles.cos(), angles.sin()
+        (low, high) = x.chunk(2, -1)
+        cos = angles.cos()
+        sin = angles.sin()
         return torch.cat([low * cos - high * sin, high * cos + low * sin], -1) * d.rotary_scale
 
     qkv = linear(normed(x, "input_layernorm"), "self_attention.linear_qkv")
     if d.qkv_bias:
         qkv += read(f"{prefix}self_attention.linear_qkv.bias")
-    groups = qkv.view(_TOKENS, d.kv_heads, -1, d.head_width)  # each: its query heads, its key, its value
+    groups = qkv.view(_TOKENS, d.kv_heads, -1, d.head_dim)  # each: its query heads, its key, its value
     q, k, v = (t.flatten(1, 2).transpose(0, 1) for t in groups.split([d.heads // d.kv_heads, 1, 1], 2))
     if d.qk_norm:
-        q, k = normed(q, "self_attention.q_layernorm"), normed(k, "self_attention.k_layernorm")
+        q = normed(q, "self_attention.q_layernorm")
+        k = normed(k, "self_attention.k_layernorm")
     mixed = F.scaled_dot_product_attention(rotated(q), rotated(k), v, is_causal=True, enable_gqa=True)
     x = x + linear(mixed.transpose(0, 1).flatten(1), "self_attention.linear_proj")
     gate, up = linear(normed(x, "pre_mlp_layernorm"), "mlp.linear_fc1").chunk(2, -1)
@@ -70,7 +73,8 @@ def _fused_layer(read: Read, prefix: str, d: DecoderSpec, x: Tensor) -> Tensor:
 
 def fused_logits(spec: ModelSpec, parameters: TensorSource, rounded_to: torch.dtype | None) -> Tensor:
     """From megatron-core's parameters, as its `GPTModel` reads them."""
-    d, read = spec.decoder, _reader(parameters, rounded_to)
+    d = spec.decoder
+    read = _reader(parameters, rounded_to)
     x = _embedded(read, EMBEDDING, d)
     for layer in range(d.layers):
         x = _fused_layer(read, f"{LAYERS}{layer}.", d, x)
@@ -92,7 +96,8 @@ def transformers_logits(spec: ModelSpec, weights: TensorSource, rounded_to: torc
     """Of the decoder alone, from Hugging Face tensors. Each module holds its weights only while it runs."""
     import transformers
 
-    d, read = spec.decoder, _reader(weights, rounded_to)
+    d = spec.decoder
+    read = _reader(weights, rounded_to)
     with torch.device("meta"):
         model = transformers.AutoModelForImageTextToText if spec.towers else transformers.AutoModelForCausalLM
         body = model.from_config(trainable_config(spec.config), dtype=torch.float32).get_decoder().eval()

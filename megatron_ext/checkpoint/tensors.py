@@ -60,7 +60,8 @@ def check_tensors(
     source: TensorSource, parts: Iterable[Part], where: object, spare: Collection[str] = ()
 ) -> None:
     """Accounts for every tensor. `spare` are stored names that the model knowingly does not use."""
-    expected, stored = {part.name: part.shape for part in parts}, source.shapes
+    expected = {part.name: part.shape for part in parts}
+    stored = source.shapes
     advice = "the weights and the config must describe the same model"
     if missing := [name for name in expected if name not in stored]:
         raise InputError(f"{where} lacks {_listed(missing)}; {advice}")

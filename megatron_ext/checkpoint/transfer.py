@@ -46,7 +46,9 @@ class Transfer:
     """Brings a weight's shards to one rank. All ranks make one, and ask for the same weights in the same order."""
 
     def __init__(self, model: Model, value: Callable[[Binding], Tensor], dtype: torch.dtype) -> None:
-        self.model, self.value, self.dtype = model, value, dtype
+        self.model = model
+        self.value = value
+        self.dtype = dtype
         self.held = {binding.weight.name: binding for binding in model.bindings if binding.primary}
         everyone: list[list[str]] = [[]] * model.groups.layout.ranks
         dist.all_gather_object(everyone, list(self.held) if model.groups.dp.rank() == 0 else [])
@@ -61,8 +63,10 @@ class Transfer:
 
     def collect(self, weight: Weight, receiver: int) -> list[Tensor]:
         """From the receiver's own replica. Empty on every other rank."""
-        groups, rank = self.model.groups, dist.get_rank()
-        layout, shards = groups.layout, []
+        groups = self.model.groups
+        rank = dist.get_rank()
+        layout = groups.layout
+        shards = []
         for holder in self.holders(weight, receiver // layout.tp % layout.dp):
             if rank == holder:
                 shard = self.value(self.held[weight.name]).detach().to(self.dtype).contiguous()

@@ -86,7 +86,9 @@ def _record(record: Record) -> Text:
 
 
 def _describe_records(inspection: Inspection, count: int) -> Iterator[Text]:
-    records, roles, total = inspection.records(), Counter[str](), 0
+    records = inspection.records()
+    roles = Counter[str]()
+    total = 0
     first = list(islice(records, count))
     for _, record in chain(first, records):
         total += 1
@@ -105,7 +107,8 @@ def _sizes(inspection: Inspection, shards: Shards | ForeignShards) -> tuple[NDAr
         return np.diff(ends[shards.boundaries]), len(shards.tokens)
     if isinstance(shards, Shards) and (inspection.options.max_length is None or not inspection.of_shards):
         return _indices.measure(shards.index, NO_LIMIT)[0], shards.manifest.counts["trained_tokens"]
-    lengths, trained = [], 0
+    lengths = []
+    trained = 0
     for _, sample in inspection.samples(shards):
         sides = answers_of(sample)
         lengths.append(sum(len(side.ids) for side in sides) - getattr(sample, "prompt_length", 0))

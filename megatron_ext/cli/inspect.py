@@ -31,7 +31,8 @@ def run(values: dict[str, Any]) -> None:
     from megatron_ext.cli.display import describe
     from megatron_ext.commands.inspect import Inspection, inspect
 
-    as_json, count = values.pop("json"), values.pop("samples")
+    as_json = values.pop("json")
+    count = values.pop("samples")
     if count < 0:
         raise InputError(f"--samples {count}: it must be 0 or more")
     if as_json:

@@ -57,7 +57,8 @@ def _operations(
     for results in zip(*(report["errors"] for report in reports), strict=True):
         errors = [float(result["error"]) for result in results]
         worst = errors.index(max(errors))
-        name, dtype = results[worst]["name"], results[worst]["dtype"]
+        name = results[worst]["name"]
+        dtype = results[worst]["dtype"]
         detail = f"device {worst} {results[worst]['failure']}".strip()
         findings.append(Finding(name, dtype, errors[worst], LIMITS[dtype], detail))
     timings = [Timing(**timing) for timing in reports[0]["timings"]]
@@ -91,21 +92,25 @@ def _runs(hardware: Hardware, ranks: int) -> dict[str, dict[str, Any]]:
 
 
 def _training(hardware: Hardware, ranks: int, folder: Path) -> list[Finding]:
-    model, findings = folder / "model", []
+    model = folder / "model"
+    findings = []
     write_tiny_qwen2(model, [_PAIRS.read_text()])
     alone = folder / "run-0"
     for number, (name, settings) in enumerate(_runs(hardware, ranks).items()):
         progress.say(f"Training a tiny model: {name}")
-        own, dtype = folder / f"run-{number}", settings["dtype"]
+        own = folder / f"run-{number}"
+        dtype = settings["dtype"]
         try:
             job = _record(hardware, model, own, settings | {"global_batch_size": max(4, ranks)})
         except RunError as error:
             findings.append(Finding(name, dtype, math.inf, 0, str(error)))
             continue
         if own != alone and dtype == "fp32" and (alone / "figures.json").exists():
-            peer, comparisons = "one rank", against_run(dtype, own, alone)
+            peer = "one rank"
+            comparisons = against_run(dtype, own, alone)
         else:
-            peer, comparisons = "Transformers", against_transformers(job, range(1, STEPS + 1), own)
+            peer = "Transformers"
+            comparisons = against_transformers(job, range(1, STEPS + 1), own)
         findings += [
             Finding(f"{name} against {peer}: {c.quantity}", dtype, c.error, c.limit, c.where)
             for c in comparisons

@@ -106,7 +106,8 @@ def _check_tensors(
     with progress.track("Checking tensors", len(dtypes)) as advance:
         for name, dtype in dtypes.items():
             for span in row_ranges(source.shapes[name]):
-                original, found = source.read(name, 0, *span), written.read(name, 0, *span)
+                original = source.read(name, 0, *span)
+                found = written.read(name, 0, *span)
                 expected = original.to(dtype)
                 if not expected.isfinite().all() and not spec.carries(name):
                     raise InputError(
@@ -127,12 +128,16 @@ def _check_logits(
     """Transformers runs one side; the other runs as megatron-core would, if it is in that format."""
     progress.say("Comparing logits")
     if isinstance(written, McoreWeights):
-        before, after = transformers_logits(spec, source, dtype), fused_logits(spec, written.parameters, None)
+        before = transformers_logits(spec, source, dtype)
+        after = fused_logits(spec, written.parameters, None)
     elif isinstance(source, McoreWeights):
-        before, after = fused_logits(spec, source.parameters, dtype), transformers_logits(spec, written, None)
+        before = fused_logits(spec, source.parameters, dtype)
+        after = transformers_logits(spec, written, None)
     else:
-        before, after = transformers_logits(spec, source, dtype), transformers_logits(spec, written, None)
-    error, largest = float((before - after).abs().max()), float(before.abs().max())
+        before = transformers_logits(spec, source, dtype)
+        after = transformers_logits(spec, written, None)
+    error = float((before - after).abs().max())
+    largest = float(before.abs().max())
     if not error <= _LOGIT_TOLERANCE * largest:
         raise RunError(
             f"FAIL: the fp32 logits differ by {error:.1e}, among logits up to {largest:.3g}, so nothing was written"
@@ -151,7 +156,8 @@ def _convert(options: ConvertOptions, destination: Path) -> Conversion:
     kind, folder = find_weights(origin)
     # Again: the table follows the spelling of tensors that have only now arrived.
     spec = read_model(description)
-    source, cast = open_weights(origin, spec), DTYPES.get(options.dtype or "")
+    source = open_weights(origin, spec)
+    cast = DTYPES.get(options.dtype or "")
     dtypes = {part.name: cast or source.read(part.name, 0, 0, 0).dtype for part in spec.parts}
     if whole_numbers := [name for name, dtype in dtypes.items() if not dtype.is_floating_point]:
         raise InputError(f"{origin}: {whole_numbers[0]} is stored as integers; use unquantized weights")
@@ -165,7 +171,7 @@ def _convert(options: ConvertOptions, destination: Path) -> Conversion:
     )
     if isinstance(source, McoreWeights) and source.padding:
         progress.say(
-            f"Leaving out {source.padding:,} rows that pad the vocabulary of {spec.decoder.vocabulary:,}"
+            f"Leaving out {source.padding:,} rows that pad the vocabulary of {spec.decoder.vocab_size:,}"
         )
     # The config is copied byte for byte, unless it names another dtype than the weights have, or is a run's.
     declared = spec.config.get("dtype") or spec.config.get("torch_dtype")

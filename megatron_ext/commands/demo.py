@@ -45,13 +45,17 @@ def demo(**options: Any) -> Path:
     dpo: dict[str, Any]
     if settings.offline:
         # A random model can only learn the answers by heart, so it is asked one of them.
-        question, layout = "What is fog?", {"tp": 2, "pp": 2, "nproc": 4}
-        sft, dpo = {"model": folder / "base", "epochs": 40, "lr": 3e-3, "warmup_steps": 5}, {"lr": 2e-5}
+        question = "What is fog?"
+        layout = {"tp": 2, "pp": 2, "nproc": 4}
+        sft = {"model": folder / "base", "epochs": 40, "lr": 3e-3, "warmup_steps": 5}
+        dpo = {"lr": 2e-5}
         with atomic(folder / "base") as draft:
             write_tiny_qwen2(draft, (path.read_text() for path in _DATA.values()))
     else:
-        question, layout = "What is the capital of Italy?", {"pp": 2, "nproc": 2}
-        sft, dpo = {"model": MODEL, "epochs": 3, "lr": 1e-4}, {"lr": 2e-6}
+        question = "What is the capital of Italy?"
+        layout = {"pp": 2, "nproc": 2}
+        sft = {"model": MODEL, "epochs": 3, "lr": 1e-4}
+        dpo = {"lr": 2e-6}
 
     shared: dict[str, Any] = {
         "global_batch_size": 8,

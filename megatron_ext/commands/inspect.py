@@ -31,7 +31,8 @@ class Inspection:
 
     def __init__(self, options: InspectOptions) -> None:
         allow_many_open_files()
-        self.options, self.sources = options, find_sources(options.files)
+        self.options = options
+        self.sources = find_sources(options.files)
         self.paths = [source.path for source in self.sources]
         self.of_shards = self.sources[0].is_shards
         if any(source.is_shards != self.of_shards for source in self.sources):
@@ -75,7 +76,9 @@ class Inspection:
         )
         self.options.refuse(*tokenizing, because="on untokenized records")
         check_rows(self.paths, self.task, self.options)
-        dialects, report, kept = dialects_for(self.options, self.task), Report(), 0
+        dialects = dialects_for(self.options, self.task)
+        report = Report()
+        kept = 0
         for batch in read_batches(self.paths, dialects.columns):
             for line, record in records_in(batch, dialects, report):
                 kept += 1

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron_ext.data.loading import prepare_data
+from megatron_ext.data.records.kinds import KINDS
 from megatron_ext.data.samples import Dataset
 from megatron_ext.families import read_model
 from megatron_ext.models.lora_spec import trained_weights
 from megatron_ext.options.job import JobOptions
 from megatron_ext.options.plan import PlanOptions
 from megatron_ext.parallel.hardware import Cuda, Hardware, detect
+from megatron_ext.training.datasets import load_data
 from megatron_ext.training.job import check_layout, resolve_lora
 from megatron_ext.training.planning.search import USABLE, Estimate, search, train_flags
 from megatron_ext.training.planning.workload import FullLength, Workload
@@ -28,7 +29,8 @@ class Plan:
     command: str | None
 
     def _row(self, estimate: Estimate) -> dict[str, object]:
-        layout, memory = estimate.layout, estimate.memory
+        layout = estimate.layout
+        memory = estimate.memory
         sizes = vars(memory) | {"total": memory.total}
         return {
             "TP": layout.tp,
@@ -57,10 +59,7 @@ def read_workload(options: PlanOptions, hardware: Hardware) -> Workload:
     lora, _ = resolve_lora(options, spec)
     dataset: Dataset
     if options.data:
-        rows = spec.decoder.vocabulary
-        dataset = prepare_data(
-            options, task=options.task, model=folder, embedding_rows=rows, seed=options.seed
-        ).train
+        dataset = load_data(options, KINDS[options.task], spec, folder).train
     elif options.max_length:
         dataset = FullLength(options.max_length, options.task == "dpo", options.global_batch_size)
     else:
@@ -73,7 +72,8 @@ def read_workload(options: PlanOptions, hardware: Hardware) -> Workload:
 
 def _command(options: PlanOptions, best: Estimate) -> str:
     given = options.model_dump(mode="json", include=options.model_fields_set & JobOptions.model_fields.keys())
-    gpus, per_node = best.layout.ranks, options.gpus_per_node
+    gpus = best.layout.ranks
+    per_node = options.gpus_per_node
     values = (
         {"task": options.task, "model": options.model, "data": "DATA", "output": "OUTPUT"}
         | given

@@ -34,7 +34,8 @@ def _check(options: PreprocessOptions, sources: list[Source]) -> None:
 
 
 def build_shards(options: PreprocessOptions, sources: list[Source]) -> Manifest:
-    paths, from_shards = [source.path for source in sources], sources[0].is_shards
+    paths = [source.path for source in sources]
+    from_shards = sources[0].is_shards
     inputs = Stamps([part(path, s) for path in paths for s in (".bin", ".idx")] if from_shards else paths)
     rows = 0 if from_shards else check_rows(paths, options.task, options)  # before the slow imports
     folder = model_folder(options.tokenizer, weights=False)

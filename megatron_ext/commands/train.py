@@ -41,7 +41,8 @@ def _prepare(
             wandb_log.check_login(options.timeout)
     job = prepare_job(options, first_rules=began_under_first_rules(output))
     check_fits(job)
-    summary, unit = job.data.summary, "pairs" if options.task == "dpo" else "samples"
+    summary = job.data.summary
+    unit = "pairs" if options.task == "dpo" else "samples"
     progress.say(
         f"{options.task.upper()} of {options.model} ({job.spec.size / 1e6:,.1f}M parameters) in {job.dtype} at "
         f"{job.layout}: {summary['samples']:,} {unit}, {summary['tokens']:,} tokens, {job.schedule.steps:,} steps"

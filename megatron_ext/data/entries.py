@@ -47,10 +47,15 @@ class Opener:
         adapter: Path | None,
         first_rules: bool,
     ) -> None:
-        self.options, self.task, self.embedding_rows = options, task, embedding_rows
-        self.timeout, self.stamps = timeout, Stamps()
+        self.options = options
+        self.task = task
+        self.embedding_rows = embedding_rows
+        self.timeout = timeout
+        self.stamps = Stamps()
         self.tokenizer, self.media_format = load_reader(model, options, adapter, first_rules=first_rules)
-        self.model, self.adapter, self.first_rules = model, adapter, first_rules
+        self.model = model
+        self.adapter = adapter
+        self.first_rules = first_rules
         context = decoder_setting(model, "max_position_embeddings") or NO_LIMIT
         self.max_length = options.max_length or (
             min(DEFAULT_WINDOW, context) if task == "pretrain" else context
@@ -118,7 +123,8 @@ class Opener:
         )
 
     def _check_made_alike(self, shards: Shards) -> None:
-        manifest, options = shards.manifest, self.options
+        manifest = shards.manifest
+        options = self.options
         shards.verify()
         shards.check_tokenizer(self.tokenizer)
         if shards.media:
@@ -155,7 +161,8 @@ class Opener:
 
     def _foreign(self, prefix: Path) -> Dataset:
         paths = [part(prefix, ".bin"), part(prefix, ".idx")]
-        stamps, shards = Stamps(paths), ForeignShards(prefix, self.options, self.tokenizer)
+        stamps = Stamps(paths)
+        shards = ForeignShards(prefix, self.options, self.tokenizer)
         self._check_task(shards.task, f"{prefix} (layout {shards.layout})", ", or set --shard-layout")
         if shards.layout != "sep":
             self.options.refuse("sep_token", because=f"on {prefix}, whose layout is {shards.layout}")
@@ -180,7 +187,8 @@ class Opener:
 
     def _checked_text(self, shards: ForeignShards) -> str:
         """The digest of its tokens, once each is seen to be in the vocabulary."""
-        content, step = hashlib.sha256(), 1 << 22
+        content = hashlib.sha256()
+        step = 1 << 22
         with progress.track(f"Checking {shards.prefix}", len(shards.tokens)) as advance:
             for start in range(0, len(shards.tokens), step):
                 block = shards.tokens[start : start + step]

@@ -81,9 +81,11 @@ def prepare_data(
     if options.eval_split:
         entries, held_out = _split(entries, options, options.eval_split, seed)
 
-    train, quotas = chain(entries), [len(entry) for entry in entries]
+    train = chain(entries)
+    quotas = [len(entry) for entry in entries]
     if options.data_weights:
-        sizes, quotas = quotas, _apportion(len(train), options.data_weights)
+        sizes = quotas
+        quotas = _apportion(len(train), options.data_weights)
         if 0 in quotas:
             name = options.data[quotas.index(0)]
             raise InputError(

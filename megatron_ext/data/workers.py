@@ -42,7 +42,8 @@ def map_in_order(
     work: Callable[[Item], Result], items: Iterable[Item], workers: int | None
 ) -> Iterator[Result]:
     """Forks, so that workers share the loaded tokenizer and callers need no `__main__` guard."""
-    items, workers = iter(items), workers or core_count()
+    items = iter(items)
+    workers = workers or core_count()
     first = list(islice(items, workers))
     if len(first) < 2 or multiprocessing.current_process().daemon:  # a daemon may not have children
         yield from map(work, chain(first, items))

@@ -8,7 +8,9 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from megatron_ext.families import llava, qwen_vl, text
+from megatron_ext.families import text
+from megatron_ext.families.llava import spec as llava
+from megatron_ext.families.qwen_vl import spec as qwen_vl
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.util.configs import nested_sections, parse_config
 from megatron_ext.util.errors import InputError

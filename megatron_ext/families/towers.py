@@ -31,7 +31,10 @@ def checked(tower: TowerSpec) -> TowerSpec:
             raise InputError(
                 f"activation {activation!r} is not implemented; use one of {', '.join(ACTIVATIONS)}"
             )
-    if min(tower.layers, tower.hidden, tower.heads, tower.mlp_width) < 1 or tower.hidden % tower.heads:
+    if (
+        min(tower.layers, tower.hidden, tower.heads, tower.intermediate_size) < 1
+        or tower.hidden % tower.heads
+    ):
         raise InputError(
             f"the {tower.name} tower's sizes must be positive, and its {tower.heads} heads must divide its "
             f"width of {tower.hidden}"
@@ -60,9 +63,11 @@ def linear(
 
 
 def block_weights(tower: TowerSpec, names: BlockNames, layers: range) -> Iterator[Weight]:
-    hidden, sections = tower.hidden, 3 // len(names.qkv)
+    hidden = tower.hidden
+    sections = 3 // len(names.qkv)
     for layer in layers:
-        ours, theirs = f"{tower.name}.layers.{layer}.", f"{names.prefix}{layer}."
+        ours = f"{tower.name}.layers.{layer}."
+        theirs = f"{names.prefix}{layer}."
         yield from norm(f"{ours}input_layernorm", theirs + names.norms[0], tower)
         weight, bias = linear(
             f"{ours}linear_qkv", [theirs + n for n in names.qkv], sections * hidden, hidden, 0
@@ -72,15 +77,19 @@ def block_weights(tower: TowerSpec, names: BlockNames, layers: range) -> Iterato
         yield from (replace(row, groups=tower.heads, sections=sections) for row in (weight, bias))
         yield from linear(f"{ours}linear_proj", [theirs + names.out], hidden, hidden, 1)
         yield from norm(f"{ours}pre_mlp_layernorm", theirs + names.norms[1], tower)
-        yield from linear(f"{ours}linear_fc1", [theirs + n for n in names.up], tower.mlp_width, hidden, 0)
-        yield from linear(f"{ours}linear_fc2", [theirs + names.down], hidden, tower.mlp_width, 1)
+        yield from linear(
+            f"{ours}linear_fc1", [theirs + n for n in names.up], tower.intermediate_size, hidden, 0
+        )
+        yield from linear(f"{ours}linear_fc2", [theirs + names.down], hidden, tower.intermediate_size, 1)
         if tower.stem == "dinov2":
             yield plain(f"{ours}attention_scale", f"{theirs}layer_scale1.lambda1", hidden)
             yield plain(f"{ours}mlp_scale", f"{theirs}layer_scale2.lambda1", hidden)
 
 
 def projector_weights(tower: TowerSpec, first: str, second: str, outputs: int) -> Iterator[Weight]:
-    ours, width, bias = f"{tower.name}.projector.", tower.projector_width, tower.projector_bias
+    ours = f"{tower.name}.projector."
+    width = tower.projector_width
+    bias = tower.projector_bias
     yield from linear(f"{ours}linear_fc1", [first], width, tower.hidden * tower.merge**2, 0, bias)
     yield from linear(f"{ours}linear_fc2", [second], outputs, width, 1, bias)
 

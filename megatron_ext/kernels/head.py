@@ -21,9 +21,9 @@ from megatron_ext.parallel.hardware import Hardware
 Slopes = Callable[[slice, Tensor], Tensor]
 
 
-def tile_rows(vocabulary: int, hardware: Hardware) -> int:
+def tile_rows(vocab_size: int, hardware: Hardware) -> int:
     """Enough rows for the products to run at full speed, in about 128 MB on a CPU and 512 MB on a GPU."""
-    return int(np.clip(hardware.head_tile_elements // vocabulary, 192, 4096))
+    return int(np.clip(hardware.head_tile_elements // vocab_size, 192, 4096))
 
 
 def answer_sums(log_probs: Tensor, lengths: NDArray[np.int64]) -> Tensor:
@@ -32,17 +32,17 @@ def answer_sums(log_probs: Tensor, lengths: NDArray[np.int64]) -> Tensor:
     return ops.backend.segment_sums(log_probs.double(), runs).view(lengths.shape)
 
 
-def _aligned_blocks(vocabulary: int) -> list[slice]:
+def _aligned_blocks(vocab_size: int) -> list[slice]:
     """A vocabulary of awkward size is multiplied in two blocks, so that all but its last few rows go fast."""
-    bulk = vocabulary - vocabulary % ops.backend.alignment
-    return [slice(0, bulk), slice(bulk, vocabulary)] if 0 < bulk < vocabulary else [slice(0, vocabulary)]
+    bulk = vocab_size - vocab_size % ops.backend.alignment
+    return [slice(0, bulk), slice(bulk, vocab_size)] if 0 < bulk < vocab_size else [slice(0, vocab_size)]
 
 
 def _logits(hidden: Tensor, weight: Tensor) -> Tensor:
     """[rows, local vocabulary]. Each row starts at an aligned address."""
     blocks = _aligned_blocks(len(weight))
     if len(blocks) == 1:
-        return ops.backend.product(hidden, weight.t())
+        return ops.backend.matmul(hidden, weight.t())
     padded = hidden.new_empty(len(hidden), blocks[0].stop + ops.backend.alignment)
     for block in blocks:
         torch.mm(hidden, weight[block].t(), out=padded[:, block])
@@ -67,14 +67,14 @@ class _Tile:
     def hidden_gradient(self, weight: Tensor) -> Tensor:
         gradient = self.miss * weight[self.column]
         for block in _aligned_blocks(len(weight)):
-            gradient.addcmul_(self.scale, ops.backend.product(self.others[:, block], weight[block]), value=-1)
+            gradient.addcmul_(self.scale, ops.backend.matmul(self.others[:, block], weight[block]), value=-1)
         return gradient
 
     def add_weight_gradient(self, total: Tensor, slopes: Tensor | float) -> None:
         scaled = self.hidden.float() * slopes
         narrow = (scaled * -self.scale).to(self.others.dtype)
         for block in _aligned_blocks(len(total)):
-            ops.backend.add_product(total[block], self.others[:, block].t(), narrow)
+            ops.backend.add_matmul(total[block], self.others[:, block].t(), narrow)
         ops.backend.add_rows(total, self.column, scaled * self.miss)
 
 
@@ -94,7 +94,9 @@ class FusedHead:
         *,
         rows: int,
     ) -> None:
-        self.weight, self.weight_gradient, self.first_id = weight.detach(), weight_gradient, first_id
+        self.weight = weight.detach()
+        self.weight_gradient = weight_gradient
+        self.first_id = first_id
         self.group = group if group is not None and group.size() > 1 else None
         self.rows = rows  # in a tile; must be equal on all ranks of `group`
 
@@ -125,12 +127,15 @@ class FusedHead:
 
         `ratios` is each pair's rejected slope over its chosen slope, if the loss fixes that beforehand.
         """
-        work, bounds = _Pass(self, hidden, targets), np.r_[0, lengths.sum(1).cumsum()]
+        work = _Pass(self, hidden, targets)
+        bounds = np.r_[0, lengths.sum(1).cumsum()]
         answer_of_row = to_device(np.repeat(np.arange(lengths.size), lengths.ravel()), hidden.device)
         answer_slopes = hidden.new_zeros(lengths.shape, dtype=torch.float32)
         for pairs in self._rounds(bounds):
-            start, stop = int(bounds[pairs.start]), int(bounds[pairs.stop])
-            held, terms = [], []
+            start = int(bounds[pairs.start])
+            stop = int(bounds[pairs.stop])
+            held = []
+            terms = []
             if self.weight_gradient is None:
                 for rows in self._split(start, stop):
                     work.advance(rows)
@@ -190,7 +195,8 @@ class FusedHead:
         log_total = (sums * (tops - top).exp()).sum(0).log()
         log_probs = picked.sum(0) - top - log_total
         here = (column >= 0) & (column < len(self.weight))
-        scale, miss = (stats[:, 0] - top - log_total).exp(), -log_probs.expm1() * here
+        scale = (stats[:, 0] - top - log_total).exp()
+        miss = -log_probs.expm1() * here
         return _Tile(hidden, log_probs, others, scale[:, None], column * here, miss[:, None])
 
 
@@ -198,13 +204,16 @@ class _Pass:
     """Collects each row's log-prob and its unscaled hidden gradient."""
 
     def __init__(self, head: FusedHead, hidden: Tensor, targets: Tensor) -> None:
-        self.head, self.hidden, self.targets = head, hidden, targets
+        self.head = head
+        self.hidden = hidden
+        self.targets = targets
         self.log_probs = hidden.new_empty(len(targets), dtype=torch.float32)
         self.gradient = torch.empty_like(hidden, dtype=torch.float32)
 
     def score(self, rows: slice) -> _Tile:
         tile = self.head._tile(self.hidden[rows], self.targets[rows])
-        self.log_probs[rows], self.gradient[rows] = tile.log_probs, tile.hidden_gradient(self.head.weight)
+        self.log_probs[rows] = tile.log_probs
+        self.gradient[rows] = tile.hidden_gradient(self.head.weight)
         return tile
 
     def advance(

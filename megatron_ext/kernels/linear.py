@@ -69,8 +69,8 @@ class LowRankTerm(Protocol):
 
 def _weight_gradient(weight: Tensor, dy: Tensor, x: Tensor) -> Tensor | None:
     if not hasattr(weight, "main_grad"):
-        return ops.backend.product(dy.t(), x)
-    ops.backend.add_product(weight.main_grad, dy.t(), x)
+        return ops.backend.matmul(dy.t(), x)
+    ops.backend.add_matmul(weight.main_grad, dy.t(), x)
     return gradient_placeholder(weight)
 
 
@@ -91,7 +91,7 @@ class _Linear(torch.autograd.Function):
             assert term is not None
             y = term.zero_output(rows)
         else:
-            y = ops.backend.product(rows, weight.t(), bias)
+            y = ops.backend.matmul(rows, weight.t(), bias)
         low = term.add_output(y, rows, dropout_keys) if term else None
         # Under sequence parallelism only this rank's tokens are kept, and backward gathers them again.
         ctx.save_for_backward(own if term or ctx.needs_input_grad[1] else None, low)
@@ -108,7 +108,7 @@ class _Linear(torch.autograd.Function):
         dlow = term.low_gradient(dy) if term else None
         summing = None
         if needs_dx:
-            dx = dy.new_zeros(len(dy), own.shape[1]) if weight is None else ops.backend.product(dy, weight)
+            dx = dy.new_zeros(len(dy), own.shape[1]) if weight is None else ops.backend.matmul(dy, weight)
             if term:
                 term.add_input_gradient(dx, dlow, dropout_keys)
             summing = shared.start_sum(dx) if shared else (dx, None)

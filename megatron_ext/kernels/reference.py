@@ -27,7 +27,8 @@ def widened(x: Tensor) -> Tensor:
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """x is [..., heads, width]; cos and sin are [..., width / 2]. The arithmetic is in fp32."""
     first, second = widened(x).chunk(2, -1)
-    cos, sin = cos.unsqueeze(-2), sin.unsqueeze(-2)
+    cos = cos.unsqueeze(-2)
+    sin = sin.unsqueeze(-2)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
 
 
@@ -57,15 +58,15 @@ class Reference:
 
     # Products and rows. Callers form the gradients of these themselves.
 
-    def product(self, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    def matmul(self, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
         """a[M, K] @ b[K, N] + bias[N], in their dtype."""
         return a @ b if bias is None else torch.addmm(bias, a, b)
 
-    def wide_product(self, a: Tensor, b: Tensor) -> Tensor:
+    def wide_matmul(self, a: Tensor, b: Tensor) -> Tensor:
         """a[M, K] @ b[K, N], in fp32."""
         return widened(a) @ widened(b)
 
-    def add_product(self, total: Tensor, a: Tensor, b: Tensor, scale: float = 1.0) -> None:
+    def add_matmul(self, total: Tensor, a: Tensor, b: Tensor, scale: float = 1.0) -> None:
         """total[M, N] += scale * a[M, K] @ b[K, N]. `total` is in fp32, or in the dtype of the others."""
         total.addmm_(a.to(total.dtype), b.to(total.dtype), alpha=scale)
 
@@ -101,10 +102,10 @@ class Reference:
 
     # LoRA's products with dropout. x is [tokens, channels], A [parts * rank, channels], and dlow like the result.
 
-    def dropped_product(self, x: Tensor, a: Tensor, masks: Masks) -> Tensor:
+    def dropped_matmul(self, x: Tensor, a: Tensor, masks: Masks) -> Tensor:
         """[tokens, parts * rank]: x under each part's mask, times the transpose of that part's A."""
         factors = enumerate(a.chunk(masks.parts))
-        return torch.cat([self.product(masks.drop(x, part), own.t()) for part, own in factors], 1)
+        return torch.cat([self.matmul(masks.drop(x, part), own.t()) for part, own in factors], 1)
 
     def add_dropped_input_gradient(
         self, dx: Tensor, dlow: Tensor, a: Tensor, masks: Masks, scale: float
@@ -112,12 +113,12 @@ class Reference:
         """Adds `scale` times x's gradient to the contiguous dx."""
         pairs = zip(dlow.chunk(masks.parts, 1), a.chunk(masks.parts), strict=True)
         for part, (upstream, factor) in enumerate(pairs):
-            dx.add_(masks.drop(self.product(upstream, factor), part), alpha=scale)
+            dx.add_(masks.drop(self.matmul(upstream, factor), part), alpha=scale)
 
     def dropped_factor_gradient(self, dlow: Tensor, x: Tensor, masks: Masks) -> Tensor:
         """A's gradient, in fp32."""
         upstream = enumerate(dlow.chunk(masks.parts, 1))
-        return torch.cat([self.wide_product(own.t(), masks.drop(x, part)) for part, own in upstream])
+        return torch.cat([self.wide_matmul(own.t(), masks.drop(x, part)) for part, own in upstream])
 
     # Differentiable operations.
 

@@ -16,7 +16,8 @@ def balance(costs: Sequence[float], stages: int) -> list[int]:
     total = np.r_[0.0, np.cumsum(costs)]
     run = (total[None, :] - total[:, None]) ** 2  # [start, stop]
     run[np.tril_indices(len(total))] = np.inf
-    best, choices = run[0], []
+    best = run[0]
+    choices = []
     for _ in range(stages - 1):
         candidates = best[:, None] + run
         best = candidates.min(0)
@@ -30,8 +31,8 @@ def balance(costs: Sequence[float], stages: int) -> list[int]:
 def layer_costs(spec: ModelSpec, trained_share: float, context: float) -> list[float]:
     """The decoder's multiply-adds per token. Its last layer carries the head; both run only where trained."""
     d = spec.decoder
-    costs = [d.layer_matmul_size + 2.0 * d.heads * d.head_width * context] * d.layers
-    costs[-1] += d.hidden * (trained_share * d.vocabulary - (1 - trained_share) * 3 * d.mlp_width)
+    costs = [d.layer_matmul_size + 2.0 * d.heads * d.head_dim * context] * d.layers
+    costs[-1] += d.hidden * (trained_share * d.vocab_size - (1 - trained_share) * 3 * d.intermediate_size)
     return costs
 
 

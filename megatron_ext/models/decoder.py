@@ -57,7 +57,8 @@ class LastLayer(Layer):
     """No later attention reads this layer, so only the rows that predict a target go on: [rows, 1, H]."""
 
     def enter_mlp(self, x: Tensor, update: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor | None]:
-        group, keys = self.pg_collection.tp, context.dropout_keys
+        group = self.pg_collection.tp
+        keys = context.dropout_keys
         x = x + update
         if self.config.sequence_parallel:
             x = tensor_parallel.gather_from_sequence_parallel_region(
@@ -71,7 +72,8 @@ class LastLayer(Layer):
 
 
 def _layer_spec(layer: type[Layer], config: Any, groups: Any) -> Any:
-    column, row = ColumnLinear, RowLinear
+    column = ColumnLinear
+    row = RowLinear
     if config.transformer_impl == "transformer_engine":
         column = mcore.transformer_engine.TEColumnParallelLinear
         row = mcore.transformer_engine.TERowParallelLinear

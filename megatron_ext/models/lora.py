@@ -98,20 +98,21 @@ class Adapter(nn.Module):
     def add_output(self, y: Tensor, x: Tensor, dropout_keys: Tensor | None) -> Tensor:
         a, b = self.matrices
         if dropout_keys is None:
-            low = ops.backend.product(x, a.t())
+            low = ops.backend.matmul(x, a.t())
         else:
-            low = ops.backend.dropped_product(x, a, self.masks(dropout_keys))
-        ops.backend.add_product(y, low, b.t(), self._scale(dropout_keys))
+            low = ops.backend.dropped_matmul(x, a, self.masks(dropout_keys))
+        ops.backend.add_matmul(y, low, b.t(), self._scale(dropout_keys))
         return low
 
     def low_gradient(self, dy: Tensor) -> Tensor:
         """Without the scale, which the products that read it apply."""
-        return ops.backend.product(dy, self.matrices[1])
+        return ops.backend.matmul(dy, self.matrices[1])
 
     def add_input_gradient(self, dx: Tensor, dlow: Tensor, dropout_keys: Tensor | None) -> None:
-        a, scale = self.matrices[0], self._scale(dropout_keys)
+        a = self.matrices[0]
+        scale = self._scale(dropout_keys)
         if dropout_keys is None:
-            ops.backend.add_product(dx, dlow, a, scale)
+            ops.backend.add_matmul(dx, dlow, a, scale)
         else:
             ops.backend.add_dropped_input_gradient(dx, dlow, a, self.masks(dropout_keys), scale)
 
@@ -122,14 +123,14 @@ class Adapter(nn.Module):
         backend = ops.backend
         totals = [vars(factor)["main_grad"] for factor in self.factors]
         if dropout_keys is None and not self.is_joined:
-            backend.add_product(totals[0], dlow.t(), x, scale)
-            backend.add_product(totals[1], dy.t(), low, scale)
+            backend.add_matmul(totals[0], dlow.t(), x, scale)
+            backend.add_matmul(totals[1], dy.t(), low, scale)
             return
         if dropout_keys is None:  # one pass over x serves all parts
-            da = backend.wide_product(dlow.t(), x)
+            da = backend.wide_matmul(dlow.t(), x)
         else:
             da = backend.dropped_factor_gradient(dlow, x, self.masks(dropout_keys))
-        db = backend.wide_product(dy.t(), low)
+        db = backend.wide_matmul(dy.t(), low)
         if self.is_joined:
             db = db.view(-1, self.spec.rank).index_select(0, self.b_rows)
         torch._foreach_add_(totals, self.split_like_factors(da, db), alpha=scale)

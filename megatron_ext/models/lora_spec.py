@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from megatron_ext.models.spec import EMBEDDING, ModelSpec
-from megatron_ext.models.weights import Component, Part, Weight
+from megatron_ext.models.weights import Part, Weight
+from megatron_ext.options.job import Component
 from megatron_ext.util.errors import InputError
 
 ALL_LINEAR = "all-linear"
@@ -47,7 +48,8 @@ class LoraSpec:
 
     def factors(self, weight: Weight, part: Part) -> tuple[Weight, Weight]:
         """A is [rank, in] and B is [out, rank]. TP splits the one that touches the base weight's split axis."""
-        (outputs, inputs), short = part.shape, part.module.rpartition(".")[2]
+        (outputs, inputs) = part.shape
+        short = part.module.rpartition(".")[2]
         prefix = weight.name.removesuffix("weight") + "adapter"
         a = Part(f"{part.module}.lora_A.weight", (self.rank, inputs))
         b = Part(f"{part.module}.lora_B.weight", (outputs, self.rank))

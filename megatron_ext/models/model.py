@@ -12,8 +12,9 @@ from megatron_ext.data.media.modalities import Tower
 from megatron_ext.models.lora import Adapter
 from megatron_ext.models.lora_spec import LoraSpec, trained_weights
 from megatron_ext.models.spec import EMBEDDING, HEAD, ModelSpec
-from megatron_ext.models.stage import Arithmetic, Stage, text_shape, transformer_config
-from megatron_ext.models.weights import Component, Slice, Weight
+from megatron_ext.models.stage import PrecisionSettings, Stage, text_shape, transformer_config
+from megatron_ext.models.weights import Slice, Weight
+from megatron_ext.options.job import Component
 from megatron_ext.parallel.groups import Groups
 
 
@@ -33,15 +34,18 @@ class Model:
         spec: ModelSpec,
         groups: Groups,
         stage_layers: Sequence[range],
-        arithmetic: Arithmetic,
+        precision: PrecisionSettings,
         lora: LoraSpec | None = None,
         frozen: Collection[Component] = (),
     ) -> None:
         """`stage_layers` are ranges of `spec.units`."""
         self.stage_layers = stage_layers
-        self.spec, self.groups, self.lora, self.dtype = spec, groups, lora, arithmetic.dtype
-        self.config = transformer_config(spec.decoder, groups, arithmetic)
-        self.token_multiple = arithmetic.token_multiple(groups.layout)
+        self.spec = spec
+        self.groups = groups
+        self.lora = lora
+        self.dtype = precision.dtype
+        self.config = transformer_config(spec.decoder, groups, precision)
+        self.token_multiple = precision.token_multiple(groups.layout)
         indices = range(groups.pp.rank(), groups.layout.stages, groups.layout.pp)
         self.stages = [
             Stage(self.config, spec, groups, index, stage_layers[index], self.token_multiple).to(
@@ -94,7 +98,8 @@ class Model:
         return shape
 
     def _bind(self) -> list[Binding]:
-        table, tp = {weight.name: weight for weight in self.table}, self.groups.tp
+        table = {weight.name: weight for weight in self.table}
+        tp = self.groups.tp
         bindings = []
         for stage in self.stages:
             for name, parameter in stage.named_weights().items():
@@ -110,7 +115,8 @@ class Model:
             p: module for stage in self.stages for module in stage.modules() for p in module.parameters(False)
         }
         for binding in self._bind():
-            weight, base = binding.weight, binding.parameter
+            weight = binding.weight
+            base = binding.parameter
             if lora.adapted(weight):
                 layer = owners[base]
                 layer.adapter = self.adapters[weight.name] = Adapter(lora, weight, base, self.groups.tp)

@@ -11,7 +11,8 @@ from megatron_ext.models.weights import Part, Weight
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.installation import transformers_before
 
-EMBEDDING, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
+EMBEDDING = "embedding.word_embeddings.weight"
+HEAD = "output_layer.weight"
 Spelling = Sequence[tuple[str, str]]  # patterns and replacements that turn one name of a tensor into another
 
 
@@ -27,9 +28,9 @@ class DecoderSpec:
     hidden: int
     heads: int
     kv_heads: int
-    head_width: int
-    mlp_width: int
-    vocabulary: int
+    head_dim: int
+    intermediate_size: int
+    vocab_size: int
     norm_eps: float
     tied: bool
     qkv_bias: bool
@@ -41,7 +42,7 @@ class DecoderSpec:
 
     @property
     def layer_matmul_size(self) -> int:
-        return self.hidden * (2 * (self.heads + self.kv_heads) * self.head_width + 3 * self.mlp_width)
+        return self.hidden * (2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.intermediate_size)
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class TowerSpec:
     layers: int  # that run; LLaVA leaves out the last
     hidden: int
     heads: int
-    mlp_width: int
+    intermediate_size: int
     activation: str  # "swiglu" is gated
     norm_eps: float
     projector_width: int  # between its two layers; 0 if it has one
@@ -68,7 +69,9 @@ class TowerSpec:
 
     @property
     def layer_matmul_size(self) -> int:
-        return self.hidden * (4 * self.hidden + (3 if self.activation == "swiglu" else 2) * self.mlp_width)
+        return self.hidden * (
+            4 * self.hidden + (3 if self.activation == "swiglu" else 2) * self.intermediate_size
+        )
 
 
 class Unit(NamedTuple):
@@ -141,9 +144,12 @@ class ModelSpec:
         return sum(weight.size for weight in self.weights)
 
     def check_tp(self, tp: int) -> None:
-        sizes = {"KV heads": self.decoder.kv_heads, "MLP channels": self.decoder.mlp_width}
+        sizes = {"KV heads": self.decoder.kv_heads, "MLP channels": self.decoder.intermediate_size}
         for tower in self.towers:
-            sizes |= {f"{tower.name} heads": tower.heads, f"{tower.name} MLP channels": tower.mlp_width}
+            sizes |= {
+                f"{tower.name} heads": tower.heads,
+                f"{tower.name} MLP channels": tower.intermediate_size,
+            }
             if tower.projector_width:
                 sizes[f"{tower.name} projector channels"] = tower.projector_width
         usable = [

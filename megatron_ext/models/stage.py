@@ -31,7 +31,7 @@ from megatron_ext.parallel.mcore import tensor_parallel
 
 
 @dataclass(frozen=True)
-class Arithmetic:
+class PrecisionSettings:
     dtype: torch.dtype = torch.float32
     recompute: bool = False
     transformer_engine: bool = False
@@ -42,8 +42,9 @@ class Arithmetic:
         return (layout.tp if layout.sequence_parallel else 1) * (16 if self.fp8 else 1)
 
 
-def transformer_config(decoder: DecoderSpec, groups: Groups, arithmetic: Arithmetic) -> Any:
-    layout, dtype = groups.layout, arithmetic.dtype
+def transformer_config(decoder: DecoderSpec, groups: Groups, precision: PrecisionSettings) -> Any:
+    layout = groups.layout
+    dtype = precision.dtype
     recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     return mcore.TransformerConfig(
         # Stages are given their own layer counts; this number only has to pass a divisibility check.
@@ -51,8 +52,8 @@ def transformer_config(decoder: DecoderSpec, groups: Groups, arithmetic: Arithme
         hidden_size=decoder.hidden,
         num_attention_heads=decoder.heads,
         num_query_groups=decoder.kv_heads,
-        kv_channels=decoder.head_width,
-        ffn_hidden_size=decoder.mlp_width,
+        kv_channels=decoder.head_dim,
+        ffn_hidden_size=decoder.intermediate_size,
         gated_linear_unit=True,
         activation_func=F.silu,
         normalization="RMSNorm",
@@ -70,9 +71,9 @@ def transformer_config(decoder: DecoderSpec, groups: Groups, arithmetic: Arithme
         pipeline_dtype=dtype,
         bf16=dtype == torch.bfloat16,
         fp16=dtype == torch.float16,
-        fp8="hybrid" if arithmetic.fp8 else None,
+        fp8="hybrid" if precision.fp8 else None,
         fp8_recipe="tensorwise",  # scales come from each tensor, so checkpoints need no FP8 state
-        transformer_impl="transformer_engine" if arithmetic.transformer_engine else "local",
+        transformer_impl="transformer_engine" if precision.transformer_engine else "local",
         use_cpu_initialization=not groups.hardware.has_own_memory,
         perform_initialization=False,
         calculate_per_token_loss=True,  # DDP then sums gradients; the objective has already normalised them
@@ -80,7 +81,7 @@ def transformer_config(decoder: DecoderSpec, groups: Groups, arithmetic: Arithme
         moe_token_dispatcher_type="alltoall",  # demanded with variable lengths, even of dense models
         batch_p2p_comm=layout.virtual_stages == 1,  # batched sends cross at PP2 with virtual stages
         batch_p2p_sync=False,
-        **(recompute if arithmetic.recompute else {}),
+        **(recompute if precision.recompute else {}),
     )
 
 
@@ -113,10 +114,15 @@ class Stage(mcore.LanguageModule):
         self, config: Any, model: ModelSpec, groups: Groups, index: int, units: range, multiple: int
     ) -> None:
         super().__init__(config=config, pg_collection=groups.collection)
-        spec, layers = model.decoder, model.layers_in(units, "decoder")
+        spec = model.decoder
+        layers = model.layers_in(units, "decoder")
         self.layout = layout = groups.layout
-        self.spec, self.layers, self.multiple, self.device = spec, layers, multiple, groups.device
-        self.pre_process, self.post_process = index == 0, index == layout.stages - 1
+        self.spec = spec
+        self.layers = layers
+        self.multiple = multiple
+        self.device = groups.device
+        self.pre_process = index == 0
+        self.post_process = index == layout.stages - 1
         self.vp_stage = index // layout.pp if layout.virtual_stages > 1 else None
         self.share_embeddings_and_output_weights = spec.tied
         self.frequencies = torch.tensor(spec.frequencies, device=groups.device)
@@ -127,7 +133,7 @@ class Stage(mcore.LanguageModule):
         self.received: Tensor | None = None
         self.trained_upstream: set[str] = set()  # the stacks of which earlier stages train something
 
-        vocabulary = spec.vocabulary + -spec.vocabulary % layout.tp
+        vocabulary = spec.vocab_size + -spec.vocab_size % layout.tp
         self.head_rows = tile_rows(vocabulary // layout.tp, groups.hardware)
         shared = {"config": config, "init_method": config.init_method, "tp_group": groups.tp}
         if self.pre_process:
@@ -166,7 +172,8 @@ class Stage(mcore.LanguageModule):
 
     def forward(self, batch: Microbatch, dropout_seed: tuple[int, int] | None = None) -> Tensor:
         """Hidden states for the next stage; from the last, [targets, H] on every TP rank."""
-        x, self.received = self._embed(batch) if self.pre_process else self.received, None
+        x = self._embed(batch) if self.pre_process else self.received
+        self.received = None
         assert x is not None
         for tower in self.towers:
             if tower.spec.name in batch.towers:
@@ -193,10 +200,13 @@ class Stage(mcore.LanguageModule):
     def _encode(
         self, tower: TowerPart, x: Tensor, batch: Microbatch, dropout_seed: tuple[int, int] | None
     ) -> Tensor:
-        media, shape, rows = batch.towers[tower.spec.name], text_shape(batch, self.spec, self.layout), None
+        media = batch.towers[tower.spec.name]
+        shape = text_shape(batch, self.spec, self.layout)
+        rows = None
         if tower.layer_range.start > 0:
             text, flat = x.flatten().split([prod(shape), x.numel() - prod(shape)])
-            x, rows = text.view(shape), flat.view(-1, 1, tower.spec.hidden)
+            x = text.view(shape)
+            rows = flat.view(-1, 1, tower.spec.hidden)
             if tower.spec.name not in self.trained_upstream:
                 # So a frozen tower keeps no activations; the text still sends a gradient.
                 rows = rows.detach()
@@ -209,14 +219,17 @@ class Stage(mcore.LanguageModule):
         return self._merge(x, rows, media)
 
     def _merge(self, x: Tensor, features: Tensor, media: TowerBatch) -> Tensor:
-        tokens, places, chosen = x.flatten(0, 1), media.places, media.features
+        tokens = x.flatten(0, 1)
+        places = media.places
+        chosen = media.features
         # Each rank takes its own tokens' features, so backward sums over TP.
         if self.config.sequence_parallel:
             features = tensor_parallel.copy_to_tensor_model_parallel_region(
                 features, group=self.pg_collection.tp
             )
             own = places // len(tokens) == self.pg_collection.tp.rank()
-            places, chosen = places[own] % len(tokens), chosen[own]
+            places = places[own] % len(tokens)
+            chosen = chosen[own]
         features = features.index_select(0, to_device(chosen, self.device))
         return tokens.index_put((to_device(places, self.device),), features).view(x.shape)
 
@@ -225,7 +238,8 @@ class Stage(mcore.LanguageModule):
         angles = (
             positions[..., self.axes] if positions.ndim == 3 else positions[..., None]
         ) * self.frequencies
-        cos, sin = angles.cos() * self.spec.rotary_scale, angles.sin() * self.spec.rotary_scale
+        cos = angles.cos() * self.spec.rotary_scale
+        sin = angles.sin() * self.spec.rotary_scale
         mask = None
         if batch.segments is None:
             mask = to_device(batch.attention_mask()[:1].copy(), self.device).expand(
@@ -245,9 +259,10 @@ class Stage(mcore.LanguageModule):
 
     def head(self) -> FusedHead:
         """Over this rank's real vocabulary rows: the padding that TP needs never enters the softmax."""
-        weight, group = self.head_weight, self.pg_collection.tp
+        weight = self.head_weight
+        group = self.pg_collection.tp
         first_id = group.rank() * len(weight)
-        real = slice(0, self.spec.vocabulary - first_id)
+        real = slice(0, self.spec.vocab_size - first_id)
         gradient = weight.main_grad[real] if hasattr(weight, "main_grad") else None
         return FusedHead(weight[real], gradient, first_id, group, rows=self.head_rows)
 

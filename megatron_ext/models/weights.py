@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from math import prod
 from typing import TYPE_CHECKING, Literal
 
+from megatron_ext.options.job import Component
+
 if TYPE_CHECKING:
     from torch import Tensor
 
 Role = Literal["linear", "vocabulary", "other"]
-Component = Literal["tower", "projector", "decoder"]
 
 
 @dataclass(frozen=True)
@@ -93,12 +94,15 @@ class Weight:
     def slices(self, rank: int, tp: int) -> list[Slice]:
         """One for each part, or for each section of it."""
         rank, tp = (0, 1) if self.axis is None else (rank, tp)
-        axis, groups = self.axis or 0, (self.groups or tp) // tp
-        slices, offset = [], 0
+        axis = self.axis or 0
+        groups = (self.groups or tp) // tp
+        slices = []
+        offset = 0
         for part in self.parts:
             size = part.shape[axis] // self.sections
             share = -(-size // tp)
-            start, stop = min(rank * share, size), min((rank + 1) * share, size)
+            start = min(rank * share, size)
+            stop = min((rank + 1) * share, size)
             for base in range(0, part.shape[axis], size):
                 slices.append(Slice(part, axis, base + start, base + stop, groups, offset))
                 offset += share // groups

@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from megatron_ext.models.weights import Component
 from megatron_ext.options.base import Options, Text, Texts
 from megatron_ext.options.data import DataOptions
 from megatron_ext.options.yaml_file import read_options_file
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Component = Literal["tower", "projector", "decoder"]
 Tuning = Literal["frozen", "full", "lora"]
 PreferenceLoss = Literal["sigmoid", "ipo", "hinge", "simpo", "orpo"]
 

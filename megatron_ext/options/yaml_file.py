@@ -9,7 +9,8 @@ from megatron_ext.util.errors import InputError
 from megatron_ext.util.text import quote
 
 _LARGEST_FILE = 1 << 20  # bytes
-_DEEPEST, _MOST_VALUES = 8, 50_000
+_DEEPEST = 8
+_MOST_VALUES = 50_000
 
 
 class _Loader(yaml.SafeLoader):
@@ -21,7 +22,8 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node
 
 def _check_shape(document: yaml.Node, path: Path) -> None:
     """Before any value is built, because a few nested aliases can stand for billions of values."""
-    level, total = [document], 0
+    level = [document]
+    total = 0
     for _ in range(_DEEPEST):
         inner: list[yaml.Node] = []
         for node in (node for node in level if not isinstance(node, yaml.ScalarNode)):

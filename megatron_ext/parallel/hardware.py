@@ -117,7 +117,7 @@ class Cpu(Hardware):
         return torch.device("cpu")
 
     def device_name(self, device: torch.device) -> str:
-        return f"CPU ({torch.backends.on_cpu.get_cpu_capability()})"
+        return f"CPU ({torch.backends.cpu.get_cpu_capability()})"
 
     def total_bytes(self, device: torch.device) -> float:
         return inf

@@ -30,7 +30,8 @@ def _map(process: int, descriptor: int, token: int) -> Tensor | None:
 
 class _SharedSum:
     def __init__(self, group: dist.ProcessGroup, buffers: list[Tensor]) -> None:
-        self.rank, self.half = group.rank(), 0
+        self.rank = group.rank()
+        self.half = 0
         self.pieces = [[buffer[half, shared_barrier.BYTES :] for buffer in buffers] for half in range(2)]
         self.barriers = [
             shared_barrier.SharedBarrier([buffer[half] for buffer in buffers], self.rank) for half in range(2)
@@ -51,7 +52,8 @@ class _SharedSum:
 @cache
 def _connect(group: dist.ProcessGroup) -> _SharedSum | None:
     """The buffers have no name in any file system, so a killed job leaves nothing behind."""
-    token, descriptor = secrets.randbits(63), -1
+    token = secrets.randbits(63)
+    descriptor = -1
     if hasattr(os, "memfd_create"):
         descriptor = os.memfd_create(str(token))
         os.ftruncate(descriptor, 2 * (shared_barrier.BYTES + _PIECE_BYTES))

@@ -34,7 +34,8 @@ current = Status()
 
 
 def enter(phase: str, microbatch: int | None = None) -> None:
-    current.phase, current.microbatch = phase, microbatch
+    current.phase = phase
+    current.microbatch = microbatch
     mark()
     progress.tick()
 

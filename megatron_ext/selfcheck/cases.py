@@ -33,27 +33,27 @@ class Sizes:
 
     tokens: int = 331
     hidden: int = 200
-    mlp_width: int = 1100
+    intermediate_size: int = 1100
     groups: int = 2
     queries: int = 3  # heads in a KV group
-    head_width: int = 64
-    vocabulary: int = 4507
+    head_dim: int = 64
+    vocab_size: int = 4507
     targets: int = 37
-    product_width: int = 200
+    matmul_width: int = 200
     lora_rank: int = 16
     eps: float = 1e-2
 
     @classmethod
     def of(cls, decoder: DecoderSpec, tp: int, tp_rank: int, lora: LoraSpec | None) -> "Sizes":
         """Kernels are compiled for their widths, so these test the very ones that the model will run."""
-        shard = -(-decoder.vocabulary // tp)
+        shard = -(-decoder.vocab_size // tp)
         return cls(
             hidden=decoder.hidden,
-            mlp_width=decoder.mlp_width // tp,
+            intermediate_size=decoder.intermediate_size // tp,
             groups=decoder.kv_heads // tp,
             queries=decoder.heads // decoder.kv_heads,
-            head_width=decoder.head_width,
-            vocabulary=min(shard, decoder.vocabulary - tp_rank * shard),
+            head_dim=decoder.head_dim,
+            vocab_size=min(shard, decoder.vocab_size - tp_rank * shard),
             lora_rank=lora.rank if lora else cls.lora_rank,
             eps=decoder.norm_eps,
         )
@@ -85,18 +85,21 @@ class Draw:
         return self.array(self.random.integers(-(2**31), 2**31, count, dtype=np.int32))
 
 
-def _products(sizes: Sizes, draw: Draw) -> Run:
+def _matmuls(sizes: Sizes, draw: Draw) -> Run:
     """As a linear layer's forward and weight gradient lay them out."""
-    width = sizes.product_width
-    x, dy = draw.normal(sizes.tokens, width), draw.normal(sizes.tokens, width + 8)
-    weight, bias = draw.normal(width + 8, width, std=width**-0.5), draw.normal(width + 8)
+    width = sizes.matmul_width
+    x = draw.normal(sizes.tokens, width)
+    dy = draw.normal(sizes.tokens, width + 8)
+    weight = draw.normal(width + 8, width, std=width**-0.5)
+    bias = draw.normal(width + 8)
     main_grad = draw.normal(width + 8, width, dtype=torch.float32, std=sizes.tokens**0.5)
 
     def run(backend: Reference) -> list[Tensor]:
-        total, dx = main_grad.clone(), x.clone()
-        backend.add_product(total, dy.t(), x, 0.5)
-        backend.add_product(dx, dy, weight, 2.0)
-        return [backend.product(x, weight.t(), bias), backend.wide_product(dy.t(), x), total, dx]
+        total = main_grad.clone()
+        dx = x.clone()
+        backend.add_matmul(total, dy.t(), x, 0.5)
+        backend.add_matmul(dx, dy, weight, 2.0)
+        return [backend.matmul(x, weight.t(), bias), backend.wide_matmul(dy.t(), x), total, dx]
 
     return run
 
@@ -123,9 +126,9 @@ def _sums(sizes: Sizes, draw: Draw) -> Run:
 
 
 def _exp_rows(sizes: Sizes, draw: Draw) -> Run:
-    logits = draw.normal(sizes.targets, sizes.vocabulary, std=3.0)
-    edges = [0, sizes.vocabulary - 1, -2, sizes.vocabulary]  # the last two are on other ranks
-    targets = draw.array(np.r_[edges, draw.random.integers(0, sizes.vocabulary, sizes.targets - len(edges))])
+    logits = draw.normal(sizes.targets, sizes.vocab_size, std=3.0)
+    edges = [0, sizes.vocab_size - 1, -2, sizes.vocab_size]  # the last two are on other ranks
+    targets = draw.array(np.r_[edges, draw.random.integers(0, sizes.vocab_size, sizes.targets - len(edges))])
 
     def run(backend: Reference) -> list[Tensor]:
         tile = logits.clone()
@@ -135,10 +138,10 @@ def _exp_rows(sizes: Sizes, draw: Draw) -> Run:
 
 
 def _head(sizes: Sizes, draw: Draw) -> Run:
-    width = sizes.product_width
+    width = sizes.matmul_width
     hidden = draw.normal(sizes.targets, width)
-    weight = draw.normal(sizes.vocabulary, width, std=0.5 * width**-0.5)
-    targets = draw.array(draw.random.integers(0, sizes.vocabulary, sizes.targets))
+    weight = draw.normal(sizes.vocab_size, width, std=0.5 * width**-0.5)
+    targets = draw.array(draw.random.integers(0, sizes.vocab_size, sizes.targets))
     slopes = draw.normal(sizes.targets, dtype=torch.float32)
 
     def run(backend: Reference) -> list[Tensor]:
@@ -156,7 +159,8 @@ def _head(sizes: Sizes, draw: Draw) -> Run:
 def _norms(sizes: Sizes, draw: Draw) -> Run:
     """A kernel is compiled apart for an update or none, a stream that goes on or ends, and a frozen weight."""
     x, update = (draw.leaf(sizes.tokens, 1, sizes.hidden) for _ in range(2))
-    trained, frozen = draw.leaf(sizes.hidden), draw.normal(sizes.hidden)
+    trained = draw.leaf(sizes.hidden)
+    frozen = draw.normal(sizes.hidden)
     return lambda backend: [
         *backend.add_rms_norm(x, update, trained, sizes.eps),
         *backend.add_rms_norm(x, None, frozen, sizes.eps),
@@ -166,29 +170,30 @@ def _norms(sizes: Sizes, draw: Draw) -> Run:
 
 
 def _qkv(sizes: Sizes, draw: Draw, batch: int = 1) -> Tensor:
-    return draw.leaf(sizes.tokens // batch, batch, sizes.groups, sizes.queries + 2, sizes.head_width)
+    return draw.leaf(sizes.tokens // batch, batch, sizes.groups, sizes.queries + 2, sizes.head_dim)
 
 
 def _head_norm(sizes: Sizes, draw: Draw) -> Run:
     qkv = _qkv(sizes, draw)
-    trained = draw.leaf(sizes.head_width), draw.leaf(sizes.head_width)
-    frozen = draw.normal(sizes.head_width), draw.normal(sizes.head_width)
+    trained = draw.leaf(sizes.head_dim), draw.leaf(sizes.head_dim)
+    frozen = draw.normal(sizes.head_dim), draw.normal(sizes.head_dim)
     return lambda backend: [backend.head_norm(qkv, *weights, sizes.eps) for weights in (trained, frozen)]
 
 
 def _swiglu(sizes: Sizes, draw: Draw) -> Run:
-    gate_up = draw.leaf(sizes.tokens, 1, 2 * sizes.mlp_width)
+    gate_up = draw.leaf(sizes.tokens, 1, 2 * sizes.intermediate_size)
     return lambda backend: [backend.swiglu(gate_up)]
 
 
 def _lengths(tokens: int) -> list[int]:
-    first, second = tokens // 2 + 3, tokens // 9
+    first = tokens // 2 + 3
+    second = tokens // 9
     return [first, second, 1, tokens - first - second - 1]
 
 
 def _geometry(sizes: Sizes, draw: Draw, form: str) -> Geometry:
     batch = 3 if form == "stacked" else 1
-    angles = draw.normal(sizes.tokens // batch, batch, sizes.head_width // 2, dtype=torch.float32, std=2.0)
+    angles = draw.normal(sizes.tokens // batch, batch, sizes.head_dim // 2, dtype=torch.float32, std=2.0)
     if form == "stacked":
         mask = draw.array(np.tri(len(angles), dtype=bool)).expand(batch, 1, -1, -1)
         return Geometry(angles.cos(), angles.sin(), None, mask)
@@ -199,7 +204,8 @@ def _geometry(sizes: Sizes, draw: Draw, form: str) -> Geometry:
 
 
 def _rope(sizes: Sizes, draw: Draw) -> Run:
-    qkv, geometry = _qkv(sizes, draw), _geometry(sizes, draw, "shared")
+    qkv = _qkv(sizes, draw)
+    geometry = _geometry(sizes, draw, "shared")
     return lambda backend: backend.split_rotated(qkv, geometry.cos, geometry.sin, geometry.varlen.shared)
 
 
@@ -210,7 +216,7 @@ def _attention(sizes: Sizes, draw: Draw, form: str) -> Run:
 
 
 def _encoder_attention(sizes: Sizes, draw: Draw) -> Run:
-    qkv = draw.leaf(sizes.tokens, sizes.groups, 3, sizes.head_width)
+    qkv = draw.leaf(sizes.tokens, sizes.groups, 3, sizes.head_dim)
     segments = Segments(_lengths(sizes.tokens), draw.device)
     return lambda backend: [backend.encoder_attention(qkv[:, :, 0], qkv[:, :, 1], qkv[:, :, 2], segments)]
 
@@ -227,8 +233,10 @@ class _Alone:
 
 def _adapted(sizes: Sizes, draw: Draw, width: int, part_count: int, dropout: float) -> Run:
     """A projection from `width` channels. Its base weight is small, so that it hides no error in the adapter."""
-    outputs, lora = sizes.product_width, LoraSpec(sizes.lora_rank, 1.5 * sizes.lora_rank, dropout)
-    x, dy = draw.normal(sizes.tokens, width), draw.normal(sizes.tokens, part_count * outputs)
+    outputs = sizes.matmul_width
+    lora = LoraSpec(sizes.lora_rank, 1.5 * sizes.lora_rank, dropout)
+    x = draw.normal(sizes.tokens, width)
+    dy = draw.normal(sizes.tokens, part_count * outputs)
     base = draw.normal(part_count * outputs, width, std=0.5 * width**-0.5)
     keys = draw.keys(sizes.tokens) if dropout else None
     parts = tuple(Part(f"part{part}.weight", (outputs, width)) for part in range(part_count))
@@ -261,19 +269,19 @@ def _adapted(sizes: Sizes, draw: Draw, width: int, part_count: int, dropout: flo
 
 def _lora(sizes: Sizes, draw: Draw) -> Run:
     """A projection of two parts, as the gate and up are."""
-    return _adapted(sizes, draw, sizes.product_width, 2, 0.0)
+    return _adapted(sizes, draw, sizes.matmul_width, 2, 0.0)
 
 
 def _lora_dropout(sizes: Sizes, draw: Draw) -> Run:
     """Kernels are compiled for each width of input that a layer's projections have."""
-    attended = sizes.groups * sizes.queries * sizes.head_width
-    shapes = (sizes.hidden, 3), (attended, 1), (sizes.mlp_width, 1)
+    attended = sizes.groups * sizes.queries * sizes.head_dim
+    shapes = (sizes.hidden, 3), (attended, 1), (sizes.intermediate_size, 1)
     projections = [_adapted(sizes, draw, width, parts, 0.25) for width, parts in shapes]
     return lambda backend: [result for run in projections for result in run(backend)]
 
 
 CASES: dict[str, Callable[[Sizes, Draw], Run]] = {
-    "products": _products,
+    "matmuls": _matmuls,
     "row lookup and sum": _rows,
     "segment and square sums": _sums,
     "softmax rows": _exp_rows,

@@ -92,10 +92,10 @@ class Batcher:
     replica: int
     token_multiple: int
     default_tokens: int  # a microbatch's budget, unless the options give one
-    vocabulary: int
+    vocab_size: int
     stamps: Stamps  # of the files that the datasets map
     stems: Collection[Tower] = ()  # the towers whose media this rank decodes
-    share_openings: bool = False
+    share_prefixes: bool = False
 
     def _decode(self, microbatches: list[Microbatch]) -> None:
         wanted = [
@@ -138,21 +138,23 @@ class Batcher:
         for index, sample in zip(indices, samples, strict=True):
             for side in answers_of(sample):
                 # One rank would fail on such an id, and TP ranks would all take it for another's.
-                if side.ids.min() < 0 or side.ids.max() >= self.vocabulary:
+                if side.ids.min() < 0 or side.ids.max() >= self.vocab_size:
                     raise InputError(
-                        f"{dataset.locate(int(index))} holds a token id outside the model's {self.vocabulary:,}, "
+                        f"{dataset.locate(int(index))} holds a token id outside the model's {self.vocab_size:,}, "
                         f"so its shards are damaged; {REBUILD}"
                     )
         return samples
 
     def __call__(self, dataset: Dataset, indices: Ints, share: list[Ints] | None = None) -> Batch:
         """`share` overrides which slots form this replica's microbatches."""
-        samples, lengths = self._read(dataset, indices), dataset.lengths(indices)
+        samples = self._read(dataset, indices)
+        lengths = dataset.lengths(indices)
         if share is None:
             share = divide(lengths, self.options, self.layout, self.default_tokens)[self.replica]
-        form, multiple = self.options.batch_form, self.token_multiple
+        form = self.options.batch_form
+        multiple = self.token_multiple
         microbatches = [
-            build_microbatch([samples[slot] for slot in slots], slots, form, multiple, self.share_openings)
+            build_microbatch([samples[slot] for slot in slots], slots, form, multiple, self.share_prefixes)
             for slots in (pipeline_order(share) if self.layout.pp > 1 else share)
         ]
         self._decode(microbatches)

@@ -30,7 +30,8 @@ def _prefix(kind: str) -> str:
 
 def _own_tensors(engine: Engine) -> list[tuple[str, Binding, Tensor]]:
     """What this rank writes. DP replicas take turns, so that all of them share the writing."""
-    dp, own = engine.groups.dp, []
+    dp = engine.groups.dp
+    own = []
     for number, binding in enumerate(binding for binding in engine.model.trained if binding.primary):
         for kind in ("weight", *MOMENTS):
             whole = engine.optimizer.whole(binding, kind)
@@ -49,7 +50,9 @@ def _boxes(tensors: list[tuple[str, Binding, Tensor]]) -> Iterator[tuple[str, Sh
 def save_checkpoint(engine: Engine, output: Output, step: int, metrics: Metrics) -> None:
     """If a disk fails any rank, all get the `OSError`, and the draft is removed."""
     status.enter("saving")
-    job, final, rank = engine.job, output.checkpoint(step), dist.get_rank()
+    job = engine.job
+    final = output.checkpoint(step)
+    rank = dist.get_rank()
     draft = final.with_name(f".{final.name}.partial")
     tensors = _own_tensors(engine)
 
@@ -78,7 +81,8 @@ def save_checkpoint(engine: Engine, output: Output, step: int, metrics: Metrics)
 def _load(engine: Engine, folder: Path) -> TrainingState:
     """DP replicas take turns to read, and pass on what they read, so the job reads each byte once."""
     status.enter("loading")
-    groups, opened = engine.groups, []
+    groups = engine.groups
+    opened = []
     together(lambda: opened.append(open_checkpoint(folder)))
     state, source = opened[0]
     problems: list[InputError] = []

@@ -16,7 +16,7 @@ from megatron_ext.kernels.device import to_device
 from megatron_ext.kernels.head import answer_sums
 from megatron_ext.models.lora import join_factors
 from megatron_ext.models.model import Model
-from megatron_ext.models.stage import Arithmetic
+from megatron_ext.models.stage import PrecisionSettings
 from megatron_ext.parallel import status
 from megatron_ext.parallel.groups import Groups
 from megatron_ext.parallel.mcore.pipeline import run_schedule
@@ -42,9 +42,12 @@ class Engine:
         options = job.options
         ops.select(groups.device, groups.holds_everywhere, only_torch=options.kernels == "torch")
         status.enter("loading")
-        arithmetic = Arithmetic(DTYPES[job.dtype], options.recompute, options.transformer_engine, options.fp8)
-        self.job, self.groups = job, groups
-        self.model = Model(job.spec, groups, job.stage_layers, arithmetic, job.lora, job.frozen)
+        precision = PrecisionSettings(
+            DTYPES[job.dtype], options.recompute, options.transformer_engine, options.fp8
+        )
+        self.job = job
+        self.groups = groups
+        self.model = Model(job.spec, groups, job.stage_layers, precision, job.lora, job.frozen)
         self.pissa_start = load_initial(self.model, job.weights, job.adapter, options.seed)
         job.check_model_unchanged()
         self.optimizer = Optimizer(self.model, options)
@@ -54,10 +57,10 @@ class Engine:
             groups.dp.rank(),
             self.model.token_multiple,
             default_tokens=micro_batch_tokens(job, groups),
-            vocabulary=job.spec.decoder.vocabulary,
+            vocab_size=job.spec.decoder.vocab_size,
             stamps=job.data.stamps,
             stems=self.model.stems,
-            share_openings=not (job.lora and job.lora.dropout),  # each sample's dropout is its own
+            share_prefixes=not (job.lora and job.lora.dropout),  # each sample's dropout is its own
         )
 
     @torch.no_grad()
@@ -78,18 +81,22 @@ class Engine:
 
     def _run(self, batch: Batch, phase: str, objective: Objective | None, step: int) -> Tensor:
         """Returns sums for this replica's samples, on the last stage. Nothing here waits for a GPU."""
-        model, device, lora = self.model, self.groups.device, self.job.lora
+        model = self.model
+        device = self.groups.device
+        lora = self.job.lora
         dropout_seed = (self.job.options.seed, step) if objective and lora and lora.dropout else None
         sums = torch.zeros(batch.answer_lengths.shape, dtype=torch.float64, device=device)
         no_count = torch.zeros((), dtype=torch.int)
 
         def forward(indices: Iterator[int], chunk: Any) -> tuple[Tensor, Any]:
             index = next(indices)
-            microbatch, stage = batch.microbatches[index], chunk.module
+            microbatch = batch.microbatches[index]
+            stage = chunk.module
             status.enter(phase, index + 1)
             output = chunk(microbatch, dropout_seed)
             if stage.post_process:
-                targets, real = to_device(microbatch.targets, device), microbatch.slots[0] != FILLER
+                targets = to_device(microbatch.targets, device)
+                real = microbatch.slots[0] != FILLER
                 if objective is None:
                     log_probs = stage.head().log_probs(output, targets)
                 else:

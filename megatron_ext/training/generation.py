@@ -51,7 +51,8 @@ class _Merged:
 
 def _placement(job: Job) -> tuple[torch.device, torch.dtype]:
     """The first GPU and the training dtype if the model fits there, and otherwise the CPU and fp32."""
-    device, dtype = job.hardware.device(0), DTYPES[job.dtype]
+    device = job.hardware.device(0)
+    dtype = DTYPES[job.dtype]
     needed = job.spec.size * dtype.itemsize
     if job.hardware.has_own_memory and needed < _GPU_SHARE * job.hardware.total_bytes(device):
         return device, dtype

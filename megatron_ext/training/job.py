@@ -15,18 +15,20 @@ from megatron_ext.checkpoint.formats.description import Description, describe, s
 from megatron_ext.checkpoint.formats.detection import open_weights
 from megatron_ext.checkpoint.formats.peft import MERGED_MARK, StoredAdapter
 from megatron_ext.checkpoint.tensors import DTYPES, TensorSource
-from megatron_ext.data.loading import TrainingData, prepare_data
+from megatron_ext.data.loading import TrainingData
+from megatron_ext.data.records.kinds import KINDS
 from megatron_ext.data.samples import answers_of
 from megatron_ext.families import read_model
 from megatron_ext.models.cuts import stage_layers
 from megatron_ext.models.lora_spec import ALL_LINEAR, LoraSpec, trained_weights
 from megatron_ext.models.spec import ModelSpec
-from megatron_ext.models.weights import Component, Weight
-from megatron_ext.options.job import JobOptions
+from megatron_ext.models.weights import Weight
+from megatron_ext.options.job import Component, JobOptions
 from megatron_ext.parallel.hardware import Cuda, Hardware, detect
 from megatron_ext.parallel.launch.rendezvous import torchrun_ranks
 from megatron_ext.parallel.layout import Layout
 from megatron_ext.training.costs import unit_costs
+from megatron_ext.training.datasets import load_data
 from megatron_ext.training.schedule import Schedule
 from megatron_ext.util import progress
 from megatron_ext.util.digests import digest, file_digests, files_digest
@@ -101,7 +103,8 @@ def check_layout(options: JobOptions, spec: ModelSpec, ranks: int) -> Layout:
     layout = Layout(
         options.tp, options.pp, ranks // replica, options.virtual_stages, options.sequence_parallel
     )
-    batch, micro = options.global_batch_size, options.micro_batch_size or 1
+    batch = options.global_batch_size
+    micro = options.micro_batch_size or 1
     if batch < layout.dp * micro:
         raise InputError(
             f"--global-batch-size {batch} cannot give each of {layout.dp} DP replicas a microbatch of {micro}; "
@@ -175,7 +178,8 @@ def _check_training(options: JobOptions, spec: ModelSpec, trained: list[Weight],
 
 
 def _refuse_applied_twice(folder: Path, adapter: StoredAdapter) -> None:
-    stored, mark = adapter.files[0], folder / MERGED_MARK
+    stored = adapter.files[0]
+    mark = folder / MERGED_MARK
     if mark.is_file():
         merged = mark.read_bytes().strip() == file_digests([stored])[0].encode()
     else:  # the first release left no mark
@@ -228,16 +232,8 @@ def prepare_job(options: JobOptions, hardware: Hardware | None = None, *, first_
         _refuse_applied_twice(folder, adapter)
     files = [*weights.files, *(adapter.files if adapter else [])]
     stamps = Stamps(files)
-    data = prepare_data(
-        options,
-        task=options.task,
-        model=folder,
-        embedding_rows=spec.decoder.vocabulary,
-        seed=options.seed,
-        timeout=options.timeout,
-        adapter=adapter.files[0].parent if adapter else None,
-        first_rules=first_rules,
-    )
+    adapter_folder = adapter.files[0].parent if adapter else None
+    data = load_data(options, KINDS[options.task], spec, folder, adapter_folder, first_rules=first_rules)
     _check_lengths(spec, data)
     trained = trained_weights(spec, lora, options.components("frozen"))
     _check_training(options, spec, trained, data)

@@ -23,7 +23,9 @@ class Log:
     """A file that grows. What the disk refuses stays in memory, and is offered again at each `flush`."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._pending, self._warned = path, bytearray(), False
+        self.path = path
+        self._pending = bytearray()
+        self._warned = False
 
     def write(self, data: bytes) -> None:
         self._pending += data

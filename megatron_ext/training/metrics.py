@@ -45,8 +45,11 @@ class Recorder:
     """Lives on rank 0."""
 
     def __init__(self, lines: Log, events: Events, wandb: Any, live: Live | None, steps: int) -> None:
-        self.lines, self.events = lines, events
-        self.wandb, self.live, self.steps = wandb, live, steps
+        self.lines = lines
+        self.events = events
+        self.wandb = wandb
+        self.live = live
+        self.steps = steps
         self.recent: deque[float] = deque(maxlen=50)
         self.last_line = -math.inf
 

@@ -53,7 +53,8 @@ class Preference:
 
     def _shares(self, sums: Tensor, lengths: Tensor, reference: Tensor) -> Tensor:
         """Each pair's part of the step's loss."""
-        options, beta = self.options, self.options.effective_beta
+        options = self.options
+        beta = self.options.effective_beta
         scores = (sums - reference) / (lengths if self._per_token else 1)
         if options.loss == "orpo":
             scores = scores - torch.log(-torch.expm1(scores.clamp(max=-1e-9)))  # log odds
@@ -85,7 +86,8 @@ class Preference:
         return head.train_pairs(hidden, targets, own, slopes, None if self._sft_weight else ratios)
 
     def metrics(self, sums: Tensor) -> dict[str, float]:
-        lengths, reference = torch.from_numpy(self.lengths), torch.from_numpy(self.reference)
+        lengths = torch.from_numpy(self.lengths)
+        reference = torch.from_numpy(self.reference)
         rewards = (
             self.options.effective_beta
             * (sums - reference)

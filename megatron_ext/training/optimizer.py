@@ -24,7 +24,8 @@ class _Shard:
 
 
 def _wrap(model: Model, options: JobOptions, sharded: bool) -> list[Any]:
-    groups, config = model.groups, model.config
+    groups = model.groups
+    config = model.config
     wanted = groups.hardware.overlaps_reduction(options.overlap_grad_reduce)
     # A replica whose microbatch has no media never reaches the encoders, and the others would wait for it.
     overlap = wanted and groups.layout.dp > 1 and all(w.component == "decoder" for w in model.trained_weights)
@@ -63,7 +64,8 @@ def _fused_adamw(groups: list[dict[str, Any]], options: JobOptions) -> torch.opt
 
 class Optimizer:
     def __init__(self, model: Model, options: JobOptions) -> None:
-        self.groups, self.clip = model.groups, options.clip_grad
+        self.groups = model.groups
+        self.clip = options.clip_grad
         self.sharded = options.distributed_optimizer and self.groups.layout.dp > 1
         self.chunks = _wrap(model, options, self.sharded)
         config = mcore.OptimizerConfig(

@@ -52,7 +52,8 @@ class Output:
 
     def _lock(self, timeout: float) -> int:
         """A requeued job may start while its predecessor is still saving, so that is waited for."""
-        deadline, announced = _EXIT_SECONDS, False
+        deadline = _EXIT_SECONDS
+        announced = False
         for waited in count(step=_LOCK_POLL_SECONDS):
             if (descriptor := self._try_lock()) is not None:
                 return descriptor

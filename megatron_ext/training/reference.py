@@ -44,11 +44,9 @@ def read_table(path: Path, table: Table) -> int:
     """Adds the stored scores to `table`, and counts them. A damaged file has none: scores can be made again."""
     try:
         with safe_open(path, "np") as file:
-            metadata, pairs, log_probs = (
-                file.metadata(),
-                file.get_tensor("pairs"),
-                file.get_tensor("log_probs"),
-            )
+            metadata = file.metadata()
+            pairs = file.get_tensor("pairs")
+            log_probs = file.get_tensor("log_probs")
         if (found := int(metadata["format"])) > FORMAT:
             raise InputError(
                 f"{path} has format {found}, newer than this release's {FORMAT}; upgrade megatron-ext, or delete it"
@@ -95,7 +93,8 @@ def score_reference(
     dist.broadcast(shared, 0)
     table = shared.cpu().numpy()
 
-    wanted, work = np.isnan(table[:, 0]), []
+    wanted = np.isnan(table[:, 0])
+    work = []
     for indices in batches:
         if len(missing := indices[wanted[indices]]):
             wanted[missing] = False

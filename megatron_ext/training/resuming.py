@@ -56,13 +56,15 @@ def began_under_first_rules(output: Output) -> bool:
 
 
 def _changes(job: Job, state: TrainingState) -> dict[str, str]:
-    now, then = course(job), state.course
+    now = course(job)
+    then = state.course
     changed = [key for key in then if now.get(key, then[key]) != then[key]]
     return {key: f"{key} was {then[key]} and is now {now[key]}" for key in changed}
 
 
 def _check_continues(job: Job, output: Output, state: TrainingState) -> None:
-    path, changes = output.checkpoint(state.step), _changes(job, state)
+    path = output.checkpoint(state.step)
+    changes = _changes(job, state)
     if job.options.allow_changed_data and DATA in changes:
         del changes[DATA]
         progress.warn(f"the samples differ from those of {path}, so some may be skipped or seen twice")

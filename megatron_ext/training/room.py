@@ -28,7 +28,8 @@ def _export_bytes(job: Job) -> int:
 
 def needed_bytes(job: Job, done: int, existing: int) -> int:
     """The most that the folder will grow by. `existing` checkpoints are there, and are pruned in their turn."""
-    options, steps = job.options, job.schedule.steps
+    options = job.options
+    steps = job.schedule.steps
     described = job.description.size
     saves = 0
     if options.save_every and done < steps:

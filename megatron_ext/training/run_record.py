@@ -20,7 +20,8 @@ FORMAT = 2  # which added `id` and `model_commit`
 
 def resolved_options(job: Job) -> dict[str, Any]:
     """An option stays null only if it has no effect on this run, or is decided by each rank."""
-    options, lora = job.options, job.lora
+    options = job.options
+    lora = job.lora
     resolved: dict[str, Any] = {
         "dtype": job.dtype,
         "lr": options.peak_lr,

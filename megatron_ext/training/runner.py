@@ -44,7 +44,8 @@ def _profiled(path: Path) -> Iterator[None]:
 
 def _steps(trainer: Trainer, output: Output) -> Iterator[tuple[Batch, Metrics, bool]]:
     """Runs each step, and yields its batch, its figures, and whether any rank has been asked to stop."""
-    job, engine = trainer.job, trainer.engine
+    job = trainer.job
+    engine = trainer.engine
     capacity = peak_flops(engine.groups, engine.model.dtype) * job.layout.ranks
     _, context = data_profile(job.data.train)
     trace = output.folder / "profile" / f"rank{dist.get_rank()}.json"
@@ -54,7 +55,8 @@ def _steps(trainer: Trainer, output: Output) -> Iterator[tuple[Batch, Metrics, b
             outcome, losses = trainer.differentiate(step, batch)
             trainer.update(step, outcome)
             job.hardware.synchronize()  # the update is only queued, and belongs in this step's time
-        seconds, tokens = time.perf_counter() - began, int(batch.lengths.sum())
+        seconds = time.perf_counter() - began
+        tokens = int(batch.lengths.sum())
         metrics: Metrics = {
             "step": step,
             **losses,
@@ -79,8 +81,10 @@ def _needs_evaluation(job: Job, metrics: Metrics) -> bool:
 
 def _end_step(trainer: Trainer, saver: Saver, metrics: Metrics, stop: bool) -> None:
     """Saves before it evaluates, so that neither a fault nor a deadline there can cost the checkpoint."""
-    job, step = trainer.job, metrics["step"]
-    every, last = job.options.save_every, step == job.schedule.steps
+    job = trainer.job
+    step = metrics["step"]
+    every = job.options.save_every
+    last = step == job.schedule.steps
     try:
         if last:
             trainer.check_updated()
@@ -88,7 +92,8 @@ def _end_step(trainer: Trainer, saver: Saver, metrics: Metrics, stop: bool) -> N
             saver.save()
         if not stop and _needs_evaluation(job, metrics):
             figures = trainer.evaluate()
-            metrics, stop = metrics | figures, not figures
+            metrics = metrics | figures
+            stop = not figures
     finally:
         if saver.recorder:
             saver.recorder.record(metrics)
@@ -124,7 +129,8 @@ def _writing_in(output: Output) -> Iterator[None]:
 
 
 def _train(trainer: Trainer, output: Output, resumable: list[int], able: list[int], run_id: str) -> None:
-    job, engine = trainer.job, trainer.engine
+    job = trainer.job
+    engine = trainer.engine
     if job.schedule.steps - max(resumable, default=0) > _SHORT_RUN:
         trainer.rehearse()
     began = time.perf_counter()
@@ -151,7 +157,8 @@ def _train(trainer: Trainer, output: Output, resumable: list[int], able: list[in
             if unfinished:
                 _end_step(trainer, saver, unfinished, stop=False)
             for batch, metrics, stop in _steps(trainer, output):
-                metrics, once = metrics | once, {}
+                metrics = metrics | once
+                once = {}
                 saver.finished(metrics["step"], batch, metrics)
                 _end_step(trainer, saver, metrics, stop)
         except (status.AgreedRefusal, NotFinite) as error:

@@ -65,14 +65,19 @@ class Saver:
     def __init__(
         self, engine: Engine, output: Output, recorder: Recorder | None, able: list[int], done: int
     ) -> None:
-        self.engine, self.job, self.output, self.able = engine, engine.job, output, able
+        self.engine = engine
+        self.job = engine.job
+        self.output = output
+        self.able = able
         self.recorder = recorder  # on rank 0 only
         self.step = self.saved_step = self._sound_step = done
         self._batch: Batch | None = None
         self._metrics: Metrics = {}
 
     def finished(self, step: int, batch: Batch, metrics: Metrics) -> None:
-        self.step, self._batch, self._metrics = step, batch, metrics
+        self.step = step
+        self._batch = batch
+        self._metrics = metrics
 
     @property
     def what_is_kept(self) -> str:
@@ -82,7 +87,8 @@ class Saver:
         """Huge weights can be finite and still overflow the model, so a microbatch is run through it too."""
         if self._sound_step == self.step or self._batch is None:
             return
-        engine, phase = self.engine, "checking the weights"
+        engine = self.engine
+        phase = "checking the weights"
         status.enter(phase)
         smallest = sorted(self._batch.microbatches, key=lambda own: (own.slots[0] == FILLER, own.tokens.size))
         fewest = smallest[: engine.batch.fewest_microbatches]
@@ -127,11 +133,14 @@ class Saver:
             (folder / peft.MERGED_MARK).write_text(file_digest(adapter) + "\n")
 
     def _export(self) -> None:
-        job, model, folder = self.job, self.engine.model, self.output.folder
+        job = self.job
+        model = self.engine.model
+        folder = self.output.folder
         if any(map(job.spec.carries, job.weights.shapes)):  # those tensors are read only now
             together(job.check_model_unchanged)
         if job.lora:
-            name, commit = hub_name(job.options.model), commit_of(job.folder)
+            name = hub_name(job.options.model)
+            commit = commit_of(job.folder)
             base = (
                 (name.repository, commit)
                 if name and commit and not name.subfolder

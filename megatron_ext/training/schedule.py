@@ -47,7 +47,8 @@ class Schedule:
 
     def lr(self, step: int) -> float:
         """The first step after warm-up has the peak rate, and the last is one step short of the floor."""
-        options, warmup = self.options, self.options.warmup_steps
+        options = self.options
+        warmup = self.options.warmup_steps
         if step <= warmup:
             return options.peak_lr * step / warmup
         done = (step - 1 - warmup) / (self.steps - warmup)

@@ -23,27 +23,32 @@ _GPU_FLOPS = {
 
 def peak_flops(groups: Groups, dtype: torch.dtype) -> float:
     """One rank's rate: the data sheet's for a known GPU, otherwise the best of some timed products."""
-    hardware, device = groups.hardware, groups.device
+    hardware = groups.hardware
+    device = groups.device
     if dtype != torch.float32:
         name = hardware.device_name(device)
         if rate := next((rate for known, rate in _GPU_FLOPS.items() if known in name), None):
             return rate
-    size, seconds = hardware.saturating_size, list[float]()
+    size = hardware.saturating_size
+    seconds = list[float]()
     matrix = torch.ones(size, size, dtype=dtype, device=device)
     while len(seconds) < 5 or sum(seconds) < 0.05:  # idle cores and threads take a while to reach full speed
         start = time.perf_counter()
-        ops.backend.product(matrix, matrix)[0, 0].item()
+        ops.backend.matmul(matrix, matrix)[0, 0].item()
         seconds.append(time.perf_counter() - start)
     return 2 * size**3 / min(seconds)
 
 
 def step_flops(job: Job, batch: Batch, context: float) -> float:
     """Forward and backward through towers, decoder and head, without recomputation. `context` is keys per query."""
-    d, targets = job.spec.decoder, int(batch.answer_lengths.sum())
+    d = job.spec.decoder
+    targets = int(batch.answer_lengths.sum())
     tokens = int(batch.lengths.sum()) * batch.computed_share
-    skipped = max(0, tokens - targets) * 3 * d.hidden * d.mlp_width  # the last MLP, at untrained positions
-    linear = tokens * d.layers * d.layer_matmul_size - skipped + targets * d.hidden * d.vocabulary
-    attention = tokens * d.layers * 2 * d.heads * d.head_width * context
+    skipped = (
+        max(0, tokens - targets) * 3 * d.hidden * d.intermediate_size
+    )  # the last MLP, at untrained positions
+    linear = tokens * d.layers * d.layer_matmul_size - skipped + targets * d.hidden * d.vocab_size
+    attention = tokens * d.layers * 2 * d.heads * d.head_dim * context
     counts = passes(job.spec, job.trained_weights)
     towers = sum(
         cost * count for cost, count in zip(tower_costs(job.spec, batch.media), counts, strict=False)

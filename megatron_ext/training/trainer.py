@@ -27,12 +27,15 @@ class NotFinite(status.AgreedStop):
 
 class Trainer:
     def __init__(self, job: Job, groups: Groups, steps: range) -> None:
-        self.job, self.steps, self.engine = job, steps, Engine(job, groups)
+        self.job = job
+        self.steps = steps
+        self.engine = Engine(job, groups)
         self.reference: Table | None = None
         self.held_out_reference: Table | None = None
 
     def _held_out_batches(self) -> list[Ints]:
-        size, count = self.job.options.global_batch_size, len(self.job.data.held_out or ())
+        size = self.job.options.global_batch_size
+        count = len(self.job.data.held_out or ())
         return [np.arange(start, min(start + size, count)) for start in range(0, count, size)]
 
     def _distinct_batches(self) -> Iterator[Ints]:
@@ -41,8 +44,11 @@ class Trainer:
 
     def rehearse(self) -> None:
         """Runs the largest microbatch to come, as many deep as the pipeline holds, and discards the result."""
-        job, engine = self.job, self.engine
-        dataset, largest, tokens = job.data.train, np.zeros(0, dtype=np.int64), 0
+        job = self.job
+        engine = self.engine
+        dataset = job.data.train
+        largest = np.zeros(0, dtype=np.int64)
+        tokens = 0
         for number, indices in enumerate(self._distinct_batches()):
             status.enter("rehearsal")
             lengths = dataset.lengths(indices)
@@ -52,8 +58,9 @@ class Trainer:
                     (slots for share in shares for slots in share), key=lambda slots: lengths[slots].sum()
                 )
                 if lengths[slots].sum() > tokens:
-                    largest, tokens = indices[slots], lengths[slots].sum()
-        unshared = replace(engine.batch, share_openings=False)  # a later microbatch may share less
+                    largest = indices[slots]
+                    tokens = lengths[slots].sum()
+        unshared = replace(engine.batch, share_prefixes=False)  # a later microbatch may share less
         batch = unshared(dataset, largest, [np.arange(len(largest))] * job.layout.pp)
         engine.accumulate(batch, objective_for(job.options, batch.answer_lengths), 0)
 
@@ -108,7 +115,8 @@ class Trainer:
 
     def check_updated(self) -> None:
         """After the last step. fp16 skips each step whose gradients overflow, and halves its loss scale."""
-        steps, updates = self.job.schedule.steps, self.engine.optimizer.updates
+        steps = self.job.schedule.steps
+        updates = self.engine.optimizer.updates
         if not updates:
             raise status.AgreedStop(
                 f"fp16 overflowed in all {steps:,} steps, so nothing was trained; use --dtype bf16, or more --steps"
@@ -119,7 +127,8 @@ class Trainer:
     def evaluate(self) -> dict[str, float]:
         """The training objective, with all of the held-out data as one batch. Empty if a signal cuts it short."""
         assert self.job.data.held_out is not None
-        sums, lengths = [], []
+        sums = []
+        lengths = []
         for batch in self.engine.batch.each(self.job.data.held_out, self._held_out_batches()):
             outcome = self.engine.score(batch, "evaluation")
             if outcome.stop_requested:

@@ -6,7 +6,9 @@ import mmap
 from megatron_ext.util.machine import memory_bytes
 
 _libc = ctypes.CDLL(None)
-_TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # mallopt's names for its settings
+# mallopt's names for its settings
+_TRIM_THRESHOLD = -1
+_MMAP_MAX = -4
 
 
 def keep_freed_memory() -> None:

@@ -54,7 +54,8 @@ def track(description: str, total: int | None = None) -> Iterator[Callable[[int]
     """Yields `advance(amount)`. Shows a bar on a terminal, and a line every few seconds in a log."""
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
     hidden = console.quiet or not console.is_terminal
-    done, last_line = 0, time.monotonic()
+    done = 0
+    last_line = time.monotonic()
     with Progress(*columns, TimeRemainingColumn(), console=console, transient=True, disable=hidden) as bar:
         task = bar.add_task(printable(description), total=total)
 

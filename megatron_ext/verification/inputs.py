@@ -35,7 +35,8 @@ class MediaInputs:
         """Transformers' video processor needs torchvision, so frames go through its image processor."""
         from transformers import Qwen2VLImageProcessorPil
 
-        form, is_video = item.format, item.kind == "video"
+        form = item.format
+        is_video = item.kind == "video"
         most = form.max_frame_pixels if is_video else form.max_pixels
         least = (is_video and form.min_frame_pixels) or form.min_pixels
         own: dict[str, Any] = {"min_pixels": min(least, most), "max_pixels": most, "size": None}
@@ -44,7 +45,8 @@ class MediaInputs:
         processor = Qwen2VLImageProcessorPil(**self._settings | own)
         images = list(decoding.video_frames(item)) if is_video else [decoding.open_image(item.path)]
         found = processor(images, return_tensors="pt")
-        patches, (_, height, width) = found["pixel_values"], found["image_grid_thw"][0].tolist()
+        patches = found["pixel_values"]
+        (_, height, width) = found["image_grid_thw"][0].tolist()
         if is_video:  # each frame has filled all of its patches' time slots; give them to consecutive frames
             slots = form.frames_per_slice
             frames = patches.view(-1, slots, height * width, 3, slots, form.patch**2)[..., 0, :]

@@ -58,8 +58,10 @@ def _path(job: Job, loaded_name: str) -> str:
 
 def pair_loss(options: JobOptions, policy: Tensor, reference: Tensor, lengths: Tensor) -> Tensor:
     """One pair's loss as its paper states it. Each argument is (chosen, rejected)."""
-    beta, smoothing = options.effective_beta, options.label_smoothing
-    (chosen, rejected), (mean_chosen, mean_rejected) = policy - reference, (policy - reference) / lengths
+    beta = options.effective_beta
+    smoothing = options.label_smoothing
+    (chosen, rejected) = policy - reference
+    (mean_chosen, mean_rejected) = (policy - reference) / lengths
     if options.loss == "hinge":
         return torch.relu(1 - beta * (chosen - rejected))
     if options.loss == "ipo":
@@ -76,7 +78,9 @@ def pair_loss(options: JobOptions, policy: Tensor, reference: Tensor, lengths: T
 
 class Oracle:
     def __init__(self, job: Job, start: TensorSource, steps: range, device: torch.device) -> None:
-        self.job, self.device, options = job, device, job.options
+        self.job = job
+        self.device = device
+        options = job.options
         model = load_transformers(job.spec, job.weights, rounded_to=DTYPES[job.dtype])
         self.model = (_with_peft(model, job) if job.lora else model).to(device)
         self.media_inputs = MediaInputs(job.folder)

@@ -30,8 +30,8 @@ from megatron_ext.util.files import write_json
 
 # For timing: Qwen2.5-7B's on a GPU, and Qwen2.5-0.5B's with a small vocabulary on a CPU.
 _TIMED_SIZES = {
-    "cuda": Sizes(4096, 3584, 18944, 4, 7, 128, vocabulary=152064, targets=2048, product_width=3584),
-    "cpu": Sizes(512, 896, 4864, 2, 7, 64, vocabulary=16384, targets=256, product_width=896),
+    "cuda": Sizes(4096, 3584, 18944, 4, 7, 128, vocab_size=152064, targets=2048, matmul_width=3584),
+    "cpu": Sizes(512, 896, 4864, 2, 7, 64, vocab_size=16384, targets=256, matmul_width=896),
 }
 
 
@@ -60,7 +60,8 @@ def probe_rank(job: Job, steps: range, folder: Path, rank: Rank) -> None:
     """Real training steps, with their tensors written down by rank 0."""
     with joined_groups(rank, job.layout, job.hardware, job.identity(), job.options.threads) as groups:
         trainer = Trainer(job, groups, steps)
-        engine, figures = trainer.engine, []
+        engine = trainer.engine
+        figures = []
         trainer.score_references([])  # stored scores would leave this layout's own unchecked
         _record(engine, folder, "start", partial(engine.optimizer.whole, kind="weight"))
         for step, batch in trainer.batches():
@@ -82,9 +83,11 @@ def probe_rank(job: Job, steps: range, folder: Path, rank: Rank) -> None:
 def _attempt(name: str, device: torch.device, dtype: str) -> dict[str, str]:
     """Numbers go as text, since JSON has no infinity."""
     try:
-        error, failure = operation_error(name, Sizes(), device, dtype), ""
+        error = operation_error(name, Sizes(), device, dtype)
+        failure = ""
     except Exception as problem:  # one operation that cannot run must not hide the others
-        error, failure = math.inf, f"{type(problem).__name__}: {problem}"
+        error = math.inf
+        failure = f"{type(problem).__name__}: {problem}"
     return {"name": name, "dtype": dtype, "error": repr(error), "failure": failure}
 
 
@@ -102,7 +105,7 @@ def _timing(name: str, groups: Groups) -> dict[str, Any]:
 
 def operations_rank(hardware: Hardware, benchmark: bool, folder: Path, rank: Rank) -> None:
     """Each operation's error on this rank's device."""
-    with joined_groups(rank, Layout(dp=rank.board.ranks), hardware, {}) as groups:
+    with joined_groups(rank, Layout(dp=rank.world_size), hardware, {}) as groups:
         backend = ops.select(groups.device, groups.holds_everywhere)
         dtypes = ["fp32", "fp16"] if hardware.default_dtype() == "fp16" else ["fp32", "bf16", "fp16"]
         errors = [_attempt(name, groups.device, dtype) for name in CASES for dtype in dtypes]

@@ -67,7 +67,8 @@ class _Recording:
         self.errors["gradients"] += _tensor_errors(pairs, 0.01)
 
     def expect_weights(self, true: Iterable[tuple[str, Tensor]]) -> None:
-        start, end = self.start.read, self.end.read
+        start = self.start.read
+        end = self.end.read
         updates = ((name, end(name) - start(name), weight - start(name)) for name, weight in true)
         self.errors["weight updates"] += _tensor_errors(updates, 1.0)
 
@@ -102,7 +103,8 @@ def against_transformers(job: Job, steps: range, folder: Path) -> tuple[Comparis
 
 
 def against_run(dtype: str, folder: Path, true_folder: Path) -> tuple[Comparison, ...]:
-    ours, true = _Recording(folder, dtype), _Recording(true_folder, dtype)
+    ours = _Recording(folder, dtype)
+    true = _Recording(true_folder, dtype)
     for step, figures in enumerate(true.figures["steps"], 1):
         ours.expect_figures(step, figures)
     ours.expect_gradients((name, true.gradients.read(name)) for name in true.gradients.shapes)

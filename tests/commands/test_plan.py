@@ -94,7 +94,7 @@ from pathlib import Path
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from megatron_ext.models.cuts import stage_layers
 from megatron_ext.models.model import Model
-from megatron_ext.models.stage import Arithmetic
+from megatron_ext.models.stage import PrecisionSettings
 from megatron_ext.parallel import cpu, mcore
 from megatron_ext.parallel.groups import Groups
 from megatron_ext.parallel.hardware import Cpu
@@ -108,7 +108,7 @@ torch.distributed.init_process_group("fake", store=FakeStore(), rank=63, world_s
 mcore.parallel_state.initialize_model_parallel(8, 4, create_gloo_process_groups=False)
 groups = Groups(Layout(8, 4, 2), Cpu(), torch.device("meta"), mcore.ProcessGroupCollection.use_mpu_process_groups())
 with torch.device("meta"):
-    model = Model(work.spec, groups, stage_layers(work.costs, 4), Arithmetic(torch.bfloat16))
+    model = Model(work.spec, groups, stage_layers(work.costs, 4), PrecisionSettings(torch.bfloat16))
 print(sum(parameter.numel() for stage in model.stages for parameter in stage.parameters()))
 """
 

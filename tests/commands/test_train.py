@@ -142,7 +142,9 @@ def test_verify_takes_the_first_layers_of_a_model_too_large_for_one_process(job,
 
 
 @pytest.mark.parity
-@pytest.mark.parametrize(("change", "lora"), [("stock_linears", {"lora_rank": 4}), ("small_tiles", {})])
+@pytest.mark.parametrize(
+    ("change", "lora"), [("tests.models.plants:stock_linears", {"lora_rank": 4}), ("small_tiles", {})]
+)
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 def test_parity_with_foreign_linear_layers_and_long_answers(
     job, monkeypatch, change, lora, sequence_parallel

@@ -20,7 +20,7 @@ from megatron_ext.kernels.reference import Reference
 from megatron_ext.selfcheck import comparison
 from megatron_ext.selfcheck.cases import Draw, Sizes
 
-SIZES = Sizes(19, 3584, 18944, 4, 7, 128, vocabulary=152064, targets=5, lora_rank=128, eps=1e-6)
+SIZES = Sizes(19, 3584, 18944, 4, 7, 128, vocab_size=152064, targets=5, lora_rank=128, eps=1e-6)
 SHARED_BYTES = 99 << 10  # the most that a program can have on every GPU from Ampere on
 CASES = (
     "softmax rows",
@@ -51,7 +51,7 @@ def main(architecture, dtypes):
 
     triton.JITFunction.run = compile_only
     ops.backend = TritonBackend(None)
-    ops.backend.wide_product = Reference().wide_product  # the tensors are a CPU's
+    ops.backend.wide_matmul = Reference().wide_matmul  # the tensors are a CPU's
     for dtype in dtypes:
         for name in CASES:
             comparison._prepared(name, SIZES, Draw(torch.device("cpu"), DTYPES[dtype]), ops.backend)()

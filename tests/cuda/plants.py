@@ -150,4 +150,4 @@ def watch_settings(number, folder):
 
 def without_transformer_engine(number):
     skip_kernel_check(number)
-    wrap(engine, "Arithmetic", lambda real, dtype, *_: real(dtype))
+    wrap(engine, "PrecisionSettings", lambda real, dtype, *_: real(dtype))

@@ -28,10 +28,10 @@ pytestmark = [pytest.mark.parity, pytest.mark.usefixtures("fork_server")]
 # None is a power of two. Each has several tiles, the last of them partly empty; "wide" has them across too.
 SIZES = {
     "narrow": Sizes(
-        139, 77, 45, groups=1, queries=7, head_width=24, vocabulary=317, product_width=13, lora_rank=5
+        139, 77, 45, groups=1, queries=7, head_dim=24, vocab_size=317, matmul_width=13, lora_rank=5
     ),
-    "wide": Sizes(19, 4100, 2100, groups=3, queries=1, head_width=160, vocabulary=9001, targets=5),
-    "odd heads": Sizes(22, 3, 1, groups=2, queries=2, head_width=6, vocabulary=5, targets=5),
+    "wide": Sizes(19, 4100, 2100, groups=3, queries=1, head_dim=160, vocab_size=9001, targets=5),
+    "odd heads": Sizes(22, 3, 1, groups=2, queries=2, head_dim=6, vocab_size=5, targets=5),
 }
 # Tighter than `check`, which must not stop a run on a GPU that we have never seen.
 TEST_LIMITS = LIMITS | {"fp32": 1e-5}
@@ -66,7 +66,7 @@ def test_against_fp64(sizes, dtype):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("dtype", LIMITS)
 def test_at_the_widths_of_7b(dtype):
-    sizes = replace(Sizes(1100, 3584, 18944, 4, 7, 128, vocabulary=152064), eps=1e-6)
+    sizes = replace(Sizes(1100, 3584, 18944, 4, 7, 128, vocab_size=152064), eps=1e-6)
     assert {
         name: error for name, error in on_gpu(errors, sizes, dtype).items() if error > LIMITS[dtype]
     } == {}
@@ -79,7 +79,7 @@ def dropout_error(device, sizes, dtype):
 
 @pytest.mark.parametrize("dtype", slow_unless(LIMITS, releases=["bf16"]))
 def test_dropout_over_several_spans_and_blocks_of_rank(dtype):
-    sizes = Sizes(dropout.SPAN + 71, 150, 33, groups=1, queries=1, product_width=9, lora_rank=70)
+    sizes = Sizes(dropout.SPAN + 71, 150, 33, groups=1, queries=1, matmul_width=9, lora_rank=70)
     assert on_gpu(dropout_error, sizes, dtype) <= TEST_LIMITS[dtype]
 
 
@@ -140,7 +140,7 @@ def _dropped_products(backend, x):
         by_span = backend.dropped_factor_gradient(dlow, x, masks)[None]
     else:
         by_span = dropout.factor_gradients(dlow, x, masks)
-    low = backend.dropped_product(x, a, masks)
+    low = backend.dropped_matmul(x, a, masks)
     backend.add_dropped_input_gradient(x, dlow, a, masks, 2.0)
     return low, by_span, x
 

@@ -99,7 +99,7 @@ def test_linear(monkeypatch, shape, backend, precision):
     assert_same_function(linear, F.linear, [(7, 2, shape[1]), shape, shape[:1]], dtype, limit)
     a, b = torch.randn(9, shape[0]).to(dtype), torch.randn(9, shape[1]).to(dtype)
     for total in (torch.ones(shape), torch.ones(shape, dtype=dtype)):
-        ops.backend.add_product(total, a.t(), b, 0.3)
+        ops.backend.add_matmul(total, a.t(), b, 0.3)
         expected = 1 + 0.3 * a.double().t() @ b.double()
         assert (total - expected).norm() <= limit * expected.norm()
 
@@ -130,7 +130,7 @@ def packed_openings():
         np.r_[np.full(common, first), np.full(own, 2 + n)] for n, (first, common, own) in enumerate(shapes)
     ]
     samples = [Sample(ids, np.arange(len(ids)) > 0) for ids in rows]
-    batch = build_microbatch(samples, range(len(samples)), multiple=7, share_openings=True)
+    batch = build_microbatch(samples, range(len(samples)), multiple=7, share_prefixes=True)
     assert set(batch.segments[:, 3]) == {0, 9, 10, 20, 55, 70}
     return batch
 

@@ -13,7 +13,7 @@ import pytest
 
 from megatron_ext import InputError, RunError, train
 from megatron_ext.options.base import flags
-from megatron_ext.parallel.watchdog.heartbeats import Board
+from megatron_ext.parallel.watchdog.heartbeats import HeartbeatStore
 from tests import ranks
 from tests.conftest import read_metrics
 
@@ -83,7 +83,7 @@ def test_a_rank_that_dies_between_two_notes_is_named_with_its_place(job, tmp_pat
 
 
 def test_a_death_that_peers_notice_before_the_launcher_is_still_named(job, tmp_path, monkeypatch):
-    alarms, real_code, real_alarmed = [], BaseProcess.exitcode.fget, Board.alarmed
+    alarms, real_code, real_alarmed = [], BaseProcess.exitcode.fget, HeartbeatStore.alarmed
 
     def alarmed(board):
         if real_alarmed(board):
@@ -93,7 +93,7 @@ def test_a_death_that_peers_notice_before_the_launcher_is_still_named(job, tmp_p
     def late_code(process):
         return real_code(process) if alarms and time.monotonic() > alarms[0] + 0.3 else None
 
-    monkeypatch.setattr(Board, "alarmed", alarmed)
+    monkeypatch.setattr(HeartbeatStore, "alarmed", alarmed)
     monkeypatch.setattr(BaseProcess, "exitcode", property(late_code))
     ranks.plant(monkeypatch, "fault", rank=1, kind="SIGKILL", phase="forward")
     with pytest.raises(RunError, match=r"^rank 1 .*was killed by SIGKILL"):

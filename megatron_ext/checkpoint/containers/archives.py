@@ -40,7 +40,8 @@ _STORAGES = {
 }
 _STORAGE_NAMES = {dtype: name for name, dtype in _STORAGES.items()}
 _ALIGNMENT = 64
-_HEADER_BYTES, _ZIP64_BYTES = 30, 20  # of a record's header, before its name and its extra fields
+_HEADER_BYTES = 30
+_ZIP64_BYTES = 20  # of a record's header, before its name and its extra fields
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,8 @@ class Stored:
 
     def view(self) -> Tensor:
         """Memory-mapped, until the result is dropped."""
-        storage, width = self.storage, self.storage.dtype.itemsize
+        storage = self.storage
+        width = self.storage.dtype.itemsize
         if storage.checksum and not _is_intact(storage, storage.path.stat().st_mtime_ns):
             raise ValueError("its checksum is wrong")
         if not self.extent:
@@ -103,7 +105,9 @@ class _Window(io.RawIOBase):
     """A stretch of a file, as a file of its own. zipfile would otherwise meet the neighbouring archives."""
 
     def __init__(self, file: io.BufferedReader, start: int, length: int) -> None:
-        self.file, self.start, self.length = file, start, length
+        self.file = file
+        self.start = start
+        self.length = length
 
     def seekable(self) -> bool:
         return True
@@ -119,7 +123,9 @@ class _Window(io.RawIOBase):
 
 class _Reader(Unpickler):
     def __init__(self, path: Path, window: _Window) -> None:
-        self.path, self.window, self.archive = path, window, zipfile.ZipFile(window)
+        self.path = path
+        self.window = window
+        self.archive = zipfile.ZipFile(window)
         self.root = self.archive.namelist()[0].partition("/")[0]
         if f"{self.root}/byteorder" in self.archive.NameToInfo and self._record("byteorder") != b"little":
             raise ValueError("it was written on a big-endian machine")

@@ -37,7 +37,8 @@ class Safetensors:
     """A `TensorSource` over `STEM.safetensors`, or over the files that its index lists."""
 
     def __init__(self, folder: Path, stem: str = "model") -> None:
-        single, index = folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
+        single = folder / f"{stem}.safetensors"
+        index = folder / f"{stem}.safetensors.index.json"
         if single.exists():
             self.files = [single]
         elif index.exists():
@@ -87,7 +88,8 @@ def write_file(path: Path, entries: Sequence[Entry], tensors: Iterator[Tensor]) 
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for part, dtype in entries:
-        start, end = end, end + _bytes((part, dtype))
+        start = end
+        end = end + _bytes((part, dtype))
         header[part.name] = {"dtype": _CODES[dtype], "shape": part.shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)

@@ -28,11 +28,13 @@ class Box:
 BoxType = TypeVar("BoxType", bound=Box)
 
 
-class Mosaic(ABC, Generic[BoxType]):
+class ShardedTensors(ABC, Generic[BoxType]):
     """A `TensorSource` over the stored names."""
 
     def __init__(self, folder: Path, blocks: Mapping[str, Sequence[BoxType]], files: list[Path]) -> None:
-        self.folder, self.blocks, self.files = folder, blocks, files
+        self.folder = folder
+        self.blocks = blocks
+        self.files = files
         self.shapes = {name: boxes[0].whole for name, boxes in blocks.items()}
 
     @abstractmethod

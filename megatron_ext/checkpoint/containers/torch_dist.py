@@ -19,7 +19,7 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from megatron_ext.checkpoint.containers.archives import Shape, Stored, damaged, read_archive, stored_tensor
 from megatron_ext.checkpoint.containers.pickles import Unpickler
-from megatron_ext.checkpoint.containers.sharded_tensors import Box, Mosaic
+from megatron_ext.checkpoint.containers.sharded_tensors import Box, ShardedTensors
 from megatron_ext.util import progress
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import write_json
@@ -104,7 +104,8 @@ def _read_index(folder: Path) -> dict[str, list[Block]]:
     blocks: dict[str, list[Block]] = {}
     for name, tensor in metadata.state_dict_metadata.items():
         for chunk in getattr(tensor, "chunks", ()):  # entries without chunks are pickled objects, not tensors
-            place, properties = places[name, tuple(chunk.offsets)], tensor.properties
+            place = places[name, tuple(chunk.offsets)]
+            properties = tensor.properties
             dtype = getattr(properties, "dtype", None) or properties.state[0]  # by PyTorch's release
             box = tuple(tensor.size), dtype, tuple(chunk.offsets), tuple(chunk.sizes)
             stored = Path(place.relative_path).name, place.offset, place.length
@@ -123,7 +124,7 @@ def read_arguments(folder: Path) -> object:
     return common.get("args") if isinstance(common, dict) else None
 
 
-class TorchDist(Mosaic[Block]):
+class TorchDist(ShardedTensors[Block]):
     def __init__(self, folder: Path) -> None:
         try:
             blocks = _read_index(folder)

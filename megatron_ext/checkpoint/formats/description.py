@@ -111,7 +111,8 @@ def _record_templates(description: Description, templates: Mapping[str, str]) ->
 def _record_stops(
     description: Description, use: TokenizerUse, trained: Sequence[int], own: list[int]
 ) -> None:
-    config, name = description.settings("config.json"), "generation_config.json"
+    config = description.settings("config.json")
+    name = "generation_config.json"
     settings = description.settings(name) or {"bos_token_id": config.get("bos_token_id")}
     settings.pop("_from_model_config", None)  # or Transformers may rebuild these settings from config.json
     description.files[name] = json_bytes(settings | {"eos_token_id": list(dict.fromkeys([*trained, *own]))})

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from megatron_ext.checkpoint.containers.archives import Stored, damaged, read_archive, stored_tensor
-from megatron_ext.checkpoint.containers.sharded_tensors import Box, Mosaic
+from megatron_ext.checkpoint.containers.sharded_tensors import Box, ShardedTensors
 from megatron_ext.checkpoint.formats.mcore_arguments import check_arguments
 from megatron_ext.checkpoint.formats.mcore_layout import Name, shard_runs
 from megatron_ext.models.spec import HEAD, ModelSpec
@@ -90,12 +90,13 @@ class _Shard(Box):
     tensor: Stored
 
 
-class Legacy(Mosaic[_Shard]):
+class Legacy(ShardedTensors[_Shard]):
     """Whole parameters under their local names, with layers numbered through the whole model."""
 
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
         self.folder = folder
-        stages, table = _read_stages(folder, spec), {weight.name: weight for weight in spec.weights}
+        stages = _read_stages(folder, spec)
+        table = {weight.name: weight for weight in spec.weights}
         table.setdefault(HEAD, spec.embedding)  # the last stage's copy of a tied embedding
         blocks: dict[str, list[_Shard]] = {}
         first_layer = 0
@@ -116,14 +117,16 @@ class Legacy(Mosaic[_Shard]):
         super().__init__(folder, blocks, sorted(files))
 
     def _shards(self, name: str, weight: Weight | None, tensors: list[Stored]) -> list[_Shard]:
-        shape, tp = tensors[0].shape, len(tensors)
+        shape = tensors[0].shape
+        tp = len(tensors)
         box = name, shape, tensors[0].storage.dtype, (0,) * len(shape), shape
         shards = [_Shard(*box, str(t.storage.path.relative_to(self.folder)), t) for t in tensors]
         if weight is None or weight.axis is None or weight.axis >= len(shape):
             if not all(torch.equal(self.values(shards[0]), self.values(copy)) for copy in shards[1:]):
                 progress.warn(f"the TP ranks' copies of {name} differ in {self.folder}; rank 0's is used")
             return shards[:1]
-        axis, placed = weight.axis, []
+        axis = weight.axis
+        placed = []
         whole = (*shape[:axis], shape[axis] * tp, *shape[axis + 1 :])
         for rank, shard in enumerate(shards):
             for start, at, size in shard_runs(weight, shape[axis], rank, tp):

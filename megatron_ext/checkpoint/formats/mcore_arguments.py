@@ -26,16 +26,18 @@ def _text_config(spec: ModelSpec) -> Any:
 
 def saved_arguments(spec: ModelSpec, tp: int, stages: list[range], *, engine: bool) -> Namespace:
     """`--use-checkpoint-args` keeps Megatron-LM's default for whatever is absent here."""
-    d, config, even = spec.decoder, _text_config(spec), len({len(stage) for stage in stages}) == 1
+    d = spec.decoder
+    config = _text_config(spec)
+    even = len({len(stage) for stage in stages}) == 1
     theta = config.rope_parameters["rope_theta"]
     return Namespace(
         num_layers=d.layers,
         hidden_size=d.hidden,
-        ffn_hidden_size=d.mlp_width,
+        ffn_hidden_size=d.intermediate_size,
         num_attention_heads=d.heads,
         group_query_attention=d.kv_heads != d.heads,
         num_query_groups=d.kv_heads,
-        kv_channels=d.head_width,
+        kv_channels=d.head_dim,
         normalization="RMSNorm",
         norm_epsilon=d.norm_eps,
         swiglu=True,
@@ -49,7 +51,7 @@ def saved_arguments(spec: ModelSpec, tp: int, stages: list[range], *, engine: bo
         hidden_dropout=0.0,
         **_FIXED,
         untie_embeddings_and_output_weights=not d.tied,
-        padded_vocab_size=d.vocabulary + -d.vocabulary % tp,
+        padded_vocab_size=d.vocab_size + -d.vocab_size % tp,
         tensor_model_parallel_size=tp,
         pipeline_model_parallel_size=len(stages),
         decoder_first_pipeline_num_layers=None if even else len(stages[0]),
@@ -60,7 +62,8 @@ def saved_arguments(spec: ModelSpec, tp: int, stages: list[range], *, engine: bo
 
 def flags_never_restored(spec: ModelSpec) -> str:
     """Advice on what `--use-checkpoint-args` passes over. Older releases pass over the base and dropouts too."""
-    d, rope = spec.decoder, _text_config(spec).rope_parameters
+    d = spec.decoder
+    rope = _text_config(spec).rope_parameters
     flags = f"--norm-epsilon {d.norm_eps:g} --rotary-base {rope['rope_theta']:.0f}"
     flags += " --attention-dropout 0 --hidden-dropout 0" + " --qk-layernorm" * d.qk_norm
     scaling = {key: value for key, value in rope.items() if key != "rope_theta"}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from megatron_ext.checkpoint.containers.safetensors_files import Safetensors
-from megatron_ext.checkpoint.containers.sharded_tensors import Mosaic
+from megatron_ext.checkpoint.containers.sharded_tensors import ShardedTensors
 from megatron_ext.checkpoint.formats.mcore_layout import CARRIED, LAYERS, Name
 from megatron_ext.checkpoint.tensors import check_tensors, check_tied
 from megatron_ext.models.spec import EMBEDDING, HEAD, ModelSpec
@@ -23,8 +23,9 @@ _MOST_LAYERS = 2**12  # so that a damaged index cannot ask for billions
 class Parameters:
     """A `TensorSource` of whole parameters under the weight table's names, with any vocabulary padding."""
 
-    def __init__(self, stored: Mosaic[Any]) -> None:
-        self.stored, self.files = stored, stored.files
+    def __init__(self, stored: ShardedTensors[Any]) -> None:
+        self.stored = stored
+        self.files = stored.files
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._homes: dict[str, tuple[str, int | None]] = {}  # the key, and the index on its layer axis
         for key, shape in stored.shapes.items():
@@ -40,7 +41,8 @@ class Parameters:
         local = Name.parse(name).spelt()
         if local in self.shapes:
             raise InputError(f"{self.stored.folder} holds {local} under two names; use another checkpoint")
-        self.shapes[local], self._homes[local] = shape, (key, layer)
+        self.shapes[local] = shape
+        self._homes[local] = (key, layer)
 
     def read_box(self, name: str, ranges: Mapping[int, tuple[int, int]]) -> Tensor:
         key, layer = self._homes[name]
@@ -64,8 +66,9 @@ def _runs(weight: Weight, name: str) -> Iterator[tuple[int, int, int]]:
 class McoreWeights:
     """A `TensorSource`. Opening one accounts for every stored tensor."""
 
-    def __init__(self, stored: Mosaic[Any], spec: ModelSpec, root: Path) -> None:
-        self.parameters, self.files = Parameters(stored), stored.files
+    def __init__(self, stored: ShardedTensors[Any], spec: ModelSpec, root: Path) -> None:
+        self.parameters = Parameters(stored)
+        self.files = stored.files
         self.shapes = {part.name: part.shape for part in spec.parts}
         self._homes = {part.name: weight for weight in spec.weights for part in weight.parts}
         self.padding = self._check(stored.folder, spec)
@@ -81,7 +84,8 @@ class McoreWeights:
 
     def _check(self, folder: Path, spec: ModelSpec) -> int:
         """Returns the rows by which the vocabulary is padded."""
-        shapes, vocabulary = self.parameters.shapes, spec.decoder.vocabulary
+        shapes = self.parameters.shapes
+        vocabulary = spec.decoder.vocab_size
         rows = (shapes.get(EMBEDDING) or (vocabulary,))[0]
         if rows < vocabulary:
             raise InputError(
@@ -102,11 +106,14 @@ class McoreWeights:
     def read(self, name: str, axis: int = 0, start: int = 0, stop: int | None = None) -> Tensor:
         if self._carried and name in self._carried.shapes:
             return self._carried.read(name, axis, start, stop)
-        weight, shape = self._homes[name], self.shapes[name]
+        weight = self._homes[name]
+        shape = self.shapes[name]
         ranges = {0: (0, shape[0]), axis: (start, shape[axis] if stop is None else stop)}
-        (first, last), pieces = ranges[0], []
+        (first, last) = ranges[0]
+        pieces = []
         for row, at, count in _runs(weight, name):
-            low, high = max(first, row), min(last, row + count)
+            low = max(first, row)
+            high = min(last, row + count)
             if low < high:
                 pieces.append(
                     self.parameters.read_box(weight.name, ranges | {0: (low - row + at, high - row + at)})

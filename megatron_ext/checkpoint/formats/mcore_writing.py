@@ -66,7 +66,8 @@ class McoreWriter:
         return root / _RELEASE
 
     def legacy(self, root: Path, *, engine: bool) -> None:
-        folder, stages = self._release(root), pipeline_stages(self.spec, self.pp)
+        folder = self._release(root)
+        stages = pipeline_stages(self.spec, self.pp)
         for (stage, layers), rank in product(enumerate(stages), range(self.tp)):
             weights = list(weights_stored_with(self.spec, layers))
             last = stage == self.pp - 1
@@ -74,7 +75,8 @@ class McoreWriter:
                 weights.append(replace(self.spec.embedding, name=HEAD))
             model: dict[str, Pending | None] = {_extra_state(HEAD): None} if last else {}
             for weight in weights:
-                name, dtype = Name.parse(weight.name).spelt(layers.start, engine=engine), self._dtype(weight)
+                name = Name.parse(weight.name).spelt(layers.start, engine=engine)
+                dtype = self._dtype(weight)
                 model[name] = Pending(
                     weight.local_shape(self.tp), dtype, partial(self._shard, weight, rank, dtype)
                 )
@@ -90,7 +92,9 @@ class McoreWriter:
         for weight in weights_stored_with(self.spec, layers):
             if weight.axis is None and rank > 0:
                 continue
-            name, axis, tp = Name.parse(weight.name), weight.axis or 0, 1 if weight.axis is None else self.tp
+            name = Name.parse(weight.name)
+            axis = weight.axis or 0
+            tp = 1 if weight.axis is None else self.tp
             shard = self._shard(weight, rank, dtypes[name.stacked])
             whole = tuple(size * tp if a == axis else size for a, size in enumerate(shard.shape))
             for start, at, size in shard_runs(weight, shard.shape[axis], rank, tp):
@@ -117,10 +121,12 @@ class McoreWriter:
         yield f"{_extra_state(FINAL_NORM)}/shard_0_1"
 
     def torch_dist(self, root: Path) -> None:
-        folder, stages = self._release(root), pipeline_stages(self.spec, self.pp)
+        folder = self._release(root)
+        stages = pipeline_stages(self.spec, self.pp)
         dtypes: dict[str, torch.dtype] = {}  # all layers of a parameter are one tensor
         for weight in self.spec.weights:
-            key, dtype = Name.parse(weight.name).stacked, self._dtype(weight)
+            key = Name.parse(weight.name).stacked
+            dtype = self._dtype(weight)
             dtypes[key] = torch.promote_types(dtypes.get(key, dtype), dtype)
         blocks = [
             block

@@ -16,7 +16,8 @@ from megatron_ext.models.weights import Part
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import read_json
 
-CONFIG, STEM = "adapter_config.json", "adapter_model"
+CONFIG = "adapter_config.json"
+STEM = "adapter_model"
 MERGED_MARK = "merged_adapter.sha256"  # in a merged model: the digest of the adapter's file
 VOCABULARY_MODULES = ("embed_tokens", "lm_head")
 
@@ -96,7 +97,9 @@ class StoredAdapter:
             raise InputError(f"{folder} has no {CONFIG}; --adapter takes a PEFT LoRA folder")
         self._stored = Safetensors(folder, STEM)
         self.files = [*self._stored.files, folder / CONFIG]
-        self._names, aliases, idle = {}, _aliases(model), set(model.idle)
+        self._names = {}
+        aliases = _aliases(model)
+        idle = set(model.idle)
         for stored in self._stored.shapes:
             name = stored.removeprefix(stored_name(""))
             base = re.sub(r"\.lora_[AB]\.weight$", ".weight", name)
@@ -129,7 +132,9 @@ class StoredAdapter:
         targets = tuple(
             name.removesuffix(".lora_A.weight") for name in self.shapes if name.endswith(".lora_A.weight")
         )
-        rank, alpha, dropout = config.get("r"), config.get("lora_alpha"), config.get("lora_dropout") or 0.0
+        rank = config.get("r")
+        alpha = config.get("lora_alpha")
+        dropout = config.get("lora_dropout") or 0.0
         if not (targets and isinstance(rank, int) and isinstance(alpha, int | float) and rank > 0):
             raise InputError(
                 f"{path.parent} needs numbers for r and lora_alpha, and at least one lora_A tensor"

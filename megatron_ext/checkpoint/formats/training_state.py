@@ -61,7 +61,8 @@ def read_state(folder: Path) -> TrainingState:
 
 def open_checkpoint(folder: Path) -> tuple[TrainingState, TorchDist]:
     """Checks everything but the tensors, which are checked as they are read."""
-    state, index = read_state(folder), folder / METADATA
+    state = read_state(folder)
+    index = folder / METADATA
     if state.index_checksum and index.is_file() and file_digest(index) != state.index_checksum:
         raise InputError(f"{index} is damaged (its checksum is wrong)")
     return state, TorchDist(folder)

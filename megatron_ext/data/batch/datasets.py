@@ -54,7 +54,8 @@ class Conversations(_Recipe):
     @cached_property
     def _fitted(self) -> tuple[NDArray[np.int64], NDArray[np.int32], Report]:
         """The kept documents, every document's tokens, and what the limit did."""
-        shards, report = self._shards, Report()
+        shards = self._shards
+        report = Report()
         try:
             tokens, fits = _indices.measure(shards.index, self.max_length)
         except ValueError as error:
@@ -173,7 +174,8 @@ class Chain(_Recipe):
         indices = np.asarray(indices)
         owners = np.searchsorted(self._starts, indices, "right") - 1
         lengths = np.empty(len(indices), np.int64)
-        order, counts = np.argsort(owners, kind="stable"), np.bincount(owners)
+        order = np.argsort(owners, kind="stable")
+        counts = np.bincount(owners)
         ends = np.cumsum(counts)
         for owner in np.flatnonzero(counts):
             own = order[ends[owner] - counts[owner] : ends[owner]]

@@ -82,20 +82,23 @@ def _answers(sample: Sample | Pair, slot: int) -> list[_Answer]:
         shared = sample.prompt_length if side and isinstance(sample, Pair) else 0
         identities = np.arange(trained[-1]) + (slot << 32)
         identities[shared:] += side << 31
-        tokens, targets = conversation.ids[: trained[-1]], conversation.ids[trained]
+        tokens = conversation.ids[: trained[-1]]
+        targets = conversation.ids[trained]
         media = tuple(item for item in conversation.media if item.start < len(tokens))
         answers.append(_Answer(tokens, identities, trained - 1, targets, shared, media))
     return answers
 
 
-def _share_openings(samples: list[_Answer]) -> list[_Answer]:
+def _share_prefixes(samples: list[_Answer]) -> list[_Answer]:
     """Each sample borrows what it has in common with the last one that borrowed nothing."""
-    result, lender = samples[:1], samples[0]
+    result = samples[:1]
+    lender = samples[0]
     for sample in samples[1:]:
         size = 0 if sample.media or lender.media else min(len(sample.tokens), len(lender.tokens))
         common = int(np.argmin(np.r_[sample.tokens[:size] == lender.tokens[:size], False]))
         if common < _SHORTEST_OPENING:
-            lender, common = sample, 0
+            lender = sample
+            common = 0
         result.append(replace(sample, shared=common))
     return result
 
@@ -105,7 +108,10 @@ def _lay_out(answers: list[list[_Answer]], form: Form) -> tuple[list[tuple[int, 
     if form == "stacked":
         sides = range(len(answers[0]))
         return [(side * len(answers) + index, 0, 0) for index in range(len(answers)) for side in sides], None
-    places, segments, lender, end = [], [], 0, 0
+    places = []
+    segments = []
+    lender = 0
+    end = 0
     for answer in (answer for sample in answers for answer in sample):
         lender = lender if answer.shared else end
         places.append((0, end - answer.shared, answer.shared))
@@ -119,9 +125,14 @@ def _tower_batch(
     tower: Tower, by_sample: list[list[_Answer]], places: list[tuple[int, int, int]], rows: int
 ) -> TowerBatch | None:
     items: list[Media] = []
-    identities, spots, features, done, answer_places = [], [], [], 0, iter(places)
+    identities = []
+    spots = []
+    features = []
+    done = 0
+    answer_places = iter(places)
     for sample in by_sample:
-        own, first = [next(answer_places) for _ in sample], sample[0]
+        own = [next(answer_places) for _ in sample]
+        first = sample[0]
         if not (media := [item for item in first.media if item.rows(tower)]):
             continue
         spans = ((item, first.tokens[item.start : item.start + item.length]) for item in media)
@@ -145,26 +156,28 @@ def build_microbatch(
     slots: Sequence[int] | Ints,
     form: Form = "packed",
     multiple: int = 1,
-    share_openings: bool = False,
+    share_prefixes: bool = False,
 ) -> Microbatch:
     """`multiple` divides S, for sequence parallelism; the padding it adds is never a source."""
     by_sample = [_answers(sample, int(slot)) for sample, slot in zip(samples, slots, strict=True)]
-    if share_openings and form == "packed" and isinstance(samples[0], Sample):
+    if share_prefixes and form == "packed" and isinstance(samples[0], Sample):
         # Sorted, samples that open alike are neighbours.
         order = sorted(range(len(samples)), key=lambda index: by_sample[index][0].tokens.tobytes())
-        by_sample = [[answer] for answer in _share_openings([by_sample[index][0] for index in order])]
+        by_sample = [[answer] for answer in _share_prefixes([by_sample[index][0] for index in order])]
         slots = np.asarray(slots)[order]
     places, segments = _lay_out(by_sample, form)
     answers = [answer for sample in by_sample for answer in sample]
     used = max(column + len(answer.tokens) for answer, (_, column, _) in zip(answers, places, strict=True))
-    rows, length = 1 if form == "packed" else len(answers), used + -used % multiple
+    rows = 1 if form == "packed" else len(answers)
+    length = used + -used % multiple
     if segments is not None and length > used:
         segments = np.vstack([segments, [used, length - used, used, 0]])
 
     on_grid = any(item.format.family != "llava" for answer in answers for item in answer.media)
     tokens, identities = np.zeros((2, rows, length), dtype=np.int64)
     positions = np.zeros((3, rows, length) if on_grid else (rows, length), dtype=np.int64)
-    sources, prompt_column = [], 0
+    sources = []
+    prompt_column = 0
     for answer, (row, column, skipped) in zip(answers, places, strict=True):
         own = slice(column + skipped, column + len(answer.tokens))
         tokens[row, own] = answer.tokens[skipped:]

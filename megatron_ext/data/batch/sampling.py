@@ -7,7 +7,8 @@ from megatron_ext.data import _indices
 
 _UINT64 = 2**64
 # Random streams: epochs count up from 0, and these count up from far above them.
-_SPLIT_STREAM, _BLEND_STREAM = 2**62, 2**63
+_SPLIT_STREAM = 2**62
+_BLEND_STREAM = 2**63
 
 
 def epoch_order(count: int, seed: int, epoch: int) -> NDArray[np.int64]:
@@ -26,7 +27,8 @@ def blend_order(sizes: list[int], quotas: list[int], seed: int) -> NDArray[np.in
     A source is repeated whole as often as its quota allows, and a random choice of it fills the rest.
     """
     sources, draws = _indices.blend(quotas)
-    picks, first = [], 0
+    picks = []
+    first = 0
     for source, (size, quota) in enumerate(zip(sizes, quotas, strict=True)):
         if quota >= size:
             picks += [np.arange(first, first + size)] * (quota // size)

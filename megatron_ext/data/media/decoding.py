@@ -24,7 +24,8 @@ _CONTAINERS = "wav,w64,aiff,flac,mp3,ogg,aac,mov,mp4,matroska,webm,avi,flv,mpeg,
 _FFT_SAMPLES = 400
 MOST_PIXELS = 120_000_000  # of an image or a frame, before scaling
 _STRIP_ROWS = 64
-_TIFF_BITS, _TIFF_SAMPLE_FORMAT = 258, 339  # tags
+_TIFF_BITS = 258
+_TIFF_SAMPLE_FORMAT = 339  # tags
 
 
 class Undecodable(Exception):
@@ -52,7 +53,8 @@ def _check_size(width: int, height: int) -> None:
 def _grey_depth(stored: Image) -> int:
     """The bits that a deep grey image declares. Pillow would clip its values at 255."""
     tags = getattr(stored, "tag_v2", {})
-    bits, unsigned = tags.get(_TIFF_BITS, (16,))[0], tags.get(_TIFF_SAMPLE_FORMAT, (1,))[0] == 1
+    bits = tags.get(_TIFF_BITS, (16,))[0]
+    unsigned = tags.get(_TIFF_SAMPLE_FORMAT, (1,))[0] == 1
     if stored.mode == "F" or bits > 16 or not unsigned:
         raise Undecodable(
             "its pixels are 32-bit, signed or floating-point numbers, so which of them means white is unknown; "
@@ -112,7 +114,8 @@ def waveform(path: str, limit: int) -> NDArray[np.float32]:
     """The first `limit` samples at 16 kHz, the channels averaged. Empty if the file has no sound."""
     import av
 
-    pieces, count = [np.zeros(0, dtype=np.float32)], 0
+    pieces = [np.zeros(0, dtype=np.float32)]
+    count = 0
     with _container(path) as container:
         if container.streams.audio:
             resampler = av.AudioResampler("flt", rate=SAMPLE_RATE)
@@ -128,7 +131,8 @@ def waveform(path: str, limit: int) -> NDArray[np.float32]:
 def is_cut_short(path: str, samples: int) -> bool:
     """Whether a file that gave `samples` in all declares clearly more."""
     with open(path, "rb") as file:
-        header, size = file.read(12), file.seek(0, os.SEEK_END)
+        header = file.read(12)
+        size = file.seek(0, os.SEEK_END)
     if header.startswith(b"RIFF") and header.endswith(b"WAVE"):  # FFmpeg would go by the file's size
         declared = int.from_bytes(header[4:8], "little")
         return size < declared < 0x7FFF_0000  # a larger one stands for "unknown"
@@ -157,7 +161,8 @@ def _upright(frame: Any) -> Image:
 def measure_video(path: str) -> tuple[int, float, tuple[int, int]]:
     """Decodes all of it, so that damage shows now. Returns its frames, seconds, and width and height."""
     with _container(path) as container:
-        times, size = list[Any](), (0, 0)
+        times = list[Any]()
+        size = (0, 0)
         for frame in _frames(container):
             size = size if times else _upright(frame).size
             times.append(frame.time)
@@ -183,7 +188,8 @@ def _padded_rows(image: Image, width: int, form: MediaFormat) -> Image:
     """As if padded to a square and then scaled to `width`, which is Pillow's first pass. The square is never built."""
     from PIL import Image
 
-    side, fill = max(image.size), tuple(int(255 * level) for level in form.mean)
+    side = max(image.size)
+    fill = tuple(int(255 * level) for level in form.mean)
     narrowed = Image.new("RGB", (width, side), fill)
     for top in range(0, image.height, _STRIP_ROWS):
         strip = Image.new("RGB", (side, min(_STRIP_ROWS, image.height - top)), fill)
@@ -200,12 +206,14 @@ def _fixed_size(image: Image, form: MediaFormat) -> Image:
         image = _padded_rows(image, size[0], form)
     elif len(form.resize) == 1:
         size = int(size[0] * image.width / min(image.size)), int(size[1] * image.height / min(image.size))
-    left, top = (size[0] - form.crop[1]) // 2, (size[1] - form.crop[0]) // 2
+    left = (size[0] - form.crop[1]) // 2
+    top = (size[1] - form.crop[0]) // 2
     return image.resize(size, form.resample).crop((left, top, left + form.crop[1], top + form.crop[0]))
 
 
 def _pixels(item: Media) -> NDArray[np.uint8]:
-    form, (slices, height, width) = item.format, item.grid
+    form = item.format
+    (slices, height, width) = item.grid
     if form.family == "llava":
         return np.array(_fixed_size(open_image(item.path), form))[None]
     images = video_frames(item) if item.kind == "video" else [open_image(item.path)]

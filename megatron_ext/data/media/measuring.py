@@ -20,7 +20,9 @@ def _patches(size: tuple[int, int], form: MediaFormat, least: int, most: int) ->
         raise decoding.Undecodable(f"at {size[0]} x {size[1]}, one side is over {_WIDEST} times the other")
     if form.crop:
         return form.crop[0] // form.patch, form.crop[1] // form.patch
-    sides, unit, least = size[::-1], form.patch * form.merge, min(least, most)
+    sides = size[::-1]
+    unit = form.patch * form.merge
+    least = min(least, most)
     tokens = [round(side / unit) for side in sides]
     if math.prod(tokens) * unit**2 > most:
         tokens = [max(1, math.floor(side / math.sqrt(math.prod(sides) / most) / unit)) for side in sides]
@@ -48,11 +50,13 @@ def _with_sound(item: Media, options: MediaOptions, note: Callable[[str], None])
 
 
 def _video(item: Media, options: MediaOptions, note: Callable[[str], None]) -> Media:
-    (frames, seconds, size), per_slice = decoding.measure_video(item.path), item.format.frames_per_slice
+    (frames, seconds, size) = decoding.measure_video(item.path)
+    per_slice = item.format.frames_per_slice
     wanted = min(max(round(seconds * options.video_fps, 6), 2 * per_slice), frames)
     if thinned := wanted >= options.max_frames + per_slice:
         note("a video is sampled below --video-fps, to fit --max-frames")
-    form, slices = item.format, max(1, int(min(wanted, options.max_frames) // per_slice))
+    form = item.format
+    slices = max(1, int(min(wanted, options.max_frames) // per_slice))
     grid = slices, *_patches(size, form, form.min_frame_pixels or form.min_pixels, form.max_frame_pixels)
     # A thinned video keeps real time, or its pictures would run ahead of its sound.
     spacing = per_slice / options.video_fps if form.nominal_timing and not thinned else seconds / slices

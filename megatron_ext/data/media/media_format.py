@@ -21,7 +21,8 @@ _FAMILIES = {
     "qwen2_5_omni_thinker": "omni",
     "llava": "llava",
 }
-_IMAGE_PIXELS, _FRAME_PIXELS = 1280 * 28 * 28, 256 * 28 * 28
+_IMAGE_PIXELS = 1280 * 28 * 28
+_FRAME_PIXELS = 256 * 28 * 28
 _VIDEO_RANGE = 128 * 28 * 28, 768 * 28 * 28  # Transformers' default for a frame
 _CLIP_STATISTICS = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 _IMAGENET_STATISTICS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -48,7 +49,8 @@ def _require(settings: dict[str, Any], **fixed: Any) -> None:
 
 def _colours(settings: dict[str, Any], default: tuple[tuple[float, ...], ...]) -> dict[str, Any]:
     _require(settings, do_resize=True, do_rescale=True, do_normalize=True, rescale_factor=1 / 255)
-    mean, std = settings.get("image_mean", default[0]), settings.get("image_std", default[1])
+    mean = settings.get("image_mean", default[0])
+    std = settings.get("image_std", default[1])
     return {"mean": tuple(mean), "std": tuple(std), "resample": int(settings.get("resample", _BICUBIC))}
 
 
@@ -61,7 +63,8 @@ def _pixel_range(settings: dict[str, Any], default: tuple[int, int]) -> tuple[in
 
 def _with_video(form: MediaFormat, folder: Path, max_pixels: int | None) -> MediaFormat:
     """Transformers' video processor has settings of its own, and takes the image's only where it has none."""
-    settings, is_omni = processor_settings(folder, "video_processor"), form.family == "omni"
+    settings = processor_settings(folder, "video_processor")
+    is_omni = form.family == "omni"
     _require(
         settings, patch_size=form.patch, merge_size=form.merge, temporal_patch_size=form.frames_per_slice
     )
@@ -79,8 +82,11 @@ def _with_video(form: MediaFormat, folder: Path, max_pixels: int | None) -> Medi
 
 
 def _qwen(family: Any, config: Any, folder: Path, max_pixels: int | None) -> MediaFormat:
-    vision, settings = config.vision_config, processor_settings(folder)
-    patch, merge, frames = vision.patch_size, vision.spatial_merge_size, vision.temporal_patch_size
+    vision = config.vision_config
+    settings = processor_settings(folder)
+    patch = vision.patch_size
+    merge = vision.spatial_merge_size
+    frames = vision.temporal_patch_size
     _require(settings, patch_size=patch, merge_size=merge, temporal_patch_size=frames)
     if max_pixels and max_pixels < (patch * merge) ** 2:
         raise InputError(
@@ -130,7 +136,8 @@ def _sides(size: Any) -> tuple[int, ...]:
 
 
 def _llava(config: Any, folder: Path) -> MediaFormat:
-    vision, settings = config.vision_config, processor_settings(folder)
+    vision = config.vision_config
+    settings = processor_settings(folder)
     name = settings.get("image_processor_type", _LLAVA_PROCESSORS[0]).removesuffix("Fast").removesuffix("Pil")
     if name not in _LLAVA_PROCESSORS:
         raise InputError(
@@ -139,7 +146,8 @@ def _llava(config: Any, folder: Path) -> MediaFormat:
     side = 224 if settings else vision.image_size  # the processors' own default, if there is one
     resize = _sides(settings.get("size", side))
     crop = _sides(settings.get("crop_size", side)) if settings.get("do_center_crop", True) else resize
-    crop, is_clip = (crop[0], crop[-1]), vision.model_type != "dinov2"
+    crop = (crop[0], crop[-1])
+    is_clip = vision.model_type != "dinov2"
     pads = name == "LlavaImageProcessor" and bool(settings.get("do_pad"))
     if not settings.get("do_center_crop", True) and len(resize) == 1 and not pads:
         raise InputError("the image processor gives images of many shapes; set do_center_crop to true")

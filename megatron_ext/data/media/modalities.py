@@ -14,7 +14,8 @@ Kind = Literal["image", "video", "audio"]
 Tower = Literal["vision", "audio"]
 Ints = NDArray[np.int64]
 
-SAMPLE_RATE, SAMPLES_PER_FRAME = 16_000, 160  # of audio, and of its mel spectrogram
+SAMPLE_RATE = 16_000
+SAMPLES_PER_FRAME = 160  # of audio, and of its mel spectrogram
 QWEN_VISION_MARKERS = 151_652, 151_653  # for an Omni config that names none
 LATER_FIELDS = ("min_frame_pixels", "frame_mean", "frame_std", "frame_resample", "nominal_timing")
 
@@ -78,7 +79,8 @@ class Media:
     @property
     def colours(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """The mean and standard deviation of each channel."""
-        form, is_video = self.format, self.kind == "video"
+        form = self.format
+        is_video = self.kind == "video"
         return (form.frame_mean, form.frame_std) if is_video and form.frame_mean else (form.mean, form.std)
 
     @property
@@ -110,12 +112,14 @@ class Media:
     @property
     def length(self) -> int:
         """In tokens, with its markers."""
-        vision, audio = self.features("vision"), self.features("audio")
+        vision = self.features("vision")
+        audio = self.features("audio")
         return vision + audio + len(self.format.tokens[self.kind]) - 1 + 2 * bool(vision and audio)
 
     def _times(self) -> Ints:
         """Each slice's time position, rounded exactly as Transformers' fp32 arithmetic does."""
-        slices, seconds = np.arange(self.grid[0], dtype=np.float32), np.float32(self.seconds_per_slice)
+        slices = np.arange(self.grid[0], dtype=np.float32)
+        seconds = np.float32(self.seconds_per_slice)
         rate = np.float32(self.format.positions_per_second)
         if rate:
             slices = slices * seconds * rate if self.format.family == "omni" else slices * (seconds * rate)
@@ -123,7 +127,8 @@ class Media:
 
     def _columns(self, tower: Tower) -> Ints:
         """[4, features]: the placeholder, then time, height and width from the item's own origin."""
-        count, merge = self.features(tower), self.format.merge
+        count = self.features(tower)
+        merge = self.format.merge
         if tower == "audio" or self.format.family == "llava":
             positions = np.tile(np.arange(count), (3, 1))
         else:
@@ -133,7 +138,8 @@ class Media:
 
     def _chunks(self, tower: Tower) -> list[Ints]:
         """As in Transformers, a chunk is never empty, even where slices are further apart than its length."""
-        columns, edges = self._columns(tower), [0]
+        columns = self._columns(tower)
+        edges = [0]
         span = int(self.format.positions_per_second * self.format.seconds_per_chunk)
         while (edge := max(edges[-1] + 1, int(columns[1].searchsorted(span * len(edges))))) < len(columns[1]):
             edges.append(edge)
@@ -162,7 +168,8 @@ def grid_positions(length: int, media: tuple[Media, ...]) -> Ints:
     """[3, length]: text advances time, height and width alike, and goes on from each item's last token."""
     positions = np.tile(np.arange(length), (3, 1))
     for item in media:
-        own, end = item.lay_out()[1], item.start + item.length
+        own = item.lay_out()[1]
+        end = item.start + item.length
         positions[:, item.start : end] = positions[0, item.start] + own
         positions[:, end:] += own[0, -1] + 1 - item.length
     return positions

@@ -43,7 +43,8 @@ class Fields:
     """One row's values by field."""
 
     def __init__(self, row: dict[str, Any], names: dict[str, list[str]]) -> None:
-        self.row, self.names = row, names
+        self.row = row
+        self.names = names
 
     def __contains__(self, field: str) -> bool:
         return field in self.names

@@ -98,8 +98,11 @@ class _Cursor:
     """A position in a stream of blocks, of which only the current row onwards is kept."""
 
     def __init__(self, blocks: Iterator[bytes], path: Path) -> None:
-        self.blocks, self.path = blocks, path
-        self.text, self.position, self.line = b"", 0, 1
+        self.blocks = blocks
+        self.path = path
+        self.text = b""
+        self.position = 0
+        self.line = 1
 
     def read_more(self) -> bool:
         if len(self.text) - self.position > MAX_ROW_BYTES:
@@ -110,11 +113,13 @@ class _Cursor:
             pieces.append(block)
             if (wanted := wanted - len(block)) < 0:
                 break
-        self.text, self.position = b"".join(pieces), 0
+        self.text = b"".join(pieces)
+        self.position = 0
         return len(pieces) > 1
 
     def take(self, end: int) -> bytes:
-        taken, self.position = self.text[self.position : end], end
+        taken = self.text[self.position : end]
+        self.position = end
         self.line += taken.count(b"\n")
         return taken
 
@@ -143,7 +148,9 @@ class _Cursor:
 
 
 def _streamed_rows(blocks: Iterator[bytes], path: Path) -> Iterator[tuple[int, bytes | InvalidRow]]:
-    cursor, in_array, closed = _Cursor(blocks, path), False, True
+    cursor = _Cursor(blocks, path)
+    in_array = False
+    closed = True
     previous_line = on_line = 0
     while True:
         gap = cursor.skip_gap()
@@ -154,7 +161,8 @@ def _streamed_rows(blocks: Iterator[bytes], path: Path) -> Iterator[tuple[int, b
             in_array = not in_array
             cursor.take(cursor.position + 1)
             continue
-        end, line = cursor.value_end(gap), cursor.line
+        end = cursor.value_end(gap)
+        line = cursor.line
         row = cursor.take(end)
         closed = cursor.position < len(cursor.text) or scan_json(row, 0)[0] > 0
         previous_line, on_line = line, on_line + 1 if line == previous_line else 1

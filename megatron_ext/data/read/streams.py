@@ -36,7 +36,8 @@ def row_too_large(place: str) -> InputError:
 
 def _zstd_blocks(file: BinaryIO) -> Iterator[bytes]:
     # The library's own stream reader takes a truncated frame for a finished one.
-    decompressor, frame = zstandard.ZstdDecompressor(max_window_size=2**31), None
+    decompressor = zstandard.ZstdDecompressor(max_window_size=2**31)
+    frame = None
     for compressed in iter(partial(file.read, 1024), b""):  # small reads bound what one can expand to
         while compressed:
             frame = frame or decompressor.decompressobj()
@@ -97,13 +98,15 @@ def read_blocks(path: Path) -> Iterator[bytes]:
 
 def read_lines(blocks: Iterator[bytes], path: Path) -> Iterator[bytes]:
     """Physical lines, without their LF."""
-    pending, line = b"", 1
+    pending = b""
+    line = 1
     for block in blocks:
         *lines, rest = block.split(b"\n")
         if len(pending) + len(lines[0] if lines else rest) > MAX_ROW_BYTES:
             raise row_too_large(f"{path}:{line}")
         if lines:
-            lines[0], pending = pending + lines[0], b""
+            lines[0] = pending + lines[0]
+            pending = b""
         pending += rest
         line += len(lines)
         yield from lines

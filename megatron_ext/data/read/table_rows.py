@@ -69,7 +69,8 @@ def arrow_rows(path: Path, columns: Columns) -> Rows:
             batches = file.iter_batches(256, columns=wanted or names, use_threads=False)
         elif _magic(path) == b"ARRO":
             file = ipc.open_file(arrow.memory_map(str(path)))
-            names, batches = file.schema.names, map(file.get_batch, range(file.num_record_batches))
+            names = file.schema.names
+            batches = map(file.get_batch, range(file.num_record_batches))
         else:
             batches = ipc.open_stream(arrow.memory_map(str(path)))
             names = batches.schema.names

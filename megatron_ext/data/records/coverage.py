@@ -34,7 +34,8 @@ def _spellings(value: Any) -> Iterator[str]:
 
 def _after_words(shown: str, text: str) -> str | None:
     """What is left of `shown` without the words of `text`, in their order. A template may print it as JSON."""
-    left, position = [], 0
+    left = []
+    position = 0
     for word in _WORDS.findall(text):
         for spelling in (word, json.dumps(word)[1:-1]):
             if (found := shown.find(spelling, position)) >= 0:
@@ -86,7 +87,8 @@ def lost_pieces(answer: Message, shown: str) -> set[Piece]:
     ):
         return set()
     lost: set[Piece] = set()
-    shown, calls = "".join(_THINK_TAGS.sub("", shown).split()), answer.get("tool_calls", [])
+    shown = "".join(_THINK_TAGS.sub("", shown).split())
+    calls = answer.get("tool_calls", [])
     left = _take_texts(shown, answer, lost)
     if _take_calls(left, calls) is not None:
         return lost

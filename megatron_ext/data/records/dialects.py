@@ -187,7 +187,8 @@ class Dialects:
 
     def _question(self, fields: Fields) -> list[Message]:
         """`history`, then the prompt column joined to the input column."""
-        prompt, extra = fields.get("prompt"), fields.get("input")
+        prompt = fields.get("prompt")
+        extra = fields.get("input")
         history = fields.get("history")
         # Beside a `completion`, TRL trains nothing in the prompt.
         weight = 0 if self.task == "sft" and fields.filled("response") == "completion" else 1
@@ -249,7 +250,9 @@ class Dialects:
         return turns
 
     def _pair(self, fields: Fields) -> Record:
-        chosen, rejected, turns = fields.get("chosen"), fields.get("rejected"), fields.get("messages")
+        chosen = fields.get("chosen")
+        rejected = fields.get("rejected")
+        turns = fields.get("messages")
         if chosen is None and "chosen" not in fields:
             chosen = fields.get("response")
             if "rejected" not in fields:
@@ -262,7 +265,8 @@ class Dialects:
                 else:
                     raise _unknown_shape(fields, "chosen and rejected answers", "chosen=good rejected=bad")
             elif chosen is None:
-                chosen, turns = turns, None  # ms-swift: `messages` ends with the chosen answer
+                chosen = turns
+                turns = None  # ms-swift: `messages` ends with the chosen answer
                 chosen = chosen and messages_of(chosen, fields.name("messages"))
         *chosen_context, better = self._side(chosen, f"the chosen answer ({fields.name('chosen')})")
         *rejected_context, worse = self._side(rejected, f"the rejected answer ({fields.name('rejected')})")

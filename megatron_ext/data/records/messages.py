@@ -126,7 +126,9 @@ def _context(turn: dict[str, Any], role: str, content: Any) -> list[Message]:
 
 def _answer_parts(parts: list[Any]) -> tuple[list[Any], list[str], list[dict[str, Any]]]:
     """The content, reasoning and calls among an assistant turn's parts."""
-    content, thoughts, calls = [], [], []
+    content = []
+    thoughts = []
+    calls = []
     for part in parts:
         if _part_type(part) in ("reasoning", "thinking"):
             thoughts.append(
@@ -154,17 +156,17 @@ def _answer(turn: dict[str, Any], is_call: bool, content: Any, default_weight: i
                 )
         elif isinstance(content, str):
             thought, calls = split_call_text(content)
-            thoughts, content = [*thoughts, thought], ""
+            thoughts = [*thoughts, thought]
+            content = ""
         else:
-            calls, content = calls_of(content), ""
+            calls = calls_of(content)
+            content = ""
         if not calls:
             raise InvalidRow("a tool call turn holds no call; give its name and arguments")
     elif isinstance(content, list):
         content, own_thoughts, own_calls = _answer_parts(content)
-        thoughts, calls = (
-            thoughts + own_thoughts,
-            own_calls + [call for call in calls if call not in own_calls],
-        )
+        thoughts = thoughts + own_thoughts
+        calls = own_calls + [call for call in calls if call not in own_calls]
     if content is None and (calls or thoughts):
         content = ""
     message: Message = {"role": "assistant", "content": content_of(content, "the assistant turn's content")}
@@ -219,7 +221,8 @@ def messages_of(turns: Any, what: str, default_weight: int = 1) -> list[Message]
         if not is_message(turn):
             messages += _exchange(turn, default_weight)
             continue
-        role, content = _role(turn), first_of(turn, ("content", "value", "text"))
+        role = _role(turn)
+        content = first_of(turn, ("content", "value", "text"))
         if role not in ("assistant", "call"):
             messages += [new for new in _context(turn, role, content) if role != "system" or new["content"]]
         elif role == "call" and messages and messages[-1]["role"] == "assistant":

@@ -17,7 +17,8 @@ from megatron_ext.options.data import EncodingOptions
 
 Row = bytes | dict[str, Any] | InvalidRow  # unparsed JSON, a table's row, or what was wrong with either
 
-_BATCH_ROWS, _BATCH_BYTES = 512, 1 << 19
+_BATCH_ROWS = 512
+_BATCH_BYTES = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,8 @@ def read_rows(path: Path, columns: Columns) -> Iterator[tuple[int, Row]]:
 
 def read_batches(paths: Iterable[Path], columns: Columns) -> Iterator[Batch]:
     for path in paths:
-        rows, size = [], 0
+        rows = []
+        size = 0
         for line, row in read_rows(path, columns):
             rows.append((line, row))
             if isinstance(row, bytes):
@@ -60,7 +62,8 @@ def read_batches(paths: Iterable[Path], columns: Columns) -> Iterator[Batch]:
                 size += sum(len(value) for value in row.values() if isinstance(value, str))
             if len(rows) == _BATCH_ROWS or size >= _BATCH_BYTES:
                 yield Batch(path, rows)
-                rows, size = [], 0
+                rows = []
+                size = 0
         if rows:
             yield Batch(path, rows)
 
@@ -83,7 +86,8 @@ def records_in(batch: Batch, dialects: Dialects, report: Report) -> Iterator[tup
             report.reject(problem, place(batch.path, line))
             continue
         for number, value in enumerate(values, 1):
-            own, notes = row_on_line(line, number), list[str]()
+            own = row_on_line(line, number)
+            notes = list[str]()
             try:
                 record = dialects.record(value, folder, notes.append)
             except (InvalidRow, UselessRow) as problem:

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-THINK, END_THINK = "<think>", "</think>"
+THINK = "<think>"
+END_THINK = "</think>"
 
 
 def split_thought(content: str) -> tuple[str, str]:

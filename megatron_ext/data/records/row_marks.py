@@ -53,7 +53,8 @@ def add_reasoning(record: dict[str, Any], fields: Fields, columns: Columns, note
     """A column called `reasoning` may as well be a judge's, so it is trained only when asked for."""
     answers = [turn for turn in record.get("messages") or record["chosen"] if turn["role"] == "assistant"]
     for name in fields.names["reasoning"]:
-        thought, answer = fields.row[name], answers[-1]
+        thought = fields.row[name]
+        answer = answers[-1]
         own = (answer.get("reasoning_content") or inline_reasoning(text_of(answer))).strip()
         if thought is None or isinstance(thought, bool) or str(thought).strip() in ("", own):
             continue

@@ -56,7 +56,8 @@ def option_arguments(entries: Iterable[str]) -> dict[str, Any]:
 def row_arguments(fields: Fields) -> dict[str, Any]:
     if "chat_template_kwargs" not in fields and "enable_thinking" not in fields:
         return {}
-    given, what = fields.get("chat_template_kwargs"), fields.name("chat_template_kwargs")
+    given = fields.get("chat_template_kwargs")
+    what = fields.name("chat_template_kwargs")
     arguments = (
         _checked(parse_embedded(given, what) if isinstance(given, str) else given, what) if given else {}
     )

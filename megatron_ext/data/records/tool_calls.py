@@ -46,10 +46,8 @@ def calls_of(value: Any) -> list[dict[str, Any]]:
     calls = []
     for item in _as_list(value, "the tool call"):
         function = _function(item, "a tool call")
-        name, arguments = (
-            function["name"],
-            first_of(function, ("arguments", "parameters", "input", "args")) or {},
-        )
+        name = function["name"]
+        arguments = first_of(function, ("arguments", "parameters", "input", "args")) or {}
         if isinstance(arguments, str):
             arguments = parse_embedded(arguments, f"the arguments of {name}")
         if not isinstance(arguments, dict):
@@ -65,7 +63,8 @@ def split_call_text(text: str) -> tuple[str, list[dict[str, Any]]]:
     """The reasoning and calls of a call turn, which LLaMA-Factory lets open with a think block and use tags."""
     reasoning = ""
     if thought := _THOUGHT_FIRST.fullmatch(text):
-        reasoning, text = thought[1].strip("\n"), thought[2]
+        reasoning = thought[1].strip("\n")
+        text = thought[2]
     if text.lstrip().startswith("<tool_call>") and not _CALL_TAGS.sub("", text):
         return reasoning, calls_of(_CALL_TAGS.findall(text))
     return reasoning, calls_of(text)

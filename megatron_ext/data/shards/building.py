@@ -69,7 +69,9 @@ def _check_batch(dialects: Dialects, batch: Batch) -> tuple[int, Report, set[str
 
 def check_rows(paths: list[Path], task: Task, options: EncodingOptions) -> int:
     """Counts the rows and refuses malformed ones, in a small part of the time that tokenizing takes."""
-    dialects, report, rows = dialects_for(options, task), Report(), 0
+    dialects = dialects_for(options, task)
+    report = Report()
+    rows = 0
     batches = read_batches(paths, dialects.columns)
     with progress.track("Checking rows") as advance:
         for count, found, met in map_in_order(partial(_check_batch, dialects), batches, options.workers):
@@ -103,7 +105,8 @@ def _divided(batches: Iterable[Batch]) -> Iterator[Batch]:
 
 def media_state(paths: list[Path], task: Task, options: EncodingOptions) -> str:
     """Changes when any media file that the rows name appears, goes or is written to."""
-    dialects, state = dialects_for(options, task), hashlib.sha256()
+    dialects = dialects_for(options, task)
+    state = hashlib.sha256()
     for batch in read_batches(paths, dialects.columns):
         for _, record in records_in(batch, dialects, Report()):
             for _, path in media_parts(record, options.media_folder or batch.path.parent):
@@ -144,7 +147,8 @@ def build_from_files(
     inputs: Stamps,
 ) -> Manifest:
     """`rows` comes from `check_rows`."""
-    tokenizer, dialects = encoder.tokenizer, dialects_for(options, task)
+    tokenizer = encoder.tokenizer
+    dialects = dialects_for(options, task)
     user = "the chat template" if encoder.chat_template else "the separator or end of text"
     check_embedded(max(encoder.own_ids), embedding_rows, tokenizer, user)
     work = partial(_encode_batch, dialects, encoder, options)

@@ -53,7 +53,10 @@ def _showing_progress(path: Path) -> Iterator[None]:
 
 def _wait_for(lock: FileLock, shown: Path, name: Path, timeout: float) -> None:
     """The wait counts as progress only while the builder makes some."""
-    builder, last, idle, announced = "another process", "", 0.0, False
+    builder = "another process"
+    last = ""
+    idle = 0.0
+    announced = False
     while True:
         with suppress(Timeout):
             lock.acquire(timeout=_BEAT_SECONDS)
@@ -62,7 +65,8 @@ def _wait_for(lock: FileLock, shown: Path, name: Path, timeout: float) -> None:
         with suppress(OSError, ValueError):  # not there yet, or half written
             builder, count = shown.read_text().splitlines()
             if count != last:
-                last, idle = count, 0.0
+                last = count
+                idle = 0.0
                 progress.tick()
         if not announced:
             announced = True
@@ -84,7 +88,8 @@ def cached_shards(
     prefix = cache_folder().absolute() / "shards" / key / "data"
     if shards := _sound(prefix):
         return shards
-    lock, shown = FileLock(prefix.with_name("lock")), prefix.with_name("builder")
+    lock = FileLock(prefix.with_name("lock"))
+    shown = prefix.with_name("builder")
     try:
         prefix.parent.mkdir(parents=True, exist_ok=True)
         _wait_for(lock, shown, paths[0], timeout)

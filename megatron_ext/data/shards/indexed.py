@@ -31,7 +31,8 @@ def map_bytes(path: Path) -> NDArray[np.uint8]:
 
 def spot_check(path: Path) -> str:
     """What shards stored before version 3: a digest of a file's size and of 64 evenly spaced blocks."""
-    size, block = path.stat().st_size, 1 << 16
+    size = path.stat().st_size
+    block = 1 << 16
     digest = hashlib.sha256(str(size).encode())
     with path.open("rb") as file:
         for start in [*range(0, size, max(block, size // 64)), max(0, size - block)]:
@@ -43,7 +44,8 @@ def spot_check(path: Path) -> str:
 class IndexedTokens:
     def __init__(self, prefix: Path) -> None:
         self.prefix = prefix
-        self.index, stored = map_bytes(part(prefix, ".idx")), map_bytes(part(prefix, ".bin"))
+        self.index = map_bytes(part(prefix, ".idx"))
+        stored = map_bytes(part(prefix, ".bin"))
         try:
             dtype_code, sequences, documents, has_modes, bin_bytes = _indices.check_index(self.index)
         except ValueError as error:

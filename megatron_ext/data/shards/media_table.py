@@ -47,7 +47,8 @@ class MediaManifest(BaseModel):
 
 class MediaWriter:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._batches = os.path.abspath(folder), list[Any]()
+        self._folder = os.path.abspath(folder)
+        self._batches = list[Any]()
         self.digest = hashlib.sha256()  # of everything but the paths
         self.manifest: MediaManifest | None = None
 
@@ -79,7 +80,8 @@ class MediaTable:
     def __init__(self, path: Path, manifest: MediaManifest) -> None:
         import pyarrow
 
-        self._path, self.format = path, manifest.format
+        self._path = path
+        self.format = manifest.format
         self._folders = os.path.abspath(path.parent), manifest.folder
         self._table = pyarrow.ipc.open_file(pyarrow.memory_map(str(path))).read_all()
         self._documents = self._table["document"].to_numpy()
@@ -126,7 +128,8 @@ class MediaTable:
     def check_files(self) -> None:
         """Refuses files that are gone or changed. They are read again only once a size or a date differs."""
         recorded = dict(zip(self._table["path"].to_pylist(), self._table["digest"].to_pylist(), strict=True))
-        expected, state = list(recorded.values()), hashlib.sha256()
+        expected = list(recorded.values())
+        state = hashlib.sha256()
         try:
             with progress.track("Checking media", len(recorded)) as advance, ThreadPoolExecutor(8) as pool:
                 paths = []

@@ -96,7 +96,9 @@ class ShardWriter:
     """Fills a hidden folder beside the prefix. Use `writing_shards`."""
 
     def __init__(self, prefix: Path, drafts: Path, dtype: type[np.integer]) -> None:
-        self._prefix, self._draft, self._dtype = prefix, drafts / "draft", dtype
+        self._prefix = prefix
+        self._draft = drafts / "draft"
+        self._dtype = dtype
         self._index = _indices.IndexWriter(os.fsencode(part(self._draft, ".idx")), np.dtype(dtype).itemsize)
         self._digests = [hashlib.sha256() for _ in range(4)]  # one per table, so chunk edges do not matter
         self._media = MediaWriter(prefix.parent)
@@ -135,7 +137,9 @@ class ShardWriter:
             "dropped": report.total("dropped"),
             "skipped": report.total("invalid"),
         }
-        digests, checked, media = list(self._digests), [".bin", ".idx"], self._media.manifest
+        digests = list(self._digests)
+        checked = [".bin", ".idx"]
+        media = self._media.manifest
         if media:
             self._media.write(part(self._draft, ".media"))
             digests.append(self._media.digest)
@@ -232,9 +236,11 @@ class Shards(IndexedTokens):
         )
 
     def verify(self) -> None:
-        manifest, paths = self.manifest, [part(self.prefix, suffix) for suffix in self._suffixes]
+        manifest = self.manifest
+        paths = [part(self.prefix, suffix) for suffix in self._suffixes]
         if manifest.format_version >= 3:
-            found, expected = file_digests(paths), manifest.checksums
+            found = file_digests(paths)
+            expected = manifest.checksums
         else:
             found = [read_once("spot check", [path], partial(spot_check, path)) for path in paths]
             expected = manifest.spot_checks
@@ -259,7 +265,8 @@ class Shards(IndexedTokens):
         chores.once(digest(["media", self.manifest.content_digest, self.media.whereabouts()]), check)
 
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
-        stored, found = self.manifest.tokenizer_fingerprint, vocabulary_fingerprint(tokenizer)
+        stored = self.manifest.tokenizer_fingerprint
+        found = vocabulary_fingerprint(tokenizer)
         if stored != found:
             raise InputError(
                 f"{self.prefix} was made with another tokenizer (fingerprint {stored}, and this model's is "

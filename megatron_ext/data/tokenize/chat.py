@@ -40,7 +40,8 @@ class ChatEncoder:
         self, tokenizer: Tokenizer, train_header: bool = False, arguments: dict[str, Any] | None = None
     ) -> None:
         self.template = template = ChatTemplate(tokenizer, arguments)
-        self._backend, self._train_header = tokenizer.backend_tokenizer, train_header
+        self._backend = tokenizer.backend_tokenizer
+        self._train_header = train_header
         spellings = sorted(set(template.controls.values()))
         self._spelled = re.compile("|".join(map(re.escape, spellings)))
         if not self._spelled.search(template.header):  # a header of ordinary words can be spelled too
@@ -59,7 +60,8 @@ class ChatEncoder:
     def render(self, messages: list[Message], tools: list[Any] | None, *, shield: bool = False) -> Chat:
         """With `shield`, the template does not see where the last turn's think block ends, and so cannot cut it."""
         text = frame = self._render(messages, tools, shield)
-        search, disarmed = self._spelled.search, (messages, tools)
+        search = self._spelled.search
+        disarmed = (messages, tools)
         if tools or any(len(message) > 2 or search(str(message["content"])) for message in messages):
             turns = [_rewrite(message, self._disarm) | {"role": message["role"]} for message in messages]
             disarmed = turns, _rewrite(tools, self._disarm)
@@ -87,10 +89,12 @@ class ChatEncoder:
 
     def _by_ids(self, chat: Chat, ids: list[int]) -> list[Range] | None:
         """Needs no offsets, which slow the tokenizer down. None if a token merged across a turn's edge."""
-        template, header = self.template, self.template.header_ids
+        template = self.template
+        header = self.template.header_ids
         if chat.text.count(template.header) != len(chat.answers):
             return None
-        ranges, end = [], 0
+        ranges = []
+        end = 0
         try:
             for answer in chat.answers:
                 first = ids.index(header[0], end)
@@ -101,7 +105,8 @@ class ChatEncoder:
                 if self._train_header:
                     if ids[end : end + len(template.tail_ids)] != template.tail_ids:
                         return None
-                    start, end = first, end + len(template.tail_ids)
+                    start = first
+                    end = end + len(template.tail_ids)
                 elif template.filler.strip() and not self._has_own_filler(answer):
                     if ids[start : start + len(template.filler_ids)] == template.filler_ids:
                         start += len(template.filler_ids)
@@ -135,7 +140,8 @@ class ChatEncoder:
 
         The answers are then what differs from a render that has a stand-in for each. Nothing else may differ.
         """
-        template, stand_in = self.template, {"role": "assistant", "content": _STAND_IN}
+        template = self.template
+        stand_in = {"role": "assistant", "content": _STAND_IN}
         plain = [stand_in if message["role"] == "assistant" else message for message in messages]
         *between, rest = self._render(plain, tools, shield).split(_STAND_IN)
         spans: list[Range] = []

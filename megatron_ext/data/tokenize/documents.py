@@ -30,7 +30,9 @@ class Document(NamedTuple):
 
 def from_ranges(ids: list[int], trained: Iterable[Range]) -> Document:
     """`trained` is ascending. The first token is never trained, since nothing predicts it."""
-    lengths, modes, done = [], [], 0
+    lengths = []
+    modes = []
+    done = 0
     for start, end in trained:
         start = max(start, done, 1)
         if start >= end:
@@ -103,7 +105,8 @@ def cut(document: Document, max_length: int) -> Document:
     """Keeps the first `max_length` tokens of each side, and adds no end-of-turn token."""
     max_length, media = _outside_media(document.media, max_length)
     kept = Document([], [], [], media)
-    start, room = 0, [max_length, max_length - document.lengths[0]]  # on the chosen side, and the rejected
+    start = 0
+    room = [max_length, max_length - document.lengths[0]]  # on the chosen side, and the rejected
     for length, mode in zip(document.lengths, document.modes, strict=True):
         side = mode >= REJECTED
         if room[side] > 0:
@@ -131,12 +134,14 @@ def as_sample(
 ) -> Sample | Pair:
     if media and max_length is not None:
         max_length, media = _outside_media(media, max_length)
-    ids, mode = ids.astype(np.int64), np.repeat(modes, lengths)  # both [tokens]
+    ids = ids.astype(np.int64)
+    mode = np.repeat(modes, lengths)  # both [tokens]
     if modes[-1] < REJECTED:
         trained = mode[:max_length] == TRAINED
         trained[0] = False
         return Sample(ids[:max_length], trained, media)
-    prompt, edge = int(lengths[0]), int(np.argmax(mode >= REJECTED))
+    prompt = int(lengths[0])
+    edge = int(np.argmax(mode >= REJECTED))
     rejected = np.r_[:prompt, edge : len(ids)][:max_length]
     return Pair(
         Sample(ids[:edge][:max_length], mode[:edge][:max_length] == TRAINED, media),

@@ -53,7 +53,8 @@ def _rendered(tokenizer: Tokenizer, question: Any) -> str:
 
 
 def _fit(tokenizer: Tokenizer, form: MediaFormat, chosen: bool) -> None:
-    own, texts = tokenizer.get_chat_template(), spellings(tokenizer, form)
+    own = tokenizer.get_chat_template()
+    texts = spellings(tokenizer, form)
     parts = [{"type": "text", "text": "Probe1"}]
     if "Probe1" not in _rendered(tokenizer, "Probe1"):
         tokenizer.chat_template = _REWRITE.replace("CHANGE", _TO_PARTS) + own
@@ -89,7 +90,8 @@ def load_reader(
     """
     form = read_format(folder, options, first_rules=first_rules)
     tokenizer = load_tokenizer(folder, options.chat_template, corrected=not first_rules)
-    chosen, processors = bool(options.chat_template), folder / "chat_template.json"
+    chosen = bool(options.chat_template)
+    processors = folder / "chat_template.json"
     if form and not chosen and processors.is_file() and not (folder / "chat_template.jinja").exists():
         tokenizer.chat_template = chosen_templates(str(processors))  # the tokenizer's own may know no media
     if adapter and not chosen and not first_rules:

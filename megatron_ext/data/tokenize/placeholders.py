@@ -33,9 +33,12 @@ _BARE_TAG = re.compile("<(image|audio|video)>")
 
 def expand(document: Document, media: list[Media], tokenizer: Tokenizer) -> Document:
     """`media` are in the row's order. A template may move an item, but not past another of its kind."""
-    ids, form, found = document.ids, media[0].format, list[tuple[int, Media]]()
+    ids = document.ids
+    form = media[0].format
+    found = list[tuple[int, Media]]()
     for kind, tokens in form.tokens.items():
-        own, placeholder = [item for item in media if item.kind == kind], form.placeholder(kind)
+        own = [item for item in media if item.kind == kind]
+        placeholder = form.placeholder(kind)
         starts = [index - len(tokens) // 2 for index, token in enumerate(ids) if token == placeholder]
         opened = sum(form.tokens[item.kind][0] == tokens[0] for item in media)
         framed = all(tuple(ids[start : start + len(tokens)]) == tokens for start in starts)
@@ -46,10 +49,14 @@ def expand(document: Document, media: list[Media], tokenizer: Tokenizer) -> Docu
                 "remove those tokens from its text, and check that each is one token of the tokenizer"
             )
         found += zip(starts, own, strict=True)
-    ends, lengths = list(accumulate(document.lengths)), list(document.lengths)
-    placed, expanded, done = [], [], 0
+    ends = list(accumulate(document.lengths))
+    lengths = list(document.lengths)
+    placed = []
+    expanded = []
+    done = 0
     for start, item in sorted(found, key=lambda entry: entry[0]):
-        span, written = bisect_right(ends, start), len(form.tokens[item.kind])
+        span = bisect_right(ends, start)
+        written = len(form.tokens[item.kind])
         if document.modes[span] != CONTEXT or start + written > ends[span]:
             raise InvalidRow(f"the chat template puts the {item.kind} among the trained tokens")
         expanded += ids[done:start]
@@ -92,7 +99,9 @@ class MediaEncoder(TemplateEncoder):
     ) -> None:
         super().__init__(tokenizer, options)
         self._opening = processor_opening(tokenizer, form, first_rules)
-        self._form, self._options, self._folder = form, options, Path()
+        self._form = form
+        self._options = options
+        self._folder = Path()
         self._spellings = spellings(tokenizer, form)
         self.own_ids = [*self.own_ids, *(token for kind in self._spellings for token in form.tokens[kind])]
         self._measured = lru_cache(_FILES_REMEMBERED)(self._measure)

@@ -97,7 +97,8 @@ class TextEncoder(Encoder):
     """A document opens with whatever token the tokenizer itself puts first, and ends with end-of-text."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._opening, stop_id = own_opening(tokenizer), end_of_text_id(tokenizer)
+        self._opening = own_opening(tokenizer)
+        stop_id = end_of_text_id(tokenizer)
         super().__init__(tokenizer, [*self._opening, stop_id], stop_id)
 
     def texts(self, record: Record, note: Note) -> tuple[list[str], None]:
@@ -162,7 +163,8 @@ class SeparatorEncoder(Encoder):
     def texts(self, record: Record, note: Note) -> tuple[list[str], list[list[bool]] | None]:
         if "text" in record:
             return [record["text"]], None
-        texts, trained = [], []  # a prompt and an answer for each assistant turn
+        texts = []
+        trained = []  # a prompt and an answer for each assistant turn
         for messages in _conversations(record, "--sep-token reads text only"):
             if "tools" in record or any("tool_calls" in message for message in messages):
                 raise InvalidRow("tools need a chat template; remove --sep-token")

@@ -129,7 +129,8 @@ class ChatTemplate:
             raise InvalidRow(
                 "the chat template ends an answer with no special token, so a model could not stop"
             )
-        self.end_id, self.end = end_id, controls[end_id]
+        self.end_id = end_id
+        self.end = controls[end_id]
         self.tail = after_last.partition(self.end)[2]
         self.tail = shared_start([self.tail, after_earlier.partition(self.end)[2]])
 

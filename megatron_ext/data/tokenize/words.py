@@ -93,7 +93,8 @@ class WordCache:
         """Each text's ids, with no special tokens added."""
         if not self.applies:
             return self._tokenize(texts)
-        known, split = self._known, list(map(_WORD_EDGE.split, texts))
+        known = self._known
+        split = list(map(_WORD_EDGE.split, texts))
         firsts = [words.pop(0) for words in split]
         distinct = list(set(firsts))
         first_ids = dict(zip(distinct, self._tokenize(distinct), strict=True))

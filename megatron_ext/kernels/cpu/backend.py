@@ -16,21 +16,21 @@ _NORM_BLOCK = 1 << 16  # a CPU sums fp32 squares in order, which loses digits ov
 class CpuBackend(Reference):
     description = "C++ kernels"
 
-    def product(self, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-        result = matmul.product(a, b)
+    def matmul(self, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+        result = matmul.matmul(a, b)
         return result if bias is None else result.add_(bias)
 
-    def wide_product(self, a: Tensor, b: Tensor) -> Tensor:
+    def wide_matmul(self, a: Tensor, b: Tensor) -> Tensor:
         total = torch.zeros(len(a), b.shape[1])
-        matmul.add_product(total, a, b)
+        matmul.add_matmul(total, a, b)
         return total
 
-    def add_product(self, total: Tensor, a: Tensor, b: Tensor, scale: float = 1.0) -> None:
+    def add_matmul(self, total: Tensor, a: Tensor, b: Tensor, scale: float = 1.0) -> None:
         if scale != 1 and a.numel() < b.numel():
             a = a * scale
         elif scale != 1:
             b = b * scale
-        matmul.add_product(total, a, b)
+        matmul.add_matmul(total, a, b)
 
     def square_sum(self, tensors: list[Tensor]) -> Tensor:
         blocks = [block for tensor in tensors for block in tensor.view(-1).split(_NORM_BLOCK)]

@@ -14,7 +14,8 @@ _WEIGHT_GRADIENT_PARTS = 32  # fixed, so that the sum does not depend on the thr
 class RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        y, scales = torch.empty_like(x), torch.empty(x.shape[:-1])
+        y = torch.empty_like(x)
+        scales = torch.empty(x.shape[:-1])
         native.call(_cpu.rms_norm, x, weight, y, scales, eps)
         ctx.save_for_backward(x, weight, scales)
         return y
@@ -22,7 +23,8 @@ class RMSNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor, None]:
         x, weight, scales = ctx.saved_tensors
-        dx, dweight = torch.empty_like(x), torch.zeros(_WEIGHT_GRADIENT_PARTS, len(weight))
+        dx = torch.empty_like(x)
+        dweight = torch.zeros(_WEIGHT_GRADIENT_PARTS, len(weight))
         native.call(_cpu.rms_norm_backward, dy.contiguous(), x, weight, scales, dx, dweight)
         return dx, dweight.sum(0).to(weight.dtype), None
 

@@ -18,8 +18,10 @@ _FEW_THREADS = 4  # beyond this, our product's threads repeat too much of each o
 @cache
 def _cpu_backend(dtype: torch.dtype, threads: int) -> Backend:
     """By rule rather than by timing, so that a resumed run rounds as the first did."""
-    onednn, cpu = torch.backends.mkldnn.is_available(), Path("/proc/cpuinfo")
-    sets, few = _cpu.instruction_sets(), threads <= _FEW_THREADS
+    onednn = torch.backends.mkldnn.is_available()
+    cpu = Path("/proc/cpuinfo")
+    sets = _cpu.instruction_sets()
+    few = threads <= _FEW_THREADS
     if dtype == torch.float16:  # without hardware support, torch's half products are up to 100 times slower
         return "widened"
     if dtype == torch.bfloat16:
@@ -41,7 +43,7 @@ def _backend(a: Tensor) -> Backend:
     return "torch" if usual else _cpu_backend(a.dtype, torch.get_num_threads())
 
 
-def product(a: Tensor, b: Tensor) -> Tensor:
+def matmul(a: Tensor, b: Tensor) -> Tensor:
     """a[M, K] @ b[K, N], in their dtype."""
     match _backend(a):
         case "onednn":
@@ -51,11 +53,11 @@ def product(a: Tensor, b: Tensor) -> Tensor:
             native.call(_cpu.product, a, b, result, False)
             return result
         case "widened":
-            return product(a.float(), b.float()).to(a.dtype)
+            return matmul(a.float(), b.float()).to(a.dtype)
     return a @ b
 
 
-def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+def add_matmul(total: Tensor, a: Tensor, b: Tensor) -> None:
     """total[M, N] += a[M, K] @ b[K, N], with total in fp32 or their dtype, and no temporary of its size."""
     backend = _backend(a)
     if backend == "ours":
@@ -65,4 +67,4 @@ def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     else:
         step = max(1, _TEMPORARY_ELEMENTS // max(b.shape))
         for part, left in zip(total.split(step), a.split(step), strict=True):
-            part += product(left.float(), b.float()) if backend == "widened" else product(left, b)
+            part += matmul(left.float(), b.float()) if backend == "widened" else matmul(left, b)

@@ -17,10 +17,10 @@ class CudaBackend(Reference):
         self.has_flash = flash_name is not None
         self.description = f"{self.pointwise}, {flash_name or 'attention by segment'}"
 
-    def wide_product(self, a: Tensor, b: Tensor) -> Tensor:
+    def wide_matmul(self, a: Tensor, b: Tensor) -> Tensor:
         return a @ b if a.dtype == torch.float32 else torch.mm(a, b, out_dtype=torch.float32)
 
-    def add_product(self, total: Tensor, a: Tensor, b: Tensor, scale: float = 1.0) -> None:
+    def add_matmul(self, total: Tensor, a: Tensor, b: Tensor, scale: float = 1.0) -> None:
         if a.dtype == total.dtype:
             total.addmm_(a, b, alpha=scale)
         else:

@@ -45,7 +45,7 @@ def _load_tile(
 
 
 @triton.jit(do_not_specialize=_RUNTIME)
-def dropped_product_kernel(
+def dropped_matmul_kernel(
     x: tl.tensor,
     a: tl.tensor,
     low: tl.tensor,
@@ -163,11 +163,11 @@ class _Tiling:
         self.arguments = (*keys, masks.threshold, count, masks.parts, width, rank, _ROWS, columns, ranks)
 
 
-def product(x: Tensor, a: Tensor, masks: Masks) -> Tensor:
+def matmul(x: Tensor, a: Tensor, masks: Masks) -> Tensor:
     tiling = _Tiling(x, len(a), masks)
     low = x.new_empty(len(x), len(a))
     grid = tiling.row_blocks, tiling.rank_blocks, masks.parts
-    dropped_product_kernel[grid](x, a, low, *tiling.arguments, num_stages=tiling.stages)
+    dropped_matmul_kernel[grid](x, a, low, *tiling.arguments, num_stages=tiling.stages)
     return low
 
 

@@ -18,8 +18,8 @@ class TritonBackend(CudaBackend):
     def exp_rows(self, logits: Tensor, targets: Tensor) -> Tensor:
         return softmax.exp_rows(logits, targets)
 
-    def dropped_product(self, x: Tensor, a: Tensor, masks: Masks) -> Tensor:
-        return dropout.product(x.contiguous(), a, masks)
+    def dropped_matmul(self, x: Tensor, a: Tensor, masks: Masks) -> Tensor:
+        return dropout.matmul(x.contiguous(), a, masks)
 
     def add_dropped_input_gradient(
         self, dx: Tensor, dlow: Tensor, a: Tensor, masks: Masks, scale: float

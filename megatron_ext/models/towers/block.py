@@ -47,15 +47,18 @@ def _row(config: Any, group: Any, inputs: int, outputs: int, bias: bool = True) 
 class Block(nn.Module):
     def __init__(self, config: Any, spec: TowerSpec, group: Any) -> None:
         super().__init__()
-        hidden, dtype = spec.hidden, config.params_dtype
-        self.spec, self.heads = spec, spec.heads // group.size()
-        self.input_layernorm, self.pre_mlp_layernorm = _norm(config, spec), _norm(config, spec)
+        hidden = spec.hidden
+        dtype = config.params_dtype
+        self.spec = spec
+        self.heads = spec.heads // group.size()
+        self.input_layernorm = _norm(config, spec)
+        self.pre_mlp_layernorm = _norm(config, spec)
         self.linear_qkv = _column(config, group, hidden, 3 * hidden, spec.key_bias)
         self.linear_proj = _row(config, group, hidden, hidden)
         self.linear_fc1 = _column(
-            config, group, hidden, spec.mlp_width * (2 if spec.activation == "swiglu" else 1)
+            config, group, hidden, spec.intermediate_size * (2 if spec.activation == "swiglu" else 1)
         )
-        self.linear_fc2 = _row(config, group, spec.mlp_width, hidden)
+        self.linear_fc2 = _row(config, group, spec.intermediate_size, hidden)
         if not spec.key_bias:
             self.query_value_bias = nn.Parameter(torch.empty(2 * hidden // group.size(), dtype=dtype))
         if spec.stem == "dinov2":
@@ -69,7 +72,8 @@ class Block(nn.Module):
         query, key, value = qkv.view(len(x), self.heads, 3, -1).unbind(2)
         if not self.spec.key_bias:
             query_bias, value_bias = self.query_value_bias.view(self.heads, 2, -1).unbind(1)
-            query, value = query + query_bias, value + value_bias
+            query = query + query_bias
+            value = value + value_bias
         if rotary is not None:  # in fp32, as the towers were trained
             query, key = (rotate(part, *rotary) for part in (query, key))
         mixed = ops.backend.encoder_attention(query, key, value, segments).reshape(len(x), 1, -1)
@@ -86,7 +90,9 @@ class Projector(nn.Module):
 
     def __init__(self, config: Any, spec: TowerSpec, group: Any) -> None:
         super().__init__()
-        self.spec, inputs, outputs = spec, spec.hidden * spec.merge**2, config.hidden_size
+        self.spec = spec
+        inputs = spec.hidden * spec.merge**2
+        outputs = config.hidden_size
         self.norm = _norm(config, spec) if spec.stem in ("qwen", "whisper") else nn.Identity()
         if spec.projector_width:
             self.linear_fc1 = _column(config, group, inputs, spec.projector_width, spec.projector_bias)

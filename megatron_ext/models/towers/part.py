@@ -31,7 +31,9 @@ class _Rows:
 
 def _qwen_rows(spec: TowerSpec, item: Media) -> _Rows:
     """Groups of patches that will be merged stay together. Windows of one size are put side by side."""
-    (slices, height, width), merge, joined = item.grid, spec.merge, spec.merge**2
+    (slices, height, width) = item.grid
+    merge = spec.merge
+    joined = spec.merge**2
     down, across = np.divmod(np.arange(height * width // joined), width // merge)
     reach = spec.window or max(height, width)
     _, window, sizes = np.unique(
@@ -63,7 +65,9 @@ def _rows(spec: TowerSpec, item: Media) -> _Rows:
 class TowerPart(nn.Module):
     def __init__(self, config: Any, model: ModelSpec, spec: TowerSpec, layers: range, group: Any) -> None:
         super().__init__()
-        self.spec, self.layer_range, self.recompute = spec, layers, bool(config.recompute_granularity)
+        self.spec = spec
+        self.layer_range = layers
+        self.recompute = bool(config.recompute_granularity)
         config = copy(config)
         config.sequence_parallel = False
         if layers.start == 0:
@@ -78,7 +82,8 @@ class TowerPart(nn.Module):
 
     def forward(self, batch: TowerBatch, x: Tensor | None, dropout_keys: Tensor | None) -> Tensor:
         """Rows [N, 1, H] for the tower's next part; from its last, features [F, the decoder's width]."""
-        spec, device = self.spec, next(self.parameters()).device
+        spec = self.spec
+        device = next(self.parameters()).device
         items = [_rows(spec, item) for item in batch.items]
         starts = np.cumsum([0, *(len(rows.order) for rows in items)])[:-1]
 
@@ -107,7 +112,8 @@ class TowerPart(nn.Module):
             return x
         kept = joined([rows.kept for rows in items])
         if spec.stem == "whisper":  # neighbouring frames are averaged in pairs
-            x, kept = x.index_select(0, kept).unflatten(0, (-1, 2)).mean(1), kept[::2]
+            x = x.index_select(0, kept).unflatten(0, (-1, 2)).mean(1)
+            kept = kept[::2]
         else:
             x = x.index_select(0, kept)
         return self.projector(x, None if dropout_keys is None else dropout_keys[kept])

@@ -19,7 +19,8 @@ from megatron_ext.models.spec import TowerSpec
 
 def _embed_patches(weight: Tensor, item: Media, frames: Tensor) -> Tensor:
     """`frames` are [T, H, W, 3] bytes. Patches come slice by slice, those that will be merged side by side."""
-    form, (slices, height, width) = item.format, item.grid
+    form = item.format
+    (slices, height, width) = item.grid
     mean, std = to_device(np.array(item.colours, dtype=np.float32), frames.device)
     x = ((frames[:, : height * form.patch, : width * form.patch] / 255 - mean) / std).to(weight.dtype)
     x = x.expand(slices * form.frames_per_slice, -1, -1, -1)  # a still image fills every frame of its slice
@@ -47,7 +48,8 @@ def _bicubic(old: int, new: int, device: torch.device) -> Tensor:
 
 def _dinov2(spec: TowerSpec, weights: nn.ParameterDict, item: Media, frames: Tensor) -> Tensor:
     x = _embed_patches(weights["patch_weight"], item, frames) + weights["patch_bias"]
-    first, grid = weights["positions"][0, :1], weights["positions"][0, 1:]
+    first = weights["positions"][0, :1]
+    grid = weights["positions"][0, 1:]
     if item.grid[1:] != (side := math.isqrt(len(grid)), side):
         down, across = (_bicubic(side, size, x.device) for size in item.grid[1:])
         table = (down @ grid.float().view(side, -1)).unflatten(1, (side, -1))  # [height, side, H]
@@ -62,7 +64,8 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor, stride: int) -> Tensor:
 
 def _whisper(spec: TowerSpec, weights: nn.ParameterDict, item: Media, mel: Tensor) -> Tensor:
     """`mel` is [frames, bins]. Convolutions and positions start afresh in each chunk."""
-    frames, chunk = len(mel), min(2 * spec.window, len(mel))
+    frames = len(mel)
+    chunk = min(2 * spec.window, len(mel))
     x = F.pad(mel, (0, 0, 0, -frames % chunk)).unflatten(0, (-1, chunk)).to(weights["conv1_weight"].dtype)
     real = torch.arange(len(x) * chunk, device=x.device).view(-1, chunk, 1) < frames
     x = _convolve(x, weights["conv1_weight"], weights["conv1_bias"], 1) * real

@@ -24,7 +24,7 @@ from megatron_ext.parallel import status
 from megatron_ext.parallel.hardware import cuda_environment, detect
 from megatron_ext.parallel.launch.interpreter import PACKAGE, check_same_package, launchers_imports
 from megatron_ext.parallel.launch.rendezvous import STORE_TIMEOUT, Rendezvous, torchrun_ranks
-from megatron_ext.parallel.watchdog.heartbeats import BEAT_SECONDS, Board
+from megatron_ext.parallel.watchdog.heartbeats import BEAT_SECONDS, HeartbeatStore
 from megatron_ext.parallel.watchdog.thread import Watchdog
 from megatron_ext.util import chores, progress, signals
 from megatron_ext.util.errors import InputError, RunError
@@ -39,7 +39,11 @@ class Rank:
     """What a rank's work is given: its number, and its own connection to the rendezvous store."""
 
     number: int
-    board: Board
+    board: HeartbeatStore
+
+    @property
+    def world_size(self) -> int:
+        return self.board.ranks
 
     @property
     def store(self) -> dist.Store:
@@ -54,7 +58,9 @@ def _request_stop(_: signal.Signals) -> None:
     status.current.stop_requested = True
 
 
-def _run_watched(work: Work, number: int, boards: tuple[Board, Board], *, supervised: bool) -> None:
+def _run_watched(
+    work: Work, number: int, boards: tuple[HeartbeatStore, HeartbeatStore], *, supervised: bool
+) -> None:
     """The watchdog gets the first board, and the work the second."""
     status.current = status.Status()
     faulthandler.enable(sys.__stderr__ or sys.stderr)  # a crash in native code still shows the Python stack
@@ -82,7 +88,8 @@ def _child(
     exit_with_parent()
     import_module(module)  # before the watchdog's clock starts
     first, second = (
-        Board(dist.TCPStore(_LOOPBACK, port, timeout=STORE_TIMEOUT), ranks, ranks, timeout) for _ in range(2)
+        HeartbeatStore(dist.TCPStore(_LOOPBACK, port, timeout=STORE_TIMEOUT), ranks, ranks, timeout)
+        for _ in range(2)
     )
     _run_watched(work, number, (first, second), supervised=True)
 
@@ -105,7 +112,9 @@ def _preload(module: str) -> None:
             forkserver.ensure_running()
 
 
-def _supervise(board: Board, processes: list[BaseProcess], received: Collection[signal.Signals]) -> None:
+def _supervise(
+    board: HeartbeatStore, processes: list[BaseProcess], received: Collection[signal.Signals]
+) -> None:
     def failures() -> dict[int, int]:
         return {number: process.exitcode for number, process in enumerate(processes) if process.exitcode}
 
@@ -151,7 +160,7 @@ def _launch(module: str, work: Work, ranks: int, timeout: float, environment: di
                 processes.append(process)
                 if received:
                     raise RunError("stopped by a signal before training began")
-            _supervise(Board(store, ranks, ranks, timeout), processes, received)
+            _supervise(HeartbeatStore(store, ranks, ranks, timeout), processes, received)
     finally:
         for process in processes:
             process.kill()

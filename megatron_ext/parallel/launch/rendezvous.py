@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from megatron_ext.parallel.watchdog.heartbeats import BEAT_SECONDS, Board, Stopwatch
+from megatron_ext.parallel.watchdog.heartbeats import BEAT_SECONDS, HeartbeatStore, Stopwatch
 from megatron_ext.util.errors import InputError, RunError
 from megatron_ext.util.machine import allow_many_open_files
 
@@ -51,7 +51,8 @@ def refuse_unjoined_copies(command: str) -> None:
     address = '--master-addr "$MASTER_ADDR" --master-port "$MASTER_PORT"'
     # Kubeflow sets this. Its WORLD_SIZE counts nodes in some releases and GPUs in others.
     if "PET_NNODES" in os.environ:
-        variable, arguments = "PET_NNODES", ""  # torchrun reads the PET_ variables itself
+        variable = "PET_NNODES"
+        arguments = ""  # torchrun reads the PET_ variables itself
     elif all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR")):
         variable = "WORLD_SIZE"
         arguments = f' --nnodes "$WORLD_SIZE" --node-rank "$RANK" --nproc-per-node gpu {address}'
@@ -72,9 +73,11 @@ class Rendezvous:
     """torchrun's store outlives a restart, so each attempt has keys of its own. Rank 0 numbers the attempts."""
 
     def __init__(self, timeout: float) -> None:
-        self.rank, self.ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        self.rank = int(os.environ["RANK"])
+        self.ranks = int(os.environ["WORLD_SIZE"])
         self.per_node = int(os.environ.setdefault("LOCAL_WORLD_SIZE", "1"))
-        self.host, self.port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        self.host = os.environ["MASTER_ADDR"]
+        self.port = int(os.environ["MASTER_PORT"])
         self.timeout = timeout
         agent_hosts = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         if self.rank == 0 and agent_hosts:  # it holds a socket for every connection of every rank
@@ -97,15 +100,15 @@ class Rendezvous:
         where = f"{self.host}:{self.port}"
         return RunError(f"node 0 never joined: {what} at {where} within --timeout {self.timeout:g} s")
 
-    def _board(self, store: dist.Store, attempt: int) -> Board:
+    def _board(self, store: dist.Store, attempt: int) -> HeartbeatStore:
         keys = dist.PrefixStore(f"megatron_ext/{attempt}", store)
-        return Board(keys, self.ranks, self.per_node, self.timeout)
+        return HeartbeatStore(keys, self.ranks, self.per_node, self.timeout)
 
-    def second_board(self) -> Board:
+    def second_board(self) -> HeartbeatStore:
         """With a connection of its own, since a call that waits would block the watchdog's."""
         return self._board(dist.TCPStore(self.host, self.port, timeout=STORE_TIMEOUT), self._attempt)
 
-    def _end_if_replacing(self, board: Board) -> None:
+    def _end_if_replacing(self, board: HeartbeatStore) -> None:
         """This rank has been restarted, so any rank that is still in its old attempt waits in vain."""
         note = board.note(self.rank)
         if not (note and note.finished):
@@ -118,12 +121,15 @@ class Rendezvous:
 
     def _find_attempt(self) -> int:
         """The newest, once its rank 0 shows that it is alive. It may be left over from before a restart."""
-        waited, pulses, report = Stopwatch(), dict[int, int](), None
+        waited = Stopwatch()
+        pulses = dict[int, int]()
+        report = None
         with suppress(RuntimeError):  # the store goes when node 0 gives up
             while waited.read() < self.timeout:
                 attempt = self._store.add("megatron_ext/attempts", 0)
                 board = self._board(self._store, attempt)
-                pulse, report = board.pulse(), board.report()
+                pulse = board.pulse()
+                report = board.report()
                 if pulses.setdefault(attempt, pulse) != pulse and not board.alarmed():
                     if board.claim(f"being rank {self.rank}"):
                         return attempt

@@ -20,7 +20,8 @@ class _KnownShapes(mcore.P2PCommunicator):
 
     def __init__(self, groups: Groups, config: Any, count: int, shape: BoundaryShape) -> None:
         super().__init__(pp_group=groups.pp, config=config)
-        layout, rank = groups.layout, groups.pp.rank()
+        layout = groups.layout
+        rank = groups.pp.rank()
         order = mcore.get_schedule_table(count, layout.virtual_stages, layout.pp)
         forward = [(index, chunk * layout.pp + rank) for index, chunk in order]
         backward = [

@@ -16,10 +16,14 @@ _START_SECONDS = 300.0  # for new ranks to import their libraries, before any ha
 _ANSWER_SECONDS = 4.0  # how long a live rank may take to answer the alarm
 
 
-class Board:
+class HeartbeatStore:
     def __init__(self, store: dist.Store, ranks: int, ranks_per_node: int, timeout: float) -> None:
-        self.store, self.ranks, self.ranks_per_node, self.timeout = store, ranks, ranks_per_node, timeout
-        self._progress, self._idle = 0, Stopwatch()
+        self.store = store
+        self.ranks = ranks
+        self.ranks_per_node = ranks_per_node
+        self.timeout = timeout
+        self._progress = 0
+        self._idle = Stopwatch()
 
     def _write(self, key: str, value: Any) -> None:
         self.store.set(key, json.dumps(value))
@@ -49,7 +53,8 @@ class Board:
         """Whether the whole job, not just the caller, has gone `timeout` seconds without progress."""
         progress = self.store.add("progress", int(advanced))
         if progress != self._progress:
-            self._progress, self._idle = progress, Stopwatch()
+            self._progress = progress
+            self._idle = Stopwatch()
         return self._idle.read() > self.timeout + (0 if progress else _START_SECONDS)
 
     def raise_alarm(self) -> None:
@@ -64,7 +69,8 @@ class Board:
         A launcher passes `exit_codes`, which is asked again and again: peers can notice a death before it does.
         """
         self.raise_alarm()
-        deadline, leads = time.monotonic() + _ANSWER_SECONDS, self.claim("investigation")
+        deadline = time.monotonic() + _ANSWER_SECONDS
+        leads = self.claim("investigation")
         while (agreed := self.report()) is None:
             if exit_codes:
                 self._write("exits", list(exit_codes().items()))
@@ -111,7 +117,8 @@ class Stopwatch:
     """Counts only time in which it is being read, so suspending and continuing a whole job is no stall."""
 
     def __init__(self) -> None:
-        self._last, self._seconds = time.monotonic(), 0.0
+        self._last = time.monotonic()
+        self._seconds = 0.0
 
     def read(self) -> float:
         now = time.monotonic()

@@ -50,7 +50,8 @@ def stack_lines(stack: Stack) -> list[str]:
 def awaited_collective(stack: Stack) -> str | None:
     if not stack:
         return None
-    (file, line, function), names = stack[-1], [entry[2] for entry in reversed(stack)]
+    (file, line, function) = stack[-1]
+    names = [entry[2] for entry in reversed(stack)]
     if any(part in file for part in ("torch/distributed/", "p2p_communication", "shared_barrier")):
         return next((name for name in names if not name.startswith(("_", "<"))), function)
     if "agree" in names:

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from megatron_ext.parallel import status
 from megatron_ext.parallel.watchdog.diagnosis import Note, Report, is_communication_error
-from megatron_ext.parallel.watchdog.heartbeats import BEAT_SECONDS, Board, Stopwatch
+from megatron_ext.parallel.watchdog.heartbeats import BEAT_SECONDS, HeartbeatStore, Stopwatch
 from megatron_ext.parallel.watchdog.stacks import main_stack, raising_stack
 from megatron_ext.util import progress
 from megatron_ext.util.errors import InputError, RunError
@@ -28,11 +28,15 @@ def _is_gone(pid: int) -> bool:
 class Watchdog:
     """With `supervised`, our own launcher prints the report and ends the ranks; under torchrun, ranks do."""
 
-    def __init__(self, board: Board, rank: int, *, supervised: bool) -> None:
-        self.board, self.supervised = board, supervised
+    def __init__(self, board: HeartbeatStore, rank: int, *, supervised: bool) -> None:
+        self.board = board
+        self.supervised = supervised
         self.note = Note(rank, rank // board.ranks_per_node, socket.gethostname(), os.getpid())
-        self._failed, self._done = threading.Event(), threading.Event()
-        self._contact, self._idle, self._ticks = Stopwatch(), Stopwatch(), -1
+        self._failed = threading.Event()
+        self._done = threading.Event()
+        self._contact = Stopwatch()
+        self._idle = Stopwatch()
+        self._ticks = -1
         self._neighbour: Note | None = None
         board.post(self.note)  # before any work, so that a rank that dies at once is known to have joined
         self._threads = [
@@ -63,10 +67,12 @@ class Watchdog:
 
     def _post(self) -> bool:
         """Returns whether this rank advanced since the last note."""
-        note, now = self.note, status.current
+        note = self.note
+        now = status.current
         behind = now.queue.behind_at() if now.queue and not note.error else None
         ticks = progress.ticks() + (now.queue.passed if now.queue else 0)
-        advanced, self._ticks = ticks != self._ticks, ticks
+        advanced = ticks != self._ticks
+        self._ticks = ticks
         self._idle = Stopwatch() if advanced else self._idle
         note.place = now.place
         note.phase, note.step, note.microbatch = behind or now.position

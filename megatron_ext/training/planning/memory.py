@@ -30,12 +30,16 @@ class _Rank:
     def __init__(
         self, work: Workload, layout: Layout, stages: tuple[range, ...], rank: int, load: Load
     ) -> None:
-        self.work, self.spec, self.layout, self.load = work, work.spec, layout, load
-        self.rank, self.chunks = rank, stages[rank :: layout.pp]
+        self.work = work
+        self.spec = work.spec
+        self.layout = layout
+        self.load = load
+        self.rank = rank
+        self.chunks = stages[rank :: layout.pp]
         self.passes = passes(work.spec, work.trained)
         self.trained_names = {weight.name for weight in work.trained}
         self.by_token = layout.tp if layout.sequence_parallel else 1
-        self.vocabulary = -(-self.spec.decoder.vocabulary // layout.tp)
+        self.vocab_size = -(-self.spec.decoder.vocab_size // layout.tp)
         self.trains_vocabulary = any(weight.role == "vocabulary" for weight in work.trained)
 
     def parameters(self, weights: list[Weight]) -> int:
@@ -44,7 +48,8 @@ class _Rank:
 
     def _linear_inputs(self, unit: int, whole_input: float) -> float:
         """A linear layer keeps its input only to train its weight or an adapter."""
-        kept, lora = 0.0, self.work.lora
+        kept = 0.0
+        lora = self.work.lora
         for weight in self.work.linears[unit]:
             adapters = len(lora.adapted(weight)) if lora else 0
             if adapters or weight.name in self.trained_names:
@@ -54,22 +59,27 @@ class _Rank:
 
     def _decoder_layer(self, unit: int) -> tuple[float, float]:
         """Elements of the layer's input, and of all that it keeps for backward."""
-        d, tp = self.spec.decoder, self.layout.tp
-        own, qkv = d.hidden / self.by_token, (d.heads + 2 * d.kv_heads) * d.head_width / tp
+        d = self.spec.decoder
+        tp = self.layout.tp
+        own = d.hidden / self.by_token
+        qkv = (d.heads + 2 * d.kv_heads) * d.head_dim / tp
         # A sequence-parallel layer keeps its shard, and gathers it again.
         inputs = self._linear_inputs(unit, own)
-        kept = 2 * own + qkv * (1 + d.qk_norm) + 2 * d.mlp_width / tp + inputs
+        kept = 2 * own + qkv * (1 + d.qk_norm) + 2 * d.intermediate_size / tp + inputs
         return own * self.load.tokens, kept * self.load.tokens
 
     def _tower_block(self, unit: int, tower: TowerSpec) -> tuple[float, float]:
-        rows, tp = self.load.rows[tower.name], self.layout.tp
-        inner = tower.mlp_width * (2 if tower.activation == "swiglu" else 1)
+        rows = self.load.rows[tower.name]
+        tp = self.layout.tp
+        inner = tower.intermediate_size * (2 if tower.activation == "swiglu" else 1)
         kept = 2 * tower.hidden + (5 * tower.hidden + inner) / tp + self._linear_inputs(unit, tower.hidden)
         return tower.hidden * rows, kept * rows
 
     def _microbatch(self, units: range) -> tuple[float, float]:
         """Elements that one microbatch leaves in these units, and the most that one unit needs while it runs."""
-        towers, kept, working = {str(tower.name): tower for tower in self.spec.towers}, 0.0, 0.0
+        towers = {str(tower.name): tower for tower in self.spec.towers}
+        kept = 0.0
+        working = 0.0
         for unit in units:
             tower = towers.get(self.spec.units[unit].stack)
             entering, saved = self._tower_block(unit, tower) if tower else self._decoder_layer(unit)
@@ -80,23 +90,28 @@ class _Rank:
 
     def _in_flight(self) -> int:
         """Forward passes of one chunk that wait for their backward, under megatron-core's schedules."""
-        later, layout = self.layout.pp - 1 - self.rank, self.layout
+        later = self.layout.pp - 1 - self.rank
+        layout = self.layout
         return 1 + (
             later if layout.virtual_stages == 1 else 2 * later + (layout.virtual_stages - 1) * layout.pp
         )
 
     def _head(self) -> float:
-        hidden, load, size = self.spec.decoder.hidden, self.load, self.work.element_bytes
-        rows = min(tile_rows(self.vocabulary, self.work.hardware), load.targets)
+        hidden = self.spec.decoder.hidden
+        load = self.load
+        size = self.work.element_bytes
+        rows = min(tile_rows(self.vocab_size, self.work.hardware), load.targets)
         row_bytes = rows * size
         if self.work.options.task == "dpo" and self.trains_vocabulary:  # a pair's tiles, or an fp32 term
             terms = 2 if self.work.options.sft_weight or self.work.options.loss == "orpo" else 1
             held = load.longest_answers <= rows + hidden
             row_bytes = max(rows, load.longest_answers) * size if held else row_bytes + 4 * hidden * terms
-        return row_bytes * self.vocabulary + load.targets * hidden * (4 + 3 * size)
+        return row_bytes * self.vocab_size + load.targets * hidden * (4 + 3 * size)
 
     def memory(self) -> Memory:
-        work, layout, size = self.work, self.layout, self.work.element_bytes
+        work = self.work
+        layout = self.layout
+        size = self.work.element_bytes
         table = [*self.spec.weights, *(work.lora.weights(self.spec) if work.lora else ())]
         trained = self.parameters(work.trained)
         state = (8 if size == 4 else 12) * trained / (layout.dp if work.options.distributed_optimizer else 1)

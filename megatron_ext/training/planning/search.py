@@ -21,7 +21,8 @@ from megatron_ext.util.errors import InputError
 
 USABLE = 0.9  # of a GPU; the rest is left to CUDA, NCCL and the allocator
 # Assumed, not measured: they only order layouts that are otherwise close.
-_TP_COST_PER_DOUBLING, _RECOMPUTE_COST = 0.1, 1 / 3
+_TP_COST_PER_DOUBLING = 0.1
+_RECOMPUTE_COST = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -62,13 +63,15 @@ def estimate(work: Workload, layout: Layout) -> Estimate:
         for rank in range(layout.pp)
     ]
     busy = elapsed = 0.0
-    largest, most = np.zeros(0, dtype=np.int64), 0
+    largest = np.zeros(0, dtype=np.int64)
+    most = 0
     for step in work.shares(layout):
         times = []
         for share in filter(None, step):
             sizes = [int(work.dataset.lengths(indices).sum()) for indices in share]
             if max(sizes) > most:
-                largest, most = share[int(np.argmax(sizes))], max(sizes)
+                largest = share[int(np.argmax(sizes))]
+                most = max(sizes)
             # The slowest rank does all its work, and waits while the largest microbatch passes the others.
             times.append(
                 max(costs) * sum(sizes) + (sum(costs) - max(costs)) * max(sizes) / layout.virtual_stages

@@ -68,7 +68,8 @@ class Workload:
 
     @classmethod
     def of(cls, job: Job, default_tokens: int) -> "Workload":
-        trained, dataset = job.trained_weights, job.data.train
+        trained = job.trained_weights
+        dataset = job.data.train
         return cls(job.options, job.spec, job.lora, trained, dataset, job.dtype, job.hardware, default_tokens)
 
     def varied(self, options: JobOptions, default_tokens: int | None = None) -> "Workload":

@@ -69,7 +69,8 @@ def _template() -> Template:
 
 
 def write_report(folder: Path) -> None:
-    run, samples = read_json(folder / RUN_RECORD), folder / "samples.json"
+    run = read_json(folder / RUN_RECORD)
+    samples = folder / "samples.json"
     curves = _read_curves(folder / "metrics.jsonl")
     drawn = {
         title: {label: curves[name] for name, label in names.items() if name in curves}

@@ -6,7 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-LEFT, RIGHT, TOP, BOTTOM = 52, 388, 10, 176  # the plot's edges in a 400 x 200 view
+# The plot's edges in a 400 x 200 view
+LEFT = 52
+RIGHT = 388
+TOP = 10
+BOTTOM = 176
 _MOST_POINTS = 400  # longer curves are averaged in runs of steps
 
 Point = tuple[float, float]
@@ -24,7 +28,8 @@ class Chart:
 def _ticks(low: float, high: float, smallest_gap: float = 0.0) -> list[float]:
     """Two to six round numbers that span [low, high]."""
     if high - low <= 1e-9 * abs(high):
-        low, high = low - (abs(low) / 10 or 1), high + (abs(high) / 10 or 1)
+        low = low - (abs(low) / 10 or 1)
+        high = high + (abs(high) / 10 or 1)
     power = 10 ** math.floor(math.log10((high - low) / 4))
     gap = max(
         smallest_gap, next(power * factor for factor in (1, 2, 5, 10) if power * factor >= (high - low) / 4)
@@ -45,7 +50,8 @@ def chart(curves: dict[str, Curve]) -> Chart:
         for label, points in curves.items()
     }
     everything = np.concatenate(list(drawn.values()))
-    xs, ys = _ticks(0, everything[:, 0].max(), 1), _ticks(everything[:, 1].min(), everything[:, 1].max())
+    xs = _ticks(0, everything[:, 0].max(), 1)
+    ys = _ticks(everything[:, 1].min(), everything[:, 1].max())
 
     def x(value: float) -> float:
         return round(float(np.interp(value, (xs[0], xs[-1]), (LEFT, RIGHT))), 1)

@@ -59,7 +59,7 @@ def with_opening(random, original):
 def test_packed_samples_hold_a_common_opening_once():
     system = list(range(10, 20))
     samples = [sample([*system, *own], [0] * 11 + [1]) for own in ([3, 4], [1, 2], [1, 5])]
-    batch = build_microbatch(samples, [0, 1, 2], share_openings=True)
+    batch = build_microbatch(samples, [0, 1, 2], share_prefixes=True)
     assert batch.tokens.tolist() == [[*system, 1, 3]]
     assert (batch.slots.tolist(), batch.sources.tolist()) == ([1, 2, 0], [10, 10, 11])
     assert build_microbatch(samples, [0, 1, 2]).tokens.size == 33
@@ -74,7 +74,7 @@ def test_each_target_sees_exactly_its_own_past(form, kind):
         if kind == "openings":
             samples = [with_opening(random, original) for original in samples]
         multiple = random.integers(1, 5)
-        batch = build_microbatch(samples, range(len(samples)), form, multiple, share_openings=True)
+        batch = build_microbatch(samples, range(len(samples)), form, multiple, share_prefixes=True)
         assert sorted(batch.slots) == list(range(len(samples)))
         assert batch.tokens.shape[1] % multiple == 0
         expected = [

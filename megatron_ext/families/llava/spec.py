@@ -1,4 +1,4 @@
-"""LLaVA-1.5: a CLIP or DINOv2 tower and a two-layer projector, in front of any supported text decoder."""
+"""The config translation and the weight table."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -46,14 +46,16 @@ _PUBLISHED_TOWER: dict[str, Spelling] = {
 
 
 def _tower(config: Any) -> TowerSpec:
-    vision, layer = config.vision_config, config.vision_feature_layer
+    vision = config.vision_config
+    layer = config.vision_feature_layer
     if vision.model_type not in ("clip_vision_model", "dinov2"):
         raise InputError(
             f"the vision tower {vision.model_type!r} is not supported; use clip_vision_model or dinov2"
         )
     dropouts = ("attention_dropout", "attention_probs_dropout_prob", "hidden_dropout_prob", "drop_path_rate")
     text.require(vision, num_channels=3, qkv_bias=True, use_swiglu_ffn=False, **dict.fromkeys(dropouts, 0.0))
-    depth, is_clip = vision.num_hidden_layers, vision.model_type != "dinov2"
+    depth = vision.num_hidden_layers
+    is_clip = vision.model_type != "dinov2"
     if not isinstance(layer, int) or not 0 < abs(layer) <= depth:
         raise InputError(f"vision_feature_layer={layer!r} is not implemented; name one of the {depth} layers")
     if not isinstance(vision.image_size, int) or not isinstance(vision.patch_size, int):
@@ -64,7 +66,7 @@ def _tower(config: Any) -> TowerSpec:
         layers=layer % (depth + 1),
         hidden=vision.hidden_size,
         heads=vision.num_attention_heads,
-        mlp_width=vision.intermediate_size if is_clip else int(vision.hidden_size * vision.mlp_ratio),
+        intermediate_size=vision.intermediate_size if is_clip else int(vision.hidden_size * vision.mlp_ratio),
         activation=vision.hidden_act,
         norm_eps=vision.layer_norm_eps,
         projector_width=config.text_config.hidden_size,
@@ -75,7 +77,9 @@ def _tower(config: Any) -> TowerSpec:
 
 
 def _stem_weights(tower: TowerSpec, config: Any) -> Iterator[Weight]:
-    hidden, patch, body = tower.hidden, config.patch_size, f"{_BODY}embeddings."
+    hidden = tower.hidden
+    patch = config.patch_size
+    body = f"{_BODY}embeddings."
     positions = (config.image_size // patch) ** 2 + 1
     if tower.stem == "clip":
         yield plain("vision.stem.patch_weight", f"{body}patch_embedding.weight", hidden, 3, patch, patch)
@@ -98,7 +102,9 @@ def describe(config: dict[str, Any], parsed: Any, stored: Collection[str]) -> Mo
             f"the decoder {model_type!r} is not supported; use one of {', '.join(text.MODEL_TYPES)}"
         )
     decoder = text.decoder_spec(parsed.text_config, tied=bool(parsed.tie_word_embeddings))
-    tower, vision, projector = _tower(parsed), parsed.vision_config, "model.multi_modal_projector.linear_"
+    tower = _tower(parsed)
+    vision = parsed.vision_config
+    projector = "model.multi_modal_projector.linear_"
     names, last_norm = (_CLIP, "post_layernorm") if tower.stem == "clip" else (_DINOV2, "layernorm")
     weights = (
         *_stem_weights(tower, vision),

@@ -1,4 +1,4 @@
-"""Qwen2-VL, Qwen2.5-VL and the Qwen2.5-Omni thinker: a Qwen2 decoder with M-RoPE, behind one or two towers."""
+"""The config translation and the weight table."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -23,9 +23,9 @@ _OLDER_OMNI = [
 def _decoder(config: Any) -> DecoderSpec:
     decoder = decoder_spec(config.text_config, tied=bool(config.tie_word_embeddings))
     sections = tuple(config.text_config.rope_parameters.get("mrope_section", (16, 24, 24)))
-    if sum(sections) != decoder.head_width // 2:
+    if sum(sections) != decoder.head_dim // 2:
         raise InputError(
-            f"mrope_section {list(sections)} must add up to half the head size, {decoder.head_width // 2}"
+            f"mrope_section {list(sections)} must add up to half the head size, {decoder.head_dim // 2}"
         )
     return replace(decoder, rotary_sections=sections)
 
@@ -34,14 +34,15 @@ def _vision(config: Any, windowed: bool) -> TowerSpec:
     require(config, in_channels=3)
     if (rope_type := config.rope_parameters["rope_type"]) != "axial":
         raise InputError(f"vision RoPE type {rope_type!r} is not implemented; only 'axial' is")
-    hidden, merge = config.hidden_size if windowed else config.embed_dim, config.spatial_merge_size
+    hidden = config.hidden_size if windowed else config.embed_dim
+    merge = config.spatial_merge_size
     tower = TowerSpec(
         name="vision",
         stem="qwen",
         layers=config.depth,
         hidden=hidden,
         heads=config.num_heads,
-        mlp_width=config.intermediate_size if windowed else int(hidden * config.mlp_ratio),
+        intermediate_size=config.intermediate_size if windowed else int(hidden * config.mlp_ratio),
         activation="swiglu" if windowed else config.hidden_act,
         norm_eps=1e-6,
         projector_width=hidden * merge**2,
@@ -81,7 +82,7 @@ def _audio(config: Any) -> TowerSpec:
         layers=config.encoder_layers,
         hidden=config.d_model,
         heads=config.encoder_attention_heads,
-        mlp_width=config.encoder_ffn_dim,
+        intermediate_size=config.encoder_ffn_dim,
         activation=config.activation_function,
         norm_eps=1e-5,
         projector_width=0,
@@ -109,9 +110,11 @@ def _audio_weights(tower: TowerSpec, config: Any, body: str, outputs: int) -> It
 
 
 def describe(config: dict[str, Any], parsed: Any, stored: Collection[str]) -> ModelSpec:
-    whole_omni, omni = parsed.model_type == "qwen2_5_omni", "omni" in parsed.model_type
+    whole_omni = parsed.model_type == "qwen2_5_omni"
+    omni = "omni" in parsed.model_type
     root, parsed = ("thinker.", parsed.thinker_config) if whole_omni else ("", parsed)
-    decoder, head = _decoder(parsed), f"{root}lm_head.weight"
+    decoder = _decoder(parsed)
+    head = f"{root}lm_head.weight"
     stacks = [_vision(parsed.vision_config, windowed=parsed.model_type != "qwen2_vl")]
     weights = [
         *_vision_weights(stacks[0], parsed.vision_config, f"{root}model.visual.", decoder.hidden, not omni)
