@@ -1,38 +1,19 @@
 """The `demo` command: teaches a model to answer like a lighthouse keeper, then to prefer real answers."""
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from megatron_ext import demonstration
 from megatron_ext.commands.train import train
 from megatron_ext.demonstration.tiny import write_tiny_qwen2
 from megatron_ext.options.demo import DemoOptions
+from megatron_ext.parallel.hardware import cpu_unless_gpus_for
 from megatron_ext.training.output import Output
-from megatron_ext.util import progress
 from megatron_ext.util.files import atomic, read_json
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DATA = {task: Path(demonstration.__file__).with_name(f"{task}.jsonl") for task in ("sft", "dpo")}
-
-
-@contextmanager
-def _enough_devices(ranks: int) -> Iterator[None]:
-    """With fewer GPUs than ranks, the demo shows its layout on the CPU."""
-    before = dict(os.environ)
-    if 0 < torch.cuda.device_count() < ranks:
-        progress.say(f"This layout needs {ranks} GPUs, so it runs on the CPU")
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
 
 
 def demo(**options: Any) -> Path:
@@ -64,7 +45,7 @@ def demo(**options: Any) -> Path:
         "sample_prompts": [question],
         **layout,
     }
-    with _enough_devices(layout["nproc"]):
+    with cpu_unless_gpus_for(layout["nproc"]):
         tuned = train(task="sft", data=_DATA["sft"], output=folder / "sft", **shared | sft)
         dpo |= {"epochs": 3, "global_batch_size": 4, "eval_split": 0.25}
         preferred = train(

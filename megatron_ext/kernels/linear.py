@@ -33,7 +33,7 @@ class SharedInput:
     def start_sum(self, term: Tensor) -> Pending:
         """Of the ranks' terms of the input gradient."""
         if not self.by_token:
-            return term, ops.backend.start_all_reduce(term, self.group)
+            return term, dist.all_reduce(term, group=self.group, async_op=True)
         own = term.new_empty(len(term) // self.group.size(), term.shape[1])
         return own, dist.reduce_scatter_tensor(own, term, group=self.group, async_op=True)
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
@@ -95,10 +94,6 @@ class Reference:
         stats = torch.stack([top, exponentials.sum(1), wide.where(is_target, 0).sum(1)], 1)
         logits.copy_(exponentials.masked_fill_(is_target, 0))
         return stats
-
-    def start_all_reduce(self, tensor: Tensor, group: dist.ProcessGroup) -> dist.Work | None:
-        """Sums over the group in place. Returns what to wait for, or None if the sum is already done."""
-        return dist.all_reduce(tensor, group=group, async_op=True)
 
     # LoRA's products with dropout. x is [tokens, channels], A [parts * rank, channels], and dlow like the result.
 

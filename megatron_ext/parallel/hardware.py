@@ -1,7 +1,7 @@
 """What ranks run on. `detect` is the one place that asks whether there is a GPU.
 
-The launcher detects the hardware and puts it in the job. Code outside this file and `kernels/` asks it for facts,
-and does not test the device.
+The launcher detects the hardware and puts it in the job. Only this file and the backends in `kernels/` test the
+device. All other code asks a `Hardware` for facts.
 """
 
 import gc
@@ -11,15 +11,21 @@ import shutil
 import subprocess
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from math import inf
 from typing import ClassVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
+from megatron_ext.options.job import JobOptions
 from megatron_ext.parallel import status
 from megatron_ext.parallel.gpu_queue import GpuQueue
+from megatron_ext.util import progress
 from megatron_ext.util.allocator import keep_freed_memory
 from megatron_ext.util.errors import InputError
 
@@ -27,7 +33,11 @@ SHARING = "MEGATRON_EXT_SHARE_GPUS"
 
 
 class Hardware(ABC):
-    """A kind of device. It holds no resources, so it can be sent to the ranks."""
+    """A kind of device: what it can do, how much memory it has, and how a rank starts on it.
+
+    The methods describe the host, and an accelerator overrides them. An instance holds no resources, so it can be
+    sent to the ranks.
+    """
 
     name: ClassVar[str]
     can_fork: ClassVar[bool]  # whether ranks may be forked from a process that has imported the libraries
@@ -35,82 +45,47 @@ class Hardware(ABC):
     compiles_kernels: ClassVar[bool]  # on the user's machine, when a run starts
     micro_batch_tokens: ClassVar[int]  # the budget where none is given or measured
     head_tile_elements: ClassVar[int]  # logits in one tile of the fused head
-    saturating_size: ClassVar[int]  # of a square product that reaches the device's full speed
-
-    @abstractmethod
-    def gpus(self) -> int:
-        """On this machine."""
-
-    @abstractmethod
-    def hosting(self, ranks: int, may_share: bool = True) -> "Hardware":
-        """This hardware as `ranks` ranks on one machine will use it. Refuses too many."""
-
-    def allowing_sharing(self) -> "Hardware":
-        """Such that ranks may outnumber its devices."""
-        return self
-
-    @abstractmethod
-    def default_dtype(self) -> str: ...
-
-    @abstractmethod
-    def overlaps_reduction(self, option: str) -> bool:
-        """What `--overlap-grad-reduce` means here."""
-
-    @abstractmethod
-    def device(self, local_rank: int) -> torch.device: ...
-
-    @abstractmethod
-    def device_name(self, device: torch.device) -> str: ...
-
-    def describe(self, device: torch.device) -> str:
-        """For a bug report."""
-        return self.device_name(device)
-
-    @abstractmethod
-    def total_bytes(self, device: torch.device) -> float: ...
-
-    @abstractmethod
-    def free_bytes(self, device: torch.device) -> float:
-        """What this rank can still allocate. Like the total, it is infinite for the host's memory."""
-
-    @abstractmethod
-    def peak_bytes(self, device: torch.device) -> int: ...
-
-    @abstractmethod
-    def release_cached_memory(self) -> None: ...
+    saturating_size: ClassVar[int]  # of a square matmul that reaches the device's full speed
+    timed_model: ClassVar[str]  # at whose widths `check --benchmark` times the operations
 
     @abstractmethod
     def start(self, device: torch.device) -> str:
-        """Sets up this process as a rank, and returns the name of its torch.distributed back end."""
-
-    @abstractmethod
-    def synchronize(self) -> None:
-        """Waits for the work that has been queued on this rank's device."""
-
-    @abstractmethod
-    def barrier(self) -> None: ...
-
-
-@dataclass(frozen=True)
-class Cpu(Hardware):
-    name = "cpu"
-    can_fork = True
-    has_own_memory = False
-    compiles_kernels = False
-    micro_batch_tokens = 1024
-    head_tile_elements = 1 << 25
-    saturating_size = 512
+        """Sets up this process as a rank, and returns the name of its torch.distributed backend."""
 
     def gpus(self) -> int:
+        """How many this machine has."""
         return 0
 
-    def hosting(self, ranks: int, may_share: bool = True) -> Hardware:
+    def hosting(self, ranks: int, may_share: bool = True) -> "Hardware":
+        """This hardware as `ranks` ranks on one machine will use it. Refuses too many."""
         return self
+
+    def allowing_sharing(self) -> "Hardware":
+        """This hardware, such that ranks may outnumber its devices."""
+        return self
+
+    def check_options(self, options: JobOptions, dtype: str) -> None:
+        """Refuses an option that needs another device, or a package that is not installed."""
+        if options.transformer_engine:
+            fix = "pip install 'transformer-engine[pytorch]'"
+            self._require("--transformer-engine", "Transformer Engine", "transformer_engine", fix)
+        if options.optimizer == "apex":
+            fix = "build it from github.com/NVIDIA/apex (not PyPI's apex)"
+            self._require("--optimizer apex", "Apex", "amp_C", fix)
+        if options.fp8 and not (dtype == "bf16" and self._has_fp8()):
+            raise InputError("--fp8 needs --dtype bf16 and an Ada, Hopper or newer GPU")
+
+    def _require(self, option: str, package: str, module: str, fix: str) -> None:
+        raise InputError(f"{option}: {package} needs a CUDA GPU, or drop the option")
+
+    def _has_fp8(self) -> bool:
+        return False
 
     def default_dtype(self) -> str:
         return "fp32"
 
     def overlaps_reduction(self, option: str) -> bool:
+        """What `--overlap-grad-reduce` means here."""
         return option == "on"
 
     def device(self, local_rank: int) -> torch.device:
@@ -119,17 +94,43 @@ class Cpu(Hardware):
     def device_name(self, device: torch.device) -> str:
         return f"CPU ({torch.backends.cpu.get_cpu_capability()})"
 
+    def describe(self, device: torch.device) -> str:
+        """For a bug report."""
+        return self.device_name(device)
+
     def total_bytes(self, device: torch.device) -> float:
+        """The host's memory counts as infinite."""
         return inf
 
     def free_bytes(self, device: torch.device) -> float:
+        """What this rank can still allocate."""
         return inf
 
     def peak_bytes(self, device: torch.device) -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
-    def release_cached_memory(self) -> None:
-        return None
+    def release_cached_memory(self) -> None:  # noqa: B027
+        """Hands back device memory that the allocator holds for later."""
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Waits for the work that has been queued on this rank's device."""
+
+    def barrier(self) -> None:
+        dist.barrier()
+
+
+@dataclass(frozen=True)
+class Cpu(Hardware):
+    """For tests, the demo and checking a job. Ranks talk over gloo."""
+
+    name = "cpu"
+    can_fork = True
+    has_own_memory = False
+    compiles_kernels = False
+    micro_batch_tokens = 1024
+    head_tile_elements = 1 << 25
+    saturating_size = 512
+    timed_model = "Qwen2.5-0.5B"
 
     def start(self, device: torch.device) -> str:
         from megatron_ext.parallel.mcore import on_cpu
@@ -137,12 +138,6 @@ class Cpu(Hardware):
         on_cpu.adapt_megatron_core()
         keep_freed_memory()
         return "gloo"
-
-    def synchronize(self) -> None:
-        return None
-
-    def barrier(self) -> None:
-        dist.barrier()
 
 
 @dataclass(frozen=True)
@@ -156,6 +151,7 @@ class Cuda(Hardware):
     micro_batch_tokens = 4096
     head_tile_elements = 1 << 28
     saturating_size = 4096
+    timed_model = "Qwen2.5-7B"
 
     sharing: str | None = None
     ranks_per_gpu: int = 1
@@ -175,6 +171,13 @@ class Cuda(Hardware):
         if ranks > gpus and not (self.sharing and may_share):
             raise InputError(f"{ranks} ranks need a GPU each, but this machine shows {gpus}; start fewer")
         return replace(self, ranks_per_gpu=-(-ranks // gpus))
+
+    def _require(self, option: str, package: str, module: str, fix: str) -> None:
+        if not find_spec(module):
+            raise InputError(f"{option}: {package} is not installed; {fix}, or drop the option")
+
+    def _has_fp8(self) -> bool:
+        return torch.cuda.get_device_capability() >= (8, 9)
 
     def default_dtype(self) -> str:
         return "bf16" if torch.cuda.get_device_capability() >= (8, 0) else "fp16"
@@ -233,7 +236,7 @@ class Cuda(Hardware):
 
 
 def use_full_precision() -> None:
-    """fp32 must not become TF32, which some images switch on, and split products must be summed in fp32."""
+    """fp32 must not become TF32, which some images switch on, and split matmuls must be summed in fp32."""
     torch.backends.cuda.matmul.allow_tf32 = False
     torch.backends.cudnn.allow_tf32 = False
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
@@ -254,15 +257,33 @@ def detect() -> Hardware:
     return Cpu()
 
 
+@contextmanager
+def cpu_unless_gpus_for(ranks: int) -> Iterator[None]:
+    """Hides this machine's GPUs if they are too few. It must come before anything that starts CUDA."""
+    before = dict(os.environ)
+    if 0 < torch.cuda.device_count() < ranks:
+        progress.say(f"This layout needs {ranks} GPUs, so it runs on the CPU")
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Copies without making the host wait for the GPU."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
 def _has_blackwell() -> bool:
     """Asks another process, since asking CUDA would start it."""
     if not shutil.which("nvidia-smi"):
         return False
     query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
-    majors = [
-        line.partition(".")[0]
-        for line in subprocess.run(query, capture_output=True, text=True).stdout.split()
-    ]
+    capabilities = subprocess.run(query, capture_output=True, text=True).stdout.split()
+    majors = [capability.partition(".")[0] for capability in capabilities]
     return any(major.isdecimal() and int(major) >= 10 for major in majors)
 
 
@@ -273,6 +294,6 @@ def cuda_environment(tp: int) -> dict[str, str]:
         # Microbatches differ in size, which fragments fixed segments.
         wanted["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
     if tp > 1 and not _has_blackwell():
-        # So that a TP collective starts before the product that should hide it.
+        # So that a TP collective starts before the matmul that should hide it.
         wanted["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
     return {name: value for name, value in wanted.items() if name not in os.environ}

@@ -2,20 +2,17 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from megatron_ext.checkpoint.containers.safetensors_files import write_safetensors
 from megatron_ext.checkpoint.transfer import gather
 from megatron_ext.kernels import ops
 from megatron_ext.kernels.reference import Reference
-from megatron_ext.models.model import Binding
 from megatron_ext.parallel.groups import Groups, joined_groups
 from megatron_ext.parallel.hardware import Hardware
 from megatron_ext.parallel.launch.ranks import Rank
@@ -28,20 +25,21 @@ from megatron_ext.training.trainer import Trainer
 from megatron_ext.util.errors import RunError
 from megatron_ext.util.files import write_json
 
-# For timing: Qwen2.5-7B's on a GPU, and Qwen2.5-0.5B's with a small vocabulary on a CPU.
+# By `Hardware.timed_model`. The smaller model has a cut vocabulary too.
 _TIMED_SIZES = {
-    "cuda": Sizes(4096, 3584, 18944, 4, 7, 128, vocab_size=152064, targets=2048, matmul_width=3584),
-    "cpu": Sizes(512, 896, 4864, 2, 7, 64, vocab_size=16384, targets=256, matmul_width=896),
+    "Qwen2.5-7B": Sizes(4096, 3584, 18944, 4, 7, 128, vocab_size=152064, targets=2048, matmul_width=3584),
+    "Qwen2.5-0.5B": Sizes(512, 896, 4864, 2, 7, 64, vocab_size=16384, targets=256, matmul_width=896),
 }
 
 
-def _record(engine: Engine, folder: Path, stem: str, value: Callable[[Binding], Tensor]) -> None:
+def _record(engine: Engine, folder: Path, stem: str, kind: str) -> None:
+    """Rank 0 writes every trained weight, or its gradient, whole and in fp32."""
     weights = engine.model.trained_weights
-    tensors = gather(engine.model, weights, value, torch.float32)
+    tensors = gather(engine.model, weights, partial(engine.optimizer.whole, kind=kind), torch.float32)
     if dist.get_rank() == 0:
         entries = [(part, torch.float32) for weight in weights for part in weight.parts]
         write_safetensors(folder, entries, tensors, stem)
-    deque(tensors, maxlen=0)
+    deque(tensors, maxlen=0)  # the other ranks must take part in each gather
 
 
 def _unequal_copies(engine: Engine) -> list[str]:
@@ -63,18 +61,22 @@ def probe_rank(job: Job, steps: range, folder: Path, rank: Rank) -> None:
         engine = trainer.engine
         figures = []
         trainer.score_references([])  # stored scores would leave this layout's own unchecked
-        _record(engine, folder, "start", partial(engine.optimizer.whole, kind="weight"))
+        _record(engine, folder, "start", "weight")
         for step, batch in trainer.batches():
+            if step == steps[-1]:
+                _record(engine, folder, "before-last", "weight")
             outcome, metrics = trainer.differentiate(step, batch)
             while outcome.gradient_norm is None:  # fp16 is still finding its loss scale
                 outcome, metrics = trainer.differentiate(step, batch)
             if outcome.stop_requested:
                 raise RunError("stopped by a signal")
             if step == 1:
-                _record(engine, folder, "gradients", partial(engine.optimizer.whole, kind="grad"))
+                _record(engine, folder, "gradients", "grad")
+            if step == steps[-1]:  # some mistakes cancel while the policy equals its reference
+                _record(engine, folder, "last-gradients", "grad")
             trainer.update(step, outcome)
             figures.append({"loss": metrics["loss"], "gradient norm": outcome.gradient_norm})
-        _record(engine, folder, "end", partial(engine.optimizer.whole, kind="weight"))
+        _record(engine, folder, "end", "weight")
         unequal = _unequal_copies(engine)
         if rank.number == 0:
             write_json(folder / "figures.json", {"steps": figures, "unequal copies": unequal})
@@ -94,7 +96,8 @@ def _attempt(name: str, device: torch.device, dtype: str) -> dict[str, str]:
 def _timing(name: str, groups: Groups) -> dict[str, Any]:
     hardware = groups.hardware
     dtype = hardware.default_dtype()
-    seconds = partial(operation_seconds, name, _TIMED_SIZES[hardware.name], hardware, groups.device, dtype)
+    sizes = _TIMED_SIZES[hardware.timed_model]
+    seconds = partial(operation_seconds, name, sizes, hardware, groups.device, dtype)
     return {
         "name": name,
         "dtype": dtype,

@@ -9,9 +9,11 @@ from types import ModuleType
 
 import torch
 
+from megatron_ext.kernels.cpu.backend import CpuBackend
 from megatron_ext.kernels.cuda import selection, swiglu
 from megatron_ext.parallel import mcore, status
 from megatron_ext.training import engine, runner, saving, trainer
+from megatron_ext.verification import probe
 from tests.pretend_gpu import driver, marks, stand_ins
 from tests.ranks import fault, wrap
 
@@ -70,6 +72,12 @@ def wrong_kernel(number, rank=0):
 
     if number == rank:
         wrap(swiglu, "_launch", launch)
+
+
+def wrong_norm_and_failing_steps(number):
+    wrap(CpuBackend, "rms_norm", lambda real, *arguments: real(*arguments) * 1.001)
+    probe._TIMED_SIZES["Qwen2.5-0.5B"] = probe.Sizes()
+    fault(number, 0, "exception", "forward")
 
 
 def top_left_flash(number):

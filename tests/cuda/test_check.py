@@ -53,7 +53,7 @@ def test_a_layout_that_differs_from_one_rank_fails(fork_server, monkeypatch):
 def test_a_wrong_cpu_kernel_and_a_run_that_dies_are_reported_with_the_timings(
     fork_server, monkeypatch, capsys
 ):
-    ranks.plant(monkeypatch, "wrong_norm_and_failing_steps")
+    ranks.plant(monkeypatch, "tests.cuda.plants:wrong_norm_and_failing_steps")
     assert main(["check", "--nproc", "1", "--benchmark", "--json"]) == 1
     report = json.loads(capsys.readouterr().out)
     assert not report["passed"]

@@ -1,14 +1,12 @@
 """The operations that the C++ kernels speed up. They take fp32 and bf16; anything else goes to the reference."""
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from megatron_ext.kernels import _cpu
 from megatron_ext.kernels.cpu import functions, matmul, native
 from megatron_ext.kernels.geometry import Geometry
 from megatron_ext.kernels.reference import Reference
-from megatron_ext.parallel import shared_sum
 
 _NORM_BLOCK = 1 << 16  # a CPU sums fp32 squares in order, which loses digits over a whole embedding
 
@@ -42,9 +40,6 @@ class CpuBackend(Reference):
         stats = torch.empty(len(logits), 3)
         native.call(_cpu.exp_rows, logits, targets, stats)
         return stats
-
-    def start_all_reduce(self, tensor: Tensor, group: dist.ProcessGroup) -> None:
-        shared_sum.all_reduce(tensor, group)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         if not native.supports(x):

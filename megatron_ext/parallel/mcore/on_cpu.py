@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron_ext.parallel import mcore, shared_sum
+from megatron_ext.parallel import mcore
 
 _CPU = torch.device("cpu")
 
@@ -89,8 +89,6 @@ def adapt_megatron_core() -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.core") and vars(module).get("torch") is torch:
             vars(module)["torch"] = stand_in
-    collectives = _StandIn(dist, all_reduce=shared_sum.all_reduce)
-    mcore.tensor_parallel.mappings.torch = _StandIn(stand_in, distributed=collectives)
 
     plain_type = torch.Tensor.type
 

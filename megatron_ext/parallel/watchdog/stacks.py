@@ -50,9 +50,9 @@ def stack_lines(stack: Stack) -> list[str]:
 def awaited_collective(stack: Stack) -> str | None:
     if not stack:
         return None
-    (file, line, function) = stack[-1]
+    file, line, function = stack[-1]
     names = [entry[2] for entry in reversed(stack)]
-    if any(part in file for part in ("torch/distributed/", "p2p_communication", "shared_barrier")):
+    if "torch/distributed/" in file or "p2p_communication" in file:
         return next((name for name in names if not name.startswith(("_", "<"))), function)
     if "agree" in names:
         return "the start-up comparison"
