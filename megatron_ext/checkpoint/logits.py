@@ -6,7 +6,6 @@ does, beside Transformers on the Hugging Face tensors, can.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 
 from megatron_ext.checkpoint.formats.mcore_layout import FINAL_NORM, LAYERS
 from megatron_ext.checkpoint.tensors import TensorSource, row_ranges
+from megatron_ext.models.blocks.base import NORMS
 from megatron_ext.models.spec import EMBEDDING, HEAD, DecoderSpec, ModelSpec
 from megatron_ext.util import progress
 from megatron_ext.util.allocator import release_freed_memory
@@ -43,32 +43,16 @@ def _projected(read: Read, name: str, d: DecoderSpec, x: Tensor) -> Tensor:
     return torch.cat([x @ read(name, 0, *span).T for span in row_ranges((d.vocab_size, d.hidden))], 1)
 
 
-def _fused_layer(read: Read, prefix: str, d: DecoderSpec, x: Tensor) -> Tensor:
-    def normed(x: Tensor, module: str) -> Tensor:
-        return F.rms_norm(x, x.shape[-1:], read(f"{prefix}{module}.weight"), d.norm_eps)
+def _rotated(d: DecoderSpec, x: Tensor) -> Tensor:
+    angles = torch.arange(_TOKENS)[:, None] * torch.tensor(d.frequencies)
+    low, high = x.chunk(2, -1)
+    cos = angles.cos()
+    sin = angles.sin()
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1) * d.rotary_scale
 
-    def linear(x: Tensor, module: str) -> Tensor:
-        return x @ read(f"{prefix}{module}.weight").T
 
-    def rotated(x: Tensor) -> Tensor:  # [heads, tokens, width]
-        angles = torch.arange(_TOKENS)[:, None] * torch.tensor(d.frequencies)
-        (low, high) = x.chunk(2, -1)
-        cos = angles.cos()
-        sin = angles.sin()
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], -1) * d.rotary_scale
-
-    qkv = linear(normed(x, "input_layernorm"), "self_attention.linear_qkv")
-    if d.qkv_bias:
-        qkv += read(f"{prefix}self_attention.linear_qkv.bias")
-    groups = qkv.view(_TOKENS, d.kv_heads, -1, d.head_dim)  # each: its query heads, its key, its value
-    q, k, v = (t.flatten(1, 2).transpose(0, 1) for t in groups.split([d.heads // d.kv_heads, 1, 1], 2))
-    if d.qk_norm:
-        q = normed(q, "self_attention.q_layernorm")
-        k = normed(k, "self_attention.k_layernorm")
-    mixed = F.scaled_dot_product_attention(rotated(q), rotated(k), v, is_causal=True, enable_gqa=True)
-    x = x + linear(mixed.transpose(0, 1).flatten(1), "self_attention.linear_proj")
-    gate, up = linear(normed(x, "pre_mlp_layernorm"), "mlp.linear_fc1").chunk(2, -1)
-    return x + linear(F.silu(gate) * up, "mlp.linear_fc2")
+def _within(read: Read, prefix: str) -> Read:
+    return lambda name: read(prefix + name)
 
 
 def fused_logits(spec: ModelSpec, parameters: TensorSource, rounded_to: torch.dtype | None) -> Tensor:
@@ -76,18 +60,21 @@ def fused_logits(spec: ModelSpec, parameters: TensorSource, rounded_to: torch.dt
     d = spec.decoder
     read = _reader(parameters, rounded_to)
     x = _embedded(read, EMBEDDING, d)
-    for layer in range(d.layers):
-        x = _fused_layer(read, f"{LAYERS}{layer}.", d, x)
+    for layer, block in enumerate(d.blocks):
+        own = _within(read, f"{LAYERS}{layer}.")
+        for module, sublayer in block.sublayers.items():
+            normed = F.rms_norm(x, (d.hidden,), own(NORMS[module]), d.norm_eps)
+            x = x + sublayer.reference(_within(own, f"{module}."), normed, partial(_rotated, d))
     x = F.rms_norm(x, (d.hidden,), read(FINAL_NORM), d.norm_eps)
     return _projected(read, EMBEDDING if d.tied else HEAD, d, x)
 
 
-def _load_module(read: Read, prefix: str, module: nn.Module, _: Any) -> None:
+def _load_module(read: Read, prefix: str, module: nn.Module, _: object) -> None:
     for name in dict(module.named_parameters(recurse=False)):
         setattr(module, name, nn.Parameter(read(f"{prefix}.{name}")))
 
 
-def _unload_module(module: nn.Module, *_: Any) -> None:
+def _unload_module(module: nn.Module, *_: object) -> None:
     module.to_empty(device="meta")
 
 

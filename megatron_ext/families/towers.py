@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from megatron_ext.models.spec import ModelSpec, Spelling, TowerSpec, respell
-from megatron_ext.models.weights import Part, Weight
+from megatron_ext.models.weights import Part, Weight, linear_weights, plain
 from megatron_ext.util.errors import InputError
 
 ACTIVATIONS = ("gelu", "quick_gelu", "gelu_pytorch_tanh", "silu", "relu")
@@ -31,10 +31,8 @@ def checked(tower: TowerSpec) -> TowerSpec:
             raise InputError(
                 f"activation {activation!r} is not implemented; use one of {', '.join(ACTIVATIONS)}"
             )
-    if (
-        min(tower.layers, tower.hidden, tower.heads, tower.intermediate_size) < 1
-        or tower.hidden % tower.heads
-    ):
+    sizes = tower.layers, tower.hidden, tower.heads, tower.intermediate_size
+    if min(sizes) < 1 or tower.hidden % tower.heads:
         raise InputError(
             f"the {tower.name} tower's sizes must be positive, and its {tower.heads} heads must divide its "
             f"width of {tower.hidden}"
@@ -42,56 +40,42 @@ def checked(tower: TowerSpec) -> TowerSpec:
     return tower
 
 
-def plain(ours: str, theirs: str, *shape: int) -> Weight:
-    return Weight(ours, (Part(theirs, shape),))
-
-
 def norm(ours: str, theirs: str, tower: TowerSpec) -> Iterator[Weight]:
     for kind in ("weight",) if tower.rms_norm else ("weight", "bias"):
         yield plain(f"{ours}.{kind}", f"{theirs}.{kind}", tower.hidden)
 
 
-def linear(
-    ours: str, theirs: Sequence[str], outputs: int, inputs: int, axis: int | None, bias: bool = True
-) -> Iterator[Weight]:
-    yield Weight(
-        f"{ours}.weight", tuple(Part(f"{t}.weight", (outputs, inputs)) for t in theirs), axis, "linear"
-    )
-    if bias:
-        parts = tuple(Part(f"{t}.bias", (outputs,)) for t in theirs)
-        yield Weight(f"{ours}.bias", parts, 0 if axis == 0 else None)
+def _block(tower: TowerSpec, names: BlockNames) -> Iterator[Weight]:
+    hidden = tower.hidden
+    inner = tower.intermediate_size
+    sections = 3 // len(names.qkv)
+    yield from norm("input_layernorm", names.norms[0], tower)
+    qkv = dict.fromkeys(names.qkv, sections * hidden)
+    weight, bias = linear_weights("linear_qkv", qkv, hidden, 0, bias=True, groups=tower.heads)
+    if not tower.key_bias:
+        bias = replace(bias, name="query_value_bias", parts=bias.parts[::2])
+    yield from (replace(row, sections=sections) for row in (weight, bias))
+    yield from linear_weights("linear_proj", {names.out: hidden}, hidden, 1, bias=True)
+    yield from norm("pre_mlp_layernorm", names.norms[1], tower)
+    yield from linear_weights("linear_fc1", dict.fromkeys(names.up, inner), hidden, 0, bias=True)
+    yield from linear_weights("linear_fc2", {names.down: hidden}, inner, 1, bias=True)
+    if tower.layer_scale:
+        yield plain("attention_scale", "layer_scale1.lambda1", hidden)
+        yield plain("mlp_scale", "layer_scale2.lambda1", hidden)
 
 
 def block_weights(tower: TowerSpec, names: BlockNames, layers: range) -> Iterator[Weight]:
-    hidden = tower.hidden
-    sections = 3 // len(names.qkv)
     for layer in layers:
-        ours = f"{tower.name}.layers.{layer}."
-        theirs = f"{names.prefix}{layer}."
-        yield from norm(f"{ours}input_layernorm", theirs + names.norms[0], tower)
-        weight, bias = linear(
-            f"{ours}linear_qkv", [theirs + n for n in names.qkv], sections * hidden, hidden, 0
-        )
-        if not tower.key_bias:
-            bias = replace(bias, name=f"{ours}query_value_bias", parts=bias.parts[::2])
-        yield from (replace(row, groups=tower.heads, sections=sections) for row in (weight, bias))
-        yield from linear(f"{ours}linear_proj", [theirs + names.out], hidden, hidden, 1)
-        yield from norm(f"{ours}pre_mlp_layernorm", theirs + names.norms[1], tower)
-        yield from linear(
-            f"{ours}linear_fc1", [theirs + n for n in names.up], tower.intermediate_size, hidden, 0
-        )
-        yield from linear(f"{ours}linear_fc2", [theirs + names.down], hidden, tower.intermediate_size, 1)
-        if tower.stem == "dinov2":
-            yield plain(f"{ours}attention_scale", f"{theirs}layer_scale1.lambda1", hidden)
-            yield plain(f"{ours}mlp_scale", f"{theirs}layer_scale2.lambda1", hidden)
+        for weight in _block(tower, names):
+            yield weight.under(f"{tower.name}.layers.{layer}.", f"{names.prefix}{layer}.")
 
 
 def projector_weights(tower: TowerSpec, first: str, second: str, outputs: int) -> Iterator[Weight]:
     ours = f"{tower.name}.projector."
     width = tower.projector_width
     bias = tower.projector_bias
-    yield from linear(f"{ours}linear_fc1", [first], width, tower.hidden * tower.merge**2, 0, bias)
-    yield from linear(f"{ours}linear_fc2", [second], outputs, width, 1, bias)
+    yield from linear_weights(f"{ours}linear_fc1", {first: width}, tower.hidden * tower.merge**2, 0, bias)
+    yield from linear_weights(f"{ours}linear_fc2", {second: outputs}, width, 1, bias)
 
 
 def as_stored(spec: ModelSpec, spellings: Sequence[Spelling], stored: Collection[str]) -> ModelSpec:

@@ -5,7 +5,6 @@ from itertools import pairwise
 
 import numpy as np
 
-from megatron_ext.data.media.modalities import Media
 from megatron_ext.models.spec import ModelSpec, Unit
 from megatron_ext.models.weights import Weight
 from megatron_ext.util.errors import InputError
@@ -26,45 +25,6 @@ def balance(costs: Sequence[float], stages: int) -> list[int]:
     for choice in reversed(choices):
         bounds.append(int(choice[bounds[-1]]))
     return [0, *reversed(bounds)]
-
-
-def layer_costs(spec: ModelSpec, trained_share: float, context: float) -> list[float]:
-    """The decoder's multiply-adds per token. Its last layer carries the head; both run only where trained."""
-    d = spec.decoder
-    costs = [d.layer_matmul_size + 2.0 * d.heads * d.head_dim * context] * d.layers
-    costs[-1] += d.hidden * (trained_share * d.vocab_size - (1 - trained_share) * 3 * d.intermediate_size)
-    return costs
-
-
-def tower_costs(spec: ModelSpec, media: Sequence[Media]) -> list[float]:
-    """The multiply-adds of one pass of `media` through each tower block, in the order of `spec.units`."""
-    costs = []
-    for tower in spec.towers:
-        sizes = [
-            (item.rows(tower.name), max(1, item.grid[0]) if tower.name == "vision" else 1) for item in media
-        ]
-        window = tower.window if tower.name == "audio" else (tower.window * tower.merge) ** 2
-        for layer in range(tower.layers):
-            reach = window if window and layer not in tower.global_layers else np.inf
-            costs.append(
-                sum(
-                    n * (tower.layer_matmul_size + 2.0 * tower.hidden * min(reach, n / cuts))
-                    for n, cuts in sizes
-                )
-            )
-    return costs
-
-
-def passes(spec: ModelSpec, trained: Sequence[Weight]) -> list[int]:
-    """Each unit's work in forward passes: 1 if no gradient reaches it, 3 if it trains in full, otherwise 2."""
-    own = {
-        weight.name for weight in spec.weights if weight.role == "linear" and weight.component != "projector"
-    }
-    full = {spec.unit_of(weight) for weight in trained if weight.name in own}
-    reached = {"decoder", *(w.name.partition(".")[0] for w in trained if w.component == "tower")}
-    return [
-        3 if index in full else 2 if unit.stack in reached else 1 for index, unit in enumerate(spec.units)
-    ]
 
 
 def stage_weights(spec: ModelSpec, weights: Sequence[Weight], units: range) -> list[Weight]:

@@ -4,9 +4,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from math import gcd
+from typing import Any, NamedTuple
 
 from megatron_ext.data.media.modalities import Tower
+from megatron_ext.models.blocks.base import BlockSpec, Sublayer
 from megatron_ext.models.weights import Part, Weight
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.installation import transformers_before
@@ -24,25 +26,31 @@ def respell(name: str, spelling: Spelling) -> str:
 
 @dataclass(frozen=True)
 class DecoderSpec:
-    layers: int
+    """The language model: an embedding, a block for each layer, a final norm and a head."""
+
+    blocks: tuple[BlockSpec, ...]
     hidden: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    intermediate_size: int
     vocab_size: int
     norm_eps: float
     tied: bool
-    qkv_bias: bool
-    qk_norm: bool
     frequencies: tuple[float, ...]  # rotary, one for each pair of a head's channels
     rotary_scale: float  # multiplies cos and sin (YaRN)
     rotary_sections: tuple[int, ...] = ()  # M-RoPE: how many frequencies follow time, height and width
     longest: int | None = None  # tokens; beyond them the model is served with another kind of attention
 
     @property
+    def layers(self) -> int:
+        return len(self.blocks)
+
+    @property
+    def sublayers(self) -> list[Sublayer]:
+        """Each distinct one."""
+        return list(dict.fromkeys(own for block in self.blocks for own in block.sublayers.values()))
+
+    @property
     def layer_matmul_size(self) -> int:
-        return self.hidden * (2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.intermediate_size)
+        """The mean over the layers."""
+        return sum(block.matmul_size for block in self.blocks) // self.layers
 
 
 @dataclass(frozen=True)
@@ -50,7 +58,7 @@ class TowerSpec:
     """An encoder: a stem, pre-norm blocks with two-way attention, and a projector to the decoder's width."""
 
     name: Tower
-    stem: Literal["qwen", "clip", "dinov2", "whisper"]
+    stem: str  # a kind in `towers.stems.STEMS`
     layers: int  # that run; LLaVA leaves out the last
     hidden: int
     heads: int
@@ -60,18 +68,23 @@ class TowerSpec:
     projector_width: int  # between its two layers; 0 if it has one
     rms_norm: bool = False
     key_bias: bool = True
+    layer_scale: bool = False  # each update is multiplied by a learned vector
     rope_theta: float | None = None
+    pool: int = 1  # this many neighbouring rows are averaged before the projector
     merge: int = 1  # the projector joins merge x merge rows
     window: int = 0  # attention's reach: merged patches along a side, or audio rows; 0 is a whole slice
     global_layers: tuple[int, ...] = ()  # that attend over a whole slice in spite of `window`
+    projector_norm: bool = False
     projector_activation: str = "gelu"
     projector_bias: bool = True
 
     @property
+    def fc1_width(self) -> int:
+        return self.intermediate_size * (2 if self.activation == "swiglu" else 1)
+
+    @property
     def layer_matmul_size(self) -> int:
-        return self.hidden * (
-            4 * self.hidden + (3 if self.activation == "swiglu" else 2) * self.intermediate_size
-        )
+        return self.hidden * (4 * self.hidden + self.fc1_width + self.intermediate_size)
 
 
 class Unit(NamedTuple):
@@ -86,6 +99,8 @@ class Unit(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """A whole model's sizes, its weight table, and the names that its tensors go by."""
+
     config: dict[str, Any] = field(repr=False)  # config.json as the user has it
     decoder: DecoderSpec
     weights: tuple[Weight, ...] = field(repr=False)  # a tied model has no HEAD row
@@ -101,6 +116,7 @@ class ModelSpec:
     older_spelling: Spelling = field(default=(), repr=False)
     spellings: Sequence[Spelling] = field(default=(), repr=False)  # of every release, which adapters may have
     served_spelling: Spelling = field(default=(), repr=False)  # if vLLM finds adapters only under other names
+    optional_prefix: str = ""  # adapters may name tensors with it or without
 
     def installed_name(self, loaded_name: str) -> str:
         """Of a tensor or a module, in a model that the installed Transformers has loaded."""
@@ -144,18 +160,14 @@ class ModelSpec:
         return sum(weight.size for weight in self.weights)
 
     def check_tp(self, tp: int) -> None:
-        sizes = {"KV heads": self.decoder.kv_heads, "MLP channels": self.decoder.intermediate_size}
+        sizes = [entry for sublayer in self.decoder.sublayers for entry in sublayer.split_sizes().items()]
         for tower in self.towers:
-            sizes |= {
-                f"{tower.name} heads": tower.heads,
-                f"{tower.name} MLP channels": tower.intermediate_size,
-            }
-            if tower.projector_width:
-                sizes[f"{tower.name} projector channels"] = tower.projector_width
-        usable = [
-            n for n in range(1, min(sizes.values()) + 1) if all(size % n == 0 for size in sizes.values())
-        ]
-        for name, size in sizes.items():
+            sizes.append((f"{tower.name} heads", tower.heads))
+            sizes.append((f"{tower.name} MLP channels", tower.intermediate_size))
+            sizes.append((f"{tower.name} projector channels", tower.projector_width))
+        common = gcd(*(size for _, size in sizes))
+        usable = [n for n in range(1, common + 1) if common % n == 0]
+        for name, size in sizes:
             if size % tp:
                 raise InputError(
                     f"--tp {tp} cannot split the model's {size} {name}; use one of {usable}, or --pp"

@@ -11,23 +11,27 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_ext.data.batch.microbatch import Microbatch, TowerBatch
+from megatron_ext.data.media.modalities import Ints
 from megatron_ext.kernels.device import to_device
 from megatron_ext.kernels.geometry import Geometry
 from megatron_ext.kernels.gradients import gradient_placeholder
 from megatron_ext.kernels.head import FusedHead, tile_rows
-from megatron_ext.models.decoder import Context, build_block
-from megatron_ext.models.layers import ColumnLinear, Embedding
+from megatron_ext.models.blocks.base import Context
+from megatron_ext.models.decoder import build_decoder
+from megatron_ext.models.linear import ColumnLinear
 from megatron_ext.models.lora import dropout_keys
+from megatron_ext.models.norm import Embedding
 from megatron_ext.models.spec import DecoderSpec, ModelSpec
 from megatron_ext.models.towers.part import TowerPart
 from megatron_ext.parallel import mcore
 from megatron_ext.parallel.groups import Groups
 from megatron_ext.parallel.layout import Layout
-from megatron_ext.parallel.mcore import tensor_parallel
+from megatron_ext.parallel.mcore import TransformerConfig, tensor_parallel
+
+DropoutSeed = tuple[int, int] | None  # the run's seed and the step; None without LoRA dropout
 
 
 @dataclass(frozen=True)
@@ -38,29 +42,23 @@ class PrecisionSettings:
     fp8: bool = False
 
     def token_multiple(self, layout: Layout) -> int:
-        """Sequence parallelism splits tokens evenly over TP, and FP8 products take rows in sixteens."""
+        """Sequence parallelism splits tokens evenly over TP, and FP8 matmuls take rows in sixteens."""
         return (layout.tp if layout.sequence_parallel else 1) * (16 if self.fp8 else 1)
 
 
-def transformer_config(decoder: DecoderSpec, groups: Groups, precision: PrecisionSettings) -> Any:
+def transformer_config(
+    decoder: DecoderSpec, groups: Groups, precision: PrecisionSettings
+) -> TransformerConfig:
     layout = groups.layout
     dtype = precision.dtype
     recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-    return mcore.TransformerConfig(
+    return TransformerConfig(
         # Stages are given their own layer counts; this number only has to pass a divisibility check.
         num_layers=decoder.layers + -decoder.layers % layout.stages,
         hidden_size=decoder.hidden,
-        num_attention_heads=decoder.heads,
-        num_query_groups=decoder.kv_heads,
-        kv_channels=decoder.head_dim,
-        ffn_hidden_size=decoder.intermediate_size,
-        gated_linear_unit=True,
-        activation_func=F.silu,
         normalization="RMSNorm",
         layernorm_epsilon=decoder.norm_eps,
         add_bias_linear=False,
-        add_qkv_bias=decoder.qkv_bias,
-        qk_layernorm=decoder.qk_norm,
         hidden_dropout=0.0,
         attention_dropout=0.0,
         tensor_model_parallel_size=layout.tp,
@@ -81,6 +79,7 @@ def transformer_config(decoder: DecoderSpec, groups: Groups, precision: Precisio
         moe_token_dispatcher_type="alltoall",  # demanded with variable lengths, even of dense models
         batch_p2p_comm=layout.virtual_stages == 1,  # batched sends cross at PP2 with virtual stages
         batch_p2p_sync=False,
+        **{name: value for own in decoder.sublayers for name, value in own.config_fields().items()},
         **(recompute if precision.recompute else {}),
     )
 
@@ -106,17 +105,24 @@ class _GivenGradient(torch.autograd.Function):
 
 
 class Stage(mcore.LanguageModule):
-    """Parameter names are those of megatron-core's `GPTModel`."""
+    """Owns one rank's shards of a range of `ModelSpec.units`, under the names of megatron-core's `GPTModel`."""
 
     model_type = mcore.ModelType.encoder_or_decoder
 
     def __init__(
-        self, config: Any, model: ModelSpec, groups: Groups, index: int, units: range, multiple: int
+        self,
+        config: TransformerConfig,
+        model: ModelSpec,
+        groups: Groups,
+        index: int,
+        units: range,
+        multiple: int,
     ) -> None:
         super().__init__(config=config, pg_collection=groups.collection)
         spec = model.decoder
         layers = model.layers_in(units, "decoder")
-        self.layout = layout = groups.layout
+        layout = groups.layout
+        self.layout = layout
         self.spec = spec
         self.layers = layers
         self.multiple = multiple
@@ -127,53 +133,52 @@ class Stage(mcore.LanguageModule):
         self.share_embeddings_and_output_weights = spec.tied
         self.frequencies = torch.tensor(spec.frequencies, device=groups.device)
         # M-RoPE: whether each frequency follows time, height or width
-        self.axes = to_device(
-            np.repeat(np.arange(len(spec.rotary_sections)) % 3, spec.rotary_sections or 0), groups.device
-        )
+        axes = np.repeat(np.arange(len(spec.rotary_sections)) % 3, spec.rotary_sections or 0)
+        self.axes = to_device(axes, groups.device)
         self.received: Tensor | None = None
         self.trained_upstream: set[str] = set()  # the stacks of which earlier stages train something
 
-        vocabulary = spec.vocab_size + -spec.vocab_size % layout.tp
-        self.head_rows = tile_rows(vocabulary // layout.tp, groups.hardware)
+        vocab_size = spec.vocab_size + -spec.vocab_size % layout.tp
+        self.head_rows = tile_rows(vocab_size // layout.tp, groups.hardware)
         shared = {"config": config, "init_method": config.init_method, "tp_group": groups.tp}
         if self.pre_process:
-            self.embedding: Any = nn.Module()
-            self.embedding.word_embeddings = Embedding(
-                vocabulary, spec.hidden, reduce_scatter_embeddings=layout.sequence_parallel, **shared
+            table = Embedding(
+                vocab_size, spec.hidden, reduce_scatter_embeddings=layout.sequence_parallel, **shared
             )
+            self.embedding = nn.ModuleDict({"word_embeddings": table})
         self.towers: list[TowerPart] = []
         for tower in model.towers:
             if blocks := model.layers_in(units, tower.name):
                 self.towers.append(TowerPart(config, model, tower, blocks, groups.tp))
                 self.add_module(tower.name, self.towers[-1])
         if layers:
-            self.decoder = build_block(
-                config, groups.collection, len(layers), last=self.post_process, vp_stage=self.vp_stage
-            )
+            specs = spec.blocks[layers.start : layers.stop]
+            self.decoder = build_decoder(config, groups.collection, specs, self.post_process, self.vp_stage)
         if self.post_process:
             borrowed = spec.tied and self.pre_process
             self.output_layer = ColumnLinear(
-                spec.hidden, vocabulary, bias=False, skip_weight_param_allocation=borrowed, **shared
+                spec.hidden, vocab_size, bias=False, skip_weight_param_allocation=borrowed, **shared
             )
         self.setup_embeddings_and_output_layer()
 
     def named_weights(self) -> dict[str, nn.Parameter]:
         """Parameters under their names in the whole model."""
-
-        def renumber(match: re.Match[str]) -> str:
-            return str(self.layers[int(match[0])])
-
-        return {
-            re.sub(r"(?<=^decoder\.layers\.)\d+", renumber, name): p for name, p in self.named_parameters()
-        }
+        named = {}
+        for name, parameter in self.named_parameters():
+            named[re.sub(r"(?<=^decoder\.layers\.)\d+", lambda n: str(self.layers[int(n[0])]), name)] = (
+                parameter
+            )
+        return named
 
     def set_input_tensor(self, received: list[Tensor | None]) -> None:
         self.received = received[0]
 
-    def forward(self, batch: Microbatch, dropout_seed: tuple[int, int] | None = None) -> Tensor:
+    def forward(self, batch: Microbatch, dropout_seed: DropoutSeed = None) -> Tensor:
         """Hidden states for the next stage; from the last, [targets, H] on every TP rank."""
-        x = self._embed(batch) if self.pre_process else self.received
+        x = self.received
         self.received = None
+        if self.pre_process:
+            x = self.embedding["word_embeddings"](to_device(batch.tokens.T.copy(), self.device))
         assert x is not None
         for tower in self.towers:
             if tower.spec.name in batch.towers:
@@ -194,12 +199,10 @@ class Stage(mcore.LanguageModule):
             x = tensor_parallel.copy_to_tensor_model_parallel_region(x, group=self.pg_collection.tp)
         return x[: len(batch.targets), 0]
 
-    def _embed(self, batch: Microbatch) -> Tensor:
-        return self.embedding.word_embeddings(to_device(batch.tokens.T.copy(), self.device))
+    def _dropout_keys(self, identities: Ints, seed: DropoutSeed) -> Tensor | None:
+        return None if seed is None else to_device(dropout_keys(identities, *seed), self.device)
 
-    def _encode(
-        self, tower: TowerPart, x: Tensor, batch: Microbatch, dropout_seed: tuple[int, int] | None
-    ) -> Tensor:
+    def _encode(self, tower: TowerPart, x: Tensor, batch: Microbatch, dropout_seed: DropoutSeed) -> Tensor:
         media = batch.towers[tower.spec.name]
         shape = text_shape(batch, self.spec, self.layout)
         rows = None
@@ -210,10 +213,7 @@ class Stage(mcore.LanguageModule):
             if tower.spec.name not in self.trained_upstream:
                 # So a frozen tower keeps no activations; the text still sends a gradient.
                 rows = rows.detach()
-        keys = None
-        if dropout_seed is not None:
-            keys = to_device(dropout_keys(media.identities[:, None], *dropout_seed), self.device)
-        rows = tower(media, rows, keys)
+        rows = tower(media, rows, self._dropout_keys(media.identities[:, None], dropout_seed))
         if tower.layer_range.stop < tower.spec.layers:
             return torch.cat([x.flatten(), rows.flatten()]).view(-1, 1, 1)
         return self._merge(x, rows, media)
@@ -233,28 +233,22 @@ class Stage(mcore.LanguageModule):
         features = features.index_select(0, to_device(chosen, self.device))
         return tokens.index_put((to_device(places, self.device),), features).view(x.shape)
 
-    def _context(self, batch: Microbatch, dropout_seed: tuple[int, int] | None) -> Context:
+    def _context(self, batch: Microbatch, dropout_seed: DropoutSeed) -> Context:
         positions = to_device(batch.positions.T.copy(), self.device).float()  # [S, B] or [S, B, 3]
-        angles = (
-            positions[..., self.axes] if positions.ndim == 3 else positions[..., None]
-        ) * self.frequencies
+        by_frequency = positions[..., self.axes] if positions.ndim == 3 else positions[..., None]
+        angles = by_frequency * self.frequencies
         cos = angles.cos() * self.spec.rotary_scale
         sin = angles.sin() * self.spec.rotary_scale
         mask = None
         if batch.segments is None:
-            mask = to_device(batch.attention_mask()[:1].copy(), self.device).expand(
-                len(batch.tokens), -1, -1, -1
-            )
+            causal = to_device(batch.attention_mask()[:1].copy(), self.device)
+            mask = causal.expand(len(batch.tokens), -1, -1, -1)
         sources = to_device(np.pad(batch.sources, (0, -len(batch.sources) % self.multiple)), self.device)
-        keys = (
-            None
-            if dropout_seed is None
-            else to_device(dropout_keys(batch.identities.T, *dropout_seed), self.device)
-        )
+        keys = self._dropout_keys(batch.identities.T, dropout_seed)
         return Context(Geometry(cos, sin, batch.segments, mask), sources, keys)
 
     @property
-    def head_weight(self) -> Any:
+    def head_weight(self) -> Tensor:
         return self.shared_embedding_or_output_weight() if self.spec.tied else self.output_layer.weight
 
     def head(self) -> FusedHead:

@@ -1,6 +1,7 @@
 """The weight table's rows: how Hugging Face tensors sit inside megatron-core's sharded parameters."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from math import prod
 from typing import TYPE_CHECKING, Literal
 
@@ -74,6 +75,11 @@ class Weight:
     # A part that is itself a fusion (all Q, all K, all V) is cut into this many, as if they were parts.
     sections: int = 1
 
+    def under(self, ours: str, theirs: str = "") -> "Weight":
+        """With prefixes on its own name and on those of its parts."""
+        parts = tuple(Part(theirs + part.name, part.shape) for part in self.parts)
+        return replace(self, name=ours + self.name, parts=parts)
+
     @property
     def component(self) -> Component:
         owner, inner = self.name.split(".")[:2]
@@ -93,7 +99,9 @@ class Weight:
 
     def slices(self, rank: int, tp: int) -> list[Slice]:
         """One for each part, or for each section of it."""
-        rank, tp = (0, 1) if self.axis is None else (rank, tp)
+        if self.axis is None:
+            rank = 0
+            tp = 1
         axis = self.axis or 0
         groups = (self.groups or tp) // tp
         slices = []
@@ -107,3 +115,24 @@ class Weight:
                 slices.append(Slice(part, axis, base + start, base + stop, groups, offset))
                 offset += share // groups
         return slices
+
+
+def plain(ours: str, theirs: str, *shape: int) -> Weight:
+    """One tensor that is not split."""
+    return Weight(ours, (Part(theirs, shape),))
+
+
+def linear_weights(
+    ours: str,
+    outputs: Mapping[str, int],
+    inputs: int,
+    axis: int | None,
+    bias: bool = False,
+    groups: int | None = None,
+) -> Iterator[Weight]:
+    """A linear layer that fuses the Hugging Face modules in `outputs`, which gives each one's width."""
+    parts = tuple(Part(f"{module}.weight", (size, inputs)) for module, size in outputs.items())
+    yield Weight(f"{ours}.weight", parts, axis, "linear", groups)
+    if bias:
+        parts = tuple(Part(f"{module}.bias", (size,)) for module, size in outputs.items())
+        yield Weight(f"{ours}.bias", parts, 0 if axis == 0 else None, groups=groups)

@@ -6,7 +6,6 @@ It is built twice from one seed: on the device in the dtype under test, and on t
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -47,12 +46,10 @@ class Sizes:
     def of(cls, decoder: DecoderSpec, tp: int, tp_rank: int, lora: LoraSpec | None) -> "Sizes":
         """Kernels are compiled for their widths, so these test the very ones that the model will run."""
         shard = -(-decoder.vocab_size // tp)
+        widths = {name: n for own in decoder.sublayers for name, n in own.kernel_sizes(tp).items()}
         return cls(
+            **widths,
             hidden=decoder.hidden,
-            intermediate_size=decoder.intermediate_size // tp,
-            groups=decoder.kv_heads // tp,
-            queries=decoder.heads // decoder.kv_heads,
-            head_dim=decoder.head_dim,
             vocab_size=min(shard, decoder.vocab_size - tp_rank * shard),
             lora_rank=lora.rank if lora else cls.lora_rank,
             eps=decoder.norm_eps,
@@ -69,7 +66,7 @@ class Draw:
         self.random = np.random.default_rng(0)
         self.leaves: list[Tensor] = []  # whose gradients are compared
 
-    def array(self, values: NDArray[Any]) -> Tensor:
+    def array(self, values: NDArray[np.generic]) -> Tensor:
         return to_device(values, self.device)
 
     def normal(self, *shape: int, dtype: torch.dtype | None = None, std: float = 1.0) -> Tensor:
@@ -280,13 +277,16 @@ def _lora_dropout(sizes: Sizes, draw: Draw) -> Run:
     return lambda backend: [result for run in projections for result in run(backend)]
 
 
-CASES: dict[str, Callable[[Sizes, Draw], Run]] = {
+_OF_EVERY_MODEL = {
     "matmuls": _matmuls,
     "row lookup and sum": _rows,
     "segment and square sums": _sums,
     "softmax rows": _exp_rows,
     "fused head": _head,
     "residual and norm": _norms,
+}
+CASES: dict[str, Callable[[Sizes, Draw], Run]] = {
+    **_OF_EVERY_MODEL,
     "query and key norm": _head_norm,
     "SwiGLU": _swiglu,
     "RoPE and shared keys": _rope,
@@ -301,10 +301,9 @@ CASES: dict[str, Callable[[Sizes, Draw], Run]] = {
 
 def cases_of(model: ModelSpec, lora: LoraSpec | None) -> list[str]:
     """Those that a run needs. An operation that it never calls must not stop it."""
-    needed = {
-        "query and key norm": model.decoder.qk_norm,
-        "attention, encoder": bool(model.towers),
-        "LoRA projection": lora is not None,
-        "LoRA dropout": lora is not None and lora.dropout > 0,
-    }
-    return [name for name in CASES if needed.get(name, True)]
+    needed = [*_OF_EVERY_MODEL, *(name for own in model.decoder.sublayers for name in own.kernel_cases())]
+    if model.towers:
+        needed.append("attention, encoder")
+    if lora:
+        needed += ["LoRA projection", "LoRA dropout"] if lora.dropout else ["LoRA projection"]
+    return [name for name in CASES if name in needed]

@@ -1,12 +1,44 @@
-"""How much work a dataset gives each layer, estimated from a spread of its samples."""
+"""How much work each layer does, and how much a dataset gives it."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
-from megatron_ext.data.media.modalities import Ints
+from megatron_ext.data.media.modalities import Ints, Media
 from megatron_ext.data.samples import Dataset, answers_of
-from megatron_ext.models.cuts import layer_costs, passes, tower_costs
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.models.weights import Weight
+
+
+def layer_costs(spec: ModelSpec, trained_share: float, context: float) -> list[float]:
+    """The decoder's multiply-adds per token. The last feed-forward and the head run only where trained."""
+    d = spec.decoder
+    costs = [block.matmul_size + block.mixer.mixing_size(context) for block in d.blocks]
+    skipped = (1 - trained_share) * d.blocks[-1].feed_forward.matmul_size
+    costs[-1] += trained_share * d.hidden * d.vocab_size - skipped
+    return costs
+
+
+def tower_costs(spec: ModelSpec, media: Sequence[Media]) -> list[float]:
+    """The multiply-adds of one pass of `media` through each tower block, in the order of `spec.units`."""
+    costs = []
+    for tower in spec.towers:
+        is_vision = tower.name == "vision"
+        sizes = [(item.rows(tower.name), max(1, item.grid[0]) if is_vision else 1) for item in media]
+        window = (tower.window * tower.merge) ** 2 if is_vision else tower.window
+        for layer in range(tower.layers):
+            reach = window if window and layer not in tower.global_layers else np.inf
+            keys = [(rows, min(reach, rows / slices)) for rows, slices in sizes]
+            costs.append(sum(rows * (tower.layer_matmul_size + 2.0 * tower.hidden * n) for rows, n in keys))
+    return costs
+
+
+def passes(spec: ModelSpec, trained: Sequence[Weight]) -> list[int]:
+    """Each unit's work in forward passes: 1 if no gradient reaches it, 3 if it trains in full, otherwise 2."""
+    own = {w.name for w in spec.weights if w.role == "linear" and w.component != "projector"}
+    full = {spec.unit_of(weight) for weight in trained if weight.name in own}
+    reached = {"decoder", *(w.name.partition(".")[0] for w in trained if w.component == "tower")}
+    return [3 if n in full else 2 if unit.stack in reached else 1 for n, unit in enumerate(spec.units)]
 
 
 def _spread(dataset: Dataset) -> Ints:

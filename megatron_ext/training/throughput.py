@@ -5,9 +5,9 @@ import time
 import torch
 
 from megatron_ext.kernels import ops
-from megatron_ext.models.cuts import passes, tower_costs
 from megatron_ext.parallel.groups import Groups
 from megatron_ext.training.batches import Batch
+from megatron_ext.training.costs import passes, tower_costs
 from megatron_ext.training.job import Job
 
 # Dense bf16 rates from NVIDIA's data sheets; the first name that matches counts.
@@ -22,7 +22,7 @@ _GPU_FLOPS = {
 
 
 def peak_flops(groups: Groups, dtype: torch.dtype) -> float:
-    """One rank's rate: the data sheet's for a known GPU, otherwise the best of some timed products."""
+    """One rank's rate: the data sheet's for a known GPU, otherwise the best of some timed matmuls."""
     hardware = groups.hardware
     device = groups.device
     if dtype != torch.float32:
@@ -44,13 +44,11 @@ def step_flops(job: Job, batch: Batch, context: float) -> float:
     d = job.spec.decoder
     targets = int(batch.answer_lengths.sum())
     tokens = int(batch.lengths.sum()) * batch.computed_share
-    skipped = (
-        max(0, tokens - targets) * 3 * d.hidden * d.intermediate_size
-    )  # the last MLP, at untrained positions
-    linear = tokens * d.layers * d.layer_matmul_size - skipped + targets * d.hidden * d.vocab_size
-    attention = tokens * d.layers * 2 * d.heads * d.head_dim * context
-    counts = passes(job.spec, job.trained_weights)
-    towers = sum(
-        cost * count for cost, count in zip(tower_costs(job.spec, batch.media), counts, strict=False)
+    skipped = max(0, tokens - targets) * d.blocks[-1].feed_forward.matmul_size  # at untrained positions
+    linear = (
+        tokens * sum(block.matmul_size for block in d.blocks) - skipped + targets * d.hidden * d.vocab_size
     )
-    return 2 * (counts[-1] * linear + 3 * attention + towers)
+    mixing = tokens * sum(block.mixer.mixing_size(context) for block in d.blocks)
+    counts = passes(job.spec, job.trained_weights)
+    towers = zip(tower_costs(job.spec, batch.media), counts, strict=False)
+    return 2 * (counts[-1] * linear + 3 * mixing + sum(cost * count for cost, count in towers))

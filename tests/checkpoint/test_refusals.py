@@ -14,8 +14,8 @@ from megatron_ext.checkpoint.containers.archives import read_archive, stored_ten
 from megatron_ext.checkpoint.containers.torch_dist import TorchDist
 from megatron_ext.cli.main import main
 from megatron_ext.commands import convert as command
-from megatron_ext.families import text
-from megatron_ext.models.weights import Weight
+from megatron_ext.models.blocks import gated_mlp
+from megatron_ext.models.weights import linear_weights
 from tests.checkpoint.helpers import (
     assert_same_bits,
     edit_config,
@@ -105,7 +105,10 @@ def test_the_tensor_check_catches_a_faulty_writer(tiny_model, tmp_path, monkeypa
 
 
 def test_the_logit_check_catches_a_fault_that_reader_and_writer_share(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "Weight", lambda name, parts, *a, **k: Weight(name, parts[::-1], *a, **k))
+    def swapped(ours, outputs, *rest):
+        return linear_weights(ours, dict(reversed(outputs.items())), *rest)
+
+    monkeypatch.setattr(gated_mlp, "linear_weights", swapped)
     with pytest.raises(RunError, match="FAIL: the fp32 logits differ"):
         convert(tiny_model(), tmp_path / "out", to="mcore")
     assert not list(tmp_path.iterdir())

@@ -95,7 +95,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from megatron_ext.models.cuts import stage_layers
 from megatron_ext.models.model import Model
 from megatron_ext.models.stage import PrecisionSettings
-from megatron_ext.parallel import cpu, mcore
+from megatron_ext.parallel import mcore
+from megatron_ext.parallel.mcore import on_cpu
 from megatron_ext.parallel.groups import Groups
 from megatron_ext.parallel.hardware import Cpu
 from megatron_ext.parallel.layout import Layout
@@ -103,7 +104,7 @@ from megatron_ext.options.plan import PlanOptions
 from megatron_ext.commands.plan import read_workload
 
 work = read_workload(PlanOptions.parse(json.loads(sys.argv[1])), Cpu())
-cpu.adapt_megatron_core()
+on_cpu.adapt_megatron_core()
 torch.distributed.init_process_group("fake", store=FakeStore(), rank=63, world_size=64)
 mcore.parallel_state.initialize_model_parallel(8, 4, create_gloo_process_groups=False)
 groups = Groups(Layout(8, 4, 2), Cpu(), torch.device("meta"), mcore.ProcessGroupCollection.use_mpu_process_groups())

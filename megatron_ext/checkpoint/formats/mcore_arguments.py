@@ -17,6 +17,15 @@ _FIXED = {
     "apply_layernorm_1p": False,
     "layernorm_zero_centered_gamma": False,
 }
+# The stored order of the first arguments. Megatron-LM takes one that stays None for absent.
+_LEADING = (
+    "num_layers hidden_size ffn_hidden_size num_attention_heads group_query_attention num_query_groups "
+    "kv_channels normalization norm_epsilon swiglu add_bias_linear add_qkv_bias qk_layernorm"
+)
+
+
+def _block_arguments(spec: ModelSpec) -> dict[str, int]:
+    return {name: n for own in spec.decoder.sublayers for name, n in own.megatron_arguments().items()}
 
 
 def _text_config(spec: ModelSpec) -> Any:
@@ -30,20 +39,13 @@ def saved_arguments(spec: ModelSpec, tp: int, stages: list[range], *, engine: bo
     config = _text_config(spec)
     even = len({len(stage) for stage in stages}) == 1
     theta = config.rope_parameters["rope_theta"]
-    return Namespace(
+    arguments = Namespace(
+        **_block_arguments(spec),
         num_layers=d.layers,
         hidden_size=d.hidden,
-        ffn_hidden_size=d.intermediate_size,
-        num_attention_heads=d.heads,
-        group_query_attention=d.kv_heads != d.heads,
-        num_query_groups=d.kv_heads,
-        kv_channels=d.head_dim,
         normalization="RMSNorm",
         norm_epsilon=d.norm_eps,
-        swiglu=True,
         add_bias_linear=False,
-        add_qkv_bias=d.qkv_bias,
-        qk_layernorm=d.qk_norm,
         position_embedding_type="rope",
         max_position_embeddings=config.max_position_embeddings,
         rotary_base=int(theta) if theta == int(theta) else theta,
@@ -58,6 +60,7 @@ def saved_arguments(spec: ModelSpec, tp: int, stages: list[range], *, engine: bo
         decoder_last_pipeline_num_layers=None if even else len(stages[-1]),
         transformer_impl="transformer_engine" if engine else "local",
     )
+    return Namespace(**dict.fromkeys(_LEADING.split()) | vars(arguments))
 
 
 def flags_never_restored(spec: ModelSpec) -> str:
@@ -65,7 +68,10 @@ def flags_never_restored(spec: ModelSpec) -> str:
     d = spec.decoder
     rope = _text_config(spec).rope_parameters
     flags = f"--norm-epsilon {d.norm_eps:g} --rotary-base {rope['rope_theta']:.0f}"
-    flags += " --attention-dropout 0 --hidden-dropout 0" + " --qk-layernorm" * d.qk_norm
+    flags += (
+        " --attention-dropout 0 --hidden-dropout 0"
+        + " --qk-layernorm" * _block_arguments(spec)["qk_layernorm"]
+    )
     scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
     if rope["rope_type"] == "llama3":
         flags += f" --use-rope-scaling --rope-scaling-factor {rope['factor']:g}"
@@ -77,7 +83,7 @@ def flags_never_restored(spec: ModelSpec) -> str:
 def check_arguments(saved: object, spec: ModelSpec, folder: Path) -> None:
     """The tensors' shapes can fit a config that the checkpoint was not trained under."""
 
-    def stated(name: str) -> Any:
+    def stated(name: str) -> float | None:
         value = getattr(saved, name, None)
         return value if isinstance(value, int | float) else None
 
@@ -88,12 +94,13 @@ def check_arguments(saved: object, spec: ModelSpec, folder: Path) -> None:
                 f"{folder} was saved with {name}={quote(stated(name))}, and {spec.config['model_type']} has "
                 f"{implemented}, so its weights would compute something else; export it with the code that trained it"
             )
+    sizes = _block_arguments(spec)
     expected = {
         "rotary_base": ("rope_theta", _text_config(spec).rope_parameters["rope_theta"]),
-        "num_attention_heads": ("num_attention_heads", d.heads),
+        "num_attention_heads": ("num_attention_heads", sizes["num_attention_heads"]),
     }
     if stated("group_query_attention"):
-        expected["num_query_groups"] = "num_key_value_heads", d.kv_heads
+        expected["num_query_groups"] = "num_key_value_heads", sizes["num_query_groups"]
     for name, (key, value) in expected.items():
         if stated(name) not in (None, value):
             raise InputError(

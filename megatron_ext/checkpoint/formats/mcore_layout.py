@@ -5,18 +5,13 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
+from megatron_ext.models.blocks.base import NORMS
 from megatron_ext.models.spec import HEAD, ModelSpec
 from megatron_ext.models.weights import Weight
 
 LAYERS = "decoder.layers."
 CARRIED = "carried"  # the stem of the safetensors that hold what no parameter does, such as Omni's talker
 FINAL_NORM = "decoder.final_layernorm.weight"
-# Transformer Engine fuses each norm into the linear layer that follows it.
-_ENGINE_NAMES = {
-    "input_layernorm.weight": "self_attention.linear_qkv.layer_norm_weight",
-    "pre_mlp_layernorm.weight": "mlp.linear_fc1.layer_norm_weight",
-}
-_LOCAL_NAMES = {engine: local for local, engine in _ENGINE_NAMES.items()}
 
 
 class Name(NamedTuple):
@@ -29,18 +24,26 @@ class Name(NamedTuple):
     def parse(cls, name: str) -> "Name":
         """Takes local or Transformer Engine names, and gives the local one."""
         match = re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)", name)
-        return cls(int(match[1]), _LOCAL_NAMES.get(match[2], match[2])) if match else cls(None, name)
+        if not match:
+            return cls(None, name)
+        fused = re.fullmatch(r"(self_attention|mlp)\.\w+\.layer_norm_weight", match[2])
+        return cls(int(match[1]), NORMS[fused[1]] if fused else match[2])
 
-    def spelt(self, first_layer: int = 0, *, engine: bool = False) -> str:
+    def in_engine(self, spec: ModelSpec) -> "Name":
+        """Transformer Engine fuses each norm into the linear layer that follows it."""
+        if self.layer is not None:
+            for module, sublayer in spec.decoder.blocks[self.layer].sublayers.items():
+                if self.rest == NORMS[module] and sublayer.norm_fused_into:
+                    return Name(self.layer, f"{module}.{sublayer.norm_fused_into}.layer_norm_weight")
+        return self
+
+    def spelt(self, first_layer: int = 0) -> str:
         """With layers numbered from `first_layer`, as a pipeline stage has them."""
-        if self.layer is None:
-            return self.rest
-        return f"{LAYERS}{self.layer - first_layer}.{_ENGINE_NAMES.get(self.rest, self.rest) if engine else self.rest}"
+        return self.rest if self.layer is None else f"{LAYERS}{self.layer - first_layer}.{self.rest}"
 
-    @property
-    def stacked(self) -> str:
+    def stacked(self, spec: ModelSpec) -> str:
         """The `torch_dist` key: one tensor holds every layer, under Transformer Engine's name."""
-        return self.rest if self.layer is None else LAYERS + _ENGINE_NAMES.get(self.rest, self.rest)
+        return self.rest if self.layer is None else LAYERS + self.in_engine(spec).rest
 
 
 def pipeline_stages(spec: ModelSpec, pp: int) -> list[range]:

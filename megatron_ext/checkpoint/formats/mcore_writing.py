@@ -1,12 +1,10 @@
 """Writes a model as a megatron-core checkpoint, one shard of one parameter at a time."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from itertools import product
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,6 +22,7 @@ from megatron_ext.checkpoint.formats.mcore_layout import (
     weights_stored_with,
 )
 from megatron_ext.checkpoint.tensors import TensorSource, read_shard
+from megatron_ext.models.blocks.base import NORMS
 from megatron_ext.models.spec import HEAD, ModelSpec
 from megatron_ext.models.weights import Weight
 from megatron_ext.util.allocator import release_freed_memory
@@ -56,7 +55,7 @@ class McoreWriter:
             self.advance(local.numel())
         return local
 
-    def _common(self, stages: list[range], engine: bool) -> dict[str, Any]:
+    def _common(self, stages: list[range], engine: bool) -> dict[str, object]:
         arguments = saved_arguments(self.spec, self.tp, stages, engine=engine)
         return {"args": arguments, "checkpoint_version": 3.0, "iteration": 0}
 
@@ -75,11 +74,11 @@ class McoreWriter:
                 weights.append(replace(self.spec.embedding, name=HEAD))
             model: dict[str, Pending | None] = {_extra_state(HEAD): None} if last else {}
             for weight in weights:
-                name = Name.parse(weight.name).spelt(layers.start, engine=engine)
+                local = Name.parse(weight.name)
+                name = (local.in_engine(self.spec) if engine else local).spelt(layers.start)
                 dtype = self._dtype(weight)
-                model[name] = Pending(
-                    weight.local_shape(self.tp), dtype, partial(self._shard, weight, rank, dtype)
-                )
+                shard = partial(self._shard, weight, rank, dtype)
+                model[name] = Pending(weight.local_shape(self.tp), dtype, shard)
                 if weight.role == "linear":
                     model[_extra_state(name)] = None
             path = folder / rank_file(rank, stage, self.pp)
@@ -93,31 +92,31 @@ class McoreWriter:
             if weight.axis is None and rank > 0:
                 continue
             name = Name.parse(weight.name)
+            key = name.stacked(self.spec)
             axis = weight.axis or 0
             tp = 1 if weight.axis is None else self.tp
-            shard = self._shard(weight, rank, dtypes[name.stacked])
+            shard = self._shard(weight, rank, dtypes[key])
             whole = tuple(size * tp if a == axis else size for a, size in enumerate(shard.shape))
             for start, at, size in shard_runs(weight, shard.shape[axis], rank, tp):
                 offsets = tuple(at if a == axis else 0 for a in range(len(whole)))
                 values = shard.narrow(axis, start, size)
                 if name.layer is None:
-                    yield name.stacked, whole, offsets, values
+                    yield key, whole, offsets, values
                 else:
                     stack = self.spec.decoder.layers, *whole
-                    yield name.stacked, stack, (name.layer, *offsets), values[None]
+                    yield key, stack, (name.layer, *offsets), values[None]
 
     def _extra_states(self) -> Iterator[str]:
         """What a `GPTModel` asks for beside its weights. Transformer Engine's norms and attention ask too."""
-        count = self.spec.decoder.layers
+        blocks = self.spec.decoder.blocks
         for weight in self.spec.weights:
             name = Name.parse(weight.name)
-            if name.layer is not None and (
-                weight.role == "linear" or re.search(r"\.[qk]_layernorm", name.rest)
-            ):
-                yield f"{_extra_state(name.stacked)}/shard_{name.layer}_{count}"
-        yield from (
-            f"{LAYERS}self_attention.core_attention._extra_state/shard_{n}_{count}" for n in range(count)
-        )
+            if name.layer is not None and name.rest.endswith(".weight") and name.rest not in NORMS.values():
+                yield f"{_extra_state(LAYERS + name.rest)}/shard_{name.layer}_{len(blocks)}"
+        for layer, block in enumerate(blocks):
+            for module, sublayer in block.sublayers.items():
+                for inner in sublayer.weightless_modules:
+                    yield f"{LAYERS}{module}.{inner}._extra_state/shard_{layer}_{len(blocks)}"
         yield f"{_extra_state(FINAL_NORM)}/shard_0_1"
 
     def torch_dist(self, root: Path) -> None:
@@ -125,7 +124,7 @@ class McoreWriter:
         stages = pipeline_stages(self.spec, self.pp)
         dtypes: dict[str, torch.dtype] = {}  # all layers of a parameter are one tensor
         for weight in self.spec.weights:
-            key = Name.parse(weight.name).stacked
+            key = Name.parse(weight.name).stacked(self.spec)
             dtype = self._dtype(weight)
             dtypes[key] = torch.promote_types(dtypes.get(key, dtype), dtype)
         blocks = [

@@ -55,14 +55,14 @@ def whole_modules(lora: LoraSpec, model: ModelSpec) -> list[str]:
 
 
 def _aliases(model: ModelSpec) -> dict[str, Part]:
-    """Adapters name a tensor as their release of Transformers did, within a whole Omni model or its thinker."""
+    """Adapters name a tensor as their release of Transformers did, from the whole model or its trained part."""
     parts = [Part(model.head_name, (), model.loaded_head_name), *model.parts, *model.idle]
     names = {}
     for part in parts:
         others = (respell(part.loaded_name, rules) for rules in (*model.spellings, model.older_spelling))
         for name in (*others, part.name, part.loaded_name):
-            names[name.removeprefix("thinker.")] = part
-    return names | {f"thinker.{name}": part for name, part in names.items()}
+            names[name.removeprefix(model.optional_prefix)] = part
+    return names | {model.optional_prefix + name: part for name, part in names.items()}
 
 
 def adapter_config(lora: LoraSpec, model: ModelSpec, base_model: str, revision: str | None) -> dict[str, Any]:

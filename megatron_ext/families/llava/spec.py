@@ -1,14 +1,17 @@
-"""The config translation and the weight table."""
+"""LLaVA with a CLIP or DINOv2 tower: the config translation and the weight table."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megatron_ext.families import text, towers
-from megatron_ext.families.towers import BlockNames, plain
+from megatron_ext.families.towers import BlockNames
 from megatron_ext.models.spec import ModelSpec, Spelling, TowerSpec
-from megatron_ext.models.weights import Weight
+from megatron_ext.models.weights import Weight, plain
 from megatron_ext.util.errors import InputError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 MODEL_TYPES = ("llava",)
 
@@ -45,7 +48,7 @@ _PUBLISHED_TOWER: dict[str, Spelling] = {
 }
 
 
-def _tower(config: Any) -> TowerSpec:
+def _tower(config: "PreTrainedConfig") -> TowerSpec:
     vision = config.vision_config
     layer = config.vision_feature_layer
     if vision.model_type not in ("clip_vision_model", "dinov2"):
@@ -69,6 +72,7 @@ def _tower(config: Any) -> TowerSpec:
         intermediate_size=vision.intermediate_size if is_clip else int(vision.hidden_size * vision.mlp_ratio),
         activation=vision.hidden_act,
         norm_eps=vision.layer_norm_eps,
+        layer_scale=not is_clip,
         projector_width=config.text_config.hidden_size,
         projector_activation=config.projector_hidden_act,
         projector_bias=config.multimodal_projector_bias,
@@ -76,7 +80,7 @@ def _tower(config: Any) -> TowerSpec:
     return towers.checked(tower)
 
 
-def _stem_weights(tower: TowerSpec, config: Any) -> Iterator[Weight]:
+def _stem_weights(tower: TowerSpec, config: "PreTrainedConfig") -> Iterator[Weight]:
     hidden = tower.hidden
     patch = config.patch_size
     body = f"{_BODY}embeddings."
@@ -88,20 +92,21 @@ def _stem_weights(tower: TowerSpec, config: Any) -> Iterator[Weight]:
         yield plain("vision.stem.norm_weight", f"{_BODY}pre_layrnorm.weight", hidden)
         yield plain("vision.stem.norm_bias", f"{_BODY}pre_layrnorm.bias", hidden)
     else:
-        yield plain(
-            "vision.stem.patch_weight", f"{body}patch_embeddings.projection.weight", hidden, 3, patch, patch
-        )
-        yield plain("vision.stem.patch_bias", f"{body}patch_embeddings.projection.bias", hidden)
+        projection = f"{body}patch_embeddings.projection"
+        yield plain("vision.stem.patch_weight", f"{projection}.weight", hidden, 3, patch, patch)
+        yield plain("vision.stem.patch_bias", f"{projection}.bias", hidden)
         yield plain("vision.stem.class_token", f"{body}cls_token", 1, 1, hidden)
         yield plain("vision.stem.positions", f"{body}position_embeddings", 1, positions, hidden)
 
 
-def describe(config: dict[str, Any], parsed: Any, stored: Collection[str]) -> ModelSpec:
+def describe(config: dict[str, Any], parsed: "PreTrainedConfig", stored: Collection[str]) -> ModelSpec:
     if (model_type := parsed.text_config.model_type) not in text.MODEL_TYPES:
         raise InputError(
             f"the decoder {model_type!r} is not supported; use one of {', '.join(text.MODEL_TYPES)}"
         )
-    decoder = text.decoder_spec(parsed.text_config, tied=bool(parsed.tie_word_embeddings))
+    decoder = text.decoder_spec(
+        parsed.text_config, bool(parsed.tie_word_embeddings), **text.ATTENTION[model_type]
+    )
     tower = _tower(parsed)
     vision = parsed.vision_config
     projector = "model.multi_modal_projector.linear_"

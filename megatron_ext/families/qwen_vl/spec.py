@@ -1,15 +1,18 @@
-"""The config translation and the weight table."""
+"""Qwen2-VL, Qwen2.5-VL and Qwen2.5-Omni: the config translation and the weight table."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megatron_ext.families import towers
 from megatron_ext.families.text import decoder_spec, decoder_weights, require
-from megatron_ext.families.towers import BlockNames, plain
+from megatron_ext.families.towers import BlockNames
 from megatron_ext.models.spec import DecoderSpec, ModelSpec, TowerSpec
-from megatron_ext.models.weights import Part, Weight
+from megatron_ext.models.weights import Part, Weight, linear_weights, plain
 from megatron_ext.util.errors import InputError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 MODEL_TYPES = ("qwen2_vl", "qwen2_5_vl", "qwen2_5_omni", "qwen2_5_omni_thinker")
 
@@ -20,17 +23,15 @@ _OLDER_OMNI = [
 ]
 
 
-def _decoder(config: Any) -> DecoderSpec:
-    decoder = decoder_spec(config.text_config, tied=bool(config.tie_word_embeddings))
+def _decoder(config: "PreTrainedConfig") -> DecoderSpec:
+    decoder = decoder_spec(config.text_config, bool(config.tie_word_embeddings), qkv_bias=True)
     sections = tuple(config.text_config.rope_parameters.get("mrope_section", (16, 24, 24)))
-    if sum(sections) != decoder.head_dim // 2:
-        raise InputError(
-            f"mrope_section {list(sections)} must add up to half the head size, {decoder.head_dim // 2}"
-        )
+    if sum(sections) != (half := len(decoder.frequencies)):
+        raise InputError(f"mrope_section {list(sections)} must add up to half the head size, {half}")
     return replace(decoder, rotary_sections=sections)
 
 
-def _vision(config: Any, windowed: bool) -> TowerSpec:
+def _vision(config: "PreTrainedConfig", windowed: bool) -> TowerSpec:
     require(config, in_channels=3)
     if (rope_type := config.rope_parameters["rope_type"]) != "axial":
         raise InputError(f"vision RoPE type {rope_type!r} is not implemented; only 'axial' is")
@@ -38,7 +39,7 @@ def _vision(config: Any, windowed: bool) -> TowerSpec:
     merge = config.spatial_merge_size
     tower = TowerSpec(
         name="vision",
-        stem="qwen",
+        stem="patches",
         layers=config.depth,
         hidden=hidden,
         heads=config.num_heads,
@@ -49,6 +50,7 @@ def _vision(config: Any, windowed: bool) -> TowerSpec:
         rms_norm=windowed,
         rope_theta=config.rope_parameters["rope_theta"],
         merge=merge,
+        projector_norm=True,
     )
     if windowed:
         require(config, hidden_act="silu")
@@ -57,7 +59,9 @@ def _vision(config: Any, windowed: bool) -> TowerSpec:
     return towers.checked(tower)
 
 
-def _vision_weights(tower: TowerSpec, config: Any, body: str, outputs: int, fused: bool) -> Iterator[Weight]:
+def _vision_weights(
+    tower: TowerSpec, config: "PreTrainedConfig", body: str, outputs: int, fused: bool
+) -> Iterator[Weight]:
     gated = tower.activation == "swiglu"
     names = BlockNames(
         prefix=f"{body}blocks.",
@@ -74,7 +78,7 @@ def _vision_weights(tower: TowerSpec, config: Any, body: str, outputs: int, fuse
     yield from towers.projector_weights(tower, f"{body}merger.mlp.0", f"{body}merger.mlp.2", outputs)
 
 
-def _audio(config: Any) -> TowerSpec:
+def _audio(config: "PreTrainedConfig") -> TowerSpec:
     """Transformers' audio tower never applies the dropout or `scale_embedding` that its config may name."""
     tower = TowerSpec(
         name="audio",
@@ -88,11 +92,13 @@ def _audio(config: Any) -> TowerSpec:
         projector_width=0,
         key_bias=False,
         window=config.n_window,
+        pool=2,
+        projector_norm=True,
     )
     return towers.checked(tower)
 
 
-def _audio_weights(tower: TowerSpec, config: Any, body: str, outputs: int) -> Iterator[Weight]:
+def _audio_weights(tower: TowerSpec, config: "PreTrainedConfig", body: str, outputs: int) -> Iterator[Weight]:
     names = BlockNames(
         prefix=f"{body}layers.",
         norms=("self_attn_layer_norm", "final_layer_norm"),
@@ -106,19 +112,21 @@ def _audio_weights(tower: TowerSpec, config: Any, body: str, outputs: int) -> It
         yield plain(f"audio.stem.{conv}_bias", f"{body}{conv}.bias", tower.hidden)
     yield from towers.block_weights(tower, names, range(tower.layers))
     yield from towers.norm("audio.projector.norm", f"{body}ln_post", tower)
-    yield from towers.linear("audio.projector.linear", [f"{body}proj"], outputs, tower.hidden, None)
+    yield from linear_weights(
+        "audio.projector.linear", {f"{body}proj": outputs}, tower.hidden, None, bias=True
+    )
 
 
-def describe(config: dict[str, Any], parsed: Any, stored: Collection[str]) -> ModelSpec:
+def describe(config: dict[str, Any], parsed: "PreTrainedConfig", stored: Collection[str]) -> ModelSpec:
     whole_omni = parsed.model_type == "qwen2_5_omni"
     omni = "omni" in parsed.model_type
-    root, parsed = ("thinker.", parsed.thinker_config) if whole_omni else ("", parsed)
+    root = "thinker." if whole_omni else ""
+    parsed = parsed.thinker_config if whole_omni else parsed
     decoder = _decoder(parsed)
     head = f"{root}lm_head.weight"
     stacks = [_vision(parsed.vision_config, windowed=parsed.model_type != "qwen2_vl")]
-    weights = [
-        *_vision_weights(stacks[0], parsed.vision_config, f"{root}model.visual.", decoder.hidden, not omni)
-    ]
+    visual = f"{root}model.visual."
+    weights = list(_vision_weights(stacks[0], parsed.vision_config, visual, decoder.hidden, fused=not omni))
     idle = []
     if omni:
         body = f"{root}model.audio_tower."
@@ -129,7 +137,7 @@ def describe(config: dict[str, Any], parsed: Any, stored: Collection[str]) -> Mo
     companions = ("talker.", "token2wav.") if whole_omni else ()
     spec = ModelSpec(config, decoder, tuple(weights), head, tuple(stacks), tuple(idle), companions)
     if omni:
-        spec = replace(spec, renamed_in="5.21", older_spelling=_OLDER_OMNI)
+        spec = replace(spec, renamed_in="5.21", older_spelling=_OLDER_OMNI, optional_prefix="thinker.")
     if whole_omni:
         spec = replace(spec, served_spelling=_OLDER_OMNI)
     return towers.as_stored(spec, [_PUBLISHED, []], stored)

@@ -5,33 +5,76 @@ Stems are small, so every TP rank has a copy.
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron_ext.data.media.modalities import Media
+from megatron_ext.data.media.modalities import Ints, Media
 from megatron_ext.kernels.device import to_device
 from megatron_ext.kernels.linear import linear
 from megatron_ext.models.spec import TowerSpec
 
 
+class Rows(NamedTuple):
+    """How one item's rows lie while they pass through the blocks."""
+
+    order: Ints  # [rows]: which of the stem's rows each is
+    windows: list[int]  # the lengths of the segments of attention
+    slices: list[int]  # the same for a block with global attention
+    kept: Ints  # the rows that the projector takes, in the decoder's order
+    coordinates: Ints | None = None  # [rows, 2]: down and across
+
+
+def _patch_rows(spec: TowerSpec, item: Media) -> Rows:
+    """Groups of patches that will be merged stay together. Windows of one size are put side by side."""
+    slices, height, width = item.grid
+    merge = spec.merge
+    joined = spec.merge**2
+    down, across = np.divmod(np.arange(height * width // joined), width // merge)
+    reach = spec.window or max(height, width)
+    cells = down // reach * width + across // reach
+    _, window, sizes = np.unique(cells, return_inverse=True, return_counts=True)
+    groups = np.lexsort((window, sizes[window]))
+    within = np.stack(np.divmod(np.arange(joined), merge), 1)
+    coordinates = (merge * np.stack([down, across], 1)[groups, None] + within).reshape(-1, 2)
+    in_slice = groups[:, None] * joined + np.arange(joined)
+    order = (np.arange(slices)[:, None, None] * height * width + in_slice).ravel()
+    windows = (joined * np.sort(sizes)).tolist() * slices
+    coordinates = np.tile(coordinates, (slices, 1))
+    return Rows(order, windows, [height * width] * slices, np.argsort(order), coordinates)
+
+
+def _image_rows(spec: TowerSpec, item: Media) -> Rows:
+    """One segment. A class token comes first, and the decoder may not see it."""
+    count = item.rows(spec.name)
+    order = np.arange(count)
+    return Rows(order, [count], [count], order[count - item.features(spec.name) :])
+
+
+def _audio_rows(spec: TowerSpec, item: Media) -> Rows:
+    count = item.rows(spec.name)
+    order = np.arange(count)
+    chunks = [min(spec.window, count - start) for start in range(0, count, spec.window)]
+    return Rows(order, chunks, chunks, order[: count - count % spec.pool])
+
+
 def _embed_patches(weight: Tensor, item: Media, frames: Tensor) -> Tensor:
     """`frames` are [T, H, W, 3] bytes. Patches come slice by slice, those that will be merged side by side."""
     form = item.format
-    (slices, height, width) = item.grid
+    slices, height, width = item.grid
     mean, std = to_device(np.array(item.colours, dtype=np.float32), frames.device)
     x = ((frames[:, : height * form.patch, : width * form.patch] / 255 - mean) / std).to(weight.dtype)
     x = x.expand(slices * form.frames_per_slice, -1, -1, -1)  # a still image fills every frame of its slice
     block = form.merge, form.patch
     x = x.reshape(slices, form.frames_per_slice, height // form.merge, *block, width // form.merge, *block, 3)
-    return linear(
-        x.permute(0, 2, 5, 3, 6, 8, 1, 4, 7).reshape(slices * height * width, -1), weight.flatten(1)
-    )
+    patches = x.permute(0, 2, 5, 3, 6, 8, 1, 4, 7).reshape(slices * height * width, -1)
+    return linear(patches, weight.flatten(1))
 
 
-def _qwen(spec: TowerSpec, weights: nn.ParameterDict, item: Media, frames: Tensor) -> Tensor:
+def _patches(spec: TowerSpec, weights: nn.ParameterDict, item: Media, frames: Tensor) -> Tensor:
     return _embed_patches(weights["patch_weight"], item, frames)
 
 
@@ -58,7 +101,7 @@ def _dinov2(spec: TowerSpec, weights: nn.ParameterDict, item: Media, frames: Ten
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor, stride: int) -> Tensor:
-    """Over [chunks, frames, channels], as a product: cuDNN would round to TF32 and vary between TP ranks."""
+    """Over [chunks, frames, channels], as a matmul: cuDNN would round to TF32 and vary between TP ranks."""
     return F.gelu(linear(F.pad(x, (0, 0, 1, 1)).unfold(1, 3, stride).flatten(2), weight.flatten(1), bias))
 
 
@@ -76,9 +119,14 @@ def _whisper(spec: TowerSpec, weights: nn.ParameterDict, item: Media, mel: Tenso
     return (x + torch.cat([angles.sin(), angles.cos()], 1).to(x.dtype)).flatten(0, 1)[: item.rows("audio")]
 
 
-STEMS: dict[str, Callable[[TowerSpec, nn.ParameterDict, Media, Tensor], Tensor]] = {
-    "qwen": _qwen,
-    "clip": _clip,
-    "dinov2": _dinov2,
-    "whisper": _whisper,
+class Stem(NamedTuple):
+    embed: Callable[[TowerSpec, nn.ParameterDict, Media, Tensor], Tensor]
+    arrange: Callable[[TowerSpec, Media], Rows]  # from recorded sizes alone, so any stage can call it
+
+
+STEMS = {
+    "patches": Stem(_patches, _patch_rows),
+    "clip": Stem(_clip, _image_rows),
+    "dinov2": Stem(_dinov2, _image_rows),
+    "whisper": Stem(_whisper, _audio_rows),
 }

@@ -4,10 +4,11 @@ from dataclasses import astuple, dataclass
 from math import prod
 
 from megatron_ext.kernels.head import tile_rows
-from megatron_ext.models.cuts import passes, stage_weights
+from megatron_ext.models.cuts import stage_weights
 from megatron_ext.models.spec import TowerSpec
 from megatron_ext.models.weights import Weight
 from megatron_ext.parallel.layout import Layout
+from megatron_ext.training.costs import passes
 from megatron_ext.training.planning.workload import Load, Workload
 
 
@@ -60,19 +61,16 @@ class _Rank:
     def _decoder_layer(self, unit: int) -> tuple[float, float]:
         """Elements of the layer's input, and of all that it keeps for backward."""
         d = self.spec.decoder
-        tp = self.layout.tp
-        own = d.hidden / self.by_token
-        qkv = (d.heads + 2 * d.kv_heads) * d.head_dim / tp
-        # A sequence-parallel layer keeps its shard, and gathers it again.
-        inputs = self._linear_inputs(unit, own)
-        kept = 2 * own + qkv * (1 + d.qk_norm) + 2 * d.intermediate_size / tp + inputs
+        block = d.blocks[self.spec.units[unit].layer]
+        own = d.hidden / self.by_token  # a sequence-parallel layer keeps its shard, and gathers it again
+        inner = sum(sublayer.saved_size(self.layout.tp) for sublayer in block.sublayers.values())
+        kept = 2 * own + inner + self._linear_inputs(unit, own)
         return own * self.load.tokens, kept * self.load.tokens
 
     def _tower_block(self, unit: int, tower: TowerSpec) -> tuple[float, float]:
         rows = self.load.rows[tower.name]
-        tp = self.layout.tp
-        inner = tower.intermediate_size * (2 if tower.activation == "swiglu" else 1)
-        kept = 2 * tower.hidden + (5 * tower.hidden + inner) / tp + self._linear_inputs(unit, tower.hidden)
+        inner = (5 * tower.hidden + tower.fc1_width) / self.layout.tp
+        kept = 2 * tower.hidden + inner + self._linear_inputs(unit, tower.hidden)
         return tower.hidden * rows, kept * rows
 
     def _microbatch(self, units: range) -> tuple[float, float]:
@@ -90,11 +88,10 @@ class _Rank:
 
     def _in_flight(self) -> int:
         """Forward passes of one chunk that wait for their backward, under megatron-core's schedules."""
-        later = self.layout.pp - 1 - self.rank
-        layout = self.layout
-        return 1 + (
-            later if layout.virtual_stages == 1 else 2 * later + (layout.virtual_stages - 1) * layout.pp
-        )
+        pp = self.layout.pp
+        virtual = self.layout.virtual_stages
+        later = pp - 1 - self.rank
+        return 1 + (later if virtual == 1 else 2 * later + (virtual - 1) * pp)
 
     def _head(self) -> float:
         hidden = self.spec.decoder.hidden

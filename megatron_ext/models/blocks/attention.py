@@ -1,0 +1,114 @@
+"""Causal grouped-query attention with RoPE. TP splits it by KV head."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from megatron_ext.models.blocks.base import Context, Read, Rotate, Sublayer
+from megatron_ext.models.weights import Weight, linear_weights, plain
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from megatron_ext.parallel.mcore import ProcessGroupCollection, SelfAttention, TransformerConfig
+
+
+@dataclass(frozen=True)
+class Attention(Sublayer):
+    """The rows of the fused QKV come by KV head: its query heads, its key, its value."""
+
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    norm_eps: float
+    qkv_bias: bool = False
+    qk_norm: bool = False
+
+    norm_fused_into = "linear_qkv"
+    weightless_modules = ("core_attention",)
+
+    def weights(self) -> Iterator[Weight]:
+        query = self.heads * self.head_dim
+        key = self.kv_heads * self.head_dim
+        qkv = {"self_attn.q_proj": query, "self_attn.k_proj": key, "self_attn.v_proj": key}
+        yield from linear_weights("linear_qkv", qkv, self.hidden, 0, self.qkv_bias, groups=self.kv_heads)
+        if self.qk_norm:
+            yield plain("q_layernorm.weight", "self_attn.q_norm.weight", self.head_dim)
+            yield plain("k_layernorm.weight", "self_attn.k_norm.weight", self.head_dim)
+        yield from linear_weights("linear_proj", {"self_attn.o_proj": self.hidden}, query, 1)
+
+    def mixing_size(self, context: float) -> float:
+        return 2.0 * self.heads * self.head_dim * context
+
+    def saved_size(self, tp: int) -> float:
+        return (self.heads + 2 * self.kv_heads) * self.head_dim / tp * (1 + self.qk_norm)
+
+    def split_sizes(self) -> dict[str, int]:
+        return {"KV heads": self.kv_heads}
+
+    def config_fields(self) -> dict[str, int]:
+        return {
+            "num_attention_heads": self.heads,
+            "num_query_groups": self.kv_heads,
+            "kv_channels": self.head_dim,
+            "add_qkv_bias": self.qkv_bias,
+            "qk_layernorm": self.qk_norm,
+        }
+
+    def megatron_arguments(self) -> dict[str, int]:
+        return self.config_fields() | {"group_query_attention": self.kv_heads != self.heads}
+
+    def kernel_cases(self) -> list[str]:
+        forms = [f"attention, {form}" for form in ("packed", "shared prefix", "stacked")]
+        return ["RoPE and shared keys", *forms, *["query and key norm"] * self.qk_norm]
+
+    def kernel_sizes(self, tp: int) -> dict[str, int]:
+        return {
+            "groups": self.kv_heads // tp,
+            "queries": self.heads // self.kv_heads,
+            "head_dim": self.head_dim,
+        }
+
+    def build(self, config: TransformerConfig, groups: ProcessGroupCollection, number: int) -> SelfAttention:
+        from megatron_ext.models.linear import linear_classes
+        from megatron_ext.models.norm import RMSNorm
+        from megatron_ext.parallel import mcore
+
+        column, row = linear_classes(config)
+        norm = RMSNorm if self.qk_norm else None
+        submodules = mcore.SelfAttentionSubmodules(
+            linear_qkv=column,
+            core_attention=mcore.IdentityOp,
+            linear_proj=row,
+            q_layernorm=norm,
+            k_layernorm=norm,
+        )
+        return mcore.SelfAttention(
+            config, submodules, number, mcore.AttnMaskType.causal, pg_collection=groups
+        )
+
+    def forward(self, module: SelfAttention, x: Tensor, context: Context) -> Tensor:
+        from megatron_ext.kernels.ops import backend
+
+        qkv = module.linear_qkv.project(x, context.dropout_keys)
+        qkv = qkv.unflatten(-1, (module.num_query_groups_per_partition, -1, self.head_dim))
+        if self.qk_norm:
+            qkv = backend.head_norm(qkv, module.q_layernorm.weight, module.k_layernorm.weight, self.norm_eps)
+        return module.linear_proj.project(backend.attention(qkv, context.geometry), context.dropout_keys)
+
+    def reference(self, read: Read, x: Tensor, rotate: Rotate) -> Tensor:
+        import torch.nn.functional as F
+
+        qkv = F.linear(x, read("linear_qkv.weight"), read("linear_qkv.bias") if self.qkv_bias else None)
+        groups = qkv.view(len(x), self.kv_heads, -1, self.head_dim)
+        q, k, v = (
+            t.flatten(1, 2).transpose(0, 1) for t in groups.split([self.heads // self.kv_heads, 1, 1], 2)
+        )
+        if self.qk_norm:
+            q = F.rms_norm(q, (self.head_dim,), read("q_layernorm.weight"), self.norm_eps)
+            k = F.rms_norm(k, (self.head_dim,), read("k_layernorm.weight"), self.norm_eps)
+        mixed = F.scaled_dot_product_attention(rotate(q), rotate(k), v, is_causal=True, enable_gqa=True)
+        return F.linear(mixed.transpose(0, 1).flatten(1), read("linear_proj.weight"))

@@ -1,0 +1,116 @@
+"""What a decoder layer is made of, and all that the rest of the package may ask about it.
+
+The launcher reads specs, so a kind imports torch and megatron-core only in the methods that need them.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, ClassVar
+
+from megatron_ext.models.weights import Weight, plain
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from megatron_ext.kernels.geometry import Geometry
+    from megatron_ext.parallel.mcore import ProcessGroupCollection, TransformerConfig
+
+# megatron-core's names for a layer's two modules, and for the norm before each
+NORMS = {"self_attention": "input_layernorm.weight", "mlp": "pre_mlp_layernorm.weight"}
+Read = Callable[[str], "Tensor"]  # a whole fp32 parameter, by its name within a sublayer
+Rotate = Callable[["Tensor"], "Tensor"]  # applies RoPE to [heads, tokens, head_dim]
+
+
+@dataclass(frozen=True)
+class Context:
+    """What layers know of a microbatch. It travels as `packed_seq_params`, which recomputation keeps."""
+
+    geometry: Geometry
+    sources: Tensor  # [rows]: `Microbatch.sources`, padded like a sequence
+    dropout_keys: Tensor | None  # [S, B]
+
+
+class Sublayer(ABC):
+    """A kind of mixer or feed-forward, with its sizes. The norm before it and the residual are the layer's."""
+
+    # In Transformer Engine's checkpoints: the linear layer that holds the norm, and modules with no weights
+    # that still have extra state.
+    norm_fused_into: ClassVar[str | None] = None
+    weightless_modules: ClassVar[tuple[str, ...]] = ()
+
+    @abstractmethod
+    def weights(self) -> Iterator[Weight]:
+        """Its table rows. Our names start within the sublayer, and Hugging Face's within the layer."""
+
+    @cached_property
+    def matmul_size(self) -> int:
+        """A token's multiply-adds with weights."""
+        return sum(weight.size for weight in self.weights() if weight.role == "linear")
+
+    def mixing_size(self, context: float) -> float:
+        """A token's multiply-adds with other tokens, when `context` of them precede it."""
+        return 0.0
+
+    @abstractmethod
+    def saved_size(self, tp: int) -> float:
+        """The elements that a rank keeps of a token for backward, apart from its linear layers' inputs."""
+
+    @abstractmethod
+    def split_sizes(self) -> dict[str, int]:
+        """What TP must divide, named as an error would say it."""
+
+    @abstractmethod
+    def config_fields(self) -> dict[str, int]:
+        """Of megatron-core's `TransformerConfig`."""
+
+    def megatron_arguments(self) -> dict[str, int]:
+        """The same, as Megatron-LM saves them with a checkpoint."""
+        return self.config_fields()
+
+    def kernel_cases(self) -> list[str]:
+        """Those of `selfcheck`'s cases that cover its kernels."""
+        return []
+
+    def kernel_sizes(self, tp: int) -> dict[str, int]:
+        """Fields of `selfcheck`'s `Sizes`, as a rank has them."""
+        return {}
+
+    @abstractmethod
+    def build(self, config: TransformerConfig, groups: ProcessGroupCollection, number: int) -> nn.Module:
+        """The module that holds a rank's parameters. `config` has this sublayer's `config_fields`."""
+
+    @abstractmethod
+    def forward(self, module: nn.Module, x: Tensor, context: Context) -> Tensor:
+        """The update to the residual stream, from its norm. Both are [S, B, H], or a rank's S / TP of that."""
+
+    @abstractmethod
+    def reference(self, read: Read, x: Tensor, rotate: Rotate) -> Tensor:
+        """`forward` for one sequence [tokens, H], in plain PyTorch. `convert` checks its output with this."""
+
+
+@dataclass(frozen=True)
+class BlockSpec:
+    """One pre-norm decoder layer. Only its mixer looks across tokens."""
+
+    mixer: Sublayer
+    feed_forward: Sublayer
+
+    @property
+    def sublayers(self) -> dict[str, Sublayer]:
+        """By megatron-core's name for the module."""
+        return {"self_attention": self.mixer, "mlp": self.feed_forward}
+
+    def weights(self, hidden: int) -> Iterator[Weight]:
+        """Named from within the layer."""
+        yield plain(NORMS["self_attention"], "input_layernorm.weight", hidden)
+        yield from (weight.under("self_attention.") for weight in self.mixer.weights())
+        yield plain(NORMS["mlp"], "post_attention_layernorm.weight", hidden)
+        yield from (weight.under("mlp.") for weight in self.feed_forward.weights())
+
+    @property
+    def matmul_size(self) -> int:
+        return self.mixer.matmul_size + self.feed_forward.matmul_size

@@ -1,0 +1,68 @@
+"""The dense SwiGLU feed-forward. TP splits its inner channels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from megatron_ext.models.blocks.base import Context, Read, Rotate, Sublayer
+from megatron_ext.models.weights import Weight, linear_weights
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from megatron_ext.parallel.mcore import MLP, ProcessGroupCollection, TransformerConfig
+
+
+@dataclass(frozen=True)
+class GatedMLP(Sublayer):
+    """Each rank's first linear layer has its share of the gate, then its share of the up projection."""
+
+    hidden: int
+    intermediate_size: int
+
+    norm_fused_into = "linear_fc1"
+
+    def weights(self) -> Iterator[Weight]:
+        gate_up = dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), self.intermediate_size)
+        yield from linear_weights("linear_fc1", gate_up, self.hidden, 0)
+        yield from linear_weights("linear_fc2", {"mlp.down_proj": self.hidden}, self.intermediate_size, 1)
+
+    def saved_size(self, tp: int) -> float:
+        return 2 * self.intermediate_size / tp
+
+    def split_sizes(self) -> dict[str, int]:
+        return {"MLP channels": self.intermediate_size}
+
+    def config_fields(self) -> dict[str, int]:
+        return {"ffn_hidden_size": self.intermediate_size, "gated_linear_unit": True}
+
+    def megatron_arguments(self) -> dict[str, int]:
+        return {"ffn_hidden_size": self.intermediate_size, "swiglu": True}
+
+    def kernel_cases(self) -> list[str]:
+        return ["SwiGLU"]
+
+    def kernel_sizes(self, tp: int) -> dict[str, int]:
+        return {"intermediate_size": self.intermediate_size // tp}
+
+    def build(self, config: TransformerConfig, groups: ProcessGroupCollection, number: int) -> MLP:
+        from megatron_ext.models.linear import linear_classes
+        from megatron_ext.parallel import mcore
+
+        column, row = linear_classes(config)
+        submodules = mcore.MLPSubmodules(linear_fc1=column, linear_fc2=row)
+        return mcore.MLP(config, submodules, ffn_hidden_size=self.intermediate_size, tp_group=groups.tp)
+
+    def forward(self, module: MLP, x: Tensor, context: Context) -> Tensor:
+        from megatron_ext.kernels.ops import backend
+
+        gate_up = module.linear_fc1.project(x, context.dropout_keys)
+        return module.linear_fc2.project(backend.swiglu(gate_up), context.dropout_keys)
+
+    def reference(self, read: Read, x: Tensor, rotate: Rotate) -> Tensor:
+        import torch.nn.functional as F
+
+        gate, up = F.linear(x, read("linear_fc1.weight")).chunk(2, -1)
+        return F.linear(F.silu(gate) * up, read("linear_fc2.weight"))

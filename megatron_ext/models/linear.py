@@ -1,0 +1,93 @@
+"""Linear layers: megatron-core's, run by our kernel with their LoRA adapters."""
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from megatron_ext.kernels.linear import SharedInput, linear
+from megatron_ext.models.lora import Adapter
+from megatron_ext.parallel.mcore import TransformerConfig, tensor_parallel, transformer_engine
+
+
+class Linear(nn.Module):
+    """Owns a weight, and perhaps a bias and an `adapter`. `project` runs them, and subclasses split it over TP."""
+
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+    tp_group: ProcessGroup
+    sequence_parallel: bool
+
+    def operands(self) -> tuple[Tensor | None, Tensor | None]:
+        """The weight and bias for the kernel. No pass reads their storage anywhere else."""
+        return self.weight, self.bias
+
+    def active_adapter(self) -> Adapter | None:
+        adapter = getattr(self, "adapter", None)
+        return None if adapter is None or adapter.skipped else adapter
+
+    def project(self, x: Tensor, dropout_keys: Tensor | None = None) -> Tensor:
+        return linear(x, *self.operands(), None, self.active_adapter(), dropout_keys)
+
+
+class WholeLinear(Linear):
+    """Every TP rank has a copy."""
+
+    def __init__(self, inputs: int, outputs: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(outputs, inputs, dtype=dtype))
+        self.bias = nn.Parameter(torch.empty(outputs, dtype=dtype))
+
+
+class _ByColumn(Linear):
+    """Output channels are split over TP."""
+
+    def project(self, x: Tensor, dropout_keys: Tensor | None = None) -> Tensor:
+        shared = SharedInput(self.tp_group, self.sequence_parallel) if self.tp_group.size() > 1 else None
+        return linear(x, *self.operands(), shared, self.active_adapter(), dropout_keys)
+
+
+class _ByRow(Linear):
+    """Input channels are split over TP, and the output is summed over it."""
+
+    def project(self, x: Tensor, dropout_keys: Tensor | None = None) -> Tensor:
+        if self.tp_group.size() == 1:
+            return super().project(x, dropout_keys)
+        weight, bias = self.operands()
+        term = linear(x, weight, None, None, self.active_adapter(), dropout_keys)
+        if self.sequence_parallel:
+            y = tensor_parallel.reduce_scatter_to_sequence_parallel_region(term, group=self.tp_group)
+        else:
+            y = tensor_parallel.reduce_from_tensor_model_parallel_region(term, group=self.tp_group)
+        return y if bias is None else y + bias
+
+
+class ColumnLinear(_ByColumn, tensor_parallel.ColumnParallelLinear):
+    pass
+
+
+class RowLinear(_ByRow, tensor_parallel.RowParallelLinear):
+    pass
+
+
+class _SelfRunning(Linear):
+    """The layer runs its own weight, so an adapter runs alone and makes the layer's collectives a second time."""
+
+    def operands(self) -> tuple[None, None]:
+        return None, None
+
+    def project(self, x: Tensor, dropout_keys: Tensor | None = None) -> Tensor:
+        y, bias = self(x)
+        y = y if bias is None else y + bias
+        return y if self.active_adapter() is None else y + super().project(x, dropout_keys)
+
+
+def self_running(column: type, row: type) -> tuple[type, type]:
+    """Gives `project` to a pair of classes with a forward pass of their own."""
+    return type("Column", (_SelfRunning, _ByColumn, column), {}), type("Row", (_SelfRunning, _ByRow, row), {})
+
+
+def linear_classes(config: TransformerConfig) -> tuple[type, type]:
+    """The column-parallel and the row-parallel layer of the decoder."""
+    if config.transformer_impl == "transformer_engine":
+        return self_running(transformer_engine.TEColumnParallelLinear, transformer_engine.TERowParallelLinear)
+    return ColumnLinear, RowLinear

@@ -1,0 +1,38 @@
+"""The norm and the embedding, in forms that allow sequence parallelism."""
+
+import torch
+from torch import Tensor, nn
+
+from megatron_ext.kernels import ops
+from megatron_ext.kernels.embedding import lookup
+from megatron_ext.parallel.mcore import TransformerConfig, tensor_parallel
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **_: object) -> None:
+        super().__init__()
+        self.eps = eps
+        self.weight = nn.Parameter(torch.ones(hidden_size, dtype=config.params_dtype))
+        # Each rank then sees only its tokens, so megatron-core must sum this gradient over TP.
+        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.backend.rms_norm(x, self.weight, self.eps)
+
+    def on_stream(self, x: Tensor, update: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The residual stream `x + update`, and its norm."""
+        return ops.backend.add_rms_norm(x, update, self.weight, self.eps)
+
+
+class Embedding(tensor_parallel.VocabParallelEmbedding):
+    """Rows are split over TP. The stock backward makes and adds a whole table for every microbatch."""
+
+    def forward(self, ids: Tensor) -> Tensor:
+        """[S, B] to [S, B, H], or to this rank's S / TP of that."""
+        if self.tp_group.size() == 1:
+            return lookup(ids, self.weight)
+        own = (ids >= self.vocab_start_index) & (ids < self.vocab_end_index)
+        x = lookup((ids - self.vocab_start_index) * own, self.weight).masked_fill(~own[..., None], 0)
+        if self.reduce_scatter_embeddings:
+            return tensor_parallel.reduce_scatter_to_sequence_parallel_region(x, group=self.tp_group)
+        return tensor_parallel.reduce_from_tensor_model_parallel_region(x, group=self.tp_group)
