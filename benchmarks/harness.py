@@ -37,8 +37,8 @@ def process_mb(field: str) -> float:
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 2**10
 
 
-def print_product_limit(dtype: torch.dtype) -> None:
-    """The best rate of torch's product on large square matrices, which bounds every contender."""
+def print_matmul_limit(dtype: torch.dtype) -> None:
+    """The best rate of torch's matmul on large square matrices, which bounds every contender."""
     size, seconds = 8192 if DEVICE.type == "cuda" else 2048, []
     matrix = torch.randn(size, size, device=DEVICE).to(dtype)
     result = torch.empty_like(matrix)
@@ -47,7 +47,7 @@ def print_product_limit(dtype: torch.dtype) -> None:
         torch.mm(matrix, matrix, out=result)
         synchronize()
         seconds.append(time.perf_counter() - began)
-    print(f"\nProducts reach {2 * size**3 / min(seconds) / 1e9:,.0f} GFLOP/s at best")
+    print(f"\nMatmuls reach {2 * size**3 / min(seconds) / 1e9:,.0f} GFLOP/s at best")
 
 
 def hand_back(figures: Figures) -> None:

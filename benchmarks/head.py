@@ -18,7 +18,7 @@ from harness import (
     Figures,
     alternate,
     hand_back,
-    print_product_limit,
+    print_matmul_limit,
     print_table,
     process_mb,
     synchronize,
@@ -144,7 +144,7 @@ def main() -> None:
         hand_back(measure(given.contender, getattr(torch, given.dtype)))
         return
     results = alternate(__file__, given.only, given.repeats, sys.argv[1:])
-    print_product_limit(getattr(torch, given.dtype))
+    print_matmul_limit(getattr(torch, given.dtype))
     base = next(iter(results.values()))
     print_table(
         ["Contender", "Seconds", "Added MB", "Ratio", "Memory ratio", "Loss"],

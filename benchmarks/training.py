@@ -27,7 +27,7 @@ from harness import (
     Figures,
     alternate,
     hand_back,
-    print_product_limit,
+    print_matmul_limit,
     print_table,
     process_mb,
 )
@@ -149,7 +149,7 @@ def main() -> None:
     def columns(figures: Figures) -> list[float]:
         return [figures["seconds"], figures["steps"], figures["memory"]]
 
-    print_product_limit(torch.bfloat16 if given.dtype == "bf16" else torch.float32)
+    print_matmul_limit(torch.bfloat16 if given.dtype == "bf16" else torch.float32)
     base = columns(next(iter(results.values())))
     print_table(
         [

@@ -5,7 +5,6 @@ import platform
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import torch
 
@@ -21,7 +20,7 @@ from megatron_ext.selfcheck.comparison import LIMITS
 from megatron_ext.training.job import Job, prepare_job
 from megatron_ext.util import progress
 from megatron_ext.util.errors import InputError, RunError
-from megatron_ext.util.files import read_json
+from megatron_ext.util.files import JsonObject, read_json
 from megatron_ext.verification.checkup import Checkup, Finding, Timing
 from megatron_ext.verification.recording import against_run, against_transformers
 
@@ -65,7 +64,7 @@ def _operations(
     return facts | {"Kernels": reports[0]["kernels"]}, findings, timings
 
 
-def _record(hardware: Hardware, model: Path, folder: Path, settings: dict[str, Any]) -> Job:
+def _record(hardware: Hardware, model: Path, folder: Path, settings: JsonObject) -> Job:
     fixed = {"task": "dpo", "model": model, "data": _PAIRS, "steps": STEPS, "lr": 1e-4, "micro_batch_size": 2}
     options = JobOptions.parse(fixed | settings)
     folder.mkdir()
@@ -77,9 +76,9 @@ def _record(hardware: Hardware, model: Path, folder: Path, settings: dict[str, A
     return run_ranks(verify.RANK_ENTRY, prepare, _TIMEOUT, options.tp)[0]
 
 
-def _runs(hardware: Hardware, ranks: int) -> dict[str, dict[str, Any]]:
+def _runs(hardware: Hardware, ranks: int) -> dict[str, JsonObject]:
     """The first is what the other fp32 runs are compared with."""
-    runs: dict[str, dict[str, Any]] = {"one rank": {"nproc": 1, "dtype": "fp32"}}
+    runs: dict[str, JsonObject] = {"one rank": {"nproc": 1, "dtype": "fp32"}}
     if ranks > 1:
         even = ranks - ranks % 2
         replicas = f" x DP{even // 2}" if even > 2 else ""
@@ -118,7 +117,7 @@ def _training(hardware: Hardware, ranks: int, folder: Path) -> list[Finding]:
     return findings
 
 
-def check(**options: Any) -> Checkup:
+def check(**options: object) -> Checkup:
     """Compares every fast operation with its reference on this machine, and TP and PP with one rank."""
     settings = CheckOptions.parse(options)
     if torchrun_ranks():

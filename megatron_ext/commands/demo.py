@@ -16,7 +16,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DATA = {task: Path(demonstration.__file__).with_name(f"{task}.jsonl") for task in ("sft", "dpo")}
 
 
-def demo(**options: Any) -> Path:
+def demo(**options: object) -> Path:
     """Runs SFT and then DPO, prints an answer from each stage, and returns the folder of both runs."""
     settings = DemoOptions.parse(options)
     folder = settings.output or next(path for n in count(1) if not (path := Path(f"runs/demo-{n}")).exists())
@@ -38,25 +38,15 @@ def demo(**options: Any) -> Path:
         sft = {"model": MODEL, "epochs": 3, "lr": 1e-4}
         dpo = {"lr": 2e-6}
 
-    shared: dict[str, Any] = {
-        "global_batch_size": 8,
-        "dtype": "fp32",
-        "save_every": 0,
-        "sample_prompts": [question],
-        **layout,
-    }
+    shared: dict[str, Any] = {"global_batch_size": 8, "dtype": "fp32", "save_every": 0}
+    shared |= layout | {"sample_prompts": [question]}
     with cpu_unless_gpus_for(layout["nproc"]):
         tuned = train(task="sft", data=_DATA["sft"], output=folder / "sft", **shared | sft)
-        dpo |= {"epochs": 3, "global_batch_size": 4, "eval_split": 0.25}
-        preferred = train(
-            task="dpo",
-            model=folder / "sft" / "model",
-            data=_DATA["dpo"],
-            output=folder / "dpo",
-            **shared | dpo,
-        )
+        dpo |= {"model": folder / "sft" / "model", "epochs": 3, "global_batch_size": 4, "eval_split": 0.25}
+        preferred = train(task="dpo", data=_DATA["dpo"], output=folder / "dpo", **shared | dpo)
 
-    (first,), (second,) = (read_json(run / "samples.json")["samples"] for run in (tuned, preferred))
+    (first,) = read_json(tuned / "samples.json")["samples"]
+    (second,) = read_json(preferred / "samples.json")["samples"]
     stages = {
         "Question": question,
         "Before": first["before"],

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
@@ -12,7 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from megatron_ext.data.tokenize.tokenizer import chosen_templates
 
 
-def chatml_tokenizer(texts: Iterable[str], size: int) -> Any:
+def chatml_tokenizer(texts: Iterable[str], size: int) -> "transformers.Qwen2Tokenizer":
     """A byte-level BPE learnt from `texts`. As in Qwen's base models, text ends at <|endoftext|>."""
     learner = Tokenizer(models.BPE())
     learner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -22,9 +21,8 @@ def chatml_tokenizer(texts: Iterable[str], size: int) -> Any:
     )
     learnt = json.loads(learner.to_str())["model"]
     vocabulary = learnt["vocab"] | {"<|endoftext|>": len(learnt["vocab"])}
-    tokenizer = transformers.Qwen2Tokenizer(
-        vocab=vocabulary, merges=[tuple(pair) for pair in learnt["merges"]]
-    )
+    merges = [tuple(pair) for pair in learnt["merges"]]
+    tokenizer = transformers.Qwen2Tokenizer(vocab=vocabulary, merges=merges)
     tokenizer.add_special_tokens({"additional_special_tokens": ["<|im_start|>", "<|im_end|>"]})
     tokenizer.chat_template = chosen_templates("chatml")
     return tokenizer

@@ -1,24 +1,22 @@
 """An embedding lookup whose backward adds only the rows that were read."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_ext.kernels import ops
-from megatron_ext.kernels.gradients import gradient_placeholder
+from megatron_ext.kernels.gradients import AutogradContext, gradient_placeholder
 
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ids: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: AutogradContext, ids: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(ids)
         ctx.weight = weight
         return F.embedding(ids, weight)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[None, Tensor | None]:
+    def backward(ctx: AutogradContext, dy: Tensor) -> tuple[None, Tensor | None]:
         total = ctx.weight.main_grad
         ops.backend.add_rows(total, ctx.saved_tensors[0].flatten(), dy.flatten(0, -2).to(total.dtype))
         return None, gradient_placeholder(ctx.weight)

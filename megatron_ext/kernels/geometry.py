@@ -13,7 +13,7 @@ from megatron_ext.parallel.hardware import to_device
 
 @dataclass(frozen=True)
 class SharedKeys:
-    """Flash attention gives each segment its own run of key rows, so a borrowed prefix is repeated."""
+    """Flash attention gives each segment its own run of key rows, so a shared prefix is repeated."""
 
     tokens: Tensor  # [key rows]: the token that each row copies
     # The inverse, for backward: token t was copied to rows[starts[t] : starts[t + 1]].
@@ -26,10 +26,10 @@ class VarlenIndex:
     """Segments as flash attention takes them."""
 
     query_bounds: Tensor  # [segments + 1], int32
-    key_bounds: Tensor  # the same tensor where no prefix is borrowed, which lets torch take cuDNN
+    key_bounds: Tensor  # the same tensor where no prefix is shared, which lets torch take cuDNN
     longest_query: int
     longest_key: int
-    shared: SharedKeys | None = None  # None where no prefix is borrowed
+    shared: SharedKeys | None = None  # None where no prefix is shared
 
 
 def _bounds(lengths: NDArray[np.int64], device: torch.device) -> Tensor:
@@ -40,7 +40,7 @@ def _bounds(lengths: NDArray[np.int64], device: torch.device) -> Tensor:
 class Geometry:
     """What the decoder's attention knows of a microbatch."""
 
-    cos: Tensor  # [S, B, width / 2], fp32
+    cos: Tensor  # [S, B, head_dim / 2], fp32
     sin: Tensor
     segments: NDArray[np.int64] | None  # packed: see `Microbatch.segments`
     mask: Tensor | None = None  # stacked: [B, 1, S, S]

@@ -1,7 +1,20 @@
 """Weight gradients that go straight into megatron-core's fp32 `main_grad` buffers, and not through autograd."""
 
+from typing import Any, Protocol
+
 import torch
 from torch import Tensor
+
+
+class AutogradContext(Protocol):
+    """The `ctx` of a `torch.autograd.Function`. Forward may also leave attributes of its own on it."""
+
+    saved_tensors: tuple[Tensor, ...]
+    needs_input_grad: tuple[bool, ...]
+
+    def __getattr__(self, name: str) -> Any: ...
+
+    def __setattr__(self, name: str, value: object) -> None: ...
 
 
 def gradient_placeholder(weight: Tensor) -> Tensor | None:

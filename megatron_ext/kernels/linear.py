@@ -1,18 +1,18 @@
 """A linear layer as one autograd function: its bias, its LoRA term, and the TP collectives on its input.
 
-Weight gradients are added to `main_grad` by the product that forms them, while the input gradient is on its way
-between the TP ranks.
+Weight gradients are added to `main_grad` by the matmul that forms them, while the input gradient is on its way
+between the TP ranks. The only other tensors written in place are `y` and `dx`, before autograd has seen them.
 """
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from megatron_ext.kernels import ops
-from megatron_ext.kernels.gradients import deliver, gradient_placeholder
+from megatron_ext.kernels.gradients import AutogradContext, deliver, gradient_placeholder
 
 Pending = tuple[Tensor, dist.Work | None]  # a result, and what to wait for before it is read
 
@@ -77,7 +77,7 @@ def _weight_gradient(weight: Tensor, dy: Tensor, x: Tensor) -> Tensor | None:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
+        ctx: AutogradContext,
         own: Tensor,
         weight: Tensor | None,
         bias: Tensor | None,
@@ -99,7 +99,7 @@ class _Linear(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: AutogradContext, dy: Tensor) -> tuple[Tensor | None, ...]:
         own, low = ctx.saved_tensors
         weight, bias, shared, term, dropout_keys = ctx.layer
         needs_dx, needs_dweight, needs_dbias = ctx.needs_input_grad[:3]

@@ -5,7 +5,6 @@ it to these.
 """
 
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 import torch
@@ -24,15 +23,15 @@ def widened(x: Tensor) -> Tensor:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """x is [..., heads, width]; cos and sin are [..., width / 2]. The arithmetic is in fp32."""
+    """x is [..., heads, head_dim]; cos and sin are [..., head_dim / 2]. The arithmetic is in fp32."""
     first, second = widened(x).chunk(2, -1)
     cos = cos.unsqueeze(-2)
     sin = sin.unsqueeze(-2)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
 
 
-def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Any) -> Tensor:
-    """All are [S, B, heads, width]. KV heads are repeated, as the memory-efficient CUDA kernel requires."""
+def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    """All are [S, B, heads, head_dim]. KV heads are repeated, as the memory-efficient CUDA kernel requires."""
     key, value = (x.repeat_interleave(query.shape[2] // x.shape[2], 2) for x in (key, value))
     query, key, value = (x.permute(1, 2, 0, 3) for x in (query, key, value))
     return F.scaled_dot_product_attention(query, key, value, mask).permute(2, 0, 1, 3)
@@ -50,12 +49,15 @@ def _by_segment(query: Tensor, key: Tensor, value: Tensor, segments: NDArray[np.
 
 
 class Reference:
-    """A fused QKV is [S, B, KV groups, query heads in a group + 2, width]: a group's queries, its key, its value."""
+    """The backend that every other one extends. It holds no tensors.
+
+    A fused QKV is [S, B, KV groups, query heads in a group + 2, head_dim]: a group's queries, its key, its value.
+    """
 
     description = "plain PyTorch"
-    alignment = 1  # products are fast only if each matrix's contiguous side is a multiple of this
+    alignment = 1  # matmuls are fast only if each matrix's contiguous side is a multiple of this
 
-    # Products and rows. Callers form the gradients of these themselves.
+    # Matmuls and rows. Callers form the gradients of these themselves.
 
     def matmul(self, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
         """a[M, K] @ b[K, N] + bias[N], in their dtype."""
@@ -95,7 +97,7 @@ class Reference:
         logits.copy_(exponentials.masked_fill_(is_target, 0))
         return stats
 
-    # LoRA's products with dropout. x is [tokens, channels], A [parts * rank, channels], and dlow like the result.
+    # LoRA's matmuls with dropout. x is [tokens, channels], A [parts * rank, channels], and dlow like the result.
 
     def dropped_matmul(self, x: Tensor, a: Tensor, masks: Masks) -> Tensor:
         """[tokens, parts * rank]: x under each part's mask, times the transpose of that part's A."""
@@ -146,9 +148,9 @@ class Reference:
     def split_rotated(
         self, qkv: Tensor, cos: Tensor, sin: Tensor, shared: SharedKeys | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """A fused QKV as rotated queries [S * B, heads, width], and rotated keys and values [rows, groups, width].
+        """A fused QKV as rotated queries [S * B, heads, head_dim], rotated keys, and values.
 
-        The rows are the tokens, or `shared.tokens`.
+        Keys and values are [rows, groups, head_dim], where the rows are the tokens or `shared.tokens`.
         """
         qkv, cos, sin = (x.flatten(0, 1) for x in (qkv, cos, sin))
         query = rotate(qkv[:, :, :-2].flatten(1, 2), cos, sin)
@@ -159,7 +161,7 @@ class Reference:
         return query, self.take_rows(key, shared.tokens), self.take_rows(value, shared.tokens)
 
     def attention(self, qkv: Tensor, geometry: Geometry) -> Tensor:
-        """Rotary embedding and causal attention, from a fused QKV to [S, B, heads * width]."""
+        """Rotary embedding and causal attention, from a fused QKV to [S, B, heads * head_dim]."""
         parts = self.split_rotated(qkv, geometry.cos, geometry.sin)
         query, key, value = (part.unflatten(0, qkv.shape[:2]) for part in parts)
         if geometry.segments is None:
@@ -167,7 +169,7 @@ class Reference:
         return _by_segment(query, key, value, geometry.segments).flatten(2)
 
     def encoder_attention(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
-        """All are [N, heads, width]. Neighbouring segments of one length form a batch."""
+        """All are [N, heads, head_dim]. Neighbouring segments of one length form a batch."""
         runs = [(len(list(equal)), length) for length, equal in groupby(segments.lengths)]
         sizes = [count * length for count, length in runs]
         outputs = []

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,6 +14,7 @@ from megatron_ext.parallel.hardware import Hardware
 from megatron_ext.parallel.launch.ranks import Rank
 from megatron_ext.parallel.layout import Layout
 from megatron_ext.util import progress
+from megatron_ext.util.files import JsonObject
 from megatron_ext.util.machine import core_count
 
 _NEVER = timedelta(days=7)  # the watchdog ends a stalled job; a collective's own timeout would only say less
@@ -22,10 +22,12 @@ _NEVER = timedelta(days=7)  # the watchdog ends a stalled job; a collective's ow
 
 @dataclass(frozen=True)
 class Groups:
+    """A rank's place in the job: its device, and the process groups that it belongs to."""
+
     layout: Layout
     hardware: Hardware
     device: torch.device
-    collection: Any  # megatron-core's ProcessGroupCollection
+    collection: mcore.ProcessGroupCollection
 
     @property
     def tp(self) -> dist.ProcessGroup:
@@ -40,7 +42,7 @@ class Groups:
         return self.collection.dp
 
     def least(self, value: float) -> float:
-        """Over all ranks. It waits for them."""
+        """The minimum over all ranks. It waits for them."""
         found = torch.tensor([value], dtype=torch.float64, device=self.device)
         dist.all_reduce(found, dist.ReduceOp.MIN)
         status.mark()
@@ -71,17 +73,17 @@ def _start(store: dist.Store, rank: int, layout: Layout, hardware: Hardware, thr
 
 @contextmanager
 def joined_groups(
-    rank: Rank, layout: Layout, hardware: Hardware, identity: dict[str, Any], threads: int | None = None
+    rank: Rank, layout: Layout, hardware: Hardware, identity: JsonObject, threads: int | None = None
 ) -> Iterator[Groups]:
     """Ranks first compare `identity`, so none waits on a peer that runs another job.
 
     After an exception the groups stay up: taking them down would make the peers fail as well, and hide it.
     """
     status.current.place = layout.place(rank.number)
-    rank.board.record_place(rank.number, status.current.place)
+    rank.heartbeats.record_place(rank.number, status.current.place)
     status.enter("start-up")
     with progress.waiting_for("the other ranks to start and to prepare their data"):
-        rank.board.agree(rank.number, identity)
+        rank.heartbeats.agree(rank.number, identity)
     try:
         yield _start(rank.store, rank.number, layout, hardware, threads)
     except status.AgreedStop:

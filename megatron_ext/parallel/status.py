@@ -17,6 +17,8 @@ class AgreedRefusal(AgreedStop, InputError):
 
 @dataclass
 class Status:
+    """One for each process, in `current`."""
+
     place: str = ""
     phase: str = "starting"
     step: int | None = None

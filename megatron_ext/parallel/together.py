@@ -11,19 +11,19 @@ from megatron_ext.util.errors import InputError, RunError
 Result = TypeVar("Result")
 
 
-def _attempt(action: Callable[[], Any]) -> Any:
+def _attempt(action: Callable[[], Result]) -> Result | Exception:
     try:
         return action()
     except (OSError, InputError, RunError) as error:
         return error
 
 
-def _result(outcome: Any) -> Any:
+def _result(outcome: Result | Exception) -> Result:
     if isinstance(outcome, InputError):
         raise AgreedRefusal(str(outcome))
     if isinstance(outcome, RunError):
         raise AgreedStop(str(outcome))
-    if isinstance(outcome, OSError):
+    if isinstance(outcome, Exception):
         raise outcome
     return outcome
 
@@ -37,6 +37,6 @@ def together(action: Callable[[], Result]) -> list[Result]:
 
 def on_rank_zero(action: Callable[[], Result]) -> Result:
     """The others wait, and get its result or its error."""
-    outcome = [_attempt(action) if dist.get_rank() == 0 else None]
+    outcome: list[Any] = [_attempt(action) if dist.get_rank() == 0 else None]
     dist.broadcast_object_list(outcome, 0)
     return _result(outcome[0])

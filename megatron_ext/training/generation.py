@@ -42,10 +42,8 @@ class _Merged:
         whole = (self.adapter if name in self.adapter.shapes else self.base).read(name)
         a, b = (f"{self.adapter.modules.get(name)}.lora_{factor}.weight" for factor in "AB")
         if a in self.adapter.shapes:
-            whole = (
-                whole.float()
-                + self.adapter.lora.scale * self.adapter.read(b).float() @ self.adapter.read(a).float()
-            )
+            scaled_b = self.adapter.lora.scale * self.adapter.read(b).float()
+            whole = whole.float() + scaled_b @ self.adapter.read(a).float()
         return whole[(*[slice(None)] * axis, slice(start, stop))]
 
 

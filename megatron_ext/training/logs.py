@@ -55,7 +55,7 @@ class Events:
         # This hides what an earlier attempt logged from this step on.
         self._add(step=first_step, session_log=SessionLog(status=SessionLog.START))
 
-    def _add(self, **fields: Any) -> None:
+    def _add(self, **fields: object) -> None:
         RecordWriter(self.log).write(Event(wall_time=time.time(), **fields).SerializeToString())
 
     def add_scalars(self, step: int, values: Mapping[str, float]) -> None:

@@ -7,11 +7,12 @@ import json
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import Protocol, TypeVar
 
 from megatron_ext.util import progress
 from megatron_ext.util.errors import InputError
 
+Result = TypeVar("Result")
 _THREADS = 8
 _abandoned = threading.Event()
 
@@ -35,7 +36,7 @@ def check_wanted() -> None:
         raise CancelledError
 
 
-def _in_threads(tasks: Sequence[Callable[[], Any]]) -> list[Any]:
+def _in_threads(tasks: Sequence[Callable[[], Result]]) -> list[Result]:
     if len(tasks) == 1:  # in this thread, where a signal reaches it
         return [tasks[0]()]
     pool = ThreadPoolExecutor(_THREADS)
@@ -67,7 +68,7 @@ def share_out(name: str, chores: Sequence[Callable[[], str]]) -> list[str]:
     return [outcome["result"] for outcome in outcomes]
 
 
-def _attempt(chore: Callable[[], str]) -> dict[str, Any]:
+def _attempt(chore: Callable[[], str]) -> dict[str, str]:
     try:
         return {"result": chore()}
     except InputError as error:

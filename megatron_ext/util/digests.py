@@ -6,11 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from megatron_ext.util import chores, progress
 from megatron_ext.util.errors import InputError
-from megatron_ext.util.files import atomic, cache_folder
+from megatron_ext.util.files import JsonObject, atomic, cache_folder
 
 _BLOCK = 1 << 20
 _WORTH_REMEMBERING = 1 << 26  # bytes
@@ -22,31 +21,34 @@ def digest(values: object) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def sealed(record: Mapping[str, Any]) -> dict[str, Any]:
+def sealed(record: Mapping[str, object]) -> JsonObject:
     """With a digest of all its other keys."""
     return {**record, _SEAL: digest(record)}
 
 
-def is_intact(record: Mapping[str, Any], *, must_be_sealed: bool) -> bool:
+def is_intact(record: Mapping[str, object], *, must_be_sealed: bool) -> bool:
     if _SEAL not in record:
         return not must_be_sealed
     return record[_SEAL] == digest({key: value for key, value in record.items() if key != _SEAL})
 
 
-def _identity(paths: Sequence[Path]) -> list[list[Any]]:
+def _identity(paths: Sequence[Path]) -> list[tuple[str, int, int, int]]:
     """Equal on two nodes if they see the same files, and never equal again once a file has been written to."""
-    stats = [(path, path.stat()) for path in paths]
-    return [[str(path.resolve()), s.st_size, s.st_mtime_ns, s.st_ctime_ns] for path, s in stats]
+    try:
+        stats = [(path, path.stat()) for path in paths]
+    except OSError as error:
+        raise InputError(f"{error.filename}: {error.strerror}") from None
+    return [(str(path.resolve()), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats]
 
 
 def _remembered(purpose: str, paths: Sequence[Path], compute: Callable[[], str]) -> str:
+    identity = _identity(paths)
+    memo = cache_folder() / "digests" / digest([purpose, identity])
+    with suppress(OSError, ValueError):
+        result, check = memo.read_text().split()
+        if check == digest(result):
+            return result
     try:
-        identity = _identity(paths)
-        memo = cache_folder() / "digests" / digest([purpose, identity])
-        with suppress(OSError, ValueError):
-            result, check = memo.read_text().split()
-            if check == digest(result):
-                return result
         result = compute()
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}") from None
@@ -56,16 +58,9 @@ def _remembered(purpose: str, paths: Sequence[Path], compute: Callable[[], str])
     return result
 
 
-def _name(purpose: str, paths: Sequence[Path]) -> str:
-    try:
-        return digest([purpose, _identity(paths)])
-    except OSError as error:
-        raise InputError(f"{error.filename}: {error.strerror}") from None
-
-
 def read_once(purpose: str, paths: Sequence[Path], compute: Callable[[], str]) -> str:
     """`compute` reads `paths` and returns a digest. It runs once in a job; for large files, once until they change."""
-    return chores.once(_name(purpose, paths), partial(_remembered, purpose, paths, compute))
+    return chores.once(digest([purpose, _identity(paths)]), partial(_remembered, purpose, paths, compute))
 
 
 def file_digest(path: Path, advance: Callable[[int], None] = lambda _: progress.tick()) -> str:
@@ -80,12 +75,11 @@ def file_digest(path: Path, advance: Callable[[int], None] = lambda _: progress.
 
 def file_digests(paths: Sequence[Path]) -> list[str]:
     """Each is read as by `read_once`, and ranks share them out."""
-    name = _name("contents", paths)
+    name = digest(["contents", _identity(paths)])
     blocks = sum(-(-path.stat().st_size // _BLOCK) for path in paths)
     with progress.track("Fingerprinting (MB)", blocks) as advance:
-        each = [
-            partial(_remembered, "content", [path], partial(file_digest, path, advance)) for path in paths
-        ]
+        read = partial(file_digest, advance=advance)
+        each = [partial(_remembered, "content", [path], partial(read, path)) for path in paths]
         return chores.share_out(name, each)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from megatron_ext.util import progress
 from megatron_ext.util.errors import InputError
 
+JsonObject = dict[str, Any]
 _DEEPEST_JSON = 100
 
 
@@ -56,17 +57,17 @@ def atomic(path: Path) -> Iterator[Path]:
         remove(draft)
 
 
-def json_bytes(content: Any) -> bytes:
+def json_bytes(content: object) -> bytes:
     """A file name's bytes that are not UTF-8 become escapes, which JSON reads back as they were."""
     return (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
 
 
-def write_json(path: Path, content: Any) -> None:
+def write_json(path: Path, content: object) -> None:
     with atomic(path) as draft:
         draft.write_bytes(json_bytes(content))
 
 
-def _depth(value: Any) -> int:
+def _depth(value: object) -> int:
     depth = 0
     level = [value]
     while level := [item for item in level if isinstance(item, dict | list)]:
@@ -75,11 +76,9 @@ def _depth(value: Any) -> int:
     return depth
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> JsonObject:
     """Reads a file that must hold one JSON object."""
-    too_deep = InputError(
-        f"{path} is nested more than {_DEEPEST_JSON} levels deep; restore it from its source"
-    )
+    too_deep = f"{path} is nested more than {_DEEPEST_JSON} levels deep; restore it from its source"
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
@@ -87,9 +86,9 @@ def read_json(path: Path) -> dict[str, Any]:
     except ValueError as error:
         raise InputError(f"{path} is not valid JSON ({error}); restore it from its source") from None
     except RecursionError:
-        raise too_deep from None
+        raise InputError(too_deep) from None
     if _depth(content) > _DEEPEST_JSON:
-        raise too_deep
+        raise InputError(too_deep)
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold a JSON object, not a {type(content).__name__}")
     return content

@@ -5,7 +5,7 @@ import re
 import socket
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from megatron_ext.util import chores, progress
 from megatron_ext.util.digests import digest
@@ -64,17 +64,17 @@ def commit_of(folder: Path) -> str | None:
     return found[1] if found else None
 
 
-def _progress_bar() -> Any:
+def _progress_bar() -> type:
     from tqdm.auto import tqdm
 
     class Bar(tqdm):
         """A download counts as progress, and one that the cache answers at once shows nothing."""
 
-        def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        def __init__(self, *arguments: object, **keywords: object) -> None:
             own = {"delay": 2, "disable": progress.console.quiet, "file": progress.console.file}
             super().__init__(*arguments, **keywords | own)
 
-        def refresh(self, *arguments: Any, **keywords: Any) -> None:
+        def refresh(self, *arguments: object, **keywords: object) -> None:
             # Renaming a bar ignores `delay`.
             if not self.disable and self.format_dict["elapsed"] > self.delay:
                 super().refresh(*arguments, **keywords)
@@ -132,10 +132,8 @@ def _refuse_pickles(name: HubName) -> None:
 
     listed = []
     with suppress(Exception):  # offline, the message about the missing safetensors will do
-        listed = [
-            file.rfilename
-            for file in HfApi().model_info(name.repository, revision=name.revision).siblings or []
-        ]
+        info = HfApi().model_info(name.repository, revision=name.revision)
+        listed = [file.rfilename for file in info.siblings or []]
     if any(re.fullmatch(re.escape(name.subfolder) + r"[^/]*model[^/]*\.bin", file) for file in listed):
         raise InputError(
             f"{name.repository} has no safetensors; its .bin files are pickles, so save it again as safetensors"

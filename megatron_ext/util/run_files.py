@@ -15,10 +15,8 @@ _LARGEST_RECORD = 1 << 24  # bytes; a larger run.json is somebody's data
 
 def _is_record(path: Path) -> bool:
     with suppress(InputError):
-        return (
-            path.stat().st_size < _LARGEST_RECORD
-            and {"format", "layout", "options"} <= read_json(path).keys()
-        )
+        if path.stat().st_size < _LARGEST_RECORD:
+            return {"format", "layout", "options"} <= read_json(path).keys()
     return False
 
 

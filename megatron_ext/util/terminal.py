@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TextIO
+from typing import TextIO
 
 from megatron_ext.util.text import printable
 
@@ -18,7 +18,7 @@ class ErrorStream:
         # While rich shows a bar, it puts a proxy there that would write back to this object.
         return getattr(sys.stderr, "rich_proxied_file", sys.stderr)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._stream, name)
 
     @contextmanager

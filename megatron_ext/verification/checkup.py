@@ -1,8 +1,9 @@
 """What `check` found, as a table and as JSON."""
 
 import math
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
+
+from megatron_ext.util.files import JsonObject
 
 
 @dataclass(frozen=True)
@@ -19,9 +20,10 @@ class Finding:
     def passed(self) -> bool:
         return self.error <= self.limit
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> JsonObject:
         error = self.error if math.isfinite(self.error) else None  # JSON has no infinity
-        return asdict(self) | {"error": error, "passed": self.passed}
+        outcome = {"error": error, "limit": self.limit, "detail": self.detail, "passed": self.passed}
+        return {"name": self.name, "dtype": self.dtype} | outcome
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,14 @@ class Timing:
     dtype: str
     seconds: float
     reference_seconds: float
+
+    def as_json(self) -> JsonObject:
+        times = {"seconds": self.seconds, "reference_seconds": self.reference_seconds}
+        return {"name": self.name, "dtype": self.dtype} | times
+
+    def cells(self) -> list[str]:
+        milliseconds = [f"{1e3 * seconds:.3f}" for seconds in (self.seconds, self.reference_seconds)]
+        return [self.name, self.dtype, *milliseconds, f"{self.reference_seconds / self.seconds:.2f}"]
 
 
 def _table(header: list[str], rows: list[list[str]]) -> list[str]:
@@ -55,7 +65,7 @@ def _cell(finding: Finding) -> str:
 
 @dataclass(frozen=True)
 class Checkup:
-    """`str()` gives the report."""
+    """The result of `check`. `str()` gives the report."""
 
     versions: dict[str, str]  # of the packages, with the devices and the kernels that were selected
     operations: tuple[Finding, ...]
@@ -70,13 +80,13 @@ class Checkup:
     def passed(self) -> bool:
         return not self.failures
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> JsonObject:
         return {
             "passed": self.passed,
             "versions": self.versions,
             "operations": [finding.as_json() for finding in self.operations],
             "training": [finding.as_json() for finding in self.training],
-            "timings": [asdict(timing) for timing in self.timings],
+            "timings": [timing.as_json() for timing in self.timings],
         }
 
     def __str__(self) -> str:
@@ -85,16 +95,7 @@ class Checkup:
         runs = [[f.name, f.dtype, _cell(f), f"{f.limit:.0e}"] for f in self.training]
         lines += _table(["Three DPO steps", "dtype", "Error", "Limit"], runs)
         if self.timings:
-            times = [
-                [
-                    t.name,
-                    t.dtype,
-                    f"{1e3 * t.seconds:.3f}",
-                    f"{1e3 * t.reference_seconds:.3f}",
-                    f"{t.reference_seconds / t.seconds:.2f}",
-                ]
-                for t in self.timings
-            ]
+            times = [timing.cells() for timing in self.timings]
             lines += _table(["Forward and backward", "dtype", "ms", "Reference, ms", "Speed-up"], times)
         lines.append("")
         lines += [f"{f.name}, {f.dtype}: {f.detail}" for f in self.failures if f.detail]

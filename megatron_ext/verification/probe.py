@@ -4,7 +4,6 @@ import math
 from collections import deque
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -23,7 +22,8 @@ from megatron_ext.training.engine import Engine
 from megatron_ext.training.job import Job
 from megatron_ext.training.trainer import Trainer
 from megatron_ext.util.errors import RunError
-from megatron_ext.util.files import write_json
+from megatron_ext.util.files import JsonObject, write_json
+from megatron_ext.verification.checkup import Timing
 
 # By `Hardware.timed_model`. The smaller model has a cut vocabulary too.
 _TIMED_SIZES = {
@@ -93,17 +93,12 @@ def _attempt(name: str, device: torch.device, dtype: str) -> dict[str, str]:
     return {"name": name, "dtype": dtype, "error": repr(error), "failure": failure}
 
 
-def _timing(name: str, groups: Groups) -> dict[str, Any]:
+def _timing(name: str, groups: Groups) -> JsonObject:
     hardware = groups.hardware
     dtype = hardware.default_dtype()
     sizes = _TIMED_SIZES[hardware.timed_model]
     seconds = partial(operation_seconds, name, sizes, hardware, groups.device, dtype)
-    return {
-        "name": name,
-        "dtype": dtype,
-        "seconds": seconds(ops.backend),
-        "reference_seconds": seconds(Reference()),
-    }
+    return Timing(name, dtype, seconds(ops.backend), seconds(Reference())).as_json()
 
 
 def operations_rank(hardware: Hardware, benchmark: bool, folder: Path, rank: Rank) -> None:

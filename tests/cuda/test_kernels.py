@@ -114,7 +114,7 @@ def _rope(backend, qkv, sharing):
     tokens = len(qkv)
     angles = torch.ones(1, 1, 64, device=qkv.device).expand(tokens, -1, -1)
     geometry = Geometry(angles.cos(), angles.sin(), np.array([[0, tokens, 0, 0]]))
-    if sharing:  # the last segment borrows one token, so the last key's row is not its token's
+    if sharing:  # the last segment has a shared prefix of one token, so the last key's row is not its token's
         geometry = replace(geometry, segments=np.array([[0, tokens - 1, 0, 0], [tokens - 1, 1, 0, 1]]))
     return backend.split_rotated(qkv, geometry.cos, geometry.sin, geometry.varlen.shared)
 
@@ -128,7 +128,7 @@ def _gains(x):
     return torch.linspace(1, 2, x.shape[-1]).to(x)
 
 
-def _dropped_products(backend, x):
+def _dropped_matmuls(backend, x):
     """A's gradient sums over rows, so it is that of the last span, which holds nothing but the last row."""
     x, rank = x.detach(), 16
     channels = torch.arange(x.shape[1], dtype=torch.int32, device=x.device)
@@ -157,7 +157,7 @@ LARGE = {
     "RoPE": ((1, 4, 3, 128), 512, lambda backend, x: _rope(backend, x, False)),
     "RoPE, shared keys": ((1, 4, 3, 128), 512, lambda backend, x: _rope(backend, x, len(x) > 2)),
     "softmax rows": ((152064,), 152064, _exp_rows),
-    "dropout": ((896,), 896, _dropped_products),
+    "dropout": ((896,), 896, _dropped_matmuls),
 }
 
 

@@ -1,4 +1,4 @@
-"""Attention, norm, SwiGLU and products against fp64 PyTorch."""
+"""Attention, norm, SwiGLU and matmuls against fp64 PyTorch."""
 
 import itertools
 
@@ -63,7 +63,7 @@ def among_nans(rows, columns, turned, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("size", [(1, 1, 1), (7, 600, 33), (101, 5, 1100), (2400, 1153, 17), (203, 3101, 70)])
-def test_our_product_at_any_strides_and_thread_count(instruction_set, monkeypatch, size, dtype):
+def test_our_matmul_at_any_strides_and_thread_count(instruction_set, monkeypatch, size, dtype):
     rows, depth, columns = size
     for turn_a, turn_b in itertools.product([False, True], repeat=2):
         a, b = among_nans(rows, depth, turn_a, dtype), among_nans(depth, columns, turn_b, dtype)
@@ -77,7 +77,7 @@ def test_our_product_at_any_strides_and_thread_count(instruction_set, monkeypatc
 
 @pytest.mark.parametrize("accumulate", [False, True])
 @pytest.mark.parametrize("size", [(13, 9, 70), (13, 6201, 70), (2400, 3100, 17)])
-def test_our_product_rounds_a_bfloat16_result_once(instruction_set, size, accumulate):
+def test_our_matmul_rounds_a_bfloat16_result_once(instruction_set, size, accumulate):
     """Small integers add up exactly in fp32, so any earlier rounding would show."""
     rows, depth, columns = size
     shapes = [(rows, depth), (depth, columns), (rows, columns)]
@@ -88,14 +88,14 @@ def test_our_product_rounds_a_bfloat16_result_once(instruction_set, size, accumu
 
 
 @pytest.mark.parametrize(
-    ("backend", "precision"),
+    ("library", "precision"),
     [("torch", 0), ("onednn", 0), ("ours", 0), ("torch", 1), ("ours", 1), ("widened", 2)],
 )
 @pytest.mark.parametrize("shape", [(50, 13), (13, 50)])
-def test_linear(monkeypatch, shape, backend, precision):
+def test_linear(monkeypatch, shape, library, precision):
     dtype, limit = PRECISIONS[precision]
     monkeypatch.setattr(matmul, "_TEMPORARY_ELEMENTS", 100)
-    monkeypatch.setattr(matmul, "_backend", lambda a: backend if a.dtype == dtype else "torch")
+    monkeypatch.setattr(matmul, "_library", lambda a: library if a.dtype == dtype else "torch")
     assert_same_function(linear, F.linear, [(7, 2, shape[1]), shape, shape[:1]], dtype, limit)
     a, b = torch.randn(9, shape[0]).to(dtype), torch.randn(9, shape[1]).to(dtype)
     for total in (torch.ones(shape), torch.ones(shape, dtype=dtype)):
@@ -107,11 +107,11 @@ def test_linear(monkeypatch, shape, backend, precision):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_lookup_adds_its_gradient_in_fp32_and_makes_no_table(dtype):
     weight, ids = torch.randn(9, 5).to(dtype).requires_grad_(), torch.tensor([[3, 8], [3, 0], [3, 8]])
-    weight.main_grad, slopes = torch.ones(9, 5), torch.randn(3, 2, 5).to(dtype)
+    weight.main_grad, upstream = torch.ones(9, 5), torch.randn(3, 2, 5).to(dtype)
     rows = lookup(ids, weight)
-    rows.backward(slopes)
+    rows.backward(upstream)
     assert torch.equal(rows, weight[ids]) and weight.grad is None
-    expected = 1 + F.one_hot(ids.flatten(), 9).double().t() @ slopes.flatten(0, 1).double()
+    expected = 1 + F.one_hot(ids.flatten(), 9).double().t() @ upstream.flatten(0, 1).double()
     torch.testing.assert_close(weight.main_grad, expected.float())
 
 
@@ -124,7 +124,7 @@ def packed_pairs():
 
 
 def packed_openings():
-    """Four samples that borrow unequal parts of one, then two with an opening of their own."""
+    """Four samples that share unequal prefixes of one, then two that share another prefix."""
     shapes = [(0, 70, 5), (0, 9, 60), (0, 55, 2), (0, 20, 30), (0, 70, 2), (1, 10, 3), (1, 10, 50)]
     rows = [
         np.r_[np.full(common, first), np.full(own, 2 + n)] for n, (first, common, own) in enumerate(shapes)
@@ -207,3 +207,36 @@ def test_segments_that_leave_the_buffer_are_refused():
     for segments in ([[0, 5, 0, 0]], [[0, 3, 0, 0]], [[0, 2, 0, 0], [2, 2, 1, 9]]):
         with pytest.raises(ValueError, match="segments"):
             ops.backend.attention(qkv, Geometry(angles, angles, np.array(segments)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_linear_layer_with_lora_writes_into_no_tensor_that_autograd_holds(dtype):
+    """The C++ kernels write through plain buffers, which autograd's version counters cannot see."""
+
+    class Term:
+        factors = ()
+        a = torch.randn(2, 5).to(dtype)
+        b = torch.randn(7, 2).to(dtype)
+
+        def add_output(self, y, x, keys):
+            low = x @ self.a.t()
+            ops.backend.add_matmul(y, low, self.b.t())
+            return low
+
+        def low_gradient(self, dy):
+            return dy @ self.b
+
+        def add_input_gradient(self, dx, dlow, keys):
+            ops.backend.add_matmul(dx, dlow, self.a)
+
+        def add_factor_gradients(self, *_):
+            pass
+
+    x, weight, bias = (torch.randn(shape).to(dtype).requires_grad_() for shape in [(3, 1, 5), (7, 5), (7,)])
+    upstream = torch.randn(3, 1, 7).to(dtype)
+    before = [tensor.clone() for tensor in (x, weight, bias, upstream)]
+    y = linear(x, weight, bias, term=Term())
+    before.append(y.clone())
+    first = torch.autograd.grad(y, x, upstream, retain_graph=True)[0].clone()
+    assert torch.equal(torch.autograd.grad(y, x, upstream)[0], first)
+    assert all(map(torch.equal, (x, weight, bias, upstream, y), before))

@@ -85,8 +85,8 @@ def test_a_rank_that_dies_between_two_notes_is_named_with_its_place(job, tmp_pat
 def test_a_death_that_peers_notice_before_the_launcher_is_still_named(job, tmp_path, monkeypatch):
     alarms, real_code, real_alarmed = [], BaseProcess.exitcode.fget, HeartbeatStore.alarmed
 
-    def alarmed(board):
-        if real_alarmed(board):
+    def alarmed(heartbeats):
+        if real_alarmed(heartbeats):
             alarms.append(time.monotonic())
         return bool(alarms)
 

@@ -10,7 +10,7 @@ _UNWRITTEN = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_st
 _NO_KERNEL = _UNWRITTEN | {"_unsafe_view", "lift_fresh"}
 _HALVES = ({torch.bfloat16}, {torch.float16})
 _WAITS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "_linalg_eigh", "bincount"}
-_PRODUCTS = {"mm", "addmm", "addmm_"}
+_MATMULS = {"mm", "addmm", "addmm_"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 
 
@@ -72,7 +72,7 @@ class _Operators(TorchDispatchMode):
             marks.launch(f"collective {name}")
             return operator(*arguments, **keywords)
         _check_devices(operator, name, arguments, keywords, gpu, host)
-        result = (_multiply if gpu and name in _PRODUCTS else _call)(operator, arguments, keywords)
+        result = (_multiply if gpu and name in _MATMULS else _call)(operator, arguments, keywords)
 
         outputs = tensors_in(result)
         is_made = not inputs or name == "lift_fresh" or state.asked

@@ -46,6 +46,8 @@ _ZIP64_BYTES = 20  # of a record's header, before its name and its extra fields
 
 @dataclass(frozen=True)
 class Storage:
+    """Where the bytes of one or more tensors lie in a file."""
+
     path: Path
     dtype: torch.dtype
     position: int
@@ -145,7 +147,7 @@ class _Reader(Unpickler):
             raise ValueError(f"{info.filename} is compressed or cut short")
         return position
 
-    def persistent_load(self, identity: Any) -> Any:
+    def persistent_load(self, identity: tuple[str, type, str, str, int]) -> Storage | Record:
         _, kind, key, _, _ = identity
         if kind.__name__ not in _STORAGES:
             return Record()
@@ -196,7 +198,7 @@ class _Writer(pickle.Pickler):
         super().__init__(stream, protocol=2)
         self.pending: list[Pending] = []
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if not isinstance(value, Pending):
             return NotImplemented
         self.pending.append(value)
@@ -204,20 +206,20 @@ class _Writer(pickle.Pickler):
         strides = tuple(prod(value.shape[axis + 1 :]) for axis in range(len(value.shape)))
         return torch._utils._rebuild_tensor_v2, (storage, 0, value.shape, strides, False, OrderedDict())
 
-    def persistent_id(self, value: Any) -> Any:
+    def persistent_id(self, value: object) -> object:
         if isinstance(value, Record):
             return "storage", *value.arguments, prod(self.pending[-1].shape)
         return None
 
 
-def write_archive(path: Path, content: Any) -> None:
+def write_archive(path: Path, content: object) -> None:
     """As `torch.save`, where each tensor in `content` is a `Pending`."""
     stream = io.BytesIO()
     writer = _Writer(stream)
     writer.dump(content)
     with path.open("wb") as file, zipfile.ZipFile(file, "w") as archive:
 
-        def add(name: str, data: Any) -> None:
+        def add(name: str, data: bytes | memoryview) -> None:
             info = zipfile.ZipInfo(f"archive/{name}")
             # An extra field pads the header, so that the data can be mapped at an aligned address.
             padding = -(file.tell() + _HEADER_BYTES + len(info.filename) + 4 + _ZIP64_BYTES) % _ALIGNMENT

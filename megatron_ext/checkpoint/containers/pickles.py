@@ -20,23 +20,23 @@ class Record:
 
     arguments: tuple[Any, ...] = ()
 
-    def __init__(self, *arguments: Any, **_: Any) -> None:
+    def __init__(self, *arguments: object, **_: object) -> None:
         self.arguments = arguments
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         vars(self).update(state if isinstance(state, dict) else {"state": state})
 
     # The class that this stands for may be a mapping or a list, and the object may be a bound method.
-    def __setitem__(self, key: Any, value: Any) -> None: ...
+    def __setitem__(self, key: object, value: object) -> None: ...
 
-    def extend(self, values: Any) -> None: ...
+    def extend(self, values: object) -> None: ...
 
-    def append(self, value: Any) -> None: ...
+    def append(self, value: object) -> None: ...
 
-    def __call__(self, *arguments: Any) -> "Record":
+    def __call__(self, *arguments: object) -> "Record":
         return Record(*arguments)
 
 
 class Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         return _ALLOWED.get((module, name)) or type(name, (Record,), {})

@@ -45,11 +45,8 @@ class Safetensors:
             names = {Path(str(name)).name for name in read_json(index).get("weight_map", {}).values()}
             self.files = [folder / name for name in sorted(names)]
         else:
-            pickled = (
-                "; its .bin files are pickles, so save it again as safetensors"
-                if any(folder.glob("*.bin"))
-                else ""
-            )
+            hint = "; its .bin files are pickles, so save it again as safetensors"
+            pickled = hint if any(folder.glob("*.bin")) else ""
             raise InputError(f"{folder} has no {single.name} or {index.name}{pickled}")
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, torch.dtype] = {}
@@ -62,12 +59,11 @@ class Safetensors:
             with safe_open(path, "pt") as file:
                 for name in file.keys():  # noqa: SIM118
                     stored = file.get_slice(name)
-                    if stored.get_dtype() not in _DTYPES:
-                        raise InputError(
-                            f"{path}: {name} is stored as {stored.get_dtype()}; use unquantized weights"
-                        )
+                    code = stored.get_dtype()
+                    if code not in _DTYPES:
+                        raise InputError(f"{path}: {name} is stored as {code}; use unquantized weights")
                     self.shapes[name] = tuple(stored.get_shape())
-                    self.dtypes[name] = _DTYPES[stored.get_dtype()]
+                    self.dtypes[name] = _DTYPES[code]
                     self._homes[name] = path
         except (SafetensorError, OSError) as error:
             raise InputError(f"{path} is missing or damaged ({error}); download or copy it again") from None
@@ -89,7 +85,7 @@ def write_file(path: Path, entries: Sequence[Entry], tensors: Iterator[Tensor]) 
     end = 0
     for part, dtype in entries:
         start = end
-        end = end + _bytes((part, dtype))
+        end += _bytes((part, dtype))
         header[part.name] = {"dtype": _CODES[dtype], "shape": part.shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)

@@ -56,16 +56,14 @@ class ShardedTensors(ABC, Generic[BoxType]):
             common = [(max(start, at), min(stop, at + size), start, at) for (start, stop), at, size in edges]
             if all(low < high for low, high, _, _ in common):
                 target = result[tuple(slice(low - start, high - start) for low, high, start, _ in common)]
-                target.copy_(
-                    self.values(block)[tuple(slice(low - at, high - at) for low, high, _, at in common)]
-                )
+                source = tuple(slice(low - at, high - at) for low, high, _, at in common)
+                target.copy_(self.values(block)[source])
                 filled += target.numel()
         if filled != result.numel():
             raise InputError(f"{self.folder} holds only a part of {name}; use another checkpoint")
         return result
 
     def read(self, name: str, axis: int = 0, start: int = 0, stop: int | None = None) -> Tensor:
-        return self.read_box(
-            name,
-            {axis: (start, self.shapes[name][axis] if stop is None else stop)} if self.shapes[name] else {},
-        )
+        if not self.shapes[name]:  # a scalar
+            return self.read_box(name, {})
+        return self.read_box(name, {axis: (start, self.shapes[name][axis] if stop is None else stop)})

@@ -53,7 +53,7 @@ def write_blocks(folder: Path, rank: int, boxes: Iterable[tuple[str, Shape, Shap
     return blocks
 
 
-def _saved(value: Any) -> bytes:
+def _saved(value: object) -> bytes:
     """Through memory, because torch turns a full disk into an error that does not say so."""
     stream = io.BytesIO()
     torch.save(value, stream)
@@ -61,7 +61,7 @@ def _saved(value: Any) -> bytes:
 
 
 def write_index(
-    folder: Path, blocks: Iterable[Block], common: Mapping[str, Any], empty_objects: Iterable[str] = ()
+    folder: Path, blocks: Iterable[Block], common: Mapping[str, object], empty_objects: Iterable[str] = ()
 ) -> None:
     """Completes a checkpoint from the blocks of all ranks. `empty_objects` are sharded objects that hold None."""
     tensors: dict[str, Any] = {}
@@ -125,6 +125,8 @@ def read_arguments(folder: Path) -> object:
 
 
 class TorchDist(ShardedTensors[Block]):
+    """A checkpoint folder. Opening it reads only the index, and checks that the files are long enough."""
+
     def __init__(self, folder: Path) -> None:
         try:
             blocks = _read_index(folder)

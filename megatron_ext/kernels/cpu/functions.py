@@ -1,19 +1,18 @@
 """RMSNorm, SwiGLU and packed attention as autograd functions over the C++ kernels."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from megatron_ext.kernels import _cpu
 from megatron_ext.kernels.cpu import native
+from megatron_ext.kernels.gradients import AutogradContext
 
 _WEIGHT_GRADIENT_PARTS = 32  # fixed, so that the sum does not depend on the thread count
 
 
 class RMSNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def forward(ctx: AutogradContext, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         y = torch.empty_like(x)
         scales = torch.empty(x.shape[:-1])
         native.call(_cpu.rms_norm, x, weight, y, scales, eps)
@@ -21,7 +20,7 @@ class RMSNorm(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: AutogradContext, dy: Tensor) -> tuple[Tensor, Tensor, None]:
         x, weight, scales = ctx.saved_tensors
         dx = torch.empty_like(x)
         dweight = torch.zeros(_WEIGHT_GRADIENT_PARTS, len(weight))
@@ -31,14 +30,14 @@ class RMSNorm(torch.autograd.Function):
 
 class SwiGLU(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate_up: Tensor) -> Tensor:
+    def forward(ctx: AutogradContext, gate_up: Tensor) -> Tensor:
         ctx.save_for_backward(gate_up)
         y = gate_up.new_empty(*gate_up.shape[:-1], gate_up.shape[-1] // 2)
         native.call(_cpu.swiglu, gate_up, y.flatten(0, -2))
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Tensor:
+    def backward(ctx: AutogradContext, dy: Tensor) -> Tensor:
         (gate_up,) = ctx.saved_tensors
         dgate_up = torch.empty_like(gate_up)
         native.call(_cpu.swiglu_backward, dy.contiguous().flatten(0, -2), gate_up, dgate_up)
@@ -47,16 +46,16 @@ class SwiGLU(torch.autograd.Function):
 
 class Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor, segments: Tensor) -> Tensor:
-        tokens, groups, slots, width = qkv.shape
-        out = qkv.new_empty(tokens, groups * (slots - 2), width)
+    def forward(ctx: AutogradContext, qkv: Tensor, cos: Tensor, sin: Tensor, segments: Tensor) -> Tensor:
+        tokens, groups, slots, head_dim = qkv.shape
+        out = qkv.new_empty(tokens, groups * (slots - 2), head_dim)
         lse = torch.empty(tokens, groups * (slots - 2))
         native.call(_cpu.attention, qkv, cos, sin, segments, out, lse)
         ctx.save_for_backward(qkv, cos, sin, segments, out, lse)
         return out
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: AutogradContext, dout: Tensor) -> tuple[Tensor, None, None, None]:
         saved = ctx.saved_tensors
         dqkv = torch.empty_like(saved[0])
         native.call(_cpu.attention_backward, *saved, dout.contiguous(), dqkv)

@@ -1,4 +1,4 @@
-"""Matrix products on the fastest library for the processor and dtype."""
+"""Matmuls on the fastest library for the processor and dtype."""
 
 from functools import cache
 from pathlib import Path
@@ -10,19 +10,19 @@ from torch import Tensor
 from megatron_ext.kernels import _cpu
 from megatron_ext.kernels.cpu import native
 
-Backend = Literal["torch", "onednn", "ours", "widened"]
-_TEMPORARY_ELEMENTS = 1 << 23  # where a back end cannot add into its result, it works this much at a time
-_FEW_THREADS = 4  # beyond this, our product's threads repeat too much of each other's packing
+Library = Literal["torch", "onednn", "ours", "widened"]
+_TEMPORARY_ELEMENTS = 1 << 23  # where a library cannot add into its result, it works this much at a time
+_FEW_THREADS = 4  # beyond this, our matmul's threads repeat too much of each other's packing
 
 
 @cache
-def _cpu_backend(dtype: torch.dtype, threads: int) -> Backend:
+def _fastest_library(dtype: torch.dtype, threads: int) -> Library:
     """By rule rather than by timing, so that a resumed run rounds as the first did."""
     onednn = torch.backends.mkldnn.is_available()
     cpu = Path("/proc/cpuinfo")
     sets = _cpu.instruction_sets()
     few = threads <= _FEW_THREADS
-    if dtype == torch.float16:  # without hardware support, torch's half products are up to 100 times slower
+    if dtype == torch.float16:  # without hardware support, torch's half matmuls are up to 100 times slower
         return "widened"
     if dtype == torch.bfloat16:
         if few and sets[0] == "avx512_bf16":  # a quarter faster than oneDNN, and adds in fp32
@@ -38,14 +38,14 @@ def _cpu_backend(dtype: torch.dtype, threads: int) -> Backend:
     return "ours" if few and "avx2" in sets else "torch"
 
 
-def _backend(a: Tensor) -> Backend:
+def _library(a: Tensor) -> Library:
     usual = a.dtype == torch.float64 or a.numel() == 0
-    return "torch" if usual else _cpu_backend(a.dtype, torch.get_num_threads())
+    return "torch" if usual else _fastest_library(a.dtype, torch.get_num_threads())
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """a[M, K] @ b[K, N], in their dtype."""
-    match _backend(a):
+    match _library(a):
         case "onednn":
             return torch.ops.mkldnn._linear_pointwise(a, b.t(), None, "none", [], "")
         case "ours":
@@ -59,12 +59,12 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 def add_matmul(total: Tensor, a: Tensor, b: Tensor) -> None:
     """total[M, N] += a[M, K] @ b[K, N], with total in fp32 or their dtype, and no temporary of its size."""
-    backend = _backend(a)
-    if backend == "ours":
+    library = _library(a)
+    if library == "ours":
         native.call(_cpu.product, a, b, total, True)
-    elif backend == "torch" and a.dtype == total.dtype:
+    elif library == "torch" and a.dtype == total.dtype:
         total.addmm_(a, b)
     else:
         step = max(1, _TEMPORARY_ELEMENTS // max(b.shape))
         for part, left in zip(total.split(step), a.split(step), strict=True):
-            part += matmul(left.float(), b.float()) if backend == "widened" else matmul(left, b)
+            part += matmul(left.float(), b.float()) if library == "widened" else matmul(left, b)

@@ -9,6 +9,8 @@ from megatron_ext.kernels.reference import Reference
 
 
 class CudaBackend(Reference):
+    """cuBLAS matmuls that accumulate in fp32, flash attention, and sums in a fixed order."""
+
     alignment = 8
     pointwise = "PyTorch's pointwise operations"
 

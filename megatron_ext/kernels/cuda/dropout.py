@@ -1,10 +1,8 @@
-"""The three products of LoRA that read its dropout masks. Each makes the mask for the tile that it holds.
+"""The three matmuls of LoRA that read its dropout masks. Each makes the mask for the tile that it holds.
 
 x and dx are [tokens, WIDTH], A is [parts * RANK, WIDTH], and low and dlow are [tokens, parts * RANK]. A tile is ROWS
-tokens by COLUMNS channels by RANKS of one part's rank. The products are thin, so their time is that of reading x.
+tokens by COLUMNS channels by RANKS of one part's rank. The matmuls are thin, so their time is that of reading x.
 """
-
-from typing import Any
 
 import torch
 import triton
@@ -16,7 +14,7 @@ from megatron_ext.kernels.dropout import HASH_FACTORS, Masks
 
 _FIRST_FACTOR = tl.constexpr(HASH_FACTORS[0])
 _SECOND_FACTOR = tl.constexpr(HASH_FACTORS[1])
-_ROWS = 64  # the height of one of Hopper's products
+_ROWS = 64  # the height of one of Hopper's matmuls
 _ROW_BYTES = 256  # of x in a tile
 # A program sums A's gradient over this many tokens, and torch sums over the programs, in a fixed order.
 SPAN = 512
@@ -25,7 +23,7 @@ _RUNTIME = ["threshold", "count", "parts"]
 
 @triton.jit
 def _drop(values: tl.tensor, tokens: tl.tensor, channels: tl.tensor, threshold: tl.tensor) -> tl.tensor:
-    mixed = (tokens[:, None] ^ channels[None, :]) * _FIRST_FACTOR  # int32 products wrap, as in `Masks`
+    mixed = (tokens[:, None] ^ channels[None, :]) * _FIRST_FACTOR  # int32 multiplication wraps, as in `Masks`
     mixed = (mixed ^ (mixed >> 15)) * _SECOND_FACTOR
     return tl.where(mixed >= threshold, values, tl.zeros_like(values))
 
@@ -145,7 +143,7 @@ def dropped_factor_gradient_kernel(
 
 
 class _Tiling:
-    """Of a product with x, or with its gradient. `joined` is parts * rank."""
+    """Of a matmul with x, or with its gradient. `joined` is parts * rank."""
 
     def __init__(self, x: Tensor, joined: int, masks: Masks) -> None:
         count, width = x.shape
@@ -155,11 +153,11 @@ class _Tiling:
         self.row_blocks = tiles.blocks(count, _ROWS)
         self.column_blocks = tiles.blocks(width, columns)
         self.rank_blocks = tiles.blocks(rank, ranks)
-        # Each pipeline stage of the forward product keeps a tile of x and one of A in shared memory.
+        # Each pipeline stage of the forward matmul keeps a tile of x and one of A in shared memory.
         # Some GPUs have only 99 KB of it, so the widest tiles of A get one stage fewer.
         self.stages = 3 if ranks <= 32 else 2
         keys = masks.token_keys.contiguous(), masks.channel_keys
-        self.arguments: tuple[Any, ...]  # those that all three kernels end with
+        # Those that all three kernels end with
         self.arguments = (*keys, masks.threshold, count, masks.parts, width, rank, _ROWS, columns, ranks)
 
 

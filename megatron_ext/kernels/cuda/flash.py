@@ -16,12 +16,12 @@ _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn
 
 
 def accepts(heads: Tensor) -> bool:
-    """The last axis is a head's width, which the variable-length kernel does not pad."""
+    """The last axis is head_dim, which the variable-length kernel does not pad."""
     return heads.element_size() == 2 and heads.shape[-1] % 8 == 0 and heads.shape[-1] <= 256
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, index: VarlenIndex, *, causal: bool) -> Tensor:
-    """All are [rows, heads, width]. With more keys than queries, a segment's last query sees its last key."""
+    """All are [rows, heads, head_dim]. With more keys than queries, a segment's last query sees its last key."""
     sizes = index.query_bounds, index.key_bounds, index.longest_query, index.longest_key
     window = (-1, 0) if causal else (-1, -1)
     out = varlen_attn(query, key, value, *sizes, window_size=window, **_GROUPED)  # type: ignore[arg-type]

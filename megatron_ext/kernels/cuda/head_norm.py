@@ -1,7 +1,5 @@
 """Qwen3's RMSNorm of each query and key head, on the fused QKV. A row is one head; values pass unchanged."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -9,7 +7,7 @@ from torch import Tensor
 
 from megatron_ext.kernels.cuda import tiles
 from megatron_ext.kernels.cuda.norm import TILES_PER_SUM
-from megatron_ext.kernels.gradients import deliver
+from megatron_ext.kernels.gradients import AutogradContext, deliver
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -81,7 +79,9 @@ def head_norm_backward_kernel(
 
 class HeadNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, query_weight: Tensor, key_weight: Tensor, eps: float) -> Tensor:
+    def forward(
+        ctx: AutogradContext, qkv: Tensor, query_weight: Tensor, key_weight: Tensor, eps: float
+    ) -> Tensor:
         slots, width = qkv.shape[-2:]
         count = qkv.numel() // width
         y = torch.empty_like(qkv)
@@ -94,7 +94,7 @@ class HeadNorm(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: AutogradContext, dy: Tensor) -> tuple[Tensor | None, ...]:
         (qkv,) = ctx.saved_tensors
         slots, width = qkv.shape[-2:]
         count = qkv.numel() // width
@@ -104,19 +104,8 @@ class HeadNorm(torch.autograd.Function):
         programs = tiles.blocks(count, per_program * tile["ROWS"])
         dqkv = torch.empty_like(qkv)
         dweights = qkv.new_empty(programs, 2, width, dtype=torch.float32) if trains else None
-        head_norm_backward_kernel[(programs,)](
-            qkv,
-            *ctx.weights,
-            dy.contiguous(),
-            dqkv,
-            dweights,
-            count,
-            per_program,
-            ctx.eps,
-            slots,
-            width,
-            **tile,
-        )
+        tensors = qkv, *ctx.weights, dy.contiguous(), dqkv, dweights
+        head_norm_backward_kernel[(programs,)](*tensors, count, per_program, ctx.eps, slots, width, **tile)
         if dweights is None:
             return dqkv, None, None, None
         return dqkv, *map(deliver, ctx.weights, dweights.sum(0)), None

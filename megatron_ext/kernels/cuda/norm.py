@@ -1,14 +1,12 @@
 """RMSNorm with the residual stream: forward adds an update to the stream, and backward adds the stream's gradient."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from megatron_ext.kernels.cuda import tiles
-from megatron_ext.kernels.gradients import deliver
+from megatron_ext.kernels.gradients import AutogradContext, deliver
 
 # In backward a program sums the weight's gradient over this many tiles, and torch sums over the programs.
 # Atomic adds would be in no fixed order, and TP ranks' copies of the weight would drift apart.
@@ -84,7 +82,7 @@ def rms_norm_backward_kernel(
 class AddRMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, update: Tensor | None, weight: Tensor, eps: float
+        ctx: AutogradContext, x: Tensor, update: Tensor | None, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
         width = x.shape[-1]
         count = x.numel() // width
@@ -100,7 +98,7 @@ class AddRMSNorm(torch.autograd.Function):
         return stream, y
 
     @staticmethod
-    def backward(ctx: Any, dstream: Tensor | None, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: AutogradContext, dstream: Tensor | None, dy: Tensor) -> tuple[Tensor | None, ...]:
         stream, scales = ctx.saved_tensors
         _, has_update, trains, _ = ctx.needs_input_grad
         width = stream.shape[-1]

@@ -4,8 +4,6 @@ A program takes some tokens of one KV group, and holds each head as its two halv
 gradient of the fused QKV, and sums the copies of a shared key in a fixed order.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -13,6 +11,7 @@ from torch import Tensor
 
 from megatron_ext.kernels.cuda import tiles
 from megatron_ext.kernels.geometry import SharedKeys
+from megatron_ext.kernels.gradients import AutogradContext
 
 
 @triton.jit
@@ -137,7 +136,9 @@ def rope_backward_kernel(
     tl.store(target + (QUERIES + 1) * 2 * HALF + HALF, value_second, mask=inside)
 
 
-def _launch(kernel: Any, shape: torch.Size, rows: int, *arguments: Tensor | int | None) -> None:
+def _launch(
+    kernel: triton.JITFunction, shape: torch.Size, rows: int, *arguments: Tensor | int | None
+) -> None:
     groups, slots, width = shape[-3:]
     tile = tiles.tile(width // 2, tiles.ELEMENTS // 4)  # a program holds several such tiles at once
     kernel[tiles.blocks(rows, tile["ROWS"]), groups](*arguments, groups, slots - 2, width // 2, **tile)
@@ -146,7 +147,7 @@ def _launch(kernel: Any, shape: torch.Size, rows: int, *arguments: Tensor | int 
 class SplitRotated(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor, shared: SharedKeys | None
+        ctx: AutogradContext, qkv: Tensor, cos: Tensor, sin: Tensor, shared: SharedKeys | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         length, batch, groups, slots, width = qkv.shape
         tokens = length * batch
@@ -162,7 +163,7 @@ class SplitRotated(torch.autograd.Function):
         return query, key, value
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: AutogradContext, *gradients: Tensor) -> tuple[Tensor, None, None, None]:
         dquery, dkey, dvalue = (gradient.contiguous() for gradient in gradients)
         dqkv = dquery.new_empty(ctx.shape)
         index = (ctx.shared.rows, ctx.shared.starts) if ctx.shared else (None, None)

@@ -1,13 +1,12 @@
 """SwiGLU in one kernel each way. Only its input is kept for backward."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from megatron_ext.kernels.cuda import tiles
+from megatron_ext.kernels.gradients import AutogradContext
 
 _WIDEST_TILE = 1024  # wider ones would leave much of a row's last tile empty
 
@@ -52,7 +51,7 @@ def swiglu_backward_kernel(
     tl.store(dgate_up + gates + WIDTH, upstream * gate * sigmoid, mask=inside)
 
 
-def _launch(kernel: Any, gate_up: Tensor, *others: Tensor) -> None:
+def _launch(kernel: triton.JITFunction, gate_up: Tensor, *others: Tensor) -> None:
     width = gate_up.shape[-1] // 2
     count = gate_up.numel() // (2 * width)
     tile = tiles.tile(min(width, _WIDEST_TILE))
@@ -62,14 +61,14 @@ def _launch(kernel: Any, gate_up: Tensor, *others: Tensor) -> None:
 
 class SwiGLU(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate_up: Tensor) -> Tensor:
+    def forward(ctx: AutogradContext, gate_up: Tensor) -> Tensor:
         ctx.save_for_backward(gate_up)
         y = gate_up.new_empty(*gate_up.shape[:-1], gate_up.shape[-1] // 2)
         _launch(swiglu_kernel, gate_up, y)
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Tensor:
+    def backward(ctx: AutogradContext, dy: Tensor) -> Tensor:
         (gate_up,) = ctx.saved_tensors
         dgate_up = torch.empty_like(gate_up)
         _launch(swiglu_backward_kernel, gate_up, dy.contiguous(), dgate_up)

@@ -5,8 +5,6 @@ a tile of logits can hold more than 2^31 elements. Widths are compile-time const
 specialised on, so each kernel is compiled once for a model whatever the microbatch.
 """
 
-from typing import Any
-
 ELEMENTS = 4096  # in a tile
 
 
@@ -18,7 +16,7 @@ def blocks(size: int, block: int) -> int:
     return -(-size // block)
 
 
-def tile(columns: int, elements: int | None = None) -> dict[str, Any]:
+def tile(columns: int, elements: int | None = None) -> dict[str, int]:
     """A kernel's keywords for tiles that are `columns` wide, rounded up."""
     columns = power_of_two(columns)
     rows = max(1, (elements or ELEMENTS) // columns)

@@ -39,37 +39,35 @@ class Rank:
     """What a rank's work is given: its number, and its own connection to the rendezvous store."""
 
     number: int
-    board: HeartbeatStore
+    heartbeats: HeartbeatStore
 
     @property
     def world_size(self) -> int:
-        return self.board.ranks
+        return self.heartbeats.ranks
 
     @property
     def store(self) -> dist.Store:
-        return dist.PrefixStore("groups", self.board.store)
+        return dist.PrefixStore("groups", self.heartbeats.store)
 
 
 Work = Callable[[Rank], None]
-Prepared = TypeVar("Prepared", bound=tuple[Any, ...])
+Prepared = TypeVar("Prepared", bound=tuple[object, ...])
 
 
 def _request_stop(_: signal.Signals) -> None:
     status.current.stop_requested = True
 
 
-def _run_watched(
-    work: Work, number: int, boards: tuple[HeartbeatStore, HeartbeatStore], *, supervised: bool
-) -> None:
-    """The watchdog gets the first board, and the work the second."""
+def _run_watched(work: Work, rank: Rank, watching: HeartbeatStore, *, supervised: bool) -> None:
+    """`watching` is the watchdog's own connection, since a call that waits blocks the rank's."""
     status.current = status.Status()
     faulthandler.enable(sys.__stderr__ or sys.stderr)  # a crash in native code still shows the Python stack
-    progress.console.quiet = number != 0
+    progress.console.quiet = rank.number != 0
     with signals.handling_stops(_request_stop):
         signals.release()
-        watchdog = Watchdog(boards[0], number, supervised=supervised)
+        watchdog = Watchdog(watching, rank.number, supervised=supervised)
         try:
-            work(Rank(number, boards[1]))
+            work(rank)
         except BaseException as error:
             watchdog.fail(error)
         watchdog.finish()
@@ -87,11 +85,11 @@ def _child(
     os.environ["NCCL_SOCKET_IFNAME"] = "lo"  # all ranks are here, and a cluster's interface may not be
     exit_with_parent()
     import_module(module)  # before the watchdog's clock starts
-    first, second = (
-        HeartbeatStore(dist.TCPStore(_LOOPBACK, port, timeout=STORE_TIMEOUT), ranks, ranks, timeout)
-        for _ in range(2)
-    )
-    _run_watched(work, number, (first, second), supervised=True)
+
+    def connect() -> HeartbeatStore:
+        return HeartbeatStore(dist.TCPStore(_LOOPBACK, port, timeout=STORE_TIMEOUT), ranks, ranks, timeout)
+
+    _run_watched(work, Rank(number, connect()), connect(), supervised=True)
 
 
 @contextmanager
@@ -113,7 +111,7 @@ def _preload(module: str) -> None:
 
 
 def _supervise(
-    board: HeartbeatStore, processes: list[BaseProcess], received: Collection[signal.Signals]
+    heartbeats: HeartbeatStore, processes: list[BaseProcess], received: Collection[signal.Signals]
 ) -> None:
     def failures() -> dict[int, int]:
         return {number: process.exitcode for number, process in enumerate(processes) if process.exitcode}
@@ -125,10 +123,10 @@ def _supervise(
             announced = True
             again = "; press Ctrl-C again to stop at once" if signal.SIGINT in received else ""
             progress.say(f"{next(iter(received)).name}: stopping after this step{again}")
-        if failures() or board.alarmed() or board.stalled():
+        if failures() or heartbeats.alarmed() or heartbeats.stalled():
             break
     if any(process.exitcode != 0 for process in processes):
-        report = board.investigate(failures)
+        report = heartbeats.investigate(failures)
         raise (InputError if report.bad_input else RunError)(report.text)
 
 
@@ -168,7 +166,7 @@ def _launch(module: str, work: Work, ranks: int, timeout: float, environment: di
             process.join()
 
 
-def _call(package: Path, module: str, function: str, arguments: tuple[Any, ...], rank: Rank) -> None:
+def _call(package: Path, module: str, function: str, arguments: tuple[object, ...], rank: Rank) -> None:
     check_same_package(package)
     getattr(import_module(module), function)(*arguments, rank)
 
@@ -198,7 +196,7 @@ def run_ranks(
 
     def work(rank: Rank) -> None:
         with signals.stopping_at_once("before training began"):
-            chores.store = dist.PrefixStore("chores", rank.board.store)
+            chores.store = dist.PrefixStore("chores", rank.heartbeats.store)
             results.append(prepare()[1])
             chores.store = None
         _call(PACKAGE, module, function, results[0], rank)
@@ -206,5 +204,5 @@ def run_ranks(
     progress.console.quiet = os.environ["LOCAL_RANK"] != "0"
     with progress.waiting_for(f"node 0 at {os.environ['MASTER_ADDR']}"):
         meeting = Rendezvous(timeout)
-    _run_watched(work, meeting.rank, (meeting.board, meeting.second_board()), supervised=False)
+    _run_watched(work, Rank(meeting.rank, meeting.second_connection()), meeting.heartbeats, supervised=False)
     return results[0]

@@ -70,7 +70,10 @@ def refuse_unjoined_copies(command: str) -> None:
 
 
 class Rendezvous:
-    """torchrun's store outlives a restart, so each attempt has keys of its own. Rank 0 numbers the attempts."""
+    """A torchrun rank's connection to the job's store.
+
+    That store outlives a restart, so each attempt has keys of its own. Rank 0 numbers the attempts.
+    """
 
     def __init__(self, timeout: float) -> None:
         self.rank = int(os.environ["RANK"])
@@ -94,29 +97,28 @@ class Rendezvous:
             raise self._absent("nothing answered") from None
         self._attempt = self._open_attempt() if self.rank == 0 else self._find_attempt()
         self._store.set_timeout(STORE_TIMEOUT)
-        self.board = self._board(self._store, self._attempt)
+        self.heartbeats = self._heartbeats_of(self._store, self._attempt)
 
     def _absent(self, what: str) -> RunError:
         where = f"{self.host}:{self.port}"
         return RunError(f"node 0 never joined: {what} at {where} within --timeout {self.timeout:g} s")
 
-    def _board(self, store: dist.Store, attempt: int) -> HeartbeatStore:
+    def _heartbeats_of(self, store: dist.Store, attempt: int) -> HeartbeatStore:
         keys = dist.PrefixStore(f"megatron_ext/{attempt}", store)
         return HeartbeatStore(keys, self.ranks, self.per_node, self.timeout)
 
-    def second_board(self) -> HeartbeatStore:
-        """With a connection of its own, since a call that waits would block the watchdog's."""
-        return self._board(dist.TCPStore(self.host, self.port, timeout=STORE_TIMEOUT), self._attempt)
+    def second_connection(self) -> HeartbeatStore:
+        return self._heartbeats_of(dist.TCPStore(self.host, self.port, timeout=STORE_TIMEOUT), self._attempt)
 
-    def _end_if_replacing(self, board: HeartbeatStore) -> None:
+    def _end_if_replacing(self, heartbeats: HeartbeatStore) -> None:
         """This rank has been restarted, so any rank that is still in its old attempt waits in vain."""
-        note = board.note(self.rank)
+        note = heartbeats.note(self.rank)
         if not (note and note.finished):
-            board.raise_alarm()
+            heartbeats.raise_alarm()
 
     def _open_attempt(self) -> int:
         attempt = self._store.add("megatron_ext/attempts", 1)
-        self._end_if_replacing(self._board(self._store, attempt - 1))
+        self._end_if_replacing(self._heartbeats_of(self._store, attempt - 1))
         return attempt
 
     def _find_attempt(self) -> int:
@@ -127,13 +129,13 @@ class Rendezvous:
         with suppress(RuntimeError):  # the store goes when node 0 gives up
             while waited.read() < self.timeout:
                 attempt = self._store.add("megatron_ext/attempts", 0)
-                board = self._board(self._store, attempt)
-                pulse = board.pulse()
-                report = board.report()
-                if pulses.setdefault(attempt, pulse) != pulse and not board.alarmed():
-                    if board.claim(f"being rank {self.rank}"):
+                heartbeats = self._heartbeats_of(self._store, attempt)
+                pulse = heartbeats.pulse()
+                report = heartbeats.report()
+                if pulses.setdefault(attempt, pulse) != pulse and not heartbeats.alarmed():
+                    if heartbeats.claim(f"being rank {self.rank}"):
                         return attempt
-                    self._end_if_replacing(board)
+                    self._end_if_replacing(heartbeats)
                 time.sleep(BEAT_SECONDS)
         if report:  # the job failed before this rank came
             raise (InputError if report.bad_input else RunError)(report.text)

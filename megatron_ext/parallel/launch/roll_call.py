@@ -20,10 +20,10 @@ def roll_call(address: str, port: int, nodes: int, node: int, seconds: float) ->
         store.set(f"here/{node}", "")
         if node == 0:
             deadline = time.monotonic() + seconds
-            while (
-                absent := [n for n in range(nodes) if not store.check([f"here/{n}"])]
-            ) and time.monotonic() < deadline:
+            absent = list(range(nodes))
+            while absent and time.monotonic() < deadline:
                 time.sleep(0.1)
+                absent = [n for n in absent if not store.check([f"here/{n}"])]
             store.set("absent", numbered(absent, "node") if absent else "")
             # The store goes with us.
             store.wait([f"heard/{n}" for n in range(1, nodes) if n not in absent], wait)
@@ -32,9 +32,8 @@ def roll_call(address: str, port: int, nodes: int, node: int, seconds: float) ->
         store.set(f"heard/{node}", "")
     except RuntimeError as error:
         if node == 0:
-            raise RunError(
-                f"node 0 cannot hold the roll call on port {port} ({error}); choose another port"
-            ) from None
+            cause = f"node 0 cannot hold the roll call on port {port} ({error})"
+            raise RunError(f"{cause}; choose another port") from None
         missing = "node 0"
     if missing:
         raise RunError(

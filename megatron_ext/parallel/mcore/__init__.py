@@ -1,10 +1,14 @@
 """Every name used from megatron-core, and every difference between its releases (0.16 to 0.21)."""
 
+# ruff: noqa: F401
+
 import inspect
 import logging
 import warnings
 from functools import partial
-from typing import Any
+
+from torch import Tensor
+from torch.distributed import ProcessGroup
 
 # It warns about each optional accelerator that is missing, on import and again on use.
 warnings.filterwarnings("ignore", module=r"megatron\..*")
@@ -25,6 +29,7 @@ with warnings.catch_warnings():
     from megatron.core.models.common.language_module.language_module import LanguageModule
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
     from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+    from megatron.core.optimizer.optimizer import Float16OptimizerWithFloat16Params, MegatronOptimizer
     from megatron.core.pipeline_parallel import p2p_communication
     from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
     from megatron.core.pipeline_parallel.schedules import get_forward_backward_func, get_schedule_table
@@ -38,57 +43,43 @@ with warnings.catch_warnings():
     from megatron.core.transformer.transformer_config import TransformerConfig
     from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 
-__all__ = [
-    "MLP",
-    "AttnMaskType",
-    "DistributedDataParallel",
-    "DistributedDataParallelConfig",
-    "DistributedOptimizer",
-    "IdentityOp",
-    "LanguageModule",
-    "MLPSubmodules",
-    "ModelType",
-    "ModuleSpec",
-    "OptimizerConfig",
-    "P2PCommunicator",
-    "ProcessGroupCollection",
-    "SelfAttention",
-    "SelfAttentionSubmodules",
-    "TransformerBlock",
-    "TransformerBlockSubmodules",
-    "TransformerConfig",
-    "TransformerLayer",
-    "TransformerLayerSubmodules",
-    "__version__",
-    "finalize_model_grads",
-    "get_forward_backward_func",
-    "get_megatron_optimizer",
-    "get_schedule_table",
-    "mlp_spec",
-    "optimizer_shard",
-    "p2p_communication",
-    "parallel_state",
-    "param_and_grad_buffer",
-    "replace_private",
-    "tensor_parallel",
-    "transformer_engine",
-]
+# What we override, replace or call that is not in its public interface.
+_PRIVATE_NAMES = {
+    P2PCommunicator: ["_communicate_shapes"],
+    p2p_communication: ["_batched_p2p_ops", "_p2p_ops"],
+    param_and_grad_buffer: ["_coalescing_manager", "dist_all_gather_func", "dist_reduce_scatter_func"],
+    tensor_parallel.random: ["_get_cuda_rng_state", "_set_cuda_rng_state"],
+    DistributedOptimizer: ["_copy_main_params_to_model_params", "_get_model_param_range_map"],
+    Float16OptimizerWithFloat16Params: ["_copy_main_params_to_model_params"],
+}
 
 
-def replace_private(owner: Any, name: str, replacement: Any) -> None:
-    """If a release renames the original, this fails, where an assignment would do nothing."""
-    assert hasattr(owner, name), f"megatron-core {__version__} has no {name}"
+def _require(owner: object, name: str) -> None:
+    """If a release renamed it, our override or assignment would silently do nothing."""
+    if not hasattr(owner, name):
+        raise ImportError(
+            f"megatron-core {__version__} has no {name} in {owner!r}; install a release from 0.16 to 0.21"
+        )
+
+
+for _owner, _names in _PRIVATE_NAMES.items():
+    for _name in _names:
+        _require(_owner, _name)
+
+
+def replace_private(owner: object, name: str, replacement: object) -> None:
+    _require(owner, name)
     setattr(owner, name, replacement)
 
 
-def mlp_spec(mlp: Any, submodules: MLPSubmodules, tp_group: Any) -> Any:
+def mlp_spec(mlp: type[MLP], submodules: MLPSubmodules, tp_group: ProcessGroup) -> ModuleSpec | partial[MLP]:
     """From 0.18 a layer takes its MLP as a builder; before, as a spec."""
     if inspect.ismethod(getattr(mlp, "as_mlp_submodule", None)):
         return partial(mlp.as_mlp_submodule, submodules=submodules)
     return ModuleSpec(module=mlp, submodules=submodules, params={"tp_group": tp_group})
 
 
-def optimizer_shard(optimizer: Any, parameter: Any) -> tuple[Any, slice] | None:
+def optimizer_shard(optimizer: MegatronOptimizer, parameter: Tensor) -> tuple[Tensor, slice] | None:
     """The fp32 tensor that this rank updates for `parameter`, and which flat elements it stands for."""
     if not isinstance(optimizer, DistributedOptimizer):
         return getattr(parameter, "main_param", parameter), slice(0, parameter.numel())

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from megatron_ext.parallel import mcore
 
@@ -19,7 +20,9 @@ _CPU = torch.device("cpu")
 
 
 class _StandIn:
-    def __init__(self, module: Any, **replacements: Any) -> None:
+    """A module with some of its names replaced."""
+
+    def __init__(self, module: object, **replacements: object) -> None:
         vars(self).update(replacements, _module=module)
 
     def __getattr__(self, name: str) -> Any:
@@ -27,15 +30,15 @@ class _StandIn:
 
 
 class _Stream:
-    def __init__(self, *_: Any, **__: Any) -> None: ...
+    def __init__(self, *_: object, **__: object) -> None: ...
 
-    def wait_stream(self, other: Any) -> None: ...
+    def wait_stream(self, other: object) -> None: ...
 
     def synchronize(self) -> None: ...
 
 
-def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    def make(*arguments: Any, **keywords: Any) -> torch.Tensor:
+def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def make(*arguments: object, **keywords: object) -> Tensor:
         if str(keywords.get("device")).startswith("cuda"):
             keywords["device"] = _CPU
         return factory(*arguments, **keywords)
@@ -65,14 +68,16 @@ def _torch_without_cuda() -> _StandIn:
     return _StandIn(torch, cuda=cuda, **factories)
 
 
-def _reduce_in_place(own: torch.Tensor, whole: torch.Tensor, op: Any, group: Any, async_op: bool) -> Any:
-    """`own` is a view of `whole`. gloo's reduce-scatter copies all of it, and takes three times as long."""
+def _reduce_in_place(
+    own: Tensor, whole: Tensor, op: dist.ReduceOp, group: dist.ProcessGroup, async_op: bool
+) -> object:
+    """`own` is a view of `whole`. gloo's reduce-scatter would copy all of it, which `plan` does not count."""
     if async_op:
         return dist.reduce_scatter_tensor(own, whole, op, group, async_op)
     return group.allreduce(whole, op).wait()
 
 
-def _gather_in_place(whole: torch.Tensor, own: torch.Tensor, group: Any, async_op: bool) -> Any:
+def _gather_in_place(whole: Tensor, own: Tensor, group: dist.ProcessGroup, async_op: bool) -> object:
     """Likewise, for the updated weights."""
     if async_op:
         return dist.all_gather_into_tensor(whole, own, group, async_op)
@@ -92,14 +97,12 @@ def adapt_megatron_core() -> None:
 
     plain_type = torch.Tensor.type
 
-    def cuda_type(tensor: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
+    def cuda_type(tensor: Tensor, *arguments: Any, **keywords: Any) -> Tensor | str:
         result = plain_type(tensor, *arguments, **keywords)
         asked_by_megatron = sys._getframe(1).f_globals["__name__"].startswith("megatron.core")
-        return (
-            result.replace("torch.", "torch.cuda.")
-            if asked_by_megatron and isinstance(result, str)
-            else result
-        )
+        if asked_by_megatron and isinstance(result, str):
+            return result.replace("torch.", "torch.cuda.")
+        return result
 
     torch.Tensor.type = cuda_type  # type: ignore[method-assign,assignment]
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor  # type: ignore[method-assign]

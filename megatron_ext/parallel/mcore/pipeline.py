@@ -2,7 +2,8 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+
+from torch import nn
 
 from megatron_ext.parallel import mcore
 from megatron_ext.parallel.groups import Groups
@@ -18,7 +19,9 @@ class _KnownShapes(mcore.P2PCommunicator):
     directions can cross.
     """
 
-    def __init__(self, groups: Groups, config: Any, count: int, shape: BoundaryShape) -> None:
+    def __init__(
+        self, groups: Groups, config: mcore.TransformerConfig, count: int, shape: BoundaryShape
+    ) -> None:
         super().__init__(pp_group=groups.pp, config=config)
         layout = groups.layout
         rank = groups.pp.rank()
@@ -30,18 +33,19 @@ class _KnownShapes(mcore.P2PCommunicator):
         self.activations = deque(shape(index, stage) for index, stage in forward if stage > 0)
         self.gradients = deque(shape(index, stage) for index, stage in backward if stage < layout.stages)
 
-    def _communicate_shapes(self, to_next: Any, to_previous: Any, recv_prev: bool, recv_next: bool) -> Any:
-        return (
-            self.activations.popleft() if recv_prev else None,
-            self.gradients.popleft() if recv_next else None,
-        )
+    def _communicate_shapes(
+        self, to_next: object, to_previous: object, recv_prev: bool, recv_next: bool
+    ) -> object:
+        activation = self.activations.popleft() if recv_prev else None
+        gradient = self.gradients.popleft() if recv_next else None
+        return activation, gradient
 
 
 def run_schedule(
     groups: Groups,
-    config: Any,
-    chunks: Sequence[Any],
-    forward: Callable[..., Any],
+    config: mcore.TransformerConfig,
+    chunks: Sequence[nn.Module],
+    forward: Callable[..., object],
     count: int,
     shape: BoundaryShape,
     *,

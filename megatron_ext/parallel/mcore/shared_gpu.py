@@ -7,7 +7,6 @@ Only rank processes call this.
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,13 +18,14 @@ from megatron_ext.parallel import mcore
 class _Staged:
     """A transfer of a host copy. Once it is received, the copy goes on to `destination`."""
 
-    def __init__(self, work: Any, host: Tensor, destination: Tensor | None = None) -> None:
+    def __init__(self, work: dist.Work | None, host: Tensor, destination: Tensor | None = None) -> None:
         self.work = work
         self.host = host
         self.destination = destination
 
     def wait(self) -> None:
-        self.work.wait()
+        if self.work is not None:
+            self.work.wait()
         if self.destination is not None:
             self.destination.detach().copy_(self.host)
 

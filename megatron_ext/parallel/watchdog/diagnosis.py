@@ -96,9 +96,9 @@ def diagnose(
     def report(culprit: Note, what: str, stack_title: str = "Its stack") -> Report:
         others = _others(notes, culprit)
         lines = [f"{culprit.name} {what}", f"{stack_title}:", *stack_lines(culprit.stack)]
-        return Report(
-            "\n".join([*lines, *(["The other ranks:", *others] if others else [])]), False, unresponsive
-        )
+        if others:
+            lines += ["The other ranks:", *others]
+        return Report("\n".join(lines), silent=unresponsive)
 
     for note in notes:
         if note.failure in ("input", "run"):  # already explained in words

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from megatron_ext.parallel.watchdog.diagnosis import Note, Report, diagnose
 from megatron_ext.util.errors import InputError
+from megatron_ext.util.files import JsonObject
 
 BEAT_SECONDS = 0.25
 _START_SECONDS = 300.0  # for new ranks to import their libraries, before any has posted
@@ -17,6 +18,8 @@ _ANSWER_SECONDS = 4.0  # how long a live rank may take to answer the alarm
 
 
 class HeartbeatStore:
+    """One connection to the store's keys: each rank's last note, the job's progress, the alarm and the report."""
+
     def __init__(self, store: dist.Store, ranks: int, ranks_per_node: int, timeout: float) -> None:
         self.store = store
         self.ranks = ranks
@@ -25,7 +28,7 @@ class HeartbeatStore:
         self._progress = 0
         self._idle = Stopwatch()
 
-    def _write(self, key: str, value: Any) -> None:
+    def _write(self, key: str, value: object) -> None:
         self.store.set(key, json.dumps(value))
 
     def _read(self, key: str) -> Any:
@@ -95,7 +98,7 @@ class HeartbeatStore:
         """True for the first caller only."""
         return self.store.add(f"duty/{duty}", 1) == 1
 
-    def agree(self, rank: int, identity: dict[str, Any]) -> None:
+    def agree(self, rank: int, identity: JsonObject) -> None:
         """Refuses to go on unless this rank describes the job exactly as rank 0 does."""
         if rank == 0:
             self._write("identity", identity)
@@ -105,9 +108,8 @@ class HeartbeatStore:
             details = "; ".join(
                 f"{key} is {own.get(key)!r} here but {first.get(key)!r} on rank 0" for key in differing
             )
-            raise InputError(
-                f"ranks disagree: {details}. Give every node the same command, files and packages"
-            )
+            fix = "Give every node the same command, files and packages"
+            raise InputError(f"ranks disagree: {details}. {fix}")
         if self.store.add("agreed", 1) == self.ranks:
             self._write("all agreed", True)
         self.store.get("all agreed")
@@ -122,5 +124,6 @@ class Stopwatch:
 
     def read(self) -> float:
         now = time.monotonic()
-        self._last, self._seconds = now, self._seconds + min(now - self._last, 2.0)
+        self._seconds += min(now - self._last, 2.0)
+        self._last = now
         return self._seconds

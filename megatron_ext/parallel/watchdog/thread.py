@@ -26,22 +26,24 @@ def _is_gone(pid: int) -> bool:
 
 
 class Watchdog:
-    """With `supervised`, our own launcher prints the report and ends the ranks; under torchrun, ranks do."""
+    """Posts this rank's note several times a second, and looks for faults in the others.
 
-    def __init__(self, board: HeartbeatStore, rank: int, *, supervised: bool) -> None:
-        self.board = board
+    With `supervised`, our own launcher prints the report and ends the ranks; under torchrun, ranks do.
+    """
+
+    def __init__(self, heartbeats: HeartbeatStore, rank: int, *, supervised: bool) -> None:
+        self.heartbeats = heartbeats
         self.supervised = supervised
-        self.note = Note(rank, rank // board.ranks_per_node, socket.gethostname(), os.getpid())
+        self.note = Note(rank, rank // heartbeats.ranks_per_node, socket.gethostname(), os.getpid())
         self._failed = threading.Event()
         self._done = threading.Event()
         self._contact = Stopwatch()
         self._idle = Stopwatch()
         self._ticks = -1
         self._neighbour: Note | None = None
-        board.post(self.note)  # before any work, so that a rank that dies at once is known to have joined
-        self._threads = [
-            threading.Thread(target=job, daemon=True) for job in (self._watch, self._guard_contact)
-        ]
+        heartbeats.post(self.note)  # at once, so that a rank that dies early is known to have joined
+        watchers = self._watch, self._guard_contact
+        self._threads = [threading.Thread(target=watcher, daemon=True) for watcher in watchers]
         for thread in self._threads:
             thread.start()
 
@@ -81,42 +83,39 @@ class Watchdog:
         stack = main_stack()
         if not note.error:
             note.stack = stack
-        self.board.post(note)
+        self.heartbeats.post(note)
         self._contact = Stopwatch()
         return advanced
 
     def _neighbour_died(self) -> bool:
         """Each rank watches the next on its node. NCCL, unlike gloo, may never tell of a peer's death."""
-        size = self.board.ranks_per_node
+        size = self.heartbeats.ranks_per_node
         rank = self.note.node * size + (self.note.rank + 1) % size
-        self._neighbour = self._neighbour or self.board.note(rank)
-        if (
-            self._neighbour is None
-            or self._neighbour.host != self.note.host
-            or not _is_gone(self._neighbour.pid)
-        ):
+        neighbour = self._neighbour or self.heartbeats.note(rank)
+        self._neighbour = neighbour
+        if neighbour is None or neighbour.host != self.note.host or not _is_gone(neighbour.pid):
             return False
-        last = self.board.note(rank)
+        last = self.heartbeats.note(rank)
         return not (last and last.finished)
 
     def _watch(self) -> None:
-        board = self.board
+        heartbeats = self.heartbeats
         try:
             while not (
-                board.stalled(self._post())
+                heartbeats.stalled(self._post())
                 or self._failed.is_set()
-                or board.alarmed()
+                or heartbeats.alarmed()
                 or self._neighbour_died()
             ):
                 if self._done.wait(BEAT_SECONDS):
                     self.note.finished = True
-                    board.post(self.note)
+                    heartbeats.post(self.note)
                     return
             self.note.answered = True
             self._post()
             self._done.set()  # from here the guard thread would only race the report
             threading.Timer(10, self._end_without_store).start()
-            self._end(board.investigate())
+            self._end(heartbeats.investigate())
         except RuntimeError:  # the store is gone
             if not self.note.finished:
                 self._end_without_store()
@@ -124,14 +123,14 @@ class Watchdog:
     def _guard_contact(self) -> None:
         """A cut link blocks the store's calls instead of failing them."""
         while not self._done.wait(BEAT_SECONDS):
-            if self._contact.read() > self.board.timeout + 2:
+            if self._contact.read() > self.heartbeats.timeout + 2:
                 self._end_without_store()
 
     def _end(self, report: Report) -> NoReturn:
         if not self.supervised:
-            if self.board.claim(f"report on node {self.note.node}"):
+            if self.heartbeats.claim(f"report on node {self.note.node}"):
                 print_error(f"error: {report.text}")
-            for note in filter(None, map(self.board.note, report.silent)):
+            for note in filter(None, map(self.heartbeats.note, report.silent)):
                 if (note.node, note.host) == (self.note.node, self.note.host):
                     with suppress(OSError):  # torchrun would give a frozen rank of this job 30 s
                         os.kill(note.pid, signal.SIGKILL)
@@ -140,7 +139,7 @@ class Watchdog:
 
     def _end_without_store(self) -> NoReturn:
         note = self.note
-        if not self.supervised and note.rank % self.board.ranks_per_node == 0:
+        if not self.supervised and note.rank % self.heartbeats.ranks_per_node == 0:
             address = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
             print_error(
                 f"error: {note.name} lost contact with node 0 ({address}) in {note.moment}: that node died, "

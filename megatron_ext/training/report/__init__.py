@@ -4,7 +4,6 @@ from array import array
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from jinja2 import Environment, StrictUndefined, Template
@@ -51,7 +50,7 @@ def _headline(curves: dict[str, Curve], planned: int) -> dict[str, str]:
     }
 
 
-def _plain(value: Any) -> str:
+def _plain(value: object) -> str:
     if isinstance(value, dict):
         return ": ".join(map(_plain, value.values()))
     if isinstance(value, list):

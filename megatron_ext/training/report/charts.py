@@ -31,9 +31,8 @@ def _ticks(low: float, high: float, smallest_gap: float = 0.0) -> list[float]:
         low = low - (abs(low) / 10 or 1)
         high = high + (abs(high) / 10 or 1)
     power = 10 ** math.floor(math.log10((high - low) / 4))
-    gap = max(
-        smallest_gap, next(power * factor for factor in (1, 2, 5, 10) if power * factor >= (high - low) / 4)
-    )
+    gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= (high - low) / 4)
+    gap = max(gap, smallest_gap)
     return [gap * n for n in range(math.floor(low / gap + 1e-9), math.ceil(high / gap - 1e-9) + 1)]
 
 
