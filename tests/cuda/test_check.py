@@ -1,11 +1,13 @@
 """`megatron-ext check`, on a CPU and on pretend GPUs."""
 
 import json
+from functools import cache
 
 import pytest
 
 import megatron_ext
 from megatron_ext.cli.main import main
+from megatron_ext.commands import check
 from megatron_ext.selfcheck.cases import CASES
 from tests import ranks
 
@@ -14,6 +16,10 @@ def test_a_cpu_passes_offline(fork_server, monkeypatch, capsys):
     # The hub client reads the variable once, when imported: setting only that would leave later tests offline.
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    once = cache(check.check)  # both forms of the report come from one run
+    monkeypatch.setattr(check, "check", once)
+    assert main(["check"]) == 0
+    assert capsys.readouterr().out.endswith("PASS\n")
     assert main(["check", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["passed"] and report["versions"]["megatron-ext"] == megatron_ext.__version__

@@ -22,9 +22,13 @@ from tests.conftest import read_metrics, slow_unless
 from tests.pretend_gpu import marks
 
 
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny.write_model(tmp_path_factory.mktemp("small"), num_hidden_layers=2)
+
+
 @pytest.fixture
-def small(job, tmp_path_factory):
-    model = tiny.write_model(tmp_path_factory.mktemp("small"), num_hidden_layers=2)
+def small(job, model):
     return lambda task="sft", **options: job(
         task,
         **{"model": model, "dtype": "bf16", "steps": 1, "global_batch_size": 2, "save_every": 0} | options,

@@ -15,7 +15,8 @@ from megatron_ext.parallel.launch.interpreter import check_same_package, launche
 PACKAGE = Path(megatron_ext.__file__).parent
 LAUNCHER = """
 import sys
-from megatron_ext.parallel import hardware, launch
+from megatron_ext.parallel import hardware
+from megatron_ext.parallel.launch import ranks as launch
 hardware.Cpu.can_fork = sys.argv[1] == "fork"
 launch.run_ranks("entry:report", lambda: (1, ()), 120)
 """

@@ -8,6 +8,8 @@ import sys
 import threading
 import time
 from contextlib import contextmanager, suppress
+from functools import cache
+from tempfile import TemporaryDirectory
 
 import pytest
 
@@ -77,17 +79,24 @@ def test_a_signal_to_torchrun(job, tmp_path, monkeypatch, name):
     assert last_step_is_saved(options["output"])
 
 
+@cache
+def unbroken_metrics(**options):
+    with TemporaryDirectory() as folder:
+        return read_metrics(train(**options, output=folder))
+
+
 @pytest.mark.parametrize(("kind", "step"), [("SIGTERM", 1), ("SIGTERM", 3), ("exception", 3)])
 def test_an_evaluation_never_stands_between_a_run_and_its_checkpoint(job, tmp_path, monkeypatch, kind, step):
     options = job("dpo", pp=2, steps=3, eval_split=0.5, eval_every=1, global_batch_size=2)
-    unbroken, output = train(**options, output=tmp_path / "unbroken"), tmp_path / "run"
+    unbroken = unbroken_metrics(**options)
+    output = tmp_path / "run"
     with monkeypatch.context() as patch, pytest.raises(RunError, match=f"step {step}"):
         ranks.plant(patch, "fault", rank=1, kind=kind, phase="evaluation", step=step)
         train(**options, output=output)
     assert (output / "checkpoints" / f"iter_{step:07d}").is_dir()
     assert sum("eval_loss" in metrics for metrics in read_metrics(output)) == step - 1
     train(**options, output=output, resume=True)
-    found, expected = ([(m["step"], m["eval_loss"]) for m in read_metrics(run)] for run in (output, unbroken))
+    found, expected = ([(m["step"], m["eval_loss"]) for m in run] for run in (read_metrics(output), unbroken))
     assert found == expected
 
 

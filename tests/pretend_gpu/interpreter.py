@@ -8,7 +8,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from megatron_ext.kernels.cuda import tiles
+from megatron_ext.kernels.cuda import head_norm, norm, tiles
 from tests.pretend_gpu import marks
 
 
@@ -89,4 +89,8 @@ def install(tile_elements):
     interpreter.InterpretedFunction.run = checked
     round_like_a_gpu()
     skip_repeated_work()
-    real_tile, tiles.tile, tiles.ELEMENTS = tiles.tile, tile, tile_elements
+    if tile_elements > tiles.ELEMENTS:  # two such tiles hold a test's microbatch, and the rest would be empty
+        norm.TILES_PER_SUM = head_norm.TILES_PER_SUM = 2
+    real_tile = tiles.tile
+    tiles.tile = tile
+    tiles.ELEMENTS = tile_elements
