@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from megatron_ext.checkpoint.tensors import TensorSource
-from megatron_ext.data.media.modalities import QWEN_VISION_MARKERS
+from megatron_ext.families import FAMILIES
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.util.configs import trainable_config
 
@@ -26,8 +26,7 @@ def load_transformers(
     config = trainable_config(spec.config)
     state = {part.name: weights.read(part.name).to(rounded_to, copy=True).to(dtype) for part in spec.parts}
     state |= {part.name: torch.zeros(part.shape, dtype=dtype) for part in spec.idle}
-    if "omni" in config.model_type and not hasattr(config, "vision_start_token_id"):
-        config.vision_start_token_id = QWEN_VISION_MARKERS[0]  # its position code reads one
+    FAMILIES[spec.config["model_type"]].complete_config(config)
     classes = (
         transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         if spec.towers

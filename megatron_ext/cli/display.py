@@ -16,7 +16,7 @@ from megatron_ext.commands.preprocess import build_shards
 from megatron_ext.data import _indices
 from megatron_ext.data.batch.datasets import NO_LIMIT
 from megatron_ext.data.records.dialects import Record, is_trained
-from megatron_ext.data.records.messages import Message
+from megatron_ext.data.records.parts import Message, parts_of
 from megatron_ext.data.records.reasoning import with_reasoning_inline
 from megatron_ext.data.samples import Pair, Sample, answers_of
 from megatron_ext.data.shards.pai import ForeignShards
@@ -68,10 +68,10 @@ def _sample(sample: Sample | Pair, tokenizer: Tokenizer | None) -> Text:
 
 
 def _turn(label: str, message: Message, trained: bool) -> Text:
-    content = message["content"]
-    if not isinstance(content, str):
-        content = "".join(part.get("text") or f"<{part['type']} {part['path']}>" for part in content)
-    content = with_reasoning_inline(message | {"content": content})["content"]
+    shown = (
+        part["text"] if "text" in part else f"<{part['type']} {part['path']}>" for part in parts_of(message)
+    )
+    content = with_reasoning_inline(message | {"content": "".join(shown)})["content"]
     calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", [])]
     return Text.assemble((f"{label}: ", "bold"), _stretch(content + "".join(calls), trained))
 
@@ -93,7 +93,9 @@ def _describe_records(inspection: Inspection, count: int) -> Iterator[Text]:
     for _, record in chain(first, records):
         total += 1
         roles.update(turn["role"] for key in ("messages", "prompt") for turn in record.get(key, []))
-    yield Text(f"{total:,} {inspection.task} samples (add --tokenizer MODEL to count and see tokens)", "bold")
+    yield Text(
+        f"{total:,} {inspection.kind.task} samples (add --tokenizer MODEL to count and see tokens)", "bold"
+    )
     if roles:
         yield Text("turns: " + ", ".join(f"{number:,} {role}" for role, number in roles.items()))
     for place, record in first:
@@ -102,7 +104,7 @@ def _describe_records(inspection: Inspection, count: int) -> Iterator[Text]:
 
 def _sizes(inspection: Inspection, shards: Shards | ForeignShards) -> tuple[NDArray[np.integer], int]:
     """Each sample's tokens, and how many of all tokens are trained."""
-    if shards.task == "pretrain":
+    if shards.kind.windowed:
         ends = np.r_[0, np.cumsum(shards.lengths, dtype=np.int64)]
         return np.diff(ends[shards.boundaries]), len(shards.tokens)
     if isinstance(shards, Shards) and (inspection.options.max_length is None or not inspection.of_shards):
@@ -120,12 +122,10 @@ def _describe_shards(
     inspection: Inspection, shards: Shards | ForeignShards, name: str, count: int
 ) -> Iterator[Text]:
     lengths, trained = _sizes(inspection, shards)
-    layout = (
-        f" in Pai's {shards.layout} layout"
-        if isinstance(shards, ForeignShards) and shards.task == "sft"
-        else ""
-    )
-    yield Text(f"{printable(name)}: {len(lengths):,} {shards.task} samples{layout}", "bold")
+    layout = ""
+    if isinstance(shards, ForeignShards) and not shards.kind.windowed:
+        layout = f" in Pai's {shards.layout} layout"
+    yield Text(f"{printable(name)}: {len(lengths):,} {shards.kind.task} samples{layout}", "bold")
     if not len(lengths):
         return
     total = int(lengths.sum(dtype=np.int64))
@@ -155,7 +155,7 @@ def describe(inspection: Inspection, count: int) -> Iterator[Text]:
     else:
         with tempfile.TemporaryDirectory() as folder:
             prefix = Path(folder, "data")
-            given = options.model_dump(exclude_unset=True) | {"task": inspection.task, "output": prefix}
+            given = options.model_dump(exclude_unset=True) | {"task": inspection.kind.task, "output": prefix}
             for line in build_shards(PreprocessOptions.parse(given), inspection.sources).warnings:
                 progress.warn(line)
             yield from _describe_shards(inspection, Shards(prefix), ", ".join(options.files), count)

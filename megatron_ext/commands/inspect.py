@@ -3,23 +3,24 @@
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from megatron_ext.data.batch.datasets import NO_LIMIT, Conversations
+from megatron_ext.data.read.json_rows import JsonObject
 from megatron_ext.data.read.sources import find_sources
 from megatron_ext.data.records.dialects import TURN_KEYS, Record
+from megatron_ext.data.records.kinds import KINDS
 from megatron_ext.data.records.messages import without_call_ids
-from megatron_ext.data.records.reading import detect_task, dialects_for, read_batches, records_in
+from megatron_ext.data.records.reading import detect_kind, read_batches, records_in
 from megatron_ext.data.report import Report, place
-from megatron_ext.data.samples import Pair, Sample, Task
+from megatron_ext.data.samples import Pair, Sample
 from megatron_ext.data.shards.building import check_rows, fitted
 from megatron_ext.data.shards.pai import ForeignShards
 from megatron_ext.data.shards.storage import Shards, is_ours
 from megatron_ext.data.tokenize.documents import as_sample
 from megatron_ext.data.tokenize.tokenizer import Tokenizer, load_tokenizer
-from megatron_ext.data.unused_options import refuse_ineffective
+from megatron_ext.data.unused_options import TEMPLATE_OPTIONS, refuse_ineffective
 from megatron_ext.options.data import InspectOptions, MediaOptions
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.hub import model_folder
@@ -38,15 +39,16 @@ class Inspection:
         if any(source.is_shards != self.of_shards for source in self.sources):
             raise InputError("the inputs mix data files and shards; inspect them apart")
         self.shards = [self._open(path) for path in self.paths] if self.of_shards else []
-        self.task: Task = options.task or (
-            self.shards[0].task if self.shards else detect_task(self.paths[0], options)
-        )
+        if options.task:
+            self.kind = KINDS[options.task]
+        else:
+            self.kind = self.shards[0].kind if self.shards else detect_kind(self.paths[0], options)
         for shards in self.shards:
-            if shards.task != self.task:
+            if shards.kind != self.kind:
                 raise InputError(
-                    f"{shards.prefix} holds {shards.task} data, not {self.task}; inspect it as that"
+                    f"{shards.prefix} holds {shards.kind.task} data, not {self.kind.task}; inspect it as that"
                 )
-        refuse_ineffective(options, self.task, self.sources)
+        refuse_ineffective(options, self.kind, self.sources)
         if self.of_shards:
             options.refuse("chat_template", because="on shards, which are already tokenized")
 
@@ -67,20 +69,14 @@ class Inspection:
 
     def records(self) -> Iterator[tuple[str, Record]]:
         """Each data file row's place and canonical record. Yields nothing from a file that is refused."""
-        tokenizing = (
-            "max_length",
-            "chat_template",
-            "chat_template_kwargs",
-            "train_header",
-            *MediaOptions.model_fields,
-        )
+        tokenizing = "max_length", *TEMPLATE_OPTIONS, *MediaOptions.model_fields
         self.options.refuse(*tokenizing, because="on untokenized records")
-        check_rows(self.paths, self.task, self.options)
-        dialects = dialects_for(self.options, self.task)
+        check_rows(self.paths, self.kind, self.options)
+        reader = self.kind.reader(self.options)
         report = Report()
         kept = 0
-        for batch in read_batches(self.paths, dialects.columns):
-            for line, record in records_in(batch, dialects, report):
+        for batch in read_batches(self.paths, reader.columns):
+            for line, record in records_in(batch, reader, report):
                 kept += 1
                 turns = {key: list(map(without_call_ids, record[key])) for key in TURN_KEYS if key in record}
                 yield place(batch.path, line), record | turns
@@ -90,7 +86,7 @@ class Inspection:
 
     def samples(self, shards: Shards | ForeignShards) -> Iterator[tuple[str, Sample | Pair]]:
         """Each sample's place and tokens. Plain text comes by document, with every token trained."""
-        if shards.task == "pretrain":
+        if shards.kind.windowed:
             for number in range(shards.documents):
                 ids = shards.sequences(*shards.boundaries[number : number + 2]).astype(np.int64)
                 yield f"{shards.prefix}, document {number + 1}", Sample(ids, np.ones(len(ids), np.bool_))
@@ -107,21 +103,19 @@ class Inspection:
             for row in range(len(shards.lengths)):
                 where = place(shards.prefix, row + 1)
                 for document in shards.samples_in(row, report):
-                    if kept := fitted(document, self.options, report, where):
-                        yield (
-                            where,
-                            as_sample(np.array(kept.ids), np.array(kept.lengths), np.array(kept.modes)),
-                        )
+                    with report.row(where):
+                        ids, lengths, modes = map(np.array, fitted(document, self.options, report, where)[:3])
+                        yield where, as_sample(ids, lengths, modes, None, ())
             report.warn()
 
 
-def _plain(sample: Sample | Pair) -> dict[str, Any]:
+def _plain(sample: Sample | Pair) -> JsonObject:
     if isinstance(sample, Pair):
         return {"chosen": _plain(sample.chosen), "rejected": _plain(sample.rejected)}
     return {"input_ids": sample.ids.tolist(), "labels": sample.labels.tolist()}
 
 
-def inspect(files: Any = None, **keywords: Any) -> Iterator[dict[str, Any]]:
+def inspect(files: object = None, **keywords: object) -> Iterator[JsonObject]:
     """Yields what `megatron-ext inspect --json` prints. Takes the command's options as keywords."""
     inspection = Inspection(InspectOptions.parse(keywords if files is None else {"files": files, **keywords}))
     if inspection.of_shards:

@@ -1,13 +1,13 @@
 """The `preprocess` command."""
 
 import os
-from typing import Any
 
 from megatron_ext.data.read.sources import Source, find_sources, part
-from megatron_ext.data.shards.building import build_from_files, build_from_pai, check_rows
+from megatron_ext.data.records.kinds import KINDS
+from megatron_ext.data.shards.building import ShardBuilder, check_rows
 from megatron_ext.data.shards.pai import ForeignShards
 from megatron_ext.data.shards.storage import Manifest, drafts_folder, is_ours
-from megatron_ext.data.tokenize.media_template import load_reader
+from megatron_ext.data.tokenize.media_template import load_fitted_tokenizer
 from megatron_ext.data.tokenize.placeholders import model_encoder
 from megatron_ext.data.unused_options import refuse_ineffective
 from megatron_ext.options.data import PreprocessOptions
@@ -20,7 +20,7 @@ from megatron_ext.util.stamps import Stamps
 
 
 def _check(options: PreprocessOptions, sources: list[Source]) -> None:
-    refuse_ineffective(options, options.task, sources)
+    refuse_ineffective(options, KINDS[options.task], sources)
     output = options.output
     if output.name in ("", "..") or os.path.isdir(output):
         raise InputError(
@@ -34,43 +34,35 @@ def _check(options: PreprocessOptions, sources: list[Source]) -> None:
 
 
 def build_shards(options: PreprocessOptions, sources: list[Source]) -> Manifest:
+    kind = KINDS[options.task]
     paths = [source.path for source in sources]
     from_shards = sources[0].is_shards
     inputs = Stamps([part(path, s) for path in paths for s in (".bin", ".idx")] if from_shards else paths)
-    rows = 0 if from_shards else check_rows(paths, options.task, options)  # before the slow imports
+    rows = 0 if from_shards else check_rows(paths, kind, options)  # before the slow imports
+
+    from megatron_ext.families import read_media_format
+
     folder = model_folder(options.tokenizer, weights=False)
-    tokenizer, form = load_reader(folder, options)
-    embedding_rows = decoder_setting(folder, "vocab_size")
+    form = read_media_format(folder, options)
+    tokenizer = load_fitted_tokenizer(folder, form, options, adapter=None, first_rules=False)
+    builder = ShardBuilder(options, kind, tokenizer, decoder_setting(folder, "vocab_size"))
     if not from_shards:
-        return build_from_files(
-            paths,
-            options.output,
-            rows=rows,
-            task=options.task,
-            options=options,
-            encoder=model_encoder(options, options.task, tokenizer, form),
-            embedding_rows=embedding_rows,
-            inputs=inputs,
-        )
+        encoder = model_encoder(options, kind, tokenizer, form, first_rules=False)
+        return builder.from_files(paths, rows, encoder, options.output, inputs)
     options.refuse("chat_template", because="on shards, which are already tokenized")
     foreign = []
     for path in paths:
-        if is_ours(path) or (shards := ForeignShards(path, options, tokenizer)).task == "pretrain":
+        if is_ours(path) or (shards := ForeignShards(path, options, tokenizer)).kind.windowed:
             raise InputError(f"{path} needs no preprocessing; give it to `train --data`")
-        if options.task != "sft":
-            raise InputError(f"{path} holds sft data, and --task is {options.task}; change one of them")
+        if shards.kind != kind:
+            raise InputError(
+                f"{path} holds {shards.kind.task} data, and --task is {kind.task}; change one of them"
+            )
         foreign.append(shards)
-    return build_from_pai(
-        foreign,
-        options.output,
-        options=options,
-        tokenizer=tokenizer,
-        embedding_rows=embedding_rows,
-        inputs=inputs,
-    )
+    return builder.from_pai(foreign, options.output, inputs)
 
 
-def preprocess(files: Any = None, **keywords: Any) -> dict[str, int]:
+def preprocess(files: object = None, **keywords: object) -> dict[str, int]:
     """Writes token shards. Takes the command's options as keywords, and returns the manifest's counts."""
     options = PreprocessOptions.parse(keywords if files is None else {"files": files, **keywords})
     options = options.model_copy(update={"output": options.output.expanduser()})

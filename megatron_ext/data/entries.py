@@ -2,17 +2,20 @@
 
 import hashlib
 from collections import Counter
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
 from megatron_ext.data.batch.datasets import NO_LIMIT, Conversations, Windows, chain
+from megatron_ext.data.media.modalities import MediaFormat
 from megatron_ext.data.read.sources import Source, part
-from megatron_ext.data.samples import Dataset, Task
-from megatron_ext.data.shards.building import build_from_files, build_from_pai, check_rows, media_state
+from megatron_ext.data.records.kinds import RecordKind
+from megatron_ext.data.samples import Dataset
+from megatron_ext.data.shards.building import ShardBuilder, check_rows, media_state
 from megatron_ext.data.shards.cache import cached_shards
 from megatron_ext.data.shards.pai import ForeignShards
 from megatron_ext.data.shards.storage import Shards, is_ours
-from megatron_ext.data.tokenize.media_template import NO_BOS, load_reader, processor_opening
+from megatron_ext.data.tokenize.media_template import NO_BOS, load_fitted_tokenizer, processor_bos_ids
 from megatron_ext.data.tokenize.placeholders import model_encoder
 from megatron_ext.data.tokenize.record_encoder import Encoder
 from megatron_ext.data.tokenize.tokenizer import (
@@ -34,34 +37,31 @@ DEFAULT_WINDOW = 2048
 ROW_COUNTS = ("cut", "dropped", "skipped")
 
 
-class Opener:
-    """Opens one `--data` entry at a time, and gathers what the entries have in common."""
+@dataclass
+class EntryLoader:
+    """Opens one `--data` entry at a time for one model, and gathers what the entries have in common."""
 
-    def __init__(
-        self,
-        options: DataOptions,
-        task: Task,
-        model: Path,
-        embedding_rows: int,
-        timeout: float,
-        adapter: Path | None,
-        first_rules: bool,
-    ) -> None:
-        self.options = options
-        self.task = task
-        self.embedding_rows = embedding_rows
-        self.timeout = timeout
-        self.stamps = Stamps()
-        self.tokenizer, self.media_format = load_reader(model, options, adapter, first_rules=first_rules)
-        self.model = model
-        self.adapter = adapter
-        self.first_rules = first_rules
-        context = decoder_setting(model, "max_position_embeddings") or NO_LIMIT
-        self.max_length = options.max_length or (
-            min(DEFAULT_WINDOW, context) if task == "pretrain" else context
+    options: DataOptions
+    kind: RecordKind
+    model: Path
+    media_format: MediaFormat | None
+    embedding_rows: int
+    timeout: float
+    adapter: Path | None
+    first_rules: bool
+
+    def __post_init__(self) -> None:
+        options = self.options
+        self.tokenizer = load_fitted_tokenizer(
+            self.model, self.media_format, options, self.adapter, self.first_rules
         )
+        context = decoder_setting(self.model, "max_position_embeddings") or NO_LIMIT
+        default_length = min(DEFAULT_WINDOW, context) if self.kind.windowed else context
+        self.max_length = options.max_length or default_length
         # The cache holds whole samples, so that changing the limit tokenizes nothing again.
         self.uncut = options.model_copy(update={"max_length": None})
+        self.builder = ShardBuilder(self.uncut, self.kind, self.tokenizer, self.embedding_rows)
+        self.stamps = Stamps()
         self.media_items = 0
         self.stop_ids: list[int] = []
         self.templates: list[str] = []
@@ -69,39 +69,32 @@ class Opener:
 
     @cached_property
     def _encoder(self) -> Encoder:
-        return model_encoder(self.options, self.task, self.tokenizer, self.media_format, self.first_rules)
+        return model_encoder(self.options, self.kind, self.tokenizer, self.media_format, self.first_rules)
 
-    def _cache_key(self) -> object:
-        names = sorted(EncodingOptions.model_fields.keys() - {"max_length", "overlong", "workers"})
+    def _cache_key(self) -> list[object]:
+        """Every option counts, so that a new one cannot be forgotten. A changed key only costs time."""
+        names = EncodingOptions.model_fields.keys() - {"max_length", "overlong", "workers"}
         tokenizer = self.tokenizer
         rules = tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map
-        return self.task, [getattr(self.options, name) for name in names], digest(rules), self.first_rules
+        return [self.kind.task, self.options.model_dump_json(include=names), digest(rules), self.first_rules]
 
     def _files(self, paths: list[Path]) -> Dataset:
         def build(prefix: Path, inputs: Stamps) -> None:
-            build_from_files(
-                paths,
-                prefix,
-                rows=check_rows(paths, self.task, self.uncut),
-                task=self.task,
-                options=self.uncut,
-                encoder=self._encoder,
-                embedding_rows=self.embedding_rows,
-                inputs=inputs,
-            )
+            rows = check_rows(paths, self.kind, self.uncut)
+            self.builder.from_files(paths, rows, self._encoder, prefix, inputs)
 
         key = self._cache_key()
         # Media paths start from the data's folder, and a skipped row's file may be mended.
         if self.media_format:
-            state = partial(media_state, paths, self.task, self.uncut)
+            state = partial(media_state, paths, self.kind, self.uncut)
             skipped = self.options.skip_invalid and chores.once(digest(["rows", *map(str, paths)]), state)
-            key = key, self.media_format, [str(path.absolute()) for path in paths], skipped
+            key += [self.media_format.stored(), [str(path.absolute()) for path in paths], skipped]
         return self._ours(cached_shards(paths, key, build, self.timeout), str(paths[0]), built_here=True)
 
-    def _check_task(self, found: Task, name: object, advice: str = "") -> None:
-        if found != self.task:
+    def _check_kind(self, found: RecordKind, name: object, advice: str = "") -> None:
+        if found != self.kind:
             raise InputError(
-                f"{name} holds {found} data, and --task is {self.task}; change one of them{advice}"
+                f"{name} holds {found.task} data, and --task is {self.kind.task}; change one of them{advice}"
             )
 
     def _is_own(self, template: str | None) -> bool:
@@ -119,7 +112,7 @@ class Opener:
             templates=templates,
             corrections={} if self.first_rules else tokenizer_corrections(self.model),
             stop_token=None if stop_id is None else self.tokenizer.backend_tokenizer.id_to_token(stop_id),
-            opening=processor_opening(self.tokenizer, self.media_format, self.first_rules),
+            bos_ids=processor_bos_ids(self.tokenizer, self.media_format, self.first_rules),
         )
 
     def _check_made_alike(self, shards: Shards) -> None:
@@ -138,7 +131,7 @@ class Opener:
 
     def _ours(self, shards: Shards, name: str, *, built_here: bool) -> Dataset:
         manifest = shards.manifest
-        self._check_task(manifest.task, name)
+        self._check_kind(shards.kind, name)
         if built_here:
             for line in manifest.warnings:
                 progress.warn(line)
@@ -152,37 +145,32 @@ class Opener:
         self.templates += filter(None, [manifest.chat_template])
         self.counts.update({key: manifest.counts.get(key, 0) for key in self.counts})
         prefix = shards.prefix.absolute()
-        if self.task == "pretrain":
+        if self.kind.windowed:
             return Windows(prefix, manifest.content_digest, self.max_length, name)
-        dataset = Conversations(prefix, manifest.content_digest, self.max_length, self.options.overlong)
+        dataset = Conversations(
+            prefix, manifest.content_digest, self.max_length, self.options.overlong, self.media_format
+        )
         dataset.report.warn()
         self.counts.update(cut=dataset.report.total("cut"), dropped=dataset.report.total("dropped"))
         return dataset
 
-    def _foreign(self, prefix: Path) -> Dataset:
+    def _stored(self, prefix: Path) -> Dataset:
+        if is_ours(prefix):
+            return self._ours(Shards(prefix), str(prefix), built_here=False)
         paths = [part(prefix, ".bin"), part(prefix, ".idx")]
         stamps = Stamps(paths)
         shards = ForeignShards(prefix, self.options, self.tokenizer)
-        self._check_task(shards.task, f"{prefix} (layout {shards.layout})", ", or set --shard-layout")
+        self._check_kind(shards.kind, f"{prefix} (layout {shards.layout})", ", or set --shard-layout")
         if shards.layout != "sep":
             self.options.refuse("sep_token", because=f"on {prefix}, whose layout is {shards.layout}")
-        if shards.task == "pretrain":
+        if self.kind.windowed:
             self.stamps.include(stamps)
             return self._foreign_text(shards, paths)
-
-        def build(output: Path, inputs: Stamps) -> None:
-            build_from_pai(
-                [shards],
-                output,
-                options=self.uncut,
-                tokenizer=self.tokenizer,
-                embedding_rows=self.embedding_rows,
-                inputs=inputs,
-            )
-
         if self.options.chat_template:  # Pai's shards do not record theirs
             self.templates.append(self.tokenizer.get_chat_template())
-        cached = cached_shards(paths, self._cache_key(), build, self.timeout)
+        cached = cached_shards(
+            paths, self._cache_key(), partial(self.builder.from_pai, [shards]), self.timeout
+        )
         return self._ours(cached, str(prefix), built_here=True)
 
     def _checked_text(self, shards: ForeignShards) -> str:
@@ -211,17 +199,9 @@ class Opener:
         """Also counts the rows that were cut, dropped and skipped."""
         self.counts = Counter(dict.fromkeys(ROW_COUNTS, 0))
         paths = [source.path for source in sources]
-        if sources[0].is_shards:
-            parts = [
-                self._ours(Shards(path), str(path), built_here=False)
-                if is_ours(path)
-                else self._foreign(path)
-                for path in paths
-            ]
-        else:
-            parts = [self._files(paths)]
+        parts = list(map(self._stored, paths)) if sources[0].is_shards else [self._files(paths)]
         if not len(dataset := chain(parts)):
-            if self.task == "pretrain":
+            if self.kind.windowed:
                 raise InputError(
                     f"{name} cannot fill one window of {self.max_length} tokens; lower --max-length"
                 )

@@ -2,18 +2,17 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from megatron_ext.data.batch.datasets import NO_LIMIT, Blend, Split, chain
-from megatron_ext.data.entries import ROW_COUNTS, Opener
+from megatron_ext.data.entries import ROW_COUNTS, EntryLoader
+from megatron_ext.data.media.modalities import MediaFormat
+from megatron_ext.data.read.json_rows import JsonObject
 from megatron_ext.data.read.sources import find_sources
-from megatron_ext.data.samples import Dataset, Task
-from megatron_ext.data.tokenize.tokenizer import (
-    DEFAULT_TEMPLATE,
-    TokenizerUse,
-)
+from megatron_ext.data.records.kinds import RecordKind
+from megatron_ext.data.samples import Dataset
+from megatron_ext.data.tokenize.tokenizer import DEFAULT_TEMPLATE, TokenizerUse
 from megatron_ext.data.unused_options import refuse_ineffective
 from megatron_ext.options.data import DataOptions
 from megatron_ext.util.errors import InputError
@@ -23,11 +22,13 @@ from megatron_ext.util.stamps import Stamps
 
 @dataclass(frozen=True)
 class TrainingData:
+    """A job's datasets, and what its checkpoints and exports must know of how they were made."""
+
     train: Dataset
     held_out: Dataset | None
     stop_token_ids: tuple[int, ...]  # the end-of-turn or end-of-text tokens that the data trains
     tokenizer_use: TokenizerUse
-    summary: dict[str, Any]
+    summary: JsonObject  # for run.json
     stamps: Stamps  # of the files that the datasets map
     first_rules: bool
 
@@ -61,8 +62,9 @@ def _split(entries: list[Dataset], options: DataOptions, fraction: float, seed: 
 def prepare_data(
     options: DataOptions,
     *,
-    task: Task,
+    kind: RecordKind,
     model: Path,
+    media_format: MediaFormat | None,
     embedding_rows: int,
     seed: int,
     timeout: float = 600.0,
@@ -71,13 +73,12 @@ def prepare_data(
 ) -> TrainingData:
     """`model` has the tokenizer, and `adapter` may bring a template. Files are tokenized once, into the cache."""
     sources = {name: find_sources([name]) for name in options.data + (options.eval_data or [])}
-    refuse_ineffective(options, task, [source for found in sources.values() for source in found])
-    opener = Opener(options, task, model, embedding_rows, timeout, adapter, first_rules)
+    refuse_ineffective(options, kind, [source for found in sources.values() for source in found])
+    loader = EntryLoader(options, kind, model, media_format, embedding_rows, timeout, adapter, first_rules)
     allow_many_open_files()
-    opened = {name: opener.open(name, found) for name, found in sources.items()}
-    entries, held_out = (
-        [opened[name][0] for name in names] for names in (options.data, options.eval_data or [])
-    )
+    opened = {name: loader.open(name, found) for name, found in sources.items()}
+    entries = [opened[name][0] for name in options.data]
+    held_out = [opened[name][0] for name in options.eval_data or []]
     if options.eval_split:
         entries, held_out = _split(entries, options, options.eval_split, seed)
 
@@ -100,10 +101,10 @@ def prepare_data(
         "samples": len(train),
         "tokens": int(train.lengths(np.arange(len(train))).sum()),
         "held_out_samples": sum(map(len, held_out)),
-        "max_length": None if opener.max_length == NO_LIMIT else opener.max_length,
+        "max_length": None if loader.max_length == NO_LIMIT else loader.max_length,
         **row_counts(options.data, ""),
         **(row_counts(options.eval_data, "held_out_") if options.eval_data else {}),
-        **({"media_items": opener.media_items} if opener.media_format else {}),
+        **({"media_items": loader.media_items} if loader.media_format else {}),
         "sources": [
             {"name": name, "samples": quota} for name, quota in zip(options.data, quotas, strict=True)
         ],
@@ -111,9 +112,9 @@ def prepare_data(
     return TrainingData(
         train,
         chain(held_out) if held_out else None,
-        tuple(dict.fromkeys(opener.stop_ids)),
-        opener.tokenizer_use(),
+        tuple(dict.fromkeys(loader.stop_ids)),
+        loader.tokenizer_use(),
         summary,
-        opener.stamps,
+        loader.stamps,
         first_rules,
     )

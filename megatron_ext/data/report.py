@@ -1,7 +1,8 @@
 """What was wrong with the rows of a source, counted and located."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -54,8 +55,19 @@ class Report:
             cause, place = "", f"{place}: {cause}"
         self.extend((kind, cause), [place], count)
 
-    def reject(self, problem: InvalidRow | UselessRow, place: str) -> None:
-        self.add("invalid" if isinstance(problem, InvalidRow) else "dropped", str(problem), place)
+    @contextmanager
+    def row(self, place: str) -> Iterator[Note]:
+        """Surrounds the work on one row. Counts and swallows its refusal, and counts each of its notes once."""
+        notes: list[str] = []
+        try:
+            yield notes.append
+        except InvalidRow as problem:
+            self.add("invalid", str(problem), place)
+            return
+        except UselessRow as problem:
+            self.add("dropped", str(problem), place)
+        for note in dict.fromkeys(notes):
+            self.add("noted", note, place)
 
     def merge(self, other: "Report") -> None:
         for key, count in other.counts.items():

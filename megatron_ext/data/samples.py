@@ -1,14 +1,13 @@
 """What every data source gives the trainer."""
 
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from megatron_ext.data.media.modalities import Media, Tower
 
-Task = Literal["sft", "dpo", "pretrain"]
 IGNORE = -100  # the label of a token that is not trained, as in Transformers
 
 

@@ -1,28 +1,66 @@
-"""A family is a config translation and a weight table. `FAMILIES` maps `model_type` to one."""
+"""The model families. A new one is a file or folder here, and a line in `_REGISTERED`."""
 
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from copy import deepcopy
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from megatron_ext.data.media.modalities import MediaFormat
+from megatron_ext.data.samples import Sample
 from megatron_ext.families import text
+from megatron_ext.families.llava import media as llava_media
 from megatron_ext.families.llava import spec as llava
+from megatron_ext.families.qwen_vl import media as qwen_media
 from megatron_ext.families.qwen_vl import spec as qwen_vl
+from megatron_ext.families.qwen_vl.media_inputs import transformers_inputs as qwen_inputs
 from megatron_ext.models.spec import ModelSpec
-from megatron_ext.util.configs import nested_sections, parse_config
+from megatron_ext.options.data import MediaOptions
+from megatron_ext.util.configs import Config, Settings, nested_sections, parse_config, read_settings
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import read_json
 
-# (config.json, the same as Transformers reads it, the stored tensors' names if they are known) -> spec
-FAMILIES: dict[str, Callable[[dict[str, Any], Any, Collection[str]], ModelSpec]] = {
-    model_type: family.describe for family in (text, qwen_vl, llava) for model_type in family.MODEL_TYPES
-}
+
+def _takes_no_media(folder: Path, options: MediaOptions, first_rules: bool) -> None:
+    options.refuse(*MediaOptions.model_fields, because="on a text-only model")
 
 
-def describe_model(config: dict[str, Any], stored: Collection[str] = ()) -> ModelSpec:
+@dataclass(frozen=True)
+class Family:
+    """All that the rest of the package knows of a family. A text family gives only the first two."""
+
+    model_types: tuple[str, ...]  # as in config.json
+    # (config.json, the same as Transformers reads it, the stored tensors' names if they are known) -> spec
+    describe: Callable[[Settings, Config, Collection[str]], ModelSpec]
+    # As `read_media_format`, below.
+    read_format: Callable[[Path, MediaOptions, bool], MediaFormat | None] = _takes_no_media
+    # (a sample with media, the model's folder) -> keywords for Transformers' model, with NumPy arrays
+    transformers_inputs: Callable[[Sample, Path], dict[str, object]] = lambda sample, folder: {}
+    # Adds to a parsed config what Transformers' model reads and published configs lack.
+    complete_config: Callable[[Config], None] = lambda config: None
+
+
+_REGISTERED = (
+    Family(text.MODEL_TYPES, text.describe),
+    Family(
+        qwen_vl.MODEL_TYPES, qwen_vl.describe, qwen_media.read_format, qwen_inputs, qwen_media.complete_config
+    ),
+    Family(llava.MODEL_TYPES, llava.describe, llava_media.read_format, llava_media.transformers_inputs),
+)
+FAMILIES = {model_type: family for family in _REGISTERED for model_type in family.model_types}
+
+
+def read_media_format(
+    folder: Path, options: MediaOptions, *, first_rules: bool = False
+) -> MediaFormat | None:
+    """How the model takes media, if it does. Refuses the media options that it would ignore."""
+    family = FAMILIES.get(str(read_settings(folder).get("model_type")))  # `preprocess` takes a bare tokenizer
+    return (family.read_format if family else _takes_no_media)(folder, options, first_rules)
+
+
+def describe_model(config: Settings, stored: Collection[str] = ()) -> ModelSpec:
     """Releases of Transformers name some families' tensors differently; the table follows `stored`."""
     model_type = config.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
@@ -33,7 +71,7 @@ def describe_model(config: dict[str, Any], stored: Collection[str] = ()) -> Mode
         parsed = parse_config(config)
     except Exception as error:  # Transformers' validators raise several types
         raise InputError(f"not a valid {model_type} config: {' '.join(str(error).split())}") from None
-    return FAMILIES[model_type](config, parsed, stored)
+    return FAMILIES[model_type].describe(config, parsed, stored)
 
 
 def _stored_names(folder: Path) -> set[str]:

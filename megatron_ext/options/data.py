@@ -2,17 +2,18 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from megatron_ext.options.base import Options, Text, Texts, as_list
 
+Task = Literal["sft", "dpo", "pretrain"]
 Overlong = Literal["cut", "drop", "error"]
 ShardLayout = Literal["sep", "concat", "marked", "text"]
 
 
-def _as_json(value: Any) -> Any:
+def _as_json(value: object) -> object:
     """So that a mapping's values keep their types."""
     return json.dumps(value, default=str) if isinstance(value, dict) else value
 
@@ -101,7 +102,7 @@ class PreprocessOptions(EncodingOptions):
 
     files: Texts
     """Data files, folders or globs, or the prefixes of shards to rewrite."""
-    task: Literal["sft", "dpo", "pretrain"]
+    task: Task
     """What the shards will train."""
     tokenizer: Text
     """The model whose tokenizer and chat template to use: a folder or a hub name."""
@@ -114,7 +115,7 @@ class InspectOptions(EncodingOptions):
 
     files: Texts
     """Data files, folders, globs or shard prefixes."""
-    task: Literal["sft", "dpo", "pretrain"] | None = None
+    task: Task | None = None
     """How to read the data (default: as its first rows suggest)."""
     tokenizer: Text | None = None
     """A model folder or hub name, to show tokens as text and to count a data file's tokens."""

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from megatron_ext.data.loading import TrainingData, prepare_data
 from megatron_ext.data.records.kinds import RecordKind
+from megatron_ext.families import read_media_format
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.options.job import JobOptions
 
@@ -19,8 +20,9 @@ def load_data(
 ) -> TrainingData:
     return prepare_data(
         options,
-        task=kind.task,
+        kind=kind,
         model=folder,
+        media_format=read_media_format(folder, options, first_rules=first_rules),
         embedding_rows=spec.decoder.vocab_size,
         seed=options.seed,
         timeout=options.timeout,

@@ -6,8 +6,11 @@ from typing import Any
 
 from megatron_ext.util.files import read_json
 
+Settings = dict[str, Any]  # one of a model's JSON files, or a section of one
+Config = Any  # a `transformers.PreTrainedConfig`, whose attributes differ from model to model
 
-def parse_config(stored: dict[str, Any]) -> Any:
+
+def parse_config(stored: Settings) -> Config:
     """As Transformers reads it, without its warnings about the token ids of parts that are never run."""
     import transformers
 
@@ -19,13 +22,13 @@ def parse_config(stored: dict[str, Any]) -> Any:
         transformers.logging.set_verbosity(verbosity)
 
 
-def trainable_config(stored: dict[str, Any]) -> Any:
+def trainable_config(stored: Settings) -> Config:
     """Parsed. Of a whole Omni model, only the thinker trains."""
     parsed = parse_config(stored)
     return getattr(parsed, "thinker_config", parsed)
 
 
-def nested_sections(stored: dict[str, Any]) -> list[dict[str, Any]]:
+def nested_sections(stored: Settings) -> list[Settings]:
     """From the whole config inwards. The last section describes the decoder."""
     sections = [stored]
     for key in ("thinker_config", "text_config"):
@@ -34,7 +37,7 @@ def nested_sections(stored: dict[str, Any]) -> list[dict[str, Any]]:
     return sections
 
 
-def read_settings(folder: Path, name: str = "config.json") -> dict[str, Any]:
+def read_settings(folder: Path, name: str = "config.json") -> Settings:
     """Empty if the folder has no such file."""
     return read_json(folder / name) if (folder / name).is_file() else {}
 

@@ -5,23 +5,23 @@ rounds a slice's duration down to whole seconds. The models were trained with th
 """
 
 from itertools import groupby
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from megatron_ext.util.configs import Config
 from megatron_ext.util.installation import transformers_before
 
 FIXED_IN = "5.27"
 _TEXT, _IMAGE, _VIDEO = range(3)  # in `mm_token_type_ids`
 
 
-def misplaces_video(inputs: dict[str, Any]) -> bool:
+def misplaces_video(inputs: dict[str, Tensor]) -> bool:
     """Whether the installed Transformers would, given these keywords of a model."""
     return "video_grid_thw" in inputs and "mm_token_type_ids" in inputs and transformers_before(FIXED_IN)
 
 
-def video_positions(config: Any, inputs: dict[str, Any]) -> Tensor:
+def video_positions(config: Config, inputs: dict[str, Tensor]) -> Tensor:
     """[3, 1, tokens]: each run of text and each item starts after the largest position before it."""
     merge = config.vision_config.spatial_merge_size
     grids = {_IMAGE: iter(inputs.get("image_grid_thw", ())), _VIDEO: iter(inputs["video_grid_thw"])}

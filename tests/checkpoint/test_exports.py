@@ -12,19 +12,18 @@ from peft import LoraConfig, get_peft_model
 from megatron_ext import InputError, train, verify
 from megatron_ext.checkpoint.formats import peft
 from megatron_ext.checkpoint.formats.description import describe
-from megatron_ext.data.loading import prepare_data
 from megatron_ext.families import read_model
 from megatron_ext.models.lora_spec import LoraSpec
 from megatron_ext.options.data import DataOptions
 from tests import oracles, tiny
 from tests.checkpoint.helpers import edit_config
-from tests.data.helpers import chat, sentencepiece_model, write_rows
+from tests.data.helpers import chat, load_for, sentencepiece_model, write_rows
 
 
 def exported(model, data, folder, **options):
     """The files that a run on this data would write beside its weights."""
     settings = DataOptions.parse({"data": data, **options})
-    found = prepare_data(settings, task="sft", model=model, embedding_rows=1000, seed=0)
+    found = load_for(model, settings, embedding_rows=1000)
     folder.mkdir()
     describe(model, torch.float32, found.tokenizer_use, found.stop_token_ids).write(folder)
     return found.train, transformers.AutoTokenizer.from_pretrained(folder)

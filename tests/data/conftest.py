@@ -6,11 +6,10 @@ import pytest
 
 import megatron_ext
 from megatron_ext.cli.main import main
-from megatron_ext.data.loading import prepare_data
 from megatron_ext.data.tokenize.tokenizer import load_tokenizer
 from megatron_ext.options.data import DataOptions
 from megatron_ext.util.hub import model_folder
-from tests.data.helpers import CASES, package_file, published_template, read, write_rows
+from tests.data.helpers import CASES, load_for, package_file, published_template, read, write_rows
 
 LLAMA_TOKENS = ["<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
 
@@ -112,6 +111,6 @@ def encode(shards_of):
 def prepare(small):
     def load(data, task="sft", model=small.folder, embedding_rows=200_000, seed=0, **options):
         parsed = DataOptions.parse({"data": data, **options})
-        return prepare_data(parsed, task=task, model=model, embedding_rows=embedding_rows, seed=seed)
+        return load_for(model, parsed, task, embedding_rows, seed)
 
     return load

@@ -11,7 +11,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import megatron_ext
+from megatron_ext.data.loading import prepare_data
+from megatron_ext.data.records.kinds import KINDS
 from megatron_ext.data.samples import Pair
+from megatron_ext.families import read_media_format
 
 ROOT = Path(__file__).parents[2]
 CASES = Path(__file__).with_name("cases")
@@ -73,6 +76,13 @@ def chat(*texts):
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding="utf-8")
     return path
+
+
+def load_for(model, options, task="sft", embedding_rows=200_000, seed=0, first_rules=False):
+    """What `train` loads, for a model that needs no weights."""
+    form = read_media_format(model, options, first_rules=first_rules)
+    of_model = {"model": model, "media_format": form, "embedding_rows": embedding_rows}
+    return prepare_data(options, kind=KINDS[task], **of_model, seed=seed, first_rules=first_rules)
 
 
 def read(path, **options):

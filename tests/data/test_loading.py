@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from megatron_ext import InputError
-from megatron_ext.data import entries
 from megatron_ext.data.samples import Pair
+from megatron_ext.data.shards.building import ShardBuilder
 from tests.data.helpers import as_json, chat, read, targets, write_rows
 
 END_OF_TEXT, END_OF_TURN = 0, 2
@@ -140,7 +140,7 @@ def test_fingerprint_follows_the_samples_and_not_the_files(prepare, shards_of, t
 @pytest.fixture
 def builds(tmp_path, monkeypatch):
     """How often any process has tokenized."""
-    log, build = tmp_path / "builds", entries.build_from_files
+    log, build = tmp_path / "builds", ShardBuilder.from_files
     log.touch()
 
     def logged(*arguments, **keywords):
@@ -148,7 +148,7 @@ def builds(tmp_path, monkeypatch):
             file.write(".")
         return build(*arguments, **keywords)
 
-    monkeypatch.setattr(entries, "build_from_files", logged)
+    monkeypatch.setattr(ShardBuilder, "from_files", logged)
     return lambda: log.stat().st_size
 
 

@@ -12,11 +12,11 @@ from PIL import Image
 
 from megatron_ext import InputError, inspect, preprocess, verify
 from megatron_ext.data.batch.microbatch import build_microbatch
-from megatron_ext.data.loading import prepare_data
 from megatron_ext.data.media import decoding
 from megatron_ext.data.shards.storage import Shards
 from megatron_ext.options.data import DataOptions
 from tests.conftest import PINNED
+from tests.data.helpers import load_for
 from tests.families import tiny
 
 
@@ -28,7 +28,7 @@ def row(*items, answer="stone"):
 
 def load(model, data, task="sft", **options):
     settings = DataOptions.parse({"data": data, **options})
-    return prepare_data(settings, task=task, model=model, embedding_rows=tiny.VOCABULARY, seed=0).train
+    return load_for(model, settings, task, tiny.VOCABULARY).train
 
 
 @pytest.mark.parametrize(
@@ -273,7 +273,7 @@ def test_truncation_never_cuts_into_media(model, tmp_path):
     for limit in (last.start, last.start + 1, last.start + last.length - 1, last.start + last.length):
         preprocess(rows, task="sft", tokenizer=model("thinker"), output=tmp_path / "cut", max_length=limit)
         at_training, fits = load(model("thinker"), rows, max_length=limit), limit == last.start + last.length
-        for sample in (at_training[0], Shards(tmp_path / "cut").sample(0)):
+        for sample in (at_training[0], Shards(tmp_path / "cut", whole.media[0].format).sample(0)):
             assert sample.media == whole.media[: 1 + fits]
             assert sample.ids.tolist() == whole.ids[: limit if fits else last.start].tolist()
             # Nothing trained follows the sound.

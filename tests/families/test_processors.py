@@ -18,12 +18,12 @@ from tokenizers import processors
 from megatron_ext import InputError, train
 from megatron_ext.checkpoint.formats.description import describe
 from megatron_ext.checkpoint.formats.peft import StoredAdapter
-from megatron_ext.data.loading import prepare_data
 from megatron_ext.data.media import decoding
 from megatron_ext.families import read_model
 from megatron_ext.options.data import DataOptions
 from tests import ranks
 from tests.conftest import PINNED, read_metrics
+from tests.data.helpers import load_for
 from tests.families import tiny
 from tests.families.test_media import load, row
 from tests.families.test_runs import load as load_model
@@ -39,7 +39,7 @@ def test_omni_spaces_and_sizes_frames_as_its_processor_does(measured, clip):
     from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
     item = measured("video", clip)
-    assert item._times().tolist()[:3] == [0, 25, 50]
+    assert item.format._times(item).tolist()[:3] == [0, 25, 50]
     assert (14 * item.grid[1], 14 * item.grid[2]) == smart_resize(120, 160, 28, 128 * 28 * 28, 768 * 28 * 28)
     assert measured("video", clip, max_frames=4).seconds_per_slice == pytest.approx(5.9 / 2)  # real time
     assert measured("video", clip, "qwen2_5_vl").seconds_per_slice == pytest.approx(5.9 / 5)
@@ -153,7 +153,7 @@ def test_llava_has_the_same_single_bos_in_training_and_by_both_routes(model, tmp
     turns = row()["messages"]
     options = DataOptions.parse({"data": tiny.write_rows(tmp_path / "rows.jsonl", [{"messages": turns}])})
     for name in ("first", "second"):  # the export of an export too
-        data = prepare_data(options, task="sft", model=folder, embedding_rows=tiny.VOCABULARY, seed=0)
+        data = load_for(folder, options, embedding_rows=tiny.VOCABULARY)
         (exported := tmp_path / name).mkdir()
         describe(folder, torch.float32, data.tokenizer_use, data.stop_token_ids).write(folder := exported)
         tokenizer = hf.AutoTokenizer.from_pretrained(folder)

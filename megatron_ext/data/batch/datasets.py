@@ -9,13 +9,13 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from megatron_ext.data import _indices
 from megatron_ext.data.batch.sampling import blend_order, hold_out
+from megatron_ext.data.media.modalities import MediaFormat
 from megatron_ext.data.report import PLACES_SHOWN, Kind, Report
 from megatron_ext.data.samples import Dataset, Pair, Sample, answers_of
 from megatron_ext.data.shards.indexed import REBUILD, IndexedTokens
@@ -31,7 +31,7 @@ _FITS, _CUT, _NOTHING_LEFT = range(3)
 
 @dataclass(frozen=True)
 class _Recipe:
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
 
@@ -43,10 +43,11 @@ class Conversations(_Recipe):
     content_digest: str
     max_length: int = NO_LIMIT
     overlong: Overlong = "cut"
+    media_format: MediaFormat | None = None  # the model's, for its rules
 
     @cached_property
     def _shards(self) -> Shards:
-        shards = Shards(self.prefix)
+        shards = Shards(self.prefix, self.media_format)
         if shards.manifest.content_digest != self.content_digest:
             raise InputError(f"{self.prefix} was rewritten after this run checked it; start the run again")
         return shards
@@ -78,10 +79,9 @@ class Conversations(_Recipe):
             tokens[long] = 0
         else:
             count("dropped", NOTHING_FITS, np.flatnonzero(fits == _NOTHING_LEFT))
-            if shards.manifest.task == "dpo":
-                same = np.array(
-                    [i for i in np.flatnonzero(fits == _CUT) if self._sides_match(int(i))], np.int64
-                )
+            if shards.kind.answers > 1:
+                shortened = np.flatnonzero(fits == _CUT)
+                same = shortened[[self._sides_match(document) for document in shortened.tolist()]]
                 count("dropped", SAME_WHEN_CUT, same)
                 tokens[same] = 0
             count("cut", OVERLONG, long[tokens[long] > 0])
@@ -200,9 +200,8 @@ class _Selection(_Recipe, ABC):
     @abstractmethod
     def _positions(self) -> NDArray[np.int64]: ...
 
-    @property
-    def fingerprint(self) -> str:
-        return digest(self.__getstate__() | {"source": self.source.fingerprint})
+    def _fingerprint(self, settings: dict[str, object]) -> str:
+        return digest({"source": self.source.fingerprint, "seed": self.seed} | settings)
 
     def __len__(self) -> int:
         return len(self._positions)
@@ -224,6 +223,10 @@ class Split(_Selection):
     held: int
     is_held_out: bool
 
+    @property
+    def fingerprint(self) -> str:
+        return self._fingerprint({"held": self.held, "is_held_out": self.is_held_out})
+
     @cached_property
     def _positions(self) -> NDArray[np.int64]:
         return hold_out(len(self.source), self.held, self.seed)[not self.is_held_out]
@@ -235,6 +238,10 @@ class Blend(_Selection):
 
     sizes: tuple[int, ...]
     quotas: tuple[int, ...]
+
+    @property
+    def fingerprint(self) -> str:
+        return self._fingerprint({"sizes": self.sizes, "quotas": self.quotas})
 
     @cached_property
     def _positions(self) -> NDArray[np.int64]:

@@ -5,16 +5,16 @@ Both forms feed the model only what a target needs: nothing after an answer's la
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_ext.data.media.modalities import Ints, Media, Tower, grid_positions
+from megatron_ext.data.media.modalities import Ints, Media, Tower
 from megatron_ext.data.samples import Pair, Sample, answers_of
 
 Form = Literal["packed", "stacked"]
-_SHORTEST_OPENING = 8  # tokens; anything shorter is only the template's first header
+_SHORTEST_PREFIX = 8  # tokens; anything shorter is only the template's first header
 
 
 @dataclass(frozen=True)
@@ -27,14 +27,14 @@ class TowerBatch:
     places: Ints
     features: Ints
     # Each item's pixels or spectrogram. Only ranks that hold the tower's first block fill it.
-    inputs: list[NDArray[Any]] = field(default_factory=list)
+    inputs: list[NDArray[np.number]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Microbatch:
     """B rows of S tokens. Packed, B is 1 and a pair is `prompt | chosen | rejected`.
 
-    Packed samples may likewise borrow an opening, such as a system prompt, from a sample before them.
+    Packed samples may likewise share a prefix, such as a system prompt, with a sample before them.
     Stacked, there is a row per answer, all chosen over all rejected, padded on the right.
     """
 
@@ -68,6 +68,7 @@ class Microbatch:
 @dataclass(frozen=True)
 class _Answer:
     tokens: Ints  # the conversation up to the token that predicts its last target
+    positions: Ints  # [tokens], or [axes, tokens]
     identities: Ints
     sources: Ints
     targets: Ints
@@ -85,19 +86,20 @@ def _answers(sample: Sample | Pair, slot: int) -> list[_Answer]:
         tokens = conversation.ids[: trained[-1]]
         targets = conversation.ids[trained]
         media = tuple(item for item in conversation.media if item.start < len(tokens))
-        answers.append(_Answer(tokens, identities, trained - 1, targets, shared, media))
+        positions = media[0].format.positions(len(tokens), media) if media else np.arange(len(tokens))
+        answers.append(_Answer(tokens, positions, identities, trained - 1, targets, shared, media))
     return answers
 
 
 def _share_prefixes(samples: list[_Answer]) -> list[_Answer]:
-    """Each sample borrows what it has in common with the last one that borrowed nothing."""
+    """Each sample shares the prefix that it has in common with the last one that is held whole."""
     result = samples[:1]
-    lender = samples[0]
+    whole = samples[0]
     for sample in samples[1:]:
-        size = 0 if sample.media or lender.media else min(len(sample.tokens), len(lender.tokens))
-        common = int(np.argmin(np.r_[sample.tokens[:size] == lender.tokens[:size], False]))
-        if common < _SHORTEST_OPENING:
-            lender = sample
+        size = 0 if sample.media or whole.media else min(len(sample.tokens), len(whole.tokens))
+        common = int(np.argmin(np.r_[sample.tokens[:size] == whole.tokens[:size], False]))
+        if common < _SHORTEST_PREFIX:
+            whole = sample
             common = 0
         result.append(replace(sample, shared=common))
     return result
@@ -110,13 +112,13 @@ def _lay_out(answers: list[list[_Answer]], form: Form) -> tuple[list[tuple[int, 
         return [(side * len(answers) + index, 0, 0) for index in range(len(answers)) for side in sides], None
     places = []
     segments = []
-    lender = 0
+    prefix_start = 0
     end = 0
     for answer in (answer for sample in answers for answer in sample):
-        lender = lender if answer.shared else end
+        prefix_start = prefix_start if answer.shared else end
         places.append((0, end - answer.shared, answer.shared))
         if own := len(answer.tokens) - answer.shared:
-            segments.append((end, own, lender, answer.shared))
+            segments.append((end, own, prefix_start, answer.shared))
             end += own
     return places, np.array(segments, dtype=np.int64)
 
@@ -161,7 +163,7 @@ def build_microbatch(
     """`multiple` divides S, for sequence parallelism; the padding it adds is never a source."""
     by_sample = [_answers(sample, int(slot)) for sample, slot in zip(samples, slots, strict=True)]
     if share_prefixes and form == "packed" and isinstance(samples[0], Sample):
-        # Sorted, samples that open alike are neighbours.
+        # Sorted, samples that start alike are neighbours.
         order = sorted(range(len(samples)), key=lambda index: by_sample[index][0].tokens.tobytes())
         by_sample = [[answer] for answer in _share_prefixes([by_sample[index][0] for index in order])]
         slots = np.asarray(slots)[order]
@@ -173,17 +175,15 @@ def build_microbatch(
     if segments is not None and length > used:
         segments = np.vstack([segments, [used, length - used, used, 0]])
 
-    on_grid = any(item.format.family != "llava" for answer in answers for item in answer.media)
+    axes = max(answer.positions.shape[:-1] for answer in answers)  # text is alike on each
     tokens, identities = np.zeros((2, rows, length), dtype=np.int64)
-    positions = np.zeros((3, rows, length) if on_grid else (rows, length), dtype=np.int64)
+    positions = np.zeros((*axes, rows, length), dtype=np.int64)
     sources = []
     prompt_column = 0
     for answer, (row, column, skipped) in zip(answers, places, strict=True):
         own = slice(column + skipped, column + len(answer.tokens))
         tokens[row, own] = answer.tokens[skipped:]
-        count = len(answer.tokens)
-        whole = grid_positions(count, answer.media) if on_grid else np.arange(count)
-        positions[..., row, own] = whole[..., skipped:]
+        positions[..., row, own] = answer.positions[..., skipped:]
         identities[row, own] = answer.identities[skipped:]
         prompt_column = prompt_column if skipped else column
         columns = answer.sources + np.where(answer.sources < skipped, prompt_column, column)

@@ -6,26 +6,30 @@ Only self-contained formats are opened: no playlist, no reference to another fil
 import hashlib
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
-from typing import Any
+from itertools import chain
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_ext.data.media.modalities import SAMPLE_RATE, SAMPLES_PER_FRAME, Media, MediaFormat, Tower
+from megatron_ext.data.media.modalities import SAMPLE_RATE, SAMPLES_PER_FRAME, Image, Media, Tower
+from megatron_ext.data.report import Note
 from megatron_ext.util.errors import InputError
 
-Image = Any  # Pillow's
+if TYPE_CHECKING:
+    from av import VideoFrame
+    from av.container import InputContainer
+
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 _CONTAINERS = "wav,w64,aiff,flac,mp3,ogg,aac,mov,mp4,matroska,webm,avi,flv,mpeg,mpegts,gif"
 _FFT_SAMPLES = 400
 MOST_PIXELS = 120_000_000  # of an image or a frame, before scaling
-_STRIP_ROWS = 64
-_TIFF_BITS = 258
-_TIFF_SAMPLE_FORMAT = 339  # tags
+_TIFF_BITS = 258  # tags
+_TIFF_SAMPLE_FORMAT = 339
 
 
 class Undecodable(Exception):
@@ -63,7 +67,7 @@ def _grey_depth(stored: Image) -> int:
     return bits
 
 
-def open_image(path: str, note: Callable[[str], None] = lambda _: None) -> Image:
+def open_image(path: str, note: Note = lambda _: None) -> Image:
     """Upright and in RGB, with anything transparent laid over white."""
     from PIL import Image, ImageOps
 
@@ -93,17 +97,14 @@ def open_image(path: str, note: Callable[[str], None] = lambda _: None) -> Image
 
 
 @contextmanager
-def _container(path: str) -> Iterator[Any]:
+def _container(path: str) -> Iterator["InputContainer"]:
     import av
 
     limits = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
     # Older releases fail on a tag that is not UTF-8 unless told not to; newer ones lack the setting.
     tags: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
-        with (
-            open(path, "rb") as file,
-            av.open(file, "r", options=limits, **tags) as container,
-        ):
+        with open(path, "rb") as file, av.open(file, "r", options=limits, **tags) as container:
             yield container
     except (av.FFmpegError, OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
@@ -119,7 +120,7 @@ def waveform(path: str, limit: int) -> NDArray[np.float32]:
     with _container(path) as container:
         if container.streams.audio:
             resampler = av.AudioResampler("flt", rate=SAMPLE_RATE)
-            for frame in _then_none(container.decode(audio=0)):
+            for frame in chain(container.decode(audio=0), [None]):  # None flushes the resampler
                 for block in resampler.resample(frame):
                     pieces.append(block.to_ndarray().reshape(block.samples, -1).mean(1))
                     count += block.samples
@@ -138,30 +139,25 @@ def is_cut_short(path: str, samples: int) -> bool:
         return size < declared < 0x7FFF_0000  # a larger one stands for "unknown"
     with _container(path) as container:
         stream = next(iter(container.streams.audio), None)
-        seconds = float(stream.duration * stream.time_base) if stream and stream.duration else 0.0
+        seconds = float((stream.duration or 0) * (stream.time_base or 0)) if stream else 0.0
     return samples / SAMPLE_RATE < 0.9 * seconds - 0.2
 
 
-def _then_none(frames: Iterator[Any]) -> Iterator[Any]:
-    yield from frames
-    yield None  # flushes a resampler
-
-
-def _frames(container: Any) -> Iterator[Any]:
+def _frames(container: "InputContainer") -> Iterator["VideoFrame"]:
     if not container.streams.video:
         raise Undecodable("it has no video stream")
     _check_size(container.streams.video[0].width, container.streams.video[0].height)
     return container.decode(video=0)
 
 
-def _upright(frame: Any) -> Image:
+def _upright(frame: "VideoFrame") -> Image:
     return frame.to_image().rotate(frame.rotation, expand=True)
 
 
 def measure_video(path: str) -> tuple[int, float, tuple[int, int]]:
     """Decodes all of it, so that damage shows now. Returns its frames, seconds, and width and height."""
     with _container(path) as container:
-        times = list[Any]()
+        times = list[float]()
         size = (0, 0)
         for frame in _frames(container):
             size = size if times else _upright(frame).size
@@ -184,41 +180,10 @@ def video_frames(item: Media) -> Iterator[Image]:
                 yield from [_upright(frame)] * repeats
 
 
-def _padded_rows(image: Image, width: int, form: MediaFormat) -> Image:
-    """As if padded to a square and then scaled to `width`, which is Pillow's first pass. The square is never built."""
-    from PIL import Image
-
-    side = max(image.size)
-    fill = tuple(int(255 * level) for level in form.mean)
-    narrowed = Image.new("RGB", (width, side), fill)
-    for top in range(0, image.height, _STRIP_ROWS):
-        strip = Image.new("RGB", (side, min(_STRIP_ROWS, image.height - top)), fill)
-        strip.paste(image, ((side - image.width) // 2, -top))
-        narrowed.paste(
-            strip.resize((width, strip.height), form.resample), (0, (side - image.height) // 2 + top)
-        )
-    return narrowed
-
-
-def _fixed_size(image: Image, form: MediaFormat) -> Image:
-    size = form.resize[-1], form.resize[0]
-    if form.pad_to_square:
-        image = _padded_rows(image, size[0], form)
-    elif len(form.resize) == 1:
-        size = int(size[0] * image.width / min(image.size)), int(size[1] * image.height / min(image.size))
-    left = (size[0] - form.crop[1]) // 2
-    top = (size[1] - form.crop[0]) // 2
-    return image.resize(size, form.resample).crop((left, top, left + form.crop[1], top + form.crop[0]))
-
-
 def _pixels(item: Media) -> NDArray[np.uint8]:
-    form = item.format
-    (slices, height, width) = item.grid
-    if form.family == "llava":
-        return np.array(_fixed_size(open_image(item.path), form))[None]
     images = video_frames(item) if item.kind == "video" else [open_image(item.path)]
-    frames = [image.resize((width * form.patch, height * form.patch), item.resample) for image in images]
-    if item.kind == "video" and len(frames) != slices * form.frames_per_slice:
+    frames = [item.format.resized(image, item) for image in images]
+    if item.kind == "video" and len(frames) != item.grid[0] * item.format.frames_per_slice:
         raise Undecodable("it has fewer frames than before")
     return np.stack(frames)
 
@@ -245,7 +210,7 @@ def _spectrogram(item: Media) -> NDArray[np.float32]:
     return (np.maximum(levels, levels.max() - 8)[: item.mel_frames] / 4 + 1).astype(np.float32)
 
 
-def tower_input(item: Media, tower: Tower) -> NDArray[Any]:
+def tower_input(item: Media, tower: Tower) -> NDArray[np.number]:
     """Resized frames as [T, H, W, 3] bytes, or a log-mel spectrogram as [frames, bins]."""
     try:
         decoded = _pixels(item) if tower == "vision" else _spectrogram(item)

@@ -1,37 +1,24 @@
 """Checks a media file, and decides at what size a model will see it."""
 
-import math
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from megatron_ext.data.media import decoding
 from megatron_ext.data.media.modalities import SAMPLE_RATE, Kind, Media, MediaFormat
-from megatron_ext.data.report import InvalidRow
+from megatron_ext.data.report import InvalidRow, Note
 from megatron_ext.options.data import MediaOptions
 
 _WIDEST = 200  # the ratio of sides beyond which Transformers refuses an image
 
 
-def _patches(size: tuple[int, int], form: MediaFormat, least: int, most: int) -> tuple[int, int]:
-    """Down and across: the nearest whole tokens, scaled into the model's range of pixels as Qwen does."""
+def _patches(item: Media, size: tuple[int, int]) -> tuple[int, int]:
     if max(size) > _WIDEST * min(size):
         raise decoding.Undecodable(f"at {size[0]} x {size[1]}, one side is over {_WIDEST} times the other")
-    if form.crop:
-        return form.crop[0] // form.patch, form.crop[1] // form.patch
-    sides = size[::-1]
-    unit = form.patch * form.merge
-    least = min(least, most)
-    tokens = [round(side / unit) for side in sides]
-    if math.prod(tokens) * unit**2 > most:
-        tokens = [max(1, math.floor(side / math.sqrt(math.prod(sides) / most) / unit)) for side in sides]
-    elif math.prod(tokens) * unit**2 < least:
-        tokens = [math.ceil(side * math.sqrt(least / math.prod(sides)) / unit) for side in sides]
-    return tokens[0] * form.merge, tokens[1] * form.merge
+    return item.format.patches(*size, item.kind)
 
 
-def _with_sound(item: Media, options: MediaOptions, note: Callable[[str], None]) -> Media:
+def _with_sound(item: Media, options: MediaOptions, note: Note) -> Media:
     limit = round(options.max_audio_seconds * SAMPLE_RATE)
     samples = decoding.waveform(item.path, limit + 1)
     if not np.isfinite(samples).all():
@@ -49,30 +36,29 @@ def _with_sound(item: Media, options: MediaOptions, note: Callable[[str], None])
     return item
 
 
-def _video(item: Media, options: MediaOptions, note: Callable[[str], None]) -> Media:
-    (frames, seconds, size) = decoding.measure_video(item.path)
+def _video(item: Media, options: MediaOptions, note: Note) -> Media:
+    frames, seconds, size = decoding.measure_video(item.path)
     per_slice = item.format.frames_per_slice
     wanted = min(max(round(seconds * options.video_fps, 6), 2 * per_slice), frames)
     if thinned := wanted >= options.max_frames + per_slice:
         note("a video is sampled below --video-fps, to fit --max-frames")
-    form = item.format
     slices = max(1, int(min(wanted, options.max_frames) // per_slice))
-    grid = slices, *_patches(size, form, form.min_frame_pixels or form.min_pixels, form.max_frame_pixels)
+    grid = slices, *_patches(item, size)
     # A thinned video keeps real time, or its pictures would run ahead of its sound.
-    spacing = per_slice / options.video_fps if form.nominal_timing and not thinned else seconds / slices
+    spacing = (
+        per_slice / options.video_fps if item.format.nominal_timing and not thinned else seconds / slices
+    )
     item = replace(item, grid=grid, source_frames=frames, seconds_per_slice=float(np.float32(spacing)))
     return _with_sound(item, options, note) if options.audio_in_video else item
 
 
-def measure(
-    kind: Kind, path: str, form: MediaFormat, options: MediaOptions, note: Callable[[str], None]
-) -> Media:
+def measure(kind: Kind, path: str, form: MediaFormat, options: MediaOptions, note: Note) -> Media:
     decoding.require_decoder(kind)
     try:
         item = Media(form, kind, path, decoding.content_digest(path))
         if kind == "image":
             size = decoding.open_image(path, note).size
-            return replace(item, grid=(1, *_patches(size, form, form.min_pixels, form.max_pixels)))
+            return replace(item, grid=(1, *_patches(item, size)))
         return _video(item, options, note) if kind == "video" else _with_sound(item, options, note)
     except (decoding.Undecodable, OSError) as error:
         raise InvalidRow(f"{kind} file {path} cannot be used: {error}") from None

@@ -1,11 +1,10 @@
-"""Images, videos and sounds as a model sees them: their sizes, placeholder tokens and rotary positions.
+"""Images, videos and sounds as a model sees them: their sizes and placeholder tokens.
 
 Everything here follows from recorded sizes, so no rank needs to open a file to know a shape.
 """
 
-from dataclasses import asdict, dataclass, fields
-from itertools import zip_longest
-from typing import Any, Literal
+from dataclasses import MISSING, dataclass, field, fields, replace
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,53 +12,95 @@ from numpy.typing import NDArray
 Kind = Literal["image", "video", "audio"]
 Tower = Literal["vision", "audio"]
 Ints = NDArray[np.int64]
+Image = Any  # Pillow's, which is optional
 
 SAMPLE_RATE = 16_000
 SAMPLES_PER_FRAME = 160  # of audio, and of its mel spectrogram
-QWEN_VISION_MARKERS = 151_652, 151_653  # for an Omni config that names none
-LATER_FIELDS = ("min_frame_pixels", "frame_mean", "frame_std", "frame_resample", "nominal_timing")
+
+
+def _stored(key: str, default: object = MISSING, *, since: int = 2) -> Any:
+    """A field that shards record under `key`, from format version `since`. Other fields are not recorded."""
+    return field(default=default, metadata={"key": key, "since": since})
 
 
 @dataclass(frozen=True)
 class MediaFormat:
-    """How one model takes media. Shards record it, so its field names are part of their format."""
+    """How one model takes media: numbers, which shards record, and rules, which a family's subclass adds.
 
-    family: Literal["qwen2_vl", "qwen2_5_vl", "omni", "llava"]
-    tokens: dict[str, tuple[int, ...]]  # by kind: the placeholder, alone or between two markers
-    patch: int
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-    resample: int  # Pillow's number for the filter
-    # Qwen: any size that is a multiple of merge x merge patches
-    merge: int = 1
-    frames_per_slice: int = 1
-    min_pixels: int = 0
-    max_pixels: int = 0
-    max_frame_pixels: int = 0
-    positions_per_second: float = 0.0  # 0: a video's time position advances by one for each slice
-    # LLaVA: one size
-    pad_to_square: bool = False
-    resize: tuple[int, ...] = ()  # the shorter side, or height and width
-    crop: tuple[int, ...] = ()
-    class_tokens: int = 0  # the tower adds one row to each image...
-    keeps_class_token: bool = False  # ...which the decoder may see
-    # Omni
-    mel_bins: int = 0
-    seconds_per_chunk: float = 0.0  # a video and its sound take turns this often
-    # Video, where it differs from images. Shards before version 3 have none of these.
-    min_frame_pixels: int = 0
-    frame_mean: tuple[float, ...] = ()
-    frame_std: tuple[float, ...] = ()
-    frame_resample: int | None = None
-    nominal_timing: bool = False  # slices are as far apart as the frame rate asked for, not as in the file
+    Shards that are opened without a model have only the numbers, which are enough for lengths.
+    """
 
-    def recorded(self) -> dict[str, Any]:
-        """For fingerprints, which must stay as they were for a format that uses none of the later fields."""
-        unused = {field.name for field in fields(self) if getattr(self, field.name) == field.default}
-        return {name: value for name, value in asdict(self).items() if name not in unused & set(LATER_FIELDS)}
+    processor_adds_bos: ClassVar[bool] = False  # to whatever text it is given
+
+    family: str = _stored("family")
+    # By kind: the placeholder, alone or between two markers.
+    tokens: dict[str, tuple[int, ...]] = _stored("tokens")  # noqa: RUF009
+    patch: int = _stored("patch")
+    mean: tuple[float, ...] = _stored("mean")
+    std: tuple[float, ...] = _stored("std")
+    resample: int = _stored("resample")  # Pillow's number for the filter
+    # Any size that is a multiple of merge x merge patches
+    merge: int = _stored("merge", 1)
+    frames_per_slice: int = _stored("frames_per_slice", 1)
+    min_pixels: int = _stored("min_pixels", 0)
+    max_pixels: int = _stored("max_pixels", 0)
+    max_frame_pixels: int = _stored("max_frame_pixels", 0)
+    positions_per_second: float = _stored("positions_per_second", 0.0)  # 0: one position for each slice
+    # One size
+    pad_to_square: bool = _stored("pad_to_square", False)
+    resize: tuple[int, ...] = _stored("resize", ())  # the shorter side, or height and width
+    crop: tuple[int, ...] = _stored("crop", ())
+    class_tokens: int = _stored("class_tokens", 0)  # the tower adds one row to each image...
+    keeps_class_token: bool = _stored("keeps_class_token", False)  # ...which the decoder may see
+    # Audio
+    mel_bins: int = _stored("mel_bins", 0)
+    seconds_per_chunk: float = _stored(
+        "seconds_per_chunk", 0.0
+    )  # a video and its sound take turns this often
+    # Video, where it differs from images
+    min_frame_pixels: int = _stored("min_frame_pixels", 0, since=3)
+    frame_mean: tuple[float, ...] = _stored("frame_mean", (), since=3)
+    frame_std: tuple[float, ...] = _stored("frame_std", (), since=3)
+    frame_resample: int | None = _stored("frame_resample", None, since=3)
+    nominal_timing: bool = _stored("nominal_timing", False, since=3)  # slices are spaced by --video-fps
+
+    def stored(self) -> dict[str, object]:
+        return {key: getattr(self, own.name) for key, own in STORED_FIELDS.items()}
+
+    def fingerprinted(self) -> dict[str, object]:
+        """A key from a later version counts only where it is used, so that older fingerprints hold."""
+        later = {key: own.default for key, own in STORED_FIELDS.items() if own.metadata["since"] > 2}
+        return {key: value for key, value in self.stored().items() if value != later.get(key, MISSING)}
+
+    def with_numbers_of(self, other: "MediaFormat") -> Self:
+        return replace(self, **{own.name: getattr(other, own.name) for own in STORED_FIELDS.values()})
+
+    def pixel_range(self, kind: str) -> tuple[int, int]:
+        most = self.max_frame_pixels if kind == "video" else self.max_pixels
+        least = self.min_frame_pixels if kind == "video" else 0
+        return min(least or self.min_pixels, most), most
 
     def placeholder(self, kind: str) -> int:
         return self.tokens[kind][len(self.tokens[kind]) // 2]
+
+    def patches(self, width: int, height: int, kind: str) -> tuple[int, int]:
+        """Down and across, for an image or a frame of this many pixels."""
+        raise NotImplementedError
+
+    def resized(self, image: Image, item: "Media") -> Image:
+        """An item's image, or one of its frames, at the size of its grid."""
+        raise NotImplementedError
+
+    def item_ids(self, item: "Media") -> Ints:
+        """[item.length]: its placeholders and markers."""
+        raise NotImplementedError
+
+    def positions(self, length: int, media: tuple["Media", ...]) -> Ints:
+        """[length], or [axes, length]: the rotary positions of a sample that holds these items."""
+        raise NotImplementedError
+
+
+STORED_FIELDS = {own.metadata["key"]: own for own in fields(MediaFormat) if own.metadata}
 
 
 @dataclass(frozen=True)
@@ -70,7 +111,7 @@ class Media:
     kind: Kind
     path: str
     digest: str  # of the file's content
-    start: int = 0  # its first token, which is its opening marker if it has one
+    start: int = 0  # its first token, which is its start marker if it has one
     grid: tuple[int, int, int] = (0, 0, 0)  # time slices, and patches down and across
     source_frames: int = 0  # in a video's file
     seconds_per_slice: float = 0.0
@@ -115,61 +156,3 @@ class Media:
         vision = self.features("vision")
         audio = self.features("audio")
         return vision + audio + len(self.format.tokens[self.kind]) - 1 + 2 * bool(vision and audio)
-
-    def _times(self) -> Ints:
-        """Each slice's time position, rounded exactly as Transformers' fp32 arithmetic does."""
-        slices = np.arange(self.grid[0], dtype=np.float32)
-        seconds = np.float32(self.seconds_per_slice)
-        rate = np.float32(self.format.positions_per_second)
-        if rate:
-            slices = slices * seconds * rate if self.format.family == "omni" else slices * (seconds * rate)
-        return slices.astype(np.int64)
-
-    def _columns(self, tower: Tower) -> Ints:
-        """[4, features]: the placeholder, then time, height and width from the item's own origin."""
-        count = self.features(tower)
-        merge = self.format.merge
-        if tower == "audio" or self.format.family == "llava":
-            positions = np.tile(np.arange(count), (3, 1))
-        else:
-            axes = self._times(), np.arange(self.grid[1] // merge), np.arange(self.grid[2] // merge)
-            positions = np.stack(np.meshgrid(*axes, indexing="ij")).reshape(3, -1)
-        return np.vstack([np.full(count, self.placeholder(tower)), positions])
-
-    def _chunks(self, tower: Tower) -> list[Ints]:
-        """As in Transformers, a chunk is never empty, even where slices are further apart than its length."""
-        columns = self._columns(tower)
-        edges = [0]
-        span = int(self.format.positions_per_second * self.format.seconds_per_chunk)
-        while (edge := max(edges[-1] + 1, int(columns[1].searchsorted(span * len(edges))))) < len(columns[1]):
-            edges.append(edge)
-        return np.split(columns, edges[1:], 1)
-
-    def lay_out(self) -> tuple[Ints, Ints]:
-        """Its [length] tokens, and their [3, length] positions counted from the first token's."""
-        markers = [self.format.tokens[self.kind]]
-        if self.kind == "video" and self.audio_samples:
-            turns = zip_longest(self._chunks("vision"), self._chunks("audio"))
-            pieces = [chunk for turn in turns for chunk in turn if chunk is not None]
-            markers.append(self.format.tokens["audio"])
-        else:
-            pieces = [self._columns("audio" if self.kind == "audio" else "vision")]
-        columns = np.hstack(pieces)
-        if len(markers[0]) > 1:  # opening markers share a position, and so do closing ones
-            columns[1:] += 1
-            end = int(pieces[-1][1:].max()) + 2
-            opening = np.array([[marker[0], 0, 0, 0] for marker in markers]).T
-            closing = np.array([[marker[-1], end, end, end] for marker in reversed(markers)]).T
-            columns = np.hstack([opening, columns, closing])
-        return columns[0], columns[1:]
-
-
-def grid_positions(length: int, media: tuple[Media, ...]) -> Ints:
-    """[3, length]: text advances time, height and width alike, and goes on from each item's last token."""
-    positions = np.tile(np.arange(length), (3, 1))
-    for item in media:
-        own = item.lay_out()[1]
-        end = item.start + item.length
-        positions[:, item.start : end] = positions[0, item.start] + own
-        positions[:, end:] += own[0, -1] + 1 - item.length
-    return positions

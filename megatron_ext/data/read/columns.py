@@ -1,8 +1,8 @@
 """Which column of a row plays which part."""
 
 from collections.abc import Iterable
-from typing import Any
 
+from megatron_ext.data.read.json_rows import JsonObject
 from megatron_ext.data.report import InvalidRow
 from megatron_ext.util.errors import InputError
 
@@ -42,7 +42,7 @@ def _plain(name: str) -> str:
 class Fields:
     """One row's values by field."""
 
-    def __init__(self, row: dict[str, Any], names: dict[str, list[str]]) -> None:
+    def __init__(self, row: JsonObject, names: dict[str, list[str]]) -> None:
         self.row = row
         self.names = names
 
@@ -58,7 +58,7 @@ class Fields:
             (_plain(name) for name in self.names.get(field, []) if self.row[name] not in (None, "")), None
         )
 
-    def get(self, field: str) -> Any:
+    def get(self, field: str) -> object:
         """None if the field is absent or null. Two columns that disagree about it are an error."""
         names = self.names.get(field)
         if names is None:
@@ -114,7 +114,7 @@ class Columns:
         usual = _FIELD_OF.get(name)
         return self.chosen.get(name) or (None if usual in self._overridden else usual)
 
-    def of(self, row: dict[str, Any]) -> Fields:
+    def of(self, row: JsonObject) -> Fields:
         keys = tuple(row)
         names = self._layouts.get(keys)
         if names is None:

@@ -11,6 +11,7 @@ from megatron_ext.data._indices import scan_json
 from megatron_ext.data.read.streams import MAX_ROW_BYTES, read_lines, row_too_large
 from megatron_ext.data.report import InvalidRow, row_on_line
 
+JsonObject = dict[str, Any]  # a row, or an object inside one; a value of unknown shape is an `object`
 MAX_NESTING = 100
 
 _GAP = re.compile(rb"(?:[\s,\x1e]|\xef\xbb\xbf)*")  # `cat` leaves byte-order marks between files
@@ -45,14 +46,14 @@ def _is_too_deep(text: str, start: int, end: int) -> bool:
     return brackets > MAX_NESTING and scan_json(text[start:end].encode(), 0)[1] > MAX_NESTING
 
 
-def parse_values(raw: bytes, *, spelled: bool = True) -> list[Any]:
+def parse_values(raw: bytes, *, spelled: bool = True) -> list[object]:
     """The JSON values in one row's bytes: nearly always one."""
     try:
         text = raw.decode()
     except UnicodeDecodeError as error:
         raise InvalidRow(f"byte {error.start + 1} is not valid UTF-8; save the file as UTF-8") from None
     too_deep = f"the row is nested more than {MAX_NESTING} levels deep"
-    values: list[Any] = []
+    values: list[object] = []
     end = 0
     try:
         while (start := _TEXT_GAP.match(text, end).end()) < len(text):  # type: ignore[union-attr]
@@ -73,7 +74,7 @@ def parse_values(raw: bytes, *, spelled: bool = True) -> list[Any]:
     return values
 
 
-def parse_embedded(text: str, what: str) -> Any:
+def parse_embedded(text: str, what: str) -> object:
     """JSON that a row stores inside a string."""
     try:
         values = parse_values(text.encode(), spelled=False)
@@ -165,13 +166,12 @@ def _streamed_rows(blocks: Iterator[bytes], path: Path) -> Iterator[tuple[int, b
         line = cursor.line
         row = cursor.take(end)
         closed = cursor.position < len(cursor.text) or scan_json(row, 0)[0] > 0
-        previous_line, on_line = line, on_line + 1 if line == previous_line else 1
+        on_line = on_line + 1 if line == previous_line else 1
+        previous_line = line
         yield row_on_line(line, on_line), row
     if in_array and closed:  # an unfinished last row has already said so
-        yield (
-            cursor.line - gap.count(b"\n"),
-            InvalidRow("the file ends before its array closes; it is truncated"),
-        )
+        line = cursor.line - gap.count(b"\n")
+        yield line, InvalidRow("the file ends before its array closes; it is truncated")
 
 
 def json_rows(head: bytes, blocks: Iterator[bytes], path: Path) -> Iterator[tuple[int, bytes | InvalidRow]]:

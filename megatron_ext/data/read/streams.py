@@ -3,7 +3,9 @@
 import bz2
 import codecs
 import gzip
+import json
 import lzma
+import re
 import zlib
 from collections.abc import Iterator
 from functools import partial
@@ -18,10 +20,7 @@ from megatron_ext.util.errors import InputError
 MAX_ROW_BYTES = 64 << 20
 BLOCK_BYTES = 1 << 20
 
-_MARKS = (  # UTF-32 first: its little-endian mark begins with UTF-16's
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
+_CODECS = {rb"\x1f\x8b": gzip, rb"\xfd7zXZ\x00": lzma, rb"BZh.1AY&SY": bz2}  # by how a file starts
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an Excel workbook; unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook; save the sheet as CSV",
@@ -38,35 +37,29 @@ def _zstd_blocks(file: BinaryIO) -> Iterator[bytes]:
     # The library's own stream reader takes a truncated frame for a finished one.
     decompressor = zstandard.ZstdDecompressor(max_window_size=2**31)
     frame = None
+    block = bytearray()
     for compressed in iter(partial(file.read, 1024), b""):  # small reads bound what one can expand to
         while compressed:
             frame = frame or decompressor.decompressobj()
-            yield frame.decompress(compressed)
+            block += frame.decompress(compressed)
             compressed, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
+        if len(block) >= BLOCK_BYTES:
+            yield bytes(block)
+            block.clear()
     if frame:
         raise EOFError("the compressed stream ends early")
+    yield bytes(block)
 
 
 def _plain_blocks(file: BinaryIO) -> Iterator[bytes]:
     magic = file.read(10)
     file.seek(0)
     if magic.startswith(b"\x28\xb5\x2f\xfd") or magic[1:4] == b"\x2a\x4d\x18":
-        block = bytearray()
-        for piece in _zstd_blocks(file):
-            block += piece
-            if len(block) >= BLOCK_BYTES:
-                yield bytes(block)
-                block.clear()
-        yield bytes(block)
-        return
-    read = file.read
-    if magic.startswith(b"\x1f\x8b"):
-        read = gzip.GzipFile(fileobj=file).read
-    elif magic.startswith(b"\xfd7zXZ\x00"):
-        read = lzma.LZMAFile(file).read  # noqa: SIM115 (the caller closes the file)
-    elif magic.startswith(b"BZh") and magic[4:] == b"1AY&SY":
-        read = bz2.BZ2File(file).read
-    yield from iter(partial(read, BLOCK_BYTES), b"")
+        return _zstd_blocks(file)
+    read = next(
+        (codec.open(file).read for start, codec in _CODECS.items() if re.match(start, magic)), file.read
+    )
+    return iter(partial(read, BLOCK_BYTES), b"")
 
 
 def read_blocks(path: Path) -> Iterator[bytes]:
@@ -78,8 +71,7 @@ def read_blocks(path: Path) -> Iterator[bytes]:
             for magic, kind in _NOT_TEXT.items():
                 if head.startswith(magic):
                     raise InputError(f"{path} is {kind}")
-            encoding = next((name for marks, name in _MARKS if head.startswith(marks)), None)
-            if encoding:
+            if (encoding := json.detect_encoding(head)) in ("utf-16", "utf-32"):  # with a byte-order mark
                 for text in codecs.iterdecode(chain([head], blocks), encoding, "surrogatepass"):
                     yield text.encode("utf-8", "surrogatepass")
             elif b"\0" in head[:64]:

@@ -2,20 +2,18 @@
 
 import csv
 import io
-import json
 import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from megatron_ext.data.read.columns import Columns
-from megatron_ext.data.read.json_rows import parse_embedded
+from megatron_ext.data.read.json_rows import JsonObject, parse_embedded
 from megatron_ext.data.read.streams import MAX_ROW_BYTES, read_lines, row_too_large
 from megatron_ext.data.report import InvalidRow, count_of
 from megatron_ext.util.errors import InputError
 
-Rows = Iterator[tuple[int, dict[str, Any] | InvalidRow]]
+Rows = Iterator[tuple[int, JsonObject | InvalidRow]]
 
 _DELIMITERS = ",\t;|"
 _HEADER_SEARCH_ROWS = 30
@@ -37,7 +35,7 @@ def is_arrow(path: Path) -> bool:
     return _magic(path) in _ARROW_MAGIC
 
 
-def _without_nulls(value: Any) -> Any:
+def _without_nulls(value: object) -> object:
     """Arrow gives each struct the fields of all the others, as nulls."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
@@ -46,7 +44,7 @@ def _without_nulls(value: Any) -> Any:
     return value if isinstance(value, str | int | float | bytes | None) else str(value)
 
 
-def _size(value: Any) -> int:
+def _size(value: object) -> int:
     """In bytes, about as a line of JSON would have."""
     if isinstance(value, str):
         return len(value) if value.isascii() else len(value.encode())
@@ -81,10 +79,8 @@ def arrow_rows(path: Path, columns: Columns) -> Rows:
                     if _size(row) > MAX_ROW_BYTES:
                         raise row_too_large(f"{path}:{number}")
                     # NaN, the one value unequal to itself, is how pandas marks a missing number.
-                    yield (
-                        number,
-                        dict.fromkeys(names) | {k: _without_nulls(v) for k, v in row.items() if v == v},
-                    )
+                    cells = {name: _without_nulls(value) for name, value in row.items() if value == value}
+                    yield number, dict.fromkeys(names) | cells
     except (arrow.ArrowException, OSError, UnicodeError) as error:
         raise InputError(f"{path}: the file is truncated or damaged ({error}); copy it again") from None
 
@@ -106,7 +102,7 @@ def _find_header(head: bytes, columns: Columns) -> tuple[int, str, int]:
     return known, delimiter, -above
 
 
-def _cell(text: str, name: str, columns: Columns) -> Any:
+def _cell(text: str, name: str, columns: Columns) -> object:
     """A cell is text, unless it spells turns, or a list of media, as JSON."""
     field = columns.field_of(name)
     if field in ("prompt", "response", "chosen", "rejected") and _TURNS_CELL.match(text):
@@ -114,11 +110,11 @@ def _cell(text: str, name: str, columns: Columns) -> Any:
     if str(field).removeprefix("rejected_") in ("image", "audio", "video") and text.startswith("["):
         return parse_embedded(text, f"`{name}`")
     if field == "label" and text.lower() in ("true", "false"):
-        return json.loads(text.lower())
+        return text.lower() == "true"
     return None if field == "messages" and not text else text
 
 
-def _table_row(header: list[str], cells: list[str], columns: Columns) -> dict[str, Any] | InvalidRow:
+def _table_row(header: list[str], cells: list[str], columns: Columns) -> JsonObject | InvalidRow:
     if any(map(_UNDECODED.search, cells)):
         return InvalidRow(_NOT_UTF8)
     missing = [name for name in header[len(cells) :] if columns.field_of(name) in ("response", "rejected")]
@@ -158,10 +154,8 @@ def delimited_rows(head: bytes, blocks: Iterator[bytes], path: Path, columns: Co
             if "field limit" in str(error):
                 raise row_too_large(f"{path}:{line}") from None
             if above < 0:
-                yield (
-                    line,
-                    InvalidRow(f"bad quoting ({error}); quote the whole cell and double the quotes in it"),
-                )
+                advice = "quote the whole cell and double the quotes in it"
+                yield line, InvalidRow(f"bad quoting ({error}); {advice}")
             continue
         if above >= 0 or not any(cell.strip() for cell in cells):
             continue
@@ -180,8 +174,7 @@ def text_rows(head: bytes, blocks: Iterator[bytes], path: Path, columns: Columns
         yield from delimited_rows(head, blocks, path, columns)
         return
     for number, line in enumerate(_text_lines(blocks, path), 1):
-        if line.strip():
-            yield (
-                number,
-                InvalidRow(_NOT_UTF8) if _UNDECODED.search(line) else {"text": line.removesuffix("\r")},
-            )
+        if _UNDECODED.search(line):
+            yield number, InvalidRow(_NOT_UTF8)
+        elif line.strip():
+            yield number, {"text": line.removesuffix("\r")}

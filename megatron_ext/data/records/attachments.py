@@ -4,23 +4,19 @@ import os
 import re
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
-from megatron_ext.data.records.messages import MEDIA_KINDS, Message, join_parts, media_path
+from megatron_ext.data.media.modalities import Kind
+from megatron_ext.data.read.json_rows import JsonObject
+from megatron_ext.data.records.parts import MEDIA_KINDS, Message, join_parts, media_in, media_path, parts_of
 from megatron_ext.data.report import InvalidRow, count_of
 from megatron_ext.util.text import quote
 
 _LONGEST_PATH = 300  # characters; anything longer is likelier the content itself
 
 
-def _parts(message: Message) -> list[dict[str, Any]]:
-    content = message["content"]
-    return content if isinstance(content, list) else [{"type": "text", "text": content}]
-
-
 def _mark_placeholders(message: Message, kinds: list[str]) -> None:
     parts = []
-    for part in _parts(message):
+    for part in parts_of(message):
         if part["type"] != "text":
             parts.append(part)
             continue
@@ -29,10 +25,9 @@ def _mark_placeholders(message: Message, kinds: list[str]) -> None:
     message["content"] = join_parts(parts)
 
 
-def media_parts(record: dict[str, Any], folder: Path) -> list[tuple[Any, Path]]:
+def media_parts(record: JsonObject, folder: Path) -> list[tuple[Kind, Path]]:
     """The kind and file of each item in a canonical record, in order."""
-    turns = record.get("messages") or record.get("prompt") or []
-    parts = [part for message in turns for part in _parts(message) if part["type"] != "text"]
+    parts = media_in(record.get("messages") or record.get("prompt") or [])
     return [(part["type"], folder / part["path"].removeprefix("file://")) for part in parts]
 
 
@@ -46,7 +41,7 @@ def _check_file(kind: str, path: str, folder: Path) -> None:
         )
 
 
-def attach_media(messages: list[Message], columns: dict[str, Any], folder: Path) -> None:
+def attach_media(messages: list[Message], columns: JsonObject, folder: Path) -> None:
     """Fills placeholders from `columns`, in order. Without an image column, `<image>` is ordinary text."""
     listed = {
         kind: [media_path(item, kind) for item in (value if isinstance(value, list) else [value])]
@@ -59,7 +54,7 @@ def attach_media(messages: list[Message], columns: dict[str, Any], folder: Path)
         for message in messages:
             if message["role"] != "assistant":
                 _mark_placeholders(message, list(listed))
-    media = [part for message in messages for part in _parts(message) if part["type"] != "text"]
+    media = media_in(messages)
     wanted = Counter(part["type"] for part in media if part["path"] is None)
     leading = []
     for kind in MEDIA_KINDS:
@@ -77,6 +72,6 @@ def attach_media(messages: list[Message], columns: dict[str, Any], folder: Path)
         first_user = next((message for message in messages if message["role"] == "user"), None)
         if first_user is None:
             raise InvalidRow("the row has media but no user turn to hold it")
-        first_user["content"] = join_parts(leading + _parts(first_user))
+        first_user["content"] = join_parts(leading + parts_of(first_user))
     for part in leading + media:
         _check_file(part["type"], part["path"], folder)

@@ -3,9 +3,10 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal
 
-from megatron_ext.data.records.messages import Message
+from megatron_ext.data.read.json_rows import JsonObject
+from megatron_ext.data.records.parts import Message, parts_of
 from megatron_ext.data.records.reasoning import split_thought
 
 Piece = Literal["reasoning", "text", "calls"]
@@ -14,12 +15,7 @@ _THINK_TAGS = re.compile("</?think>")
 _WORDS = re.compile(r"[A-Za-z0-9]+|[^\W\x00-\x7f]")  # the first kind is never escaped
 
 
-def text_of(message: Message) -> str:
-    content = message["content"]
-    return content if isinstance(content, str) else "\n".join(part.get("text", "") for part in content)
-
-
-def _spellings(value: Any) -> Iterator[str]:
+def _spellings(value: object) -> Iterator[str]:
     """Of the names, strings and numbers in a call's arguments. Truth values and null have several."""
     if isinstance(value, dict):
         for key, item in value.items():
@@ -65,7 +61,7 @@ def _take_texts(shown: str, answer: Message, lost: set[Piece]) -> str:
     return shown
 
 
-def _take_calls(shown: str, calls: list[dict[str, Any]]) -> str | None:
+def _take_calls(shown: str, calls: list[JsonObject]) -> str | None:
     """What is left of `shown` without the calls, or None if it lacks a part of one."""
     for call in calls:
         texts = [call["function"]["name"], *_spellings(call["function"]["arguments"])]
@@ -80,11 +76,8 @@ def _take_calls(shown: str, calls: list[dict[str, Any]]) -> str | None:
 
 def lost_pieces(answer: Message, shown: str) -> set[Piece]:
     """`shown` is the text that is trained for this answer. White space may differ."""
-    if (
-        "tool_calls" not in answer
-        and "reasoning_content" not in answer
-        and answer["content"].strip() in shown
-    ):
+    is_plain = "tool_calls" not in answer and "reasoning_content" not in answer
+    if is_plain and answer["content"].strip() in shown:
         return set()
     lost: set[Piece] = set()
     shown = "".join(_THINK_TAGS.sub("", shown).split())
@@ -104,8 +97,7 @@ def lost_context(messages: list[Message], text: str) -> str | None:
     """The role of the first turn, other than an answer, whose text the render lacks."""
     position = 0
     for message in (message for message in messages if message["role"] != "assistant"):
-        content = message["content"]
-        for own in [content] if isinstance(content, str) else [part.get("text", "") for part in content]:
+        for own in (part.get("text", "") for part in parts_of(message)):
             if (found := text.find(own.strip(), position)) >= 0:
                 position = found
             elif message["role"] == "tool" and has_words(text[position:], own):

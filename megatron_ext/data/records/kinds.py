@@ -2,17 +2,25 @@
 
 from dataclasses import dataclass
 
-from megatron_ext.data.samples import Task
+from megatron_ext.data.records.conversations import ConversationReader
+from megatron_ext.data.records.dialects import RecordReader
+from megatron_ext.data.records.pairs import PairReader
+from megatron_ext.data.records.plain_text import TextReader
+from megatron_ext.options.data import Task
 
 
 @dataclass(frozen=True)
 class RecordKind:
+    """All that the pipeline needs to know of a task."""
+
     task: Task  # names this kind in stored shards, in messages, and in `preprocess --task`
     unit: str  # what a count of them is called
+    reader: type[RecordReader]
     answers: int  # scored in each sample
+    windowed: bool = False  # records have no turns; they are laid end to end, and cut into full windows
 
 
-CONVERSATION = RecordKind("sft", "samples", answers=1)
-PAIR = RecordKind("dpo", "pairs", answers=2)
-TEXT = RecordKind("pretrain", "samples", answers=1)
+CONVERSATION = RecordKind("sft", "samples", ConversationReader, answers=1)
+PAIR = RecordKind("dpo", "pairs", PairReader, answers=2)
+TEXT = RecordKind("pretrain", "samples", TextReader, answers=1, windowed=True)
 KINDS = {kind.task: kind for kind in (CONVERSATION, PAIR, TEXT)}

@@ -1,7 +1,6 @@
 """Other tools' marks of which turns are to be trained. Each is honoured or refused, never passed over."""
 
-from typing import Any
-
+from megatron_ext.data.read.json_rows import JsonObject
 from megatron_ext.data.report import InvalidRow
 from megatron_ext.util.text import quote
 
@@ -15,7 +14,7 @@ PARTLY_TRAINED = (
 )
 
 
-def weight_of(item: dict[str, Any], names: tuple[str, ...] = _WEIGHTS) -> int | None:
+def weight_of(item: JsonObject, names: tuple[str, ...] = _WEIGHTS) -> int | None:
     """Of a turn or a content part: 0, 1, or None if it has no mark. Any mark that says 0 decides."""
     if _ANY_MARK.isdisjoint(item):
         return None
@@ -30,7 +29,7 @@ def weight_of(item: dict[str, Any], names: tuple[str, ...] = _WEIGHTS) -> int | 
     return int(min(weights)) if weights else None
 
 
-def turn_weight(turn: dict[str, Any], content: Any) -> int | None:
+def turn_weight(turn: JsonObject, content: object) -> int | None:
     """With the marks on the parts of its content."""
     own = weight_of(turn)
     if not isinstance(content, list):
@@ -44,7 +43,7 @@ def turn_weight(turn: dict[str, Any], content: Any) -> int | None:
     return weights.pop()
 
 
-def refuse_trained_context(turn: dict[str, Any], content: Any, role: str) -> None:
+def refuse_trained_context(turn: JsonObject, content: object, role: str) -> None:
     marked = (
         [turn, *(part for part in content if isinstance(part, dict))] if isinstance(content, list) else [turn]
     )

@@ -3,17 +3,22 @@
 import re
 from contextlib import suppress
 from itertools import groupby
-from typing import Any
+from typing import TypeGuard
 
-from megatron_ext.data.read.json_rows import Decimal, parse_embedded
+from megatron_ext.data.read.json_rows import JsonObject, parse_embedded
 from megatron_ext.data.records.marks import refuse_trained_context, turn_weight
+from megatron_ext.data.records.parts import (
+    Message,
+    Part,
+    as_text,
+    content_of,
+    first_of,
+    part_type,
+)
 from megatron_ext.data.records.reasoning import settle_reasoning
-from megatron_ext.data.records.tool_calls import calls_of, first_of, result_content, split_call_text
+from megatron_ext.data.records.tool_calls import calls_of, result_content, split_call_text
 from megatron_ext.data.report import InvalidRow
 from megatron_ext.util.text import quote
-
-Message = dict[str, Any]
-MEDIA_KINDS = ("image", "audio", "video")
 
 _ROLES = {
     spelling: role
@@ -30,61 +35,11 @@ _REASONING = ("reasoning_content", "thinking", "reasoning")
 _TRANSCRIPT_MARKER = re.compile(r"(?:^|\n\n)(Human|Assistant):(?: |$|(?=\n))")
 
 
-def as_text(value: Any, what: str) -> str:
-    if isinstance(value, str):
-        return value
-    if isinstance(value, Decimal):
-        return value.spelling
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        return str(value)
-    raise InvalidRow(
-        f"{what} is missing or null" if value is None else f"{what} must be text, not {quote(value)}"
-    )
-
-
-def media_path(value: Any, kind: str) -> str:
-    if isinstance(value, dict):
-        value = first_of(value, ("path", "url"))
-    if not isinstance(value, str) or not value:
-        raise InvalidRow(
-            f"each {kind} must be a file's path, not {quote(value)}; save embedded media as files"
-        )
-    return value
-
-
-def _part(part: Any) -> dict[str, Any]:
-    if not isinstance(part, dict):
-        return {"type": "text", "text": as_text(part, "a content part")}
-    declared = part.get("type") or next(
-        (key for key in ("text", *MEDIA_KINDS) if part.get(key) is not None), ""
-    )
-    kind = str(declared).removeprefix("input_").removeprefix("output_").removesuffix("_url")
-    if kind == "text":
-        return {"type": "text", "text": as_text(first_of(part, ("text", "value", "content")), "a text part")}
-    if kind not in MEDIA_KINDS:
-        raise InvalidRow(
-            f"unknown content part {quote(part)}; parts are text, image, audio, video, reasoning or calls"
-        )
-    source = first_of(part, (kind, f"{kind}_url", f"input_{kind}", "path", "url", "value"))
-    # Without a path here, the row's media column gives it.
-    return {"type": kind, "path": None if source is None else media_path(source, kind)}
-
-
-def join_parts(parts: list[dict[str, Any]]) -> str | list[dict[str, Any]]:
-    if all(part["type"] == "text" for part in parts):
-        return "".join(part["text"] for part in parts)
-    return [part for part in parts if part.get("text") != ""]
-
-
-def content_of(value: Any, what: str) -> str | list[dict[str, Any]]:
-    return join_parts([_part(part) for part in value]) if isinstance(value, list) else as_text(value, what)
-
-
-def is_message(value: Any) -> bool:
+def is_message(value: object) -> TypeGuard[JsonObject]:
     return isinstance(value, dict) and ("role" in value or "from" in value)
 
 
-def _role(turn: dict[str, Any]) -> str:
+def _role(turn: JsonObject) -> str:
     spelling = first_of(turn, ("role", "from"))
     role = _ROLES.get(spelling.strip().lower()) if isinstance(spelling, str) else None
     if role is None:
@@ -92,11 +47,7 @@ def _role(turn: dict[str, Any]) -> str:
     return role
 
 
-def _part_type(part: Any) -> Any:
-    return part.get("type") if isinstance(part, dict) else None
-
-
-def _tool_result(turn: dict[str, Any], content: Any) -> Message:
+def _tool_result(turn: JsonObject, content: object) -> Message:
     """It keeps the call's id and name, which some templates print."""
     message = {"role": "tool", "content": content_of(result_content(content), "the tool turn's content")}
     if isinstance(call_id := first_of(turn, ("tool_call_id", "tool_use_id")), str):
@@ -106,9 +57,10 @@ def _tool_result(turn: dict[str, Any], content: Any) -> Message:
     return message
 
 
-def _context(turn: dict[str, Any], role: str, content: Any) -> list[Message]:
+def _context(turn: JsonObject, role: str, content: object) -> list[Message]:
     """A turn that is not the assistant's. Anthropic's format puts tools' results among a user's parts."""
-    has_results = isinstance(content, list) and any(_part_type(part) == "tool_result" for part in content)
+    parts = content if isinstance(content, list) else []
+    has_results = any(part_type(part) == "tool_result" for part in parts)
     is_data = role == "tool" and not has_results  # a result's own keys are no marks
     refuse_trained_context(turn, None if is_data else content, role)
     if is_data:
@@ -116,32 +68,31 @@ def _context(turn: dict[str, Any], role: str, content: Any) -> list[Message]:
     if not has_results:
         return [{"role": role, "content": content_of(content, f"the {role} turn's content")}]
     messages = []
-    for is_result, parts in groupby(content, lambda part: _part_type(part) == "tool_result"):
+    for is_result, run in groupby(parts, lambda part: part_type(part) == "tool_result"):
         if is_result:
-            messages += [_tool_result(part, part.get("content", "")) for part in parts]
+            messages += [_tool_result(part, part.get("content", "")) for part in run]
         else:
-            messages.append({"role": role, "content": content_of(list(parts), f"the {role} turn's content")})
+            messages.append({"role": role, "content": content_of(list(run), f"the {role} turn's content")})
     return messages
 
 
-def _answer_parts(parts: list[Any]) -> tuple[list[Any], list[str], list[dict[str, Any]]]:
+def _answer_parts(parts: list[Part]) -> tuple[list[Part], list[str], list[JsonObject]]:
     """The content, reasoning and calls among an assistant turn's parts."""
     content = []
     thoughts = []
     calls = []
     for part in parts:
-        if _part_type(part) in ("reasoning", "thinking"):
-            thoughts.append(
-                as_text(first_of(part, (part["type"], "text", "value", "content")), "a reasoning part")
-            )
-        elif _part_type(part) in ("tool_call", "tool_use", "function_call"):
+        if part_type(part) in ("reasoning", "thinking"):
+            thought = first_of(part, (part["type"], "text", "value", "content"))
+            thoughts.append(as_text(thought, "a reasoning part"))
+        elif part_type(part) in ("tool_call", "tool_use", "function_call"):
             calls += calls_of(first_of(part, ("value", part["type"])) or part)
         else:
             content.append(part)
     return content, thoughts, calls
 
 
-def _answer(turn: dict[str, Any], is_call: bool, content: Any, default_weight: int) -> Message:
+def _answer(turn: JsonObject, is_call: bool, content: object, default_weight: int) -> Message:
     weight = turn_weight(turn, None if is_call else content)
     thoughts = [
         as_text(turn[name], "the assistant turn's reasoning") for name in _REASONING if turn.get(name)
@@ -151,9 +102,8 @@ def _answer(turn: dict[str, Any], is_call: bool, content: Any, default_weight: i
         if "function" in turn or ("name" in turn and ("arguments" in turn or not content)):
             calls = calls_of(turn)
             with suppress(InvalidRow):  # its content may be the same call again
-                content = (
-                    "" if [c["function"] for c in calls_of(content)] == [calls[0]["function"]] else content
-                )
+                if [call["function"] for call in calls_of(content)] == [calls[0]["function"]]:
+                    content = ""
         elif isinstance(content, str):
             thought, calls = split_call_text(content)
             thoughts = [*thoughts, thought]
@@ -191,7 +141,7 @@ def _join_call(answer: Message, call: Message) -> None:
     answer.setdefault("tool_calls", []).extend(call["tool_calls"])
 
 
-def _exchange(turn: Any, default_weight: int) -> list[Message]:
+def _exchange(turn: object, default_weight: int) -> list[Message]:
     """A `[question, answer]` pair, or xtuner's and ms-swift's objects that hold both."""
     if isinstance(turn, list) and len(turn) == 2:
         turn = {"input": turn[0], "output": turn[1]}
@@ -208,7 +158,7 @@ def _exchange(turn: Any, default_weight: int) -> list[Message]:
     return messages
 
 
-def messages_of(turns: Any, what: str, default_weight: int = 1) -> list[Message]:
+def messages_of(turns: object, what: str, default_weight: int = 1) -> list[Message]:
     """`default_weight` is that of an answer with no mark."""
     if isinstance(turns, str):
         turns = parse_embedded(turns, what) if turns.strip() else []

@@ -1,21 +1,21 @@
 """From data files to canonical records, in batches that any process can finish."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
 from megatron_ext.data.read.columns import Columns
-from megatron_ext.data.read.json_rows import json_rows, parse_values
+from megatron_ext.data.read.json_rows import JsonObject, json_rows, parse_values
 from megatron_ext.data.read.streams import read_blocks
 from megatron_ext.data.read.table_rows import arrow_rows, delimited_rows, is_arrow, text_rows
-from megatron_ext.data.records.dialects import Dialects, Record
-from megatron_ext.data.report import InvalidRow, Report, UselessRow, place, row_on_line
-from megatron_ext.data.samples import Task
+from megatron_ext.data.records.dialects import Record, RecordReader
+from megatron_ext.data.records.kinds import CONVERSATION, KINDS, RecordKind
+from megatron_ext.data.report import InvalidRow, Report, place, row_on_line
 from megatron_ext.options.data import EncodingOptions
 
-Row = bytes | dict[str, Any] | InvalidRow  # unparsed JSON, a table's row, or what was wrong with either
+Row = bytes | JsonObject | InvalidRow  # unparsed JSON, a table's row, or what was wrong with either
 
 _BATCH_ROWS = 512
 _BATCH_BYTES = 1 << 19
@@ -25,13 +25,6 @@ _BATCH_BYTES = 1 << 19
 class Batch:
     path: Path
     rows: list[tuple[int, Row]]  # with the line that each starts on
-
-
-def dialects_for(options: EncodingOptions, task: Task) -> Dialects:
-    join = "\n" if options.alpaca_join is None else options.alpaca_join
-    return Dialects(
-        task, Columns(options.columns or ()), join, options.sep_token is not None, options.media_folder
-    )
 
 
 def read_rows(path: Path, columns: Columns) -> Iterator[tuple[int, Row]]:
@@ -68,44 +61,32 @@ def read_batches(paths: Iterable[Path], columns: Columns) -> Iterator[Batch]:
             yield Batch(path, rows)
 
 
-def _parsed(row: Row, dialects: Dialects) -> list[Any]:
+def _parsed(row: Row, reader: RecordReader) -> list[object]:
     if isinstance(row, InvalidRow):
         raise row
     if isinstance(row, dict):
         return [row]
-    return [inner for value in parse_values(row) for inner in dialects.rows_in(value)]
+    return [inner for value in parse_values(row) for inner in reader.rows_in(value)]
 
 
-def records_in(batch: Batch, dialects: Dialects, report: Report) -> Iterator[tuple[int, Record]]:
+def records_in(batch: Batch, reader: RecordReader, report: Report) -> Iterator[tuple[int, Record]]:
     """Each good row's line and record. The other rows go to `report`."""
-    folder = batch.path.parent
+    folder = reader.options.media_folder or batch.path.parent
     for line, row in batch.rows:
-        try:
-            values = _parsed(row, dialects)
-        except InvalidRow as problem:
-            report.reject(problem, place(batch.path, line))
-            continue
+        values: list[object] = []
+        with report.row(place(batch.path, line)):
+            values = _parsed(row, reader)
         for number, value in enumerate(values, 1):
             own = row_on_line(line, number)
-            notes = list[str]()
-            try:
-                record = dialects.record(value, folder, notes.append)
-            except (InvalidRow, UselessRow) as problem:
-                report.reject(problem, place(batch.path, own))
-                continue
-            for note in notes:
-                report.add("noted", note, place(batch.path, own))
-            yield own, record
+            with report.row(place(batch.path, own)) as note:
+                yield own, reader.record(value, folder, note)
 
 
-def detect_task(path: Path, options: EncodingOptions) -> Task:
-    """The task that the first recognisable row suggests."""
-    dialects = dialects_for(options, "sft")
-    for _, row in islice(read_rows(path, dialects.columns), 100):
-        try:
-            task = next(filter(None, map(dialects.suggested_task, _parsed(row, dialects))), None)
-        except InvalidRow:
-            continue
-        if task:
-            return task
-    return "sft"
+def detect_kind(path: Path, options: EncodingOptions) -> RecordKind:
+    """The kind that the first recognisable row suggests."""
+    reader = CONVERSATION.reader(options)
+    for _, row in islice(read_rows(path, reader.columns), 100):
+        with suppress(InvalidRow):
+            if task := next(filter(None, map(reader.suggested_task, _parsed(row, reader))), None):
+                return KINDS[task]
+    return CONVERSATION

@@ -1,6 +1,6 @@
 """An answer's reasoning, as a think block in its content or as a field of its turn."""
 
-from typing import Any
+from megatron_ext.data.records.parts import Message
 
 THINK = "<think>"
 END_THINK = "</think>"
@@ -16,7 +16,7 @@ def inline_reasoning(content: str) -> str:
     return split_thought(content)[0].strip().removeprefix(THINK).strip("\n")
 
 
-def settle_reasoning(answer: dict[str, Any]) -> None:
+def settle_reasoning(answer: Message) -> None:
     """A think block in the content that is empty, or that repeats the turn's reasoning, is not a second one."""
     content = answer["content"]
     if "reasoning_content" in answer and isinstance(content, str) and content.lstrip().startswith(THINK):
@@ -27,7 +27,7 @@ def settle_reasoning(answer: dict[str, Any]) -> None:
             answer["content"] = split_thought(content)[1].lstrip("\n")
 
 
-def with_reasoning_inline(answer: dict[str, Any]) -> dict[str, Any]:
+def with_reasoning_inline(answer: Message) -> Message:
     if "reasoning_content" not in answer:
         return answer
     rest = {key: value for key, value in answer.items() if key != "reasoning_content"}

@@ -1,22 +1,27 @@
 """Columns that change the meaning of a whole row. Each is honoured, refused or counted in a warning."""
 
+from collections.abc import Sequence
 from math import isnan
-from typing import Any
 
 from megatron_ext.data.read.columns import Columns, Fields
-from megatron_ext.data.records.coverage import text_of
-from megatron_ext.data.records.messages import MEDIA_KINDS, as_text
+from megatron_ext.data.read.json_rows import JsonObject
+from megatron_ext.data.records.parts import (
+    MEDIA_KINDS,
+    as_text,
+    text_of,
+)
 from megatron_ext.data.records.reasoning import inline_reasoning, settle_reasoning
 from megatron_ext.data.records.tool_calls import tools_of
 from megatron_ext.data.report import InvalidRow, Note, UselessRow
 from megatron_ext.util.text import quote
 
 
-def _number(value: Any) -> float | None:
+def _number(value: object) -> float | None:
     """A table's cells are text."""
+    text = str(value).strip().lower()
     try:
-        number = float({"true": 1, "false": 0}.get(str(value).strip().lower(), value))
-    except (TypeError, ValueError, OverflowError):
+        number = float({"true": "1", "false": "0"}.get(text, text))
+    except ValueError:
         return None
     return None if isnan(number) else number  # how pandas writes a missing value
 
@@ -49,7 +54,7 @@ def is_undesirable(fields: Fields, note: Note) -> bool:
     return False
 
 
-def add_reasoning(record: dict[str, Any], fields: Fields, columns: Columns, note: Note) -> None:
+def add_reasoning(record: JsonObject, fields: Fields, columns: Columns, note: Note) -> None:
     """A column called `reasoning` may as well be a judge's, so it is trained only when asked for."""
     answers = [turn for turn in record.get("messages") or record["chosen"] if turn["role"] == "assistant"]
     for name in fields.names["reasoning"]:
@@ -74,7 +79,7 @@ def add_reasoning(record: dict[str, Any], fields: Fields, columns: Columns, note
 def refuse_rejected_inputs(fields: Fields) -> None:
     """ms-swift lets the rejected side have media and tools of its own."""
 
-    def listed(kind: str, value: Any) -> list[Any]:
+    def listed(kind: str, value: object) -> Sequence[object]:
         return tools_of(value) if kind == "tools" else value if isinstance(value, list) else [value]
 
     for kind in (*MEDIA_KINDS, "tools"):

@@ -3,10 +3,9 @@
 import json
 import re
 from collections.abc import Iterable
-from typing import Any
 
 from megatron_ext.data.read.columns import Fields
-from megatron_ext.data.read.json_rows import parse_embedded
+from megatron_ext.data.read.json_rows import JsonObject, parse_embedded
 from megatron_ext.data.report import InvalidRow
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.text import quote
@@ -18,7 +17,7 @@ _RESERVED = re.compile(
 )
 
 
-def _checked(arguments: Any, what: str) -> dict[str, Any]:
+def _checked(arguments: object, what: str) -> JsonObject:
     if not isinstance(arguments, dict):
         raise InvalidRow(f"{what} must be an object, not {quote(arguments)}")
     for name in arguments:
@@ -27,7 +26,7 @@ def _checked(arguments: Any, what: str) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if value is not None}
 
 
-def _value(text: str) -> Any:
+def _value(text: str) -> object:
     """JSON if it is that, and otherwise the text itself."""
     try:
         return json.loads(text.lower() if text.lower() in ("true", "false") else text)
@@ -35,9 +34,9 @@ def _value(text: str) -> Any:
         return text
 
 
-def option_arguments(entries: Iterable[str]) -> dict[str, Any]:
+def option_arguments(entries: Iterable[str]) -> JsonObject:
     """Each entry is NAME=VALUE or a JSON object."""
-    arguments: dict[str, Any] = {}
+    arguments: JsonObject = {}
     what = "--chat-template-kwargs"
     try:
         for entry in entries:
@@ -53,7 +52,7 @@ def option_arguments(entries: Iterable[str]) -> dict[str, Any]:
     return arguments
 
 
-def row_arguments(fields: Fields) -> dict[str, Any]:
+def row_arguments(fields: Fields) -> JsonObject:
     if "chat_template_kwargs" not in fields and "enable_thinking" not in fields:
         return {}
     given = fields.get("chat_template_kwargs")

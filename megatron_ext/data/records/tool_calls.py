@@ -2,9 +2,9 @@
 
 import json
 import re
-from typing import Any
 
-from megatron_ext.data.read.json_rows import parse_embedded
+from megatron_ext.data.read.json_rows import JsonObject, parse_embedded
+from megatron_ext.data.records.parts import first_of, is_part
 from megatron_ext.data.report import InvalidRow
 from megatron_ext.util.text import quote
 
@@ -12,20 +12,13 @@ _THOUGHT_FIRST = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
 _CALL_TAGS = re.compile(r"\s*<tool_call>(.*?)</tool_call>\s*", re.DOTALL)
 
 
-def first_of(row: dict[str, Any], names: tuple[str, ...]) -> Any:
-    for name in names:
-        if (value := row.get(name)) is not None:
-            return value
-    return None
-
-
-def _as_list(value: Any, what: str) -> list[Any]:
+def _as_list(value: object, what: str) -> list[object]:
     if isinstance(value, str):
         value = parse_embedded(value, what) if value.strip() else None
     return [] if value is None else value if isinstance(value, list) else [value]
 
 
-def _function(item: Any, what: str) -> dict[str, Any]:
+def _function(item: object, what: str) -> JsonObject:
     item = parse_embedded(item, what) if isinstance(item, str) else item
     function = item.get("function") or item if isinstance(item, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
@@ -33,7 +26,7 @@ def _function(item: Any, what: str) -> dict[str, Any]:
     return function
 
 
-def tools_of(value: Any) -> list[dict[str, Any]]:
+def tools_of(value: object) -> list[JsonObject]:
     functions = [_function(tool, "each tool") for tool in _as_list(value, "`tools`")]
     return [
         {"type": "function", "function": {key: item for key, item in function.items() if key != "type"}}
@@ -41,7 +34,7 @@ def tools_of(value: Any) -> list[dict[str, Any]]:
     ]
 
 
-def calls_of(value: Any) -> list[dict[str, Any]]:
+def calls_of(value: object) -> list[JsonObject]:
     """A call keeps its id, which some templates print."""
     calls = []
     for item in _as_list(value, "the tool call"):
@@ -59,8 +52,8 @@ def calls_of(value: Any) -> list[dict[str, Any]]:
     return calls
 
 
-def split_call_text(text: str) -> tuple[str, list[dict[str, Any]]]:
-    """The reasoning and calls of a call turn, which LLaMA-Factory lets open with a think block and use tags."""
+def split_call_text(text: str) -> tuple[str, list[JsonObject]]:
+    """The reasoning and calls of a call turn, which LLaMA-Factory lets start with a think block and use tags."""
     reasoning = ""
     if thought := _THOUGHT_FIRST.fullmatch(text):
         reasoning = thought[1].strip("\n")
@@ -70,16 +63,9 @@ def split_call_text(text: str) -> tuple[str, list[dict[str, Any]]]:
     return reasoning, calls_of(text)
 
 
-def _is_content_part(value: Any) -> bool:
-    if not isinstance(value, dict):
-        return False
-    kind = str(value.get("type")).removeprefix("input_").removeprefix("output_").removesuffix("_url")
-    return kind in ("text", "image", "audio", "video") or value.keys() == {"text"}
-
-
-def result_content(value: Any) -> Any:
+def result_content(value: object) -> object:
     """A result that is itself a JSON value becomes its JSON text."""
-    if isinstance(value, list) and value and all(map(_is_content_part, value)):
+    if isinstance(value, list) and value and all(map(is_part, value)):
         return value
     try:
         return json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list | bool) else value

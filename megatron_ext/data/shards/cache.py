@@ -24,8 +24,7 @@ def _sound(prefix: Path) -> Shards | None:
     with suppress(InputError):
         shards = Shards(prefix)
         shards.verify()
-        if shards.media:
-            shards.check_media_files()
+        shards.check_media_files()
         return shards
     return None
 
@@ -79,12 +78,12 @@ def _wait_for(lock: FileLock, shown: Path, name: Path, timeout: float) -> None:
 
 
 def cached_shards(
-    paths: list[Path], settings: object, build: Callable[[Path, Stamps], object], timeout: float
+    paths: list[Path], settings: list[object], build: Callable[[Path, Stamps], object], timeout: float
 ) -> Shards:
     """Calls `build(prefix, stamps of paths)` unless sound shards are there. One process builds, and any others wait."""
     stamps = Stamps(paths)
     # The names are part of the key because messages about a row quote them.
-    key = digest([__version__, FORMAT_VERSION, repr(settings), list(map(str, paths)), files_digest(paths)])
+    key = digest([__version__, FORMAT_VERSION, settings, list(map(str, paths)), files_digest(paths)])
     prefix = cache_folder().absolute() / "shards" / key / "data"
     if shards := _sound(prefix):
         return shards

@@ -42,6 +42,8 @@ def spot_check(path: Path) -> str:
 
 
 class IndexedTokens:
+    """The mapped tokens, divided into sequences, which are grouped into documents."""
+
     def __init__(self, prefix: Path) -> None:
         self.prefix = prefix
         self.index = map_bytes(part(prefix, ".idx"))

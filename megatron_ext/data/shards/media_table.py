@@ -1,18 +1,19 @@
 """The `.media` part of shards: an Arrow table with each item's place, sizes, path and digest (docs/formats.md)."""
 
 import hashlib
+import json
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, BeforeValidator, Field, PlainSerializer
 
 from megatron_ext.data.media.decoding import content_digest
-from megatron_ext.data.media.modalities import Ints, Media, MediaFormat
+from megatron_ext.data.media.modalities import STORED_FIELDS, Ints, Media, MediaFormat
 from megatron_ext.util import progress
 from megatron_ext.util.digests import digest
 from megatron_ext.util.errors import InputError
@@ -32,17 +33,36 @@ _COLUMNS = {
     "seconds_per_slice": "float64",
     "audio_samples": "int64",
 }
-_GRID = ("slices", "height", "width")
-_FIELDS = ("start", "kind", "digest", "source_frames", "seconds_per_slice", "audio_samples")
 _SIZING = ("max_pixels", "max_frame_pixels", "min_frame_pixels", "nominal_timing")  # their results are stored
 _AT_ONCE = 4096
 
 
+def _by_field(stored: object) -> object:
+    if not isinstance(stored, dict):
+        return stored
+    return {own.name: stored[key] for key, own in STORED_FIELDS.items() if key in stored}
+
+
 class MediaManifest(BaseModel):
-    format: MediaFormat
+    format: Annotated[MediaFormat, BeforeValidator(_by_field), PlainSerializer(MediaFormat.stored)] = Field(
+        alias="format"
+    )
     # Where the shards were written. Paths start from there if the shards were moved without their media.
-    folder: str
-    items: int
+    folder: str = Field(alias="folder")
+    items: int = Field(alias="items")
+
+
+def _row(document: int, item: Media) -> dict[str, object]:
+    """All but the path. Fingerprints hash these keys, in this order."""
+    row: dict[str, object] = {"document": document, "length": item.length}
+    row |= {"slices": item.grid[0], "height": item.grid[1], "width": item.grid[2]}
+    row |= {
+        "start": item.start,
+        "kind": item.kind,
+        "digest": item.digest,
+        "source_frames": item.source_frames,
+    }
+    return row | {"seconds_per_slice": item.seconds_per_slice, "audio_samples": item.audio_samples}
 
 
 class MediaWriter:
@@ -58,14 +78,13 @@ class MediaWriter:
 
         rows = []
         for document, item in items:
-            row = {"document": document, "length": item.length, **dict(zip(_GRID, item.grid, strict=True))}
-            row |= {name: getattr(item, name) for name in _FIELDS}
-            self.digest.update(repr(row).encode())
+            row = _row(document, item)
+            self.digest.update(json.dumps(row).replace('"', "'").encode())  # JSON, with single quotes
             rows.append(row | {"path": os.path.relpath(item.path, self._folder)})
         self._batches.append(pyarrow.RecordBatch.from_pylist(rows, pyarrow.schema(_COLUMNS)))
         if self.manifest is None:
             self.manifest = MediaManifest(format=items[0][1].format, folder=self._folder, items=0)
-            self.digest.update(digest(self.manifest.format.recorded()).encode())
+            self.digest.update(digest(self.manifest.format.fingerprinted()).encode())
         self.manifest.items += len(rows)
 
     def write(self, path: Path) -> None:
@@ -77,11 +96,13 @@ class MediaWriter:
 
 
 class MediaTable:
-    def __init__(self, path: Path, manifest: MediaManifest) -> None:
+    """Gives each document's items. They have the recorded sizes, and the rules of `model_format`."""
+
+    def __init__(self, path: Path, manifest: MediaManifest, model_format: MediaFormat | None) -> None:
         import pyarrow
 
         self._path = path
-        self.format = manifest.format
+        self.format = model_format.with_numbers_of(manifest.format) if model_format else manifest.format
         self._folders = os.path.abspath(path.parent), manifest.folder
         self._table = pyarrow.ipc.open_file(pyarrow.memory_map(str(path))).read_all()
         self._documents = self._table["document"].to_numpy()
@@ -97,7 +118,12 @@ class MediaTable:
                 self.format,
                 path=self._locate(row["path"]),
                 grid=(row["slices"], row["height"], row["width"]),
-                **{name: row[name] for name in _FIELDS},
+                kind=row["kind"],
+                digest=row["digest"],
+                start=row["start"],
+                source_frames=row["source_frames"],
+                seconds_per_slice=row["seconds_per_slice"],
+                audio_samples=row["audio_samples"],
             )
             for row in self._table.slice(first, last - first).to_pylist()
         )
@@ -113,11 +139,12 @@ class MediaTable:
             raise InputError(
                 f"{self._path} lists media, and this model reads text only; use a multimodal model"
             )
-        for name, value in self.format.recorded().items():
-            if name not in _SIZING and value != getattr(form, name):
+        models = form.stored()
+        for name, value in self.format.fingerprinted().items():
+            if name not in _SIZING and value != models[name]:
                 raise InputError(
                     f"{self._path} was made for another model (its {name} is {value}, and this one's is "
-                    f"{getattr(form, name)}); run preprocess again with this model"
+                    f"{models[name]}); run preprocess again with this model"
                 )
 
     def whereabouts(self) -> tuple[str, int | None]:
@@ -125,8 +152,8 @@ class MediaTable:
         path = self._locate(self._table["path"][0].as_py())
         return path, os.stat(path).st_ctime_ns if os.path.isfile(path) else None
 
-    def check_files(self) -> None:
-        """Refuses files that are gone or changed. They are read again only once a size or a date differs."""
+    def check_files(self) -> str:
+        """Refuses files that are gone or changed, and names their state. They are read once in each state."""
         recorded = dict(zip(self._table["path"].to_pylist(), self._table["digest"].to_pylist(), strict=True))
         expected = list(recorded.values())
         state = hashlib.sha256()
@@ -136,12 +163,11 @@ class MediaTable:
                 for stored, content in recorded.items():
                     paths.append(self._locate(stored))
                     stat = os.stat(paths[-1])
-                    state.update(
-                        repr((paths[-1], content, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)).encode()
-                    )
+                    identity = paths[-1], content, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+                    state.update(json.dumps(identity).encode())
                     progress.tick()
                 if (memo := cache_folder() / "digests" / f"media-{state.hexdigest()[:32]}").exists():
-                    return
+                    return memo.name
                 for first in range(0, len(paths), _AT_ONCE):
                     digests = pool.map(content_digest, paths[first : first + _AT_ONCE])
                     for index, found in enumerate(digests, first):
@@ -156,3 +182,4 @@ class MediaTable:
             ) from None
         with suppress(OSError), atomic(memo) as draft:
             draft.touch()
+        return memo.name

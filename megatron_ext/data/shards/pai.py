@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatron_ext.data.read.sources import MANIFEST_SUFFIX
-from megatron_ext.data.report import InvalidRow, Report, UselessRow
-from megatron_ext.data.samples import IGNORE, Task
+from megatron_ext.data.records.kinds import CONVERSATION, TEXT
+from megatron_ext.data.report import InvalidRow, Report
+from megatron_ext.data.samples import IGNORE
 from megatron_ext.data.shards.indexed import REBUILD, IndexedTokens
 from megatron_ext.data.tokenize.documents import Document, after_separators, from_ranges
 from megatron_ext.data.tokenize.tokenizer import Tokenizer, separator_id
@@ -41,7 +42,7 @@ class ForeignShards(IndexedTokens):
         rows = [row for row in map(self._row, numbers) if len(row)] or [self._row(int(self.lengths.argmax()))]
         named = options.sep_token is not None
         self.layout: ShardLayout = options.shard_layout or self._detect(rows, named)
-        self.task: Task = "pretrain" if self.layout == "text" else "sft"
+        self.kind = TEXT if self.layout == "text" else CONVERSATION
         self.separator = None
         if self.layout == "sep":
             self.separator = (
@@ -60,15 +61,15 @@ class ForeignShards(IndexedTokens):
     def _detect(rows: list[Tokens], has_separator: bool) -> ShardLayout:
         if all(len(row) % 2 == 0 and row[-1] == IGNORE for row in rows):
             return "marked" if any(row[: len(row) // 2].min() < 0 for row in rows) else "concat"
-        # Pai pads its rows to one length; only an overfull pack is longer. Documents that open with a
+        # Pai pads its rows to one length; only an overfull pack is longer. Documents that start with a
         # beginning-of-text token have lengths of their own.
         shortest = min(map(len, rows))
         padded = 2 * sum(len(row) == shortest for row in rows) > len(rows)
-        opens_alike = all(row[0] == rows[0][0] for row in rows)
+        starts_alike = all(row[0] == rows[0][0] for row in rows)
         recurs = 2 * sum(row[0] in row[1:] for row in rows) >= len(rows)
         if len(rows) == 1:
             padded = bool(np.all(rows[0][-2:] == rows[0][-1]))
-        return "sep" if has_separator or (padded and opens_alike and recurs) else "text"
+        return "sep" if has_separator or (padded and starts_alike and recurs) else "text"
 
     def _find_padding(self, rows: list[Tokens]) -> tuple[int | None, bool]:
         """The padding id, and whether it is the end-of-text token too, making its first copy a target."""
@@ -82,7 +83,7 @@ class ForeignShards(IndexedTokens):
         before = {int(token) for row in rows if row[-1] == padding for token in row[row != padding][-1:]}
         return padding, len(before) > 1
 
-    def _separated(self, row: Tokens) -> Iterator[Document | UselessRow]:
+    def _separated(self, row: Tokens, report: Report, place: str) -> Iterator[Document]:
         assert self.separator is not None
         if len(row) and row.min() < 0:
             raise InvalidRow("the row holds negative ids, which the sep layout never has")
@@ -90,12 +91,10 @@ class ForeignShards(IndexedTokens):
         ids = row[: content[-1] + 1 + self._padding_ends_answer if len(content) else 0].tolist()
         starts = np.flatnonzero(row == self.separator)[2::2].tolist() if ids[:1] == [self.separator] else []
         for start, end in pairwise([0, *starts, len(ids)]):
-            try:
+            with report.row(place):
                 yield from_ranges(ids[start:end], after_separators(ids[start:end], self.separator))
-            except UselessRow as problem:
-                yield problem
 
-    def _labelled(self, row: Tokens) -> Iterator[Document | UselessRow]:
+    def _labelled(self, row: Tokens, report: Report, place: str) -> Iterator[Document]:
         if len(row) % 2 or not len(row) or row[-1] != IGNORE:
             raise InvalidRow(f"the row is not inputs followed by labels, as in the {self.layout} layout")
         inputs, labels = np.split(row, 2)  # labels[i] is the target that position i predicts
@@ -113,23 +112,17 @@ class ForeignShards(IndexedTokens):
         if inputs.min() < 0 or (stored != inputs[1:])[trained[1:]].any():
             raise InvalidRow(f"the row's labels are not its next tokens, as in the {self.layout} layout")
         if not trained.any():
-            yield UselessRow("the row holds only padding or a prompt")
+            report.add("dropped", "the row holds only padding or a prompt", place)
             return
         for start, end in pairwise([0, *ends]):
-            try:
+            with report.row(place):
                 yield from_ranges(inputs[start:end].tolist(), _runs(trained[start:end]).tolist())
-            except UselessRow as problem:
-                yield problem
 
     def samples_in(self, number: int, report: Report) -> Iterator[Document]:
         """The samples packed in one row of an SFT layout."""
         read = self._separated if self.layout == "sep" else self._labelled
         place = f"{self.prefix}:{number + 1}"
         try:
-            for result in read(self._row(number)):
-                if isinstance(result, UselessRow):
-                    report.reject(result, place)
-                else:
-                    yield result
+            yield from read(self._row(number), report, place)
         except InvalidRow as problem:
             raise InputError(f"{place}: {problem}; set --shard-layout, or {REBUILD}") from None

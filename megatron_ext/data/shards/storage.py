@@ -8,22 +8,23 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from filelock import FileLock, Timeout
 from numpy.typing import NDArray
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from megatron_ext.data import _indices
-from megatron_ext.data.media.modalities import Media
+from megatron_ext.data.media.modalities import Media, MediaFormat
 from megatron_ext.data.read.sources import MANIFEST_SUFFIX, part
+from megatron_ext.data.records.kinds import KINDS, RecordKind
 from megatron_ext.data.report import Report, place
-from megatron_ext.data.samples import Pair, Sample, Task
+from megatron_ext.data.samples import Pair, Sample
 from megatron_ext.data.shards.indexed import REBUILD, IndexedTokens, map_bytes, spot_check
 from megatron_ext.data.shards.media_table import MediaManifest, MediaTable, MediaWriter
 from megatron_ext.data.tokenize.documents import REJECTED, TRAINED, Document, as_sample
 from megatron_ext.data.tokenize.tokenizer import Tokenizer, vocabulary_fingerprint
+from megatron_ext.options.data import Task
 from megatron_ext.util import chores, files, progress
 from megatron_ext.util.digests import digest, file_digest, file_digests, is_intact, read_once, sealed
 from megatron_ext.util.errors import InputError
@@ -36,20 +37,22 @@ _HASHED_AT_ONCE = 1 << 22  # elements
 
 
 class Manifest(BaseModel):
-    format_version: int = 1
-    task: Task
-    tokenizer_fingerprint: str
-    chat_template: str | None
-    sep_token_id: int | None
-    stop_token_ids: list[int]
-    largest_id: int
-    counts: dict[str, int]
-    sources: list[tuple[str, int]]  # each input, and how many samples it gave
-    warnings: list[str]
-    content_digest: str
-    checksums: dict[str, str] = {}  # of each whole file, by its suffix
-    spot_checks: dict[str, str] = {}  # in their place, before version 3
-    media: MediaManifest | None = None
+    """The schema of `.manifest.json`. Each alias is a stored key."""
+
+    format_version: int = Field(default=1, alias="format_version")
+    task: Task = Field(alias="task")
+    tokenizer_fingerprint: str = Field(alias="tokenizer_fingerprint")
+    chat_template: str | None = Field(alias="chat_template")
+    sep_token_id: int | None = Field(alias="sep_token_id")
+    stop_token_ids: list[int] = Field(alias="stop_token_ids")
+    largest_id: int = Field(alias="largest_id")
+    counts: dict[str, int] = Field(alias="counts")
+    sources: list[tuple[str, int]] = Field(alias="sources")  # each input, and how many samples it gave
+    warnings: list[str] = Field(alias="warnings")
+    content_digest: str = Field(alias="content_digest")
+    checksums: dict[str, str] = Field(default={}, alias="checksums")  # of each whole file, by its suffix
+    spot_checks: dict[str, str] = Field(default={}, alias="spot_checks")  # in their place, before version 3
+    media: MediaManifest | None = Field(default=None, alias="media")
 
 
 @dataclass
@@ -75,7 +78,7 @@ class Chunk:
         self.lines.append(line)
 
 
-def _joined(digests: Iterable[Any]) -> str:
+def _joined(digests: Iterable["hashlib._Hash"]) -> str:
     return hashlib.sha256(b"".join(table.digest() for table in digests)).hexdigest()[:32]
 
 
@@ -126,7 +129,15 @@ class ShardWriter:
         self.trained_tokens += int(lengths[(modes == TRAINED) | (modes == REJECTED)].sum())
         self.largest_id = max(self.largest_id, int(ids.max()))
 
-    def publish(self, report: Report, **description: Any) -> Manifest:
+    def publish(
+        self,
+        report: Report,
+        kind: RecordKind,
+        tokenizer: Tokenizer,
+        stops: list[int],
+        separator: int | None,
+        chat_template: str | None,
+    ) -> Manifest:
         self._index.finish()
         # The checksums are taken from the disk, so they would vouch for anything that went wrong on the way there.
         if _tables_digest(IndexedTokens(self._draft)) != _joined(self._digests):
@@ -153,9 +164,15 @@ class ShardWriter:
             warnings=report.warnings(),
             content_digest=_joined(digests),
             checksums={suffix: file_digest(part(self._draft, suffix)) for suffix in checked},
-            **description,
+            task=kind.task,
+            tokenizer_fingerprint=vocabulary_fingerprint(tokenizer),
+            chat_template=chat_template,
+            sep_token_id=separator,
+            stop_token_ids=stops,
         )
-        stored = manifest.model_dump(exclude={"spot_checks"} if media else {"spot_checks", "media"})
+        stored = manifest.model_dump(
+            by_alias=True, exclude={"spot_checks"} if media else {"spot_checks", "media"}
+        )
         files.write_json(part(self._draft, MANIFEST_SUFFIX), sealed(stored))
         part(self._prefix, ".idx").unlink(missing_ok=True)
         for suffix in _PARTS:
@@ -216,18 +233,20 @@ def _read_manifest(path: Path) -> Manifest:
 class Shards(IndexedTokens):
     """Opening them checks their structure. `verify` checks their content, and need run only once in a job."""
 
-    def __init__(self, prefix: Path) -> None:
+    def __init__(self, prefix: Path, model_format: MediaFormat | None = None) -> None:
+        self._model_format = model_format
         self.manifest = _read_manifest(part(prefix, MANIFEST_SUFFIX))
         self._suffixes = [".idx", ".bin", ".media"] if self.manifest.media else [".idx", ".bin"]
         self.stamps = Stamps(part(prefix, suffix) for suffix in self._suffixes)
         super().__init__(prefix)
-        self.task = self.manifest.task
+        self.kind = KINDS[self.manifest.task]
         if self.manifest.media and not part(prefix, ".media").is_file():
             raise InputError(f"{prefix}.media is missing, so these shards are incomplete; {REBUILD}")
 
     @cached_property
     def media(self) -> MediaTable | None:
-        return MediaTable(part(self.prefix, ".media"), self.manifest.media) if self.manifest.media else None
+        listed = self.manifest.media
+        return MediaTable(part(self.prefix, ".media"), listed, self._model_format) if listed else None
 
     def _mismatched(self, suffix: str) -> InputError:
         return InputError(
@@ -248,21 +267,15 @@ class Shards(IndexedTokens):
             if checksum != expected.get(suffix):
                 raise self._mismatched(suffix)
         # Version 2's digest also depends on how its rows were batched, which it does not record.
-        is_first_version = manifest.format_version == 1
-        if (
-            is_first_version
-            and read_once("tokens", paths, partial(_tables_digest, self)) != manifest.content_digest
-        ):
+        tokens_digest = partial(read_once, "tokens", paths, partial(_tables_digest, self))
+        if manifest.format_version == 1 and tokens_digest() != manifest.content_digest:
             raise self._mismatched(".bin")
 
     def check_media_files(self) -> None:
-        def check() -> str:
-            assert self.media is not None
-            self.media.check_files()
-            return ""
-
-        assert self.media is not None
-        chores.once(digest(["media", self.manifest.content_digest, self.media.whereabouts()]), check)
+        if media := self.media:
+            chores.once(
+                digest(["media", self.manifest.content_digest, media.whereabouts()]), media.check_files
+            )
 
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
         stored = self.manifest.tokenizer_fingerprint
@@ -276,22 +289,15 @@ class Shards(IndexedTokens):
     @cached_property
     def _lines(self) -> NDArray[np.int64] | None:
         path = part(self.prefix, ".lines")
-        return (
-            map_bytes(path).view("<i8")
-            if path.is_file() and path.stat().st_size == 8 * self.documents
-            else None
-        )
+        is_whole = path.is_file() and path.stat().st_size == 8 * self.documents
+        return map_bytes(path).view("<i8") if is_whole else None
 
     def sample(self, document: int, max_length: int | None = None) -> Sample | Pair:
         assert self.modes is not None
         first, last = self.boundaries[document : document + 2]
-        return as_sample(
-            self.sequences(first, last),
-            self.lengths[first:last],
-            self.modes[first:last],
-            max_length,
-            self.media[document] if self.media else (),
-        )
+        media = self.media[document] if self.media else ()
+        ids = self.sequences(first, last)
+        return as_sample(ids, self.lengths[first:last], self.modes[first:last], max_length, media)
 
     def locate(self, document: int) -> str:
         remaining = document

@@ -5,14 +5,16 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from megatron_ext.data.records.messages import Message
+from megatron_ext.data.read.json_rows import JsonObject
+from megatron_ext.data.records.parts import Message
 from megatron_ext.data.records.reasoning import END_THINK
 from megatron_ext.data.report import InvalidRow
 from megatron_ext.data.tokenize.documents import Range
 from megatron_ext.data.tokenize.template import ChatTemplate, shared_start
-from megatron_ext.data.tokenize.tokenizer import Tokenizer
-from megatron_ext.data.tokenize.words import check_tokenizable
+from megatron_ext.data.tokenize.tokenizer import Tokenizer, encode
 from megatron_ext.util.text import quote
+
+Tools = list[JsonObject] | None
 
 _INERT = "\ue000"  # a private-use character
 _SHIELDED = "\ue001/think\ue001"
@@ -24,7 +26,6 @@ class Chat(NamedTuple):
     frame: str  # the same, with any control token that the row itself spells made inert
     answers: list[Message]  # the assistant turns
     spans: list[Range]  # of each one, the characters that are trained
-    has_headers: bool  # whether the template's usual header opens each
 
 
 def _rewrite(value: Any, change: Callable[[str], str]) -> Any:
@@ -36,28 +37,29 @@ def _rewrite(value: Any, change: Callable[[str], str]) -> Any:
 
 
 class ChatEncoder:
+    """Owns a template and its arguments. A turn is found by the text that frames it, which no row can forge."""
+
     def __init__(
-        self, tokenizer: Tokenizer, train_header: bool = False, arguments: dict[str, Any] | None = None
+        self, tokenizer: Tokenizer, train_header: bool = False, arguments: JsonObject | None = None
     ) -> None:
         self.template = template = ChatTemplate(tokenizer, arguments)
-        self._backend = tokenizer.backend_tokenizer
+        self._tokenizer = tokenizer
         self._train_header = train_header
         spellings = sorted(set(template.controls.values()))
         self._spelled = re.compile("|".join(map(re.escape, spellings)))
         if not self._spelled.search(template.header):  # a header of ordinary words can be spelled too
             self._spelled = re.compile("|".join(map(re.escape, [*spellings, template.header.strip()])))
-        self._header_is_anchored = template.header_ids[0] in template.controls
 
     def _disarm(self, text: str) -> str:
         return self._spelled.sub(lambda match: _INERT * len(match[0]), text)
 
-    def _render(self, messages: list[Message], tools: list[Any] | None, shield: bool) -> str:
+    def _render(self, messages: list[Message], tools: Tools, shield: bool) -> str:
         if not shield:
             return self.template.render(messages, tools)
         last = messages[-1] | {"content": messages[-1]["content"].replace(END_THINK, _SHIELDED)}
         return self.template.render([*messages[:-1], last], tools).replace(_SHIELDED, END_THINK)
 
-    def render(self, messages: list[Message], tools: list[Any] | None, *, shield: bool = False) -> Chat:
+    def render(self, messages: list[Message], tools: Tools, *, shield: bool = False) -> Chat:
         """With `shield`, the template does not see where the last turn's think block ends, and so cannot cut it."""
         text = frame = self._render(messages, tools, shield)
         search = self._spelled.search
@@ -73,49 +75,9 @@ class ChatEncoder:
         spans: list[Range] = []
         while len(spans) < len(answers) and (span := self._after_header(frame, spans, answers[len(spans)])):
             spans.append(span)
-        if len(spans) == len(answers):
-            return Chat(text, frame, answers, spans, has_headers=True)
-        return Chat(text, frame, answers, self._without_headers(frame, *disarmed, shield), has_headers=False)
-
-    def answer_ranges(self, chat: Chat, ids: list[int]) -> list[Range]:
-        """For each assistant turn, the tokens that overlap its content or its end-of-turn token."""
-        is_plain = self._header_is_anchored and chat.has_headers and chat.frame is chat.text
-        if is_plain and (ranges := self._by_ids(chat, ids)):
-            return ranges
-        return self._by_offsets(chat)
-
-    def _has_own_filler(self, answer: Message) -> bool:
-        return answer["content"].lstrip().startswith(self.template.filler.split()[0])
-
-    def _by_ids(self, chat: Chat, ids: list[int]) -> list[Range] | None:
-        """Needs no offsets, which slow the tokenizer down. None if a token merged across a turn's edge."""
-        template = self.template
-        header = self.template.header_ids
-        if chat.text.count(template.header) != len(chat.answers):
-            return None
-        ranges = []
-        end = 0
-        try:
-            for answer in chat.answers:
-                first = ids.index(header[0], end)
-                while ids[first : first + len(header)] != header:
-                    first = ids.index(header[0], first + 1)
-                start = first + len(header)
-                end = ids.index(template.end_id, start) + 1
-                if self._train_header:
-                    if ids[end : end + len(template.tail_ids)] != template.tail_ids:
-                        return None
-                    start = first
-                    end = end + len(template.tail_ids)
-                elif template.filler.strip() and not self._has_own_filler(answer):
-                    if ids[start : start + len(template.filler_ids)] == template.filler_ids:
-                        start += len(template.filler_ids)
-                    elif ids[start] == template.filler_ids[0]:
-                        return None
-                ranges.append((start, end))
-        except ValueError:
-            return None
-        return ranges
+        if len(spans) < len(answers):
+            spans = self._without_headers(frame, *disarmed, shield)
+        return Chat(text, frame, answers, spans)
 
     def _with_tail(self, frame: str, end: int) -> int:
         tail = self.template.tail
@@ -132,10 +94,13 @@ class ChatEncoder:
         if self._train_header:
             return first, self._with_tail(frame, end)
         if template.filler.strip() and frame.startswith(template.filler, start):
-            start += len(template.filler) * (not self._has_own_filler(answer))
+            is_answers_own = answer["content"].lstrip().startswith(template.filler.split()[0])
+            start += 0 if is_answers_own else len(template.filler)
         return start, end
 
-    def _without_headers(self, frame: str, messages: list[Message], tools: Any, shield: bool) -> list[Range]:
+    def _without_headers(
+        self, frame: str, messages: list[Message], tools: Tools, shield: bool
+    ) -> list[Range]:
         """Some templates write no header after a tool's result, or another one before reasoning.
 
         The answers are then what differs from a render that has a stand-in for each. Nothing else may differ.
@@ -150,7 +115,7 @@ class ChatEncoder:
             before = before.partition(template.end)[2] if spans else before
             start = done + len(shared_start([frame[done : done + len(before)], before]))
             end = frame.find(template.end, start)
-            unmatched = before[start - done :].rstrip(" ")  # a call or reasoning may open another way
+            unmatched = before[start - done :].rstrip(" ")  # a call or reasoning may start another way
             if end < 0 or not (template.header + template.filler).endswith(unmatched):
                 break
             # An answer after a tool's result may have no header to train.
@@ -165,13 +130,14 @@ class ChatEncoder:
             )
         return spans
 
-    def _by_offsets(self, chat: Chat) -> list[Range]:
-        check_tokenizable(chat.text)
-        starts, ends = zip(*self._backend.encode(chat.text, add_special_tokens=False).offsets, strict=True)
+    def tokenize(self, chat: Chat) -> tuple[list[int], list[Range]]:
+        """The ids, and for each assistant turn the tokens that overlap its content or its end-of-turn token."""
+        encoding = encode(self._tokenizer, chat.text)
+        starts, ends = zip(*encoding.offsets, strict=True)
         ranges = []
         for start, end in chat.spans:
             first = bisect_right(ends, start)
             while first and starts[first - 1] >= start:  # some tokenizers give a lone space no width
                 first -= 1
             ranges.append((first, bisect_left(starts, end)))
-        return ranges
+        return encoding.ids, ranges

@@ -51,7 +51,7 @@ def from_ranges(ids: list[int], trained: Iterable[Range]) -> Document:
     return Document(ids, lengths, modes)
 
 
-def from_answers(
+def _from_pair(
     chosen: list[int], chosen_answer: Range, rejected: list[int], rejected_answer: Range
 ) -> Document:
     """Where a token merges across the prompt's edge on one side, both answers start before that token."""
@@ -71,6 +71,14 @@ def from_answers(
     ]
     lengths, modes = zip(*(span for span in spans if span[0]), strict=True)
     return Document(chosen + rejected[prompt:], list(lengths), list(modes))
+
+
+def from_sides(sides: list[tuple[list[int], list[Range]]]) -> Document:
+    """Each side has its ids and trained ranges: one for a conversation, and two for a pair."""
+    if len(sides) == 1:
+        return from_ranges(*sides[0])
+    (chosen, chosen_ranges), (rejected, rejected_ranges) = sides
+    return _from_pair(chosen, chosen_ranges[-1], rejected, rejected_ranges[-1])
 
 
 def after_separators(ids: list[int], separator: int) -> list[Range]:
@@ -126,11 +134,7 @@ def cut(document: Document, max_length: int) -> Document:
 
 
 def as_sample(
-    ids: NDArray,
-    lengths: NDArray,
-    modes: NDArray,
-    max_length: int | None = None,
-    media: tuple[Media, ...] = (),
+    ids: NDArray, lengths: NDArray, modes: NDArray, max_length: int | None, media: tuple[Media, ...]
 ) -> Sample | Pair:
     if media and max_length is not None:
         max_length, media = _outside_media(media, max_length)

@@ -5,15 +5,13 @@ The fitting is done in Jinja, so an exported model's processor builds the prompt
 
 import json
 from pathlib import Path
-from typing import Any
 
-from megatron_ext.data.media.media_format import read_format
 from megatron_ext.data.media.modalities import MediaFormat
 from megatron_ext.data.tokenize.tokenizer import (
     Tokenizer,
+    bos_ids,
     chosen_templates,
     load_tokenizer,
-    own_opening,
     stored_templates,
 )
 from megatron_ext.options.data import EncodingOptions
@@ -33,7 +31,7 @@ _TO_PARTS = (
 _TO_TEXT = """{%- if content is sequence and content is not string -%}{%- set content -%}
         {%- for part in message['content'] -%}{{- SPELLINGS.get(part['type']) or part['text'] -}}{%- endfor -%}
     {%- endset -%}{%- endif -%}"""
-NO_BOS = "{%- set bos_token = '' %}"  # LLaVA's processor adds that token to whatever text it is given
+NO_BOS = "{%- set bos_token = '' %}"  # for a processor that adds that token itself
 
 
 def spellings(tokenizer: Tokenizer, form: MediaFormat) -> dict[str, str]:
@@ -44,7 +42,7 @@ def spellings(tokenizer: Tokenizer, form: MediaFormat) -> dict[str, str]:
     return {kind: "".join(tokens) for kind, tokens in found.items() if None not in tokens}
 
 
-def _rendered(tokenizer: Tokenizer, question: Any) -> str:
+def _rendered(tokenizer: Tokenizer, question: object) -> str:
     turns = [{"role": "user", "content": question}, {"role": "assistant", "content": "Probe2"}]
     try:
         return tokenizer.apply_chat_template(turns, tokenize=False)
@@ -75,20 +73,19 @@ def _spells_bos(tokenizer: Tokenizer) -> bool:
     return bool(tokenizer.bos_token) and _rendered(tokenizer, "Probe1").startswith(tokenizer.bos_token)
 
 
-def processor_opening(tokenizer: Tokenizer, form: MediaFormat | None, first_rules: bool = False) -> list[int]:
+def processor_bos_ids(tokenizer: Tokenizer, form: MediaFormat | None, first_rules: bool = False) -> list[int]:
     """The ids that the model's processor puts before a rendered conversation."""
-    adds = form is not None and form.family == "llava" and not first_rules and not _spells_bos(tokenizer)
-    return own_opening(tokenizer) if adds else []
+    adds = form is not None and form.processor_adds_bos and not first_rules and not _spells_bos(tokenizer)
+    return bos_ids(tokenizer) if adds else []
 
 
-def load_reader(
-    folder: Path, options: EncodingOptions, adapter: Path | None = None, *, first_rules: bool = False
-) -> tuple[Tokenizer, MediaFormat | None]:
-    """A model's tokenizer with its chat template, and how the model takes media if it does.
+def load_fitted_tokenizer(
+    folder: Path, form: MediaFormat | None, options: EncodingOptions, adapter: Path | None, first_rules: bool
+) -> Tokenizer:
+    """A model's tokenizer with its chat template, fitted to its media if it takes any.
 
     `first_rules` leaves out the corrections made since the first release, for a run that it began.
     """
-    form = read_format(folder, options, first_rules=first_rules)
     tokenizer = load_tokenizer(folder, options.chat_template, corrected=not first_rules)
     chosen = bool(options.chat_template)
     processors = folder / "chat_template.json"
@@ -98,6 +95,6 @@ def load_reader(
         tokenizer.chat_template = stored_templates(adapter) or tokenizer.chat_template
     if form and tokenizer.chat_template:
         _fit(tokenizer, form, chosen=chosen)
-        if form.family == "llava" and not first_rules and own_opening(tokenizer) and _spells_bos(tokenizer):
+        if form.processor_adds_bos and not first_rules and bos_ids(tokenizer) and _spells_bos(tokenizer):
             tokenizer.chat_template = NO_BOS + tokenizer.get_chat_template().removeprefix(NO_BOS)
-    return tokenizer, form
+    return tokenizer

@@ -3,23 +3,20 @@
 import os
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
 from megatron_ext.data.media.measuring import measure
 from megatron_ext.data.media.modalities import Kind, Media, MediaFormat
 from megatron_ext.data.records.attachments import media_parts
-from megatron_ext.data.records.coverage import text_of
 from megatron_ext.data.records.dialects import TURN_KEYS, Record
-from megatron_ext.data.records.messages import Message
-from megatron_ext.data.report import InvalidRow, Note, Report, count_of
-from megatron_ext.data.samples import Task
+from megatron_ext.data.records.kinds import RecordKind
+from megatron_ext.data.records.parts import Message, text_of
+from megatron_ext.data.report import InvalidRow, Note, count_of
 from megatron_ext.data.tokenize.documents import CONTEXT, Document
-from megatron_ext.data.tokenize.media_template import processor_opening, spellings
+from megatron_ext.data.tokenize.media_template import processor_bos_ids, spellings
 from megatron_ext.data.tokenize.record_encoder import Encoder, SeparatorEncoder, TemplateEncoder, TextEncoder
 from megatron_ext.data.tokenize.tokenizer import Tokenizer, separator_id
 from megatron_ext.options.data import EncodingOptions
@@ -61,7 +58,7 @@ def expand(document: Document, media: list[Media], tokenizer: Tokenizer) -> Docu
             raise InvalidRow(f"the chat template puts the {item.kind} among the trained tokens")
         expanded += ids[done:start]
         placed.append(replace(item, start=len(expanded)))
-        expanded += item.lay_out()[0].tolist()
+        expanded += form.item_ids(item).tolist()
         lengths[span] += item.length - written
         done = start + written
     return Document(expanded + ids[done:], lengths, document.modes, tuple(placed))
@@ -92,25 +89,20 @@ def _check_tags(questions: list[Message], note: Note) -> None:
 
 
 class MediaEncoder(TemplateEncoder):
+    """Also measures each file, and puts its placeholders in the tokens."""
+
     takes_media = True
 
     def __init__(
         self, tokenizer: Tokenizer, form: MediaFormat, options: EncodingOptions, first_rules: bool
     ) -> None:
         super().__init__(tokenizer, options)
-        self._opening = processor_opening(tokenizer, form, first_rules)
+        self._bos_ids = processor_bos_ids(tokenizer, form, first_rules)
         self._form = form
         self._options = options
-        self._folder = Path()
         self._spellings = spellings(tokenizer, form)
         self.own_ids = [*self.own_ids, *(token for kind in self._spellings for token in form.tokens[kind])]
         self._measured = lru_cache(_FILES_REMEMBERED)(self._measure)
-
-    def encode(
-        self, records: Iterable[tuple[int, Record]], path: Path, report: Report
-    ) -> Iterator[tuple[int, Document]]:
-        self._folder = self._options.media_folder or path.parent
-        return super().encode(records, path, report)
 
     def _measure(self, kind: Kind, path: str) -> tuple[Media, list[str]]:
         if kind not in self._form.tokens:
@@ -124,39 +116,34 @@ class MediaEncoder(TemplateEncoder):
         notes: list[str] = []
         return measure(kind, path, self._form, self._options, notes.append), notes
 
-    def texts(self, record: Record, note: Note) -> tuple[list[str], Any]:
+    def document(self, record: Record, folder: Path, note: Note) -> Document:
         turns = {key: list(map(_without_paths, record[key])) for key in TURN_KEYS if key in record}
         _check_tags([turn for side in turns.values() for turn in side if turn["role"] == "user"], note)
         media = []
-        for kind, path in media_parts(record, self._folder):
+        for kind, path in media_parts(record, self._options.media_folder or folder):
             parent = path.parent.resolve() if ".." in path.parts else path.parent  # it may step out of a link
             item, notes = self._measured(kind, os.path.abspath(parent / path.name))
             media.append(item)
             for cause in notes:
                 note(cause)
-        texts, chats = super().texts(record | turns, note)
-        return texts, (chats, media)
-
-    def document(self, state: Any, ids: list[list[int]]) -> Document:
-        chats, media = state
-        document = super().document(chats, ids)
-        if self._opening:  # the first span is never trained
-            lengths = [document.lengths[0] + len(self._opening), *document.lengths[1:]]
-            document = Document(self._opening + document.ids, lengths, document.modes)
+        document = super().document(record | turns, folder, note)
+        if self._bos_ids:  # the first span is never trained
+            lengths = [document.lengths[0] + len(self._bos_ids), *document.lengths[1:]]
+            document = Document(self._bos_ids + document.ids, lengths, document.modes)
         return expand(document, media, self.tokenizer) if media else document
 
 
 def model_encoder(
     options: EncodingOptions,
-    task: Task,
+    kind: RecordKind,
     tokenizer: Tokenizer,
     form: MediaFormat | None,
-    first_rules: bool = False,
+    first_rules: bool,
 ) -> Encoder:
-    if task == "pretrain":
+    if kind.windowed:
         return TextEncoder(tokenizer)
     if options.sep_token is not None:
         return SeparatorEncoder(tokenizer, separator_id(options.sep_token, tokenizer))
-    return (
-        MediaEncoder(tokenizer, form, options, first_rules) if form else TemplateEncoder(tokenizer, options)
-    )
+    if form:
+        return MediaEncoder(tokenizer, form, options, first_rules)
+    return TemplateEncoder(tokenizer, options)

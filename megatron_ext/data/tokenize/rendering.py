@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
 
 from megatron_ext.data.records.coverage import Piece, has_words, lost_context, lost_pieces
 from megatron_ext.data.records.dialects import is_trained
-from megatron_ext.data.records.messages import Message
+from megatron_ext.data.records.parts import Message
 from megatron_ext.data.records.reasoning import (
     END_THINK,
     inline_reasoning,
@@ -14,7 +13,7 @@ from megatron_ext.data.records.reasoning import (
     with_reasoning_inline,
 )
 from megatron_ext.data.report import InvalidRow, Note
-from megatron_ext.data.tokenize.chat import Chat, ChatEncoder
+from megatron_ext.data.tokenize.chat import Chat, ChatEncoder, Tools
 
 _INLINED = (
     "the chat template has no place for reasoning, so it is trained as a <think> block before the reply"
@@ -26,11 +25,6 @@ _LOSSES: dict[Piece, str] = {
     "text": "the chat template changes or leaves out some of an answer's text, such as text beside a tool call",
     "calls": "the chat template omits tool calls, so those turns are untrained; try --chat-template chatml",
 }
-
-
-class Rendered(NamedTuple):
-    chat: Chat
-    trained: list[bool]  # for each of its answers
 
 
 def _respellings(answer: Message) -> Iterator[tuple[Message, bool, str | None]]:
@@ -49,7 +43,7 @@ def _respellings(answer: Message) -> Iterator[tuple[Message, bool, str | None]]:
     yield inline, True, _SHIELDED
 
 
-def _keeping_reasoning(chats: ChatEncoder, messages: list[Message], tools: Any, note: Note) -> Chat:
+def _keeping_reasoning(chats: ChatEncoder, messages: list[Message], tools: Tools, note: Note) -> Chat:
     """A render that ends with the last answer, since a template takes any answer before a user's turn for history."""
     last = max(index for index, message in enumerate(messages) if message["role"] == "assistant")
     answer = messages[last]
@@ -58,9 +52,9 @@ def _keeping_reasoning(chats: ChatEncoder, messages: list[Message], tools: Any, 
             chat = chats.render([*messages[:last], turn], tools, shield=shield)
             start, end = chat.spans[-1]
             template = chats.template
-            opening = chat.text[max(0, start - len(template.header + template.filler)) : end]
+            with_header = chat.text[max(0, start - len(template.header + template.filler)) : end]
             # A template may have closed a think block of its own before ours.
-            doubled = remark and opening.count(END_THINK) > turn["content"].count(END_THINK)
+            doubled = remark and with_header.count(END_THINK) > turn["content"].count(END_THINK)
             if not doubled and "reasoning" not in lost_pieces(answer, chat.text[start:end]):
                 if remark:
                     note(remark)
@@ -81,9 +75,9 @@ def _losses(chat: Chat, only_last: bool) -> list[set[Piece] | None]:
 
 
 def render_checked(
-    chats: ChatEncoder, messages: list[Message], tools: Any, note: Note, *, only_last: bool
-) -> Rendered:
-    """With `only_last`, as in a pair, the earlier answers are context."""
+    chats: ChatEncoder, messages: list[Message], tools: Tools, note: Note, *, only_last: bool
+) -> tuple[Chat, list[bool]]:
+    """Also says which answers are trained. With `only_last`, as in a pair, the earlier answers are context."""
     chat = chats.render(messages, tools)
     if role := lost_context(messages, chat.text):
         note(f"the chat template changes or leaves out a {role} turn")
@@ -105,4 +99,4 @@ def render_checked(
     for answer, (start, end), own in zip(chat.answers, chat.spans, losses, strict=True):
         if own is None and "tool_calls" in answer and "calls" in lost_pieces(answer, chat.text[start:end]):
             note("the chat template omits tool calls from the context; try --chat-template chatml")
-    return Rendered(chat, [lost is not None and "calls" not in lost for lost in losses])
+    return chat, [lost is not None and "calls" not in lost for lost in losses]

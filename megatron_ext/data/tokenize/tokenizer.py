@@ -6,17 +6,22 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from megatron_ext.util.configs import read_settings
+from megatron_ext.data.report import InvalidRow
+from megatron_ext.util.configs import Settings, read_settings
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import read_json
 from megatron_ext.util.hub import NAMED_TEMPLATES
 from megatron_ext.util.text import quote
 
+if TYPE_CHECKING:
+    from tokenizers import Encoding
+
 Tokenizer = Any  # a Transformers tokenizer backed by the `tokenizers` library
 Templates = str | dict[str, str]  # one, or several by name, as a tokenizer holds them
 
+MOST_AT_ONCE = 4_000_000  # characters; the tokenizer takes well over 100 bytes of memory for each
 DEFAULT_TEMPLATE = "default"  # as Transformers names it
 _TEMPLATES = Path(__file__).with_name("templates")
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "spiece.model")
@@ -27,16 +32,20 @@ class TokenizerUse:
     """How a run's data was tokenized, which its exports must repeat."""
 
     templates: dict[str, str]  # by name; empty if the data used none
-    corrections: dict[str, Any]  # to tokenizer_config.json
+    corrections: Settings  # to tokenizer_config.json
     stop_token: str | None
-    opening: list[int]  # ids that come before the template's text
+    bos_ids: list[int]  # that come before the template's text
+
+    @property
+    def opening(self) -> list[int]:
+        return self.bos_ids
 
 
 def _is_jinja(text: str) -> bool:
     return "{%" in text or "{{" in text
 
 
-def _templates_in_file(path: Path) -> dict[str, Any]:
+def _templates_in_file(path: Path) -> Settings:
     try:
         stored = (
             read_json(path).get("chat_template") if path.suffix == ".json" else path.read_text("utf-8-sig")
@@ -81,7 +90,7 @@ def named_templates(tokenizer: Tokenizer) -> dict[str, str]:
     return dict(own) if isinstance(own, dict) else {DEFAULT_TEMPLATE: own} if own else {}
 
 
-def tokenizer_corrections(folder: Path) -> dict[str, Any]:
+def tokenizer_corrections(folder: Path) -> Settings:
     """Transformers' Llama tokenizer assumes a space before each text, which Yi's vocabulary was made without."""
     settings = read_settings(folder, "tokenizer_config.json")
     is_llama = str(settings.get("tokenizer_class")).startswith("Llama")
@@ -95,7 +104,7 @@ def tokenizer_corrections(folder: Path) -> dict[str, Any]:
     return {}
 
 
-def own_opening(tokenizer: Tokenizer) -> list[int]:
+def bos_ids(tokenizer: Tokenizer) -> list[int]:
     """The ids that the tokenizer itself puts before a text, such as a beginning-of-text token."""
     probe = tokenizer.backend_tokenizer.encode("a")
     return probe.ids[: probe.special_tokens_mask.index(0)]
@@ -128,6 +137,16 @@ def load_tokenizer(folder: Path, chat_template: str | None = None, *, corrected:
     elif not tokenizer.chat_template and (folder / "chat_template.json").is_file():  # a processor's
         tokenizer.chat_template = stored_templates(folder / "chat_template.json")
     return tokenizer
+
+
+def encode(tokenizer: Tokenizer, text: str) -> "Encoding":
+    """With no special tokens added."""
+    if len(text) > MOST_AT_ONCE:
+        raise InvalidRow(
+            f"the row needs {len(text):,} characters tokenized in one piece, and the limit is {MOST_AT_ONCE:,}; "
+            "split it"
+        )
+    return tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
 
 
 def vocabulary_fingerprint(tokenizer: Tokenizer) -> str:

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from megatron_ext import InputError
 from megatron_ext.data.read.columns import FIELDS
-from megatron_ext.data.records.dialects import Dialects
+from megatron_ext.data.records.kinds import KINDS
 from megatron_ext.data.report import InvalidRow, UselessRow
+from megatron_ext.options.data import EncodingOptions
 from tests.data.helpers import CASES, assistant, chat, read, seeded, user, write_rows
 
 SYSTEM = {"role": "system", "content": "s"}
@@ -202,7 +203,7 @@ VALUES = st.recursive(
 def test_any_row_gives_a_cause_or_a_record_that_reads_back_as_itself(base, changes):
     for task in ("sft", "dpo", "pretrain"):
         try:
-            record = Dialects(task).record(base | changes, Path())
+            record = KINDS[task].reader(EncodingOptions()).record(base | changes, Path())
         except (InvalidRow, UselessRow):
             continue
-        assert Dialects(task).record(record, Path()) == record
+        assert KINDS[task].reader(EncodingOptions()).record(record, Path()) == record

@@ -9,7 +9,7 @@ import pytest
 from pyarrow import parquet
 
 from megatron_ext import InputError
-from megatron_ext.data.tokenize import words
+from megatron_ext.data.tokenize import tokenizer
 from tests.data.helpers import CASES, assistant, chat, read, trained_texts, user, write_rows
 
 
@@ -130,11 +130,11 @@ def test_the_row_limit_reaches_into_parquet(tmp_path):
         read(tmp_path / "a.parquet")
 
 
-def test_a_text_that_cannot_be_divided_is_refused_before_tokenizing(encode, qwen, monkeypatch):
-    monkeypatch.setattr(words, "MOST_AT_ONCE", 1000)
-    assert len(encode([chat("q", "word " * 1000)], tokenizer=qwen.folder)) == 1
+def test_a_very_long_text_is_refused_before_tokenizing(encode, monkeypatch):
+    monkeypatch.setattr(tokenizer, "MOST_AT_ONCE", 1000)
+    assert len(encode([chat("q", "word " * 100)])) == 1
     with pytest.raises(InputError, match=r"rows.jsonl:1: .*in one piece, and the limit is 1,000"):
-        encode([chat("q", "word" * 1000)], tokenizer=qwen.folder)
+        encode([chat("q", "word " * 1000)])
 
 
 ESCAPES = "\x1b]0;title\x07\x1b[2J\x9b\u202e"

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from megatron_ext import InputError
-from megatron_ext.data.records.dialects import Dialects
+from megatron_ext.data.records.kinds import KINDS
 from megatron_ext.data.report import Report
 from megatron_ext.data.tokenize.record_encoder import TemplateEncoder
 from megatron_ext.options.data import EncodingOptions
@@ -99,8 +99,10 @@ def test_each_piece_of_an_answer_is_trained_or_reported_under_every_template():
         usable += 1
         for task in ["sft"] * 15 + ["dpo"] * 5:
             (row, pieces), report = random_row(draw, task), Report()
-            record = Dialects(task).record(row, Path())
-            documents = [document for _, document in encoder.encode([(7, record)], Path("rows"), report)]
+            record = KINDS[task].reader(EncodingOptions()).record(row, Path())
+            documents = []
+            with report.row("rows:7") as note:
+                documents.append(encoder.document(record, Path(), note))
             told = "\n".join(report.warnings())
             if not documents:
                 assert "rows:7" in told

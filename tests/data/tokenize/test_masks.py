@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_ext import InputError
-from megatron_ext.data.report import Report
 from megatron_ext.data.tokenize.record_encoder import TemplateEncoder
 from megatron_ext.data.tokenize.tokenizer import load_tokenizer
 from megatron_ext.options.data import EncodingOptions
@@ -51,7 +50,7 @@ def template_named(name):
 
 
 def labelled(tokenizer, encoder, messages):
-    ((_, document),) = encoder.encode([(1, {"messages": messages})], Path("rows"), Report())
+    document = encoder.document({"messages": messages}, Path(), lambda _: None)
     modes = [
         mode for mode, length in zip(document.modes, document.lengths, strict=True) for _ in range(length)
     ]
@@ -81,23 +80,6 @@ def test_a_one_token_answer_trains_that_token_and_the_end_of_turn(with_template)
     found = labelled(tokenizer, TemplateEncoder(tokenizer, EncodingOptions()), [user("q"), assistant("A")])
     trained = [label for label in found["labels"] if label != -100]
     assert trained == tokenizer.convert_tokens_to_ids(["A", "<|im_end|>"])
-
-
-@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1", "yi"])
-@pytest.mark.parametrize("train_header", [False, True])
-def test_search_by_ids_agrees_with_character_offsets(with_template, name, train_header):
-    tokenizer = with_template(template_named(name))
-    chats = TemplateEncoder(tokenizer, EncodingOptions(train_header=train_header)).chats
-    text = st.lists(st.sampled_from([*"a \n:", "<think>", "</think>", "<think>\n\n</think>\n\n"]), max_size=4)
-
-    @settings(seeded, max_examples=30)
-    @given(st.lists(text.map("".join), min_size=2, max_size=5))
-    def check(texts):
-        rendered = chats.render(chat(*texts)["messages"], None)
-        ids = tokenizer.encode(rendered.text, add_special_tokens=False)
-        assert chats.answer_ranges(rendered, ids) == chats._by_offsets(rendered)
-
-    check()
 
 
 def test_qwen_vocabulary_with_thinking_tools_and_merged_edges(qwen, encode):

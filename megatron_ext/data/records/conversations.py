@@ -1,0 +1,86 @@
+"""Reads conversations whose answers are trained."""
+
+from pathlib import Path
+
+from megatron_ext.data.read.columns import Fields
+from megatron_ext.data.records.dialects import (
+    Record,
+    RecordReader,
+    is_blank,
+    is_lone_answer,
+    is_plain_text,
+    is_trained,
+    text_record,
+    turns_of,
+    unknown_shape,
+    with_system,
+)
+from megatron_ext.data.records.messages import messages_of, transcript_of
+from megatron_ext.data.records.parts import Message, as_text
+from megatron_ext.data.records.row_marks import (
+    is_undesirable,
+)
+from megatron_ext.data.report import InvalidRow, Note, UselessRow
+
+
+def _refuse_rival_answer(messages: list[Message], fields: Fields) -> None:
+    answers = [fields.row[name] for name in fields.names["response"] if fields.row[name] not in (None, "")]
+    if answers and not any(answer in ([messages[-1]], messages[-1]["content"]) for answer in answers):
+        turns, prompt, response = (fields.names[name][0] for name in ("messages", "prompt", "response"))
+        raise InvalidRow(
+            f"`{turns}` and `{response}` hold different answers; choose with "
+            f"--columns messages={turns} or --columns prompt={prompt} response={response}"
+        )
+
+
+class ConversationReader(RecordReader):
+    """Gives `{"messages": [...]}`. With --sep-token, a row may be plain text that holds the separator."""
+
+    def _read(self, fields: Fields, folder: Path, note: Note) -> Record:
+        is_separated = self.options.sep_token is not None and is_plain_text(fields)
+        record = None if is_separated else self._conversation(fields)
+        if is_undesirable(fields, note):
+            raise UselessRow("the answer is labelled as undesirable; --columns label= would keep it")
+        if record is None:
+            return text_record(as_text(fields.get("text"), fields.name("text")))
+        return self._completed(record, fields, folder, note)
+
+    def _conversation(self, fields: Fields) -> Record:
+        turns = fields.get("messages")
+        messages = [] if turns is None else messages_of(turns, fields.name("messages"))
+        finished = bool(messages) and messages[-1]["role"] == "assistant"
+        if not finished and "response" not in fields and fields.get("chosen") is not None:
+            raise InvalidRow("this is preference data; use --task dpo, or --columns response=chosen")
+        if turns is None:
+            # Beside a `completion`, TRL trains nothing in the prompt.
+            messages = self._question(fields, weight=0 if fields.filled("response") == "completion" else 1)
+            if not messages and is_plain_text(fields) and "response" not in fields:
+                messages = transcript_of(as_text(fields.get("text"), fields.name("text"))) or []
+                if not messages:
+                    raise InvalidRow(
+                        "this is plain text; use --task pretrain, or mark answers with --sep-token"
+                    )
+            elif not messages:
+                if is_lone_answer(fields):
+                    raise InvalidRow("this is plain text, an answer with no prompt; use --task pretrain")
+                for name in ("messages", "prompt"):
+                    if name in fields:
+                        raise InvalidRow(f"{fields.name(name)} is null or empty")
+                raise unknown_shape(fields, "conversation or prompt", "prompt=title response=body")
+            else:
+                name = "response" if "response" in fields else "text"  # Pai also calls the answer `content`
+                if name not in fields or (name == "text" and fields.names[name] != ["content"]):
+                    raise unknown_shape(fields, "answer", "response=body")
+                answer = turns_of(fields.get(name), "assistant", f"the answer ({fields.name(name)})")
+                # It may repeat the prompt.
+                messages = answer if messages[-1] in answer[:-1] else messages + answer
+        elif not finished and fields.get("response") is not None:
+            messages += turns_of(fields.get("response"), "assistant", fields.name("response"))
+        elif "prompt" in fields and "response" in fields:
+            _refuse_rival_answer(messages, fields)
+
+        if not any(message["role"] == "assistant" for message in messages):
+            raise UselessRow("the conversation has no assistant turn")
+        if not any(is_trained(message) and not is_blank(message) for message in messages):
+            raise UselessRow("every assistant turn is empty or has weight 0")
+        return {"messages": with_system(messages, fields)}

@@ -1,0 +1,57 @@
+"""What the multimodal families share in reading their processors' settings."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from megatron_ext.util.configs import Config, Settings, read_settings, trainable_config
+from megatron_ext.util.errors import InputError
+
+CLIP_STATISTICS = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+_BICUBIC = 3
+
+
+class Colours(NamedTuple):
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    resample: int
+
+
+@contextmanager
+def reading_config(folder: Path) -> Iterator[Config]:
+    """Whatever goes wrong in the block is reported as a fault of the model's files."""
+    stored = read_settings(folder)
+    try:
+        yield trainable_config(stored)
+    except InputError as error:
+        raise InputError(f"{folder}: {error}") from None
+    except Exception as error:  # Transformers' validators raise several types
+        cause = " ".join(str(error).split())
+        raise InputError(
+            f"{folder} has no valid config and processor settings ({cause}); restore them"
+        ) from None
+
+
+def processor_settings(folder: Path, part: str = "image_processor") -> Settings:
+    """From whichever file this model's release of Transformers wrote."""
+    settings = read_settings(folder, "processor_config.json").get(part)
+    if part == "video_processor":
+        settings = settings or read_settings(folder, "video_preprocessor_config.json")
+    settings = settings or read_settings(folder, "preprocessor_config.json")
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def require(settings: Settings, **fixed: object) -> None:
+    for name, implemented in fixed.items():
+        if settings.get(name, implemented) != implemented:
+            raise InputError(
+                f"the processor's {name}={settings[name]!r} is not implemented; only {implemented!r} is"
+            )
+
+
+def read_colours(settings: Settings, statistics: tuple[tuple[float, ...], ...] = CLIP_STATISTICS) -> Colours:
+    require(settings, do_resize=True, do_rescale=True, do_normalize=True, rescale_factor=1 / 255)
+    mean = settings.get("image_mean", statistics[0])
+    std = settings.get("image_std", statistics[1])
+    return Colours(tuple(mean), tuple(std), int(settings.get("resample", _BICUBIC)))

@@ -1,0 +1,29 @@
+"""What is stored and hashed for each family's media, against what `record_media.py` wrote down."""
+
+import json
+
+import pytest
+
+from megatron_ext.options.data import DataOptions
+from tests.data.helpers import load_for
+from tests.pinned import record_media
+
+pytest.importorskip("av", reason="needs the `media` extra")
+pytest.importorskip("PIL", reason="needs the `media` extra")
+
+EXPECTED = json.loads((record_media.PINNED / "media.json").read_text())
+
+
+@pytest.mark.parametrize("model_type", record_media.CASES)
+def test_a_run_of_the_first_release_finds_its_digest(model_type, tmp_path):
+    model, rows = record_media.write_case(tmp_path, model_type)
+    data = load_for(model, DataOptions.parse({"data": rows}), first_rules=True)
+    assert data.train.content_digest == EXPECTED["version 2"][model_type]["digest"]
+
+
+@pytest.mark.parametrize("model_type", record_media.CASES)
+def test_shards_keep_their_digest_and_their_keys(model_type, tmp_path):
+    # As text, since the order of keys and the difference between 2 and 2.0 are stored too.
+    assert json.dumps(record_media.stored(tmp_path, model_type)) == json.dumps(
+        EXPECTED["version 3"][model_type]
+    )
