@@ -14,7 +14,7 @@ INSTALL := -m pip install --quiet --constraint constraints.txt
 # Environments installed with --no-compile would otherwise compile torch in every process.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-long test-floors test-newest test-install soak gpu-bundle test-gpu lint benchmark
+.PHONY: demo test test-slow test-long test-floors test-newest test-install soak gpu-bundle test-gpu lint docs benchmark
 
 # These start more ranks than a machine may have GPUs.
 test test-slow test-long test-floors test-newest test-install: export CUDA_VISIBLE_DEVICES =
@@ -59,6 +59,9 @@ lint: $(VENV)/.tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.tools
+	$(BIN)/python docs/generate.py
 
 benchmark: $(VENV)/.peers
 	$(BIN)/python benchmarks/head.py

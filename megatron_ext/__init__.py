@@ -4,26 +4,27 @@ The names in `__all__` are the public API; every submodule is internal.
 """
 
 from importlib import import_module
-from typing import Any
 
 from megatron_ext.util.errors import InputError, RunError
 
 __version__ = "0.1.0"
 
-# Loaded on first use, so that importing the package does not import torch.
+# Each command's options, as MODULE.CLASS. All is loaded on first use, so importing the package imports no torch.
 _COMMANDS = {
-    "preprocess": "megatron_ext.commands.preprocess",
-    "inspect": "megatron_ext.commands.inspect",
-    "train": "megatron_ext.commands.train",
-    "plan": "megatron_ext.commands.plan",
-    "demo": "megatron_ext.commands.demo",
-    "verify": "megatron_ext.commands.verify",
-    "check": "megatron_ext.commands.check",
-    "convert": "megatron_ext.commands.convert",
+    "preprocess": "data.PreprocessOptions",
+    "inspect": "data.InspectOptions",
+    "train": "job.JobOptions",
+    "plan": "plan.PlanOptions",
+    "demo": "demo.DemoOptions",
+    "verify": "verify.VerifyOptions",
+    "check": "verify.CheckOptions",
+    "convert": "convert.ConvertOptions",
 }
 
 __all__ = [
+    "Callback",
     "InputError",
+    "Run",
     "RunError",
     "check",
     "convert",
@@ -36,8 +37,18 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
+    if name in ("Callback", "Run"):
+        return getattr(import_module("megatron_ext.training.callbacks.base"), name)
     if name not in _COMMANDS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     import_module("megatron_ext.util.installation").check_built()
-    return getattr(import_module(_COMMANDS[name]), name)
+    function = getattr(import_module(f"megatron_ext.commands.{name}"), name)
+    module, _, class_name = _COMMANDS[name].partition(".")
+    options = getattr(import_module(f"megatron_ext.options.{module}"), class_name)
+    function.__signature__ = import_module("megatron_ext.options.signatures").with_keywords(function, options)
+    return function
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

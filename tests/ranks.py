@@ -16,14 +16,15 @@ from itertools import count
 from operator import itemgetter
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 
 from megatron_ext.checkpoint import export
 from megatron_ext.checkpoint.containers import safetensors_files, torch_dist
 from megatron_ext.kernels import head
-from megatron_ext.kernels.cpu.backend import CpuBackend
 from megatron_ext.kernels.linear import SharedInput
+from megatron_ext.objectives.preference import Preference
 from megatron_ext.parallel import status
 from megatron_ext.parallel.watchdog import heartbeats
 from megatron_ext.training import checkpoints, logs, optimizer, output, runner, saving, trainer
@@ -130,18 +131,15 @@ def poisoned_token(number, token):
     wrap(head.FusedHead, "train_tokens", train_tokens)
 
 
-def wrong_norm_and_failing_steps(number):
-    wrap(CpuBackend, "rms_norm", lambda real, *arguments: real(*arguments) * 1.001)
-    probe._TIMED_SIZES["cpu"] = probe.Sizes()
-    fault(number, 0, "exception", "forward")
-
-
 def wrong_tp_sum(number):
     wrap(SharedInput, "start_sum", lambda real, self, term: real(self, term * 1.01))
 
 
-def small_tiles(number):
+def small_tiles(number, false_gap=False):
+    """With `false_gap`, the head is told that the loss depends on the gap alone."""
     wrap(head.FusedHead, "__init__", lambda real, *arguments, rows: real(*arguments, rows=7))
+    if false_gap:
+        Preference.gradient_ratios = lambda _, lengths: -np.ones(len(lengths))
 
 
 def full_disk(number, step):

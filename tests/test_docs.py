@@ -4,6 +4,7 @@ The launch scripts that the pages show are run in tests/scripts, and the multimo
 """
 
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -59,3 +60,8 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], (
                 anchor
             )
+
+
+def test_generated_files_are_current():
+    for name, make in runpy.run_path(str(ROOT / "docs" / "generate.py"))["GENERATED"].items():
+        assert (ROOT / name).read_text() == make(), f"run `make docs` to renew {name}"

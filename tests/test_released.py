@@ -5,6 +5,7 @@ from pathlib import Path
 
 import megatron_ext
 from megatron_ext.cli.main import _COMMANDS, _parser
+from megatron_ext.objectives.user_loss import KEYWORDS
 
 ROOT = Path(__file__).parents[1]
 
@@ -33,8 +34,19 @@ def scripts():
     return (str(path.relative_to(ROOT)) for path in paths)
 
 
+def callback_interface():
+    for owner in (megatron_ext.Callback, megatron_ext.Run):
+        names = {*vars(owner), *getattr(owner, "__annotations__", ())} - {
+            "dispatch",
+            "stopping",
+            "interrupted",
+        }
+        yield from (f"{owner.__name__}.{name}" for name in names if not name.startswith("_"))
+    yield from (f"loss keyword {name}" for name in KEYWORDS)
+
+
 def test_the_interface_only_grows():
-    offered = {*functions(), *flags(), *scripts()}
+    offered = {*functions(), *flags(), *scripts(), *callback_interface()}
     released = set((ROOT / "tests" / "released.txt").read_text().splitlines())
     assert not released - offered, "users rely on these; keep them working"
     assert not offered - released, "add these to tests/released.txt"

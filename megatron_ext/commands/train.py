@@ -3,7 +3,6 @@
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from megatron_ext.options.job import JobOptions
 from megatron_ext.parallel.launch.ranks import run_ranks
@@ -14,6 +13,7 @@ from megatron_ext.parallel.launch.rendezvous import (
     restarts_own_run,
 )
 from megatron_ext.training import wandb_log
+from megatron_ext.training.callbacks.user import check_callback
 from megatron_ext.training.generation import check_fits, write_samples
 from megatron_ext.training.job import Job, prepare_job
 from megatron_ext.training.output import Output
@@ -39,10 +39,12 @@ def _prepare(
             raise
         if options.wandb:
             wandb_log.check_login(options.timeout)
+    for code in options.callback or ():
+        check_callback(code)
     job = prepare_job(options, first_rules=began_under_first_rules(output))
     check_fits(job)
     summary = job.data.summary
-    unit = "pairs" if options.task == "dpo" else "samples"
+    unit = job.objective.record_kind.unit
     progress.say(
         f"{options.task.upper()} of {options.model} ({job.spec.size / 1e6:,.1f}M parameters) in {job.dtype} at "
         f"{job.layout}: {summary['samples']:,} {unit}, {summary['tokens']:,} tokens, {job.schedule.steps:,} steps"
@@ -57,7 +59,7 @@ def _prepare(
     return job.layout.ranks, (job, output, resumable)
 
 
-def train(config: str | Path | None = None, **options: Any) -> Path:
+def train(config: str | Path | None = None, **options: object) -> Path:
     """Fine-tunes a model and returns the output folder. Keywords are the command's flags, over a YAML file.
 
     Raises `InputError` for bad input and `RunError` for a failed run. Under torchrun, a failure on any rank

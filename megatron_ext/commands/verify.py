@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 from megatron_ext.families import first_layers
 from megatron_ext.models.cuts import stage_layers
@@ -19,7 +18,7 @@ from megatron_ext.verification.oracle import check_installed
 from megatron_ext.verification.recording import Comparison, against_transformers
 
 RANK_ENTRY = "megatron_ext.verification.probe:probe_rank"
-_BYTES_PER_PARAMETER = 24  # the oracle's weights, gradients and moments, and room to compare them
+_BYTES_PER_PARAMETER = 24  # an oracle's weights, gradients and moments, and room to compare them
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Verdict:
 
     def __str__(self) -> str:
         rows = [
-            f"{c.quantity:<15} {c.error:>11.1e} {c.limit:>8.0e}  {'ok' if c.passed else 'FAIL':<4}  {c.where}".rstrip()
+            f"{c.quantity:<15} {c.error:>11.1e} {c.limit:>8.1e}  {'ok' if c.passed else 'FAIL':<4}  {c.where}".rstrip()
             for c in self.comparisons
         ]
         outcome = "PASS: matches" if self.passed else "FAIL: does not match"
@@ -41,7 +40,7 @@ class Verdict:
 
 
 def _layers_that_fit(job: Job) -> int:
-    memory = memory_bytes()
+    memory = memory_bytes() // (1 if job.dtype == "fp32" else 2)  # half precision takes a second oracle
     decoder = job.spec.decoder
     rest = job.spec.size - decoder.layers * decoder.layer_matmul_size
     return max(
@@ -82,7 +81,7 @@ def _verdict(job: Job, steps: range, folder: Path) -> Verdict:
     return Verdict(against_transformers(job, steps, folder), scope)
 
 
-def verify(config: str | Path | None = None, **options: Any) -> Verdict | None:
+def verify(config: str | Path | None = None, **options: object) -> Verdict | None:
     """Compares a job's first steps with plain Transformers. Takes the options of `train`.
 
     Under torchrun, only rank 0 gets the verdict.

@@ -1,6 +1,6 @@
 """The fused, vocabulary-parallel head: log-probs of targets and their gradients, one tile of rows at a time.
 
-Each tile takes three products: logits, hidden gradient, weight gradient. Both gradients are formed while
+Each tile takes three matmuls: logits, hidden gradient, weight gradient. Both gradients are formed while
 the tile is live, so nothing is computed twice and nothing of size tokens x vocabulary is kept.
 """
 
@@ -18,11 +18,11 @@ from megatron_ext.kernels.device import to_device
 from megatron_ext.parallel.hardware import Hardware
 
 # (which pairs, their answers' summed log-probs [pairs, 2]) -> d loss / d those sums
-Slopes = Callable[[slice, Tensor], Tensor]
+SumGradients = Callable[[slice, Tensor], Tensor]
 
 
 def tile_rows(vocab_size: int, hardware: Hardware) -> int:
-    """Enough rows for the products to run at full speed, in about 128 MB on a CPU and 512 MB on a GPU."""
+    """Enough rows for the matmuls to run at full speed, in about 128 MB on a CPU and 512 MB on a GPU."""
     return int(np.clip(hardware.head_tile_elements // vocab_size, 192, 4096))
 
 
@@ -53,7 +53,7 @@ def _logits(hidden: Tensor, weight: Tensor) -> Tensor:
 class _Tile:
     """d log p / d logits is `miss` at `column`, and `-scale * others` everywhere else on this rank.
 
-    Keeping the target apart avoids the cancellation in 1 - p, and scaling the narrow side of each product
+    Keeping the target apart avoids the cancellation in 1 - p, and scaling the narrow side of each matmul
     avoids a second pass over the tile.
     """
 
@@ -70,8 +70,8 @@ class _Tile:
             gradient.addcmul_(self.scale, ops.backend.matmul(self.others[:, block], weight[block]), value=-1)
         return gradient
 
-    def add_weight_gradient(self, total: Tensor, slopes: Tensor | float) -> None:
-        scaled = self.hidden.float() * slopes
+    def add_weight_gradient(self, total: Tensor, grad_log_probs: Tensor | float) -> None:
+        scaled = self.hidden.float() * grad_log_probs
         narrow = (scaled * -self.scale).to(self.others.dtype)
         for block in _aligned_blocks(len(total)):
             ops.backend.add_matmul(total[block], self.others[:, block].t(), narrow)
@@ -107,12 +107,12 @@ class FusedHead:
         )
 
     @torch.no_grad()
-    def train_tokens(self, hidden: Tensor, targets: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
-        """For a loss whose slope in each target's log-prob is known beforehand."""
+    def train_tokens(self, hidden: Tensor, targets: Tensor, grad_log_probs: Tensor) -> tuple[Tensor, Tensor]:
+        """For a loss whose gradient by each target's log-prob is known beforehand."""
         work = _Pass(self, hidden, targets)
         for rows in self._split(0, len(targets)):
-            work.advance(rows, self.weight_gradient, slopes[rows, None])
-        return work.finish(slopes)
+            work.advance(rows, self.weight_gradient, grad_log_probs[rows, None])
+        return work.finish(grad_log_probs)
 
     @torch.no_grad()
     def train_pairs(
@@ -120,17 +120,18 @@ class FusedHead:
         hidden: Tensor,
         targets: Tensor,
         lengths: NDArray[np.int64],
-        slopes: Slopes,
+        gradient_of: SumGradients,
         ratios: NDArray[np.float64] | None,
     ) -> tuple[Tensor, Tensor]:
-        """For a loss over pairs of summed log-probs, whose slopes are known only once a pair is scored.
+        """For a loss over pairs of summed log-probs, whose gradient is known only once a pair is scored.
 
-        `ratios` is each pair's rejected slope over its chosen slope, if the loss fixes that beforehand.
+        `ratios` is each pair's gradient by its rejected sum over that by its chosen sum. Give it only if the loss
+        fixes that beforehand, as one of the gap does. It saves a long pair one buffer of the weight's size.
         """
         work = _Pass(self, hidden, targets)
         bounds = np.r_[0, lengths.sum(1).cumsum()]
         answer_of_row = to_device(np.repeat(np.arange(lengths.size), lengths.ravel()), hidden.device)
-        answer_slopes = hidden.new_zeros(lengths.shape, dtype=torch.float32)
+        grad_sums = hidden.new_zeros(lengths.shape, dtype=torch.float32)
         for pairs in self._rounds(bounds):
             start = int(bounds[pairs.start])
             stop = int(bounds[pairs.stop])
@@ -145,21 +146,21 @@ class FusedHead:
             else:
                 ratio = None if ratios is None else float(ratios[pairs.start])
                 terms = self._unscaled_terms(work, start, start + int(lengths[pairs.start, 0]), stop, ratio)
-            answer_slopes[pairs] = slopes(pairs, answer_sums(work.log_probs[start:stop], lengths[pairs]))
+            grad_sums[pairs] = gradient_of(pairs, answer_sums(work.log_probs[start:stop], lengths[pairs]))
             if self.weight_gradient is not None:
                 while held:
                     rows = held[-1][0]
-                    row_slopes = answer_slopes.view(-1)[answer_of_row[rows], None]
-                    held.pop()[1].add_weight_gradient(self.weight_gradient, row_slopes)
+                    grad_rows = grad_sums.view(-1)[answer_of_row[rows], None]
+                    held.pop()[1].add_weight_gradient(self.weight_gradient, grad_rows)
                 while terms:
-                    slope = answer_slopes[pairs.start, len(terms) - 1]
-                    self.weight_gradient.addcmul_(terms.pop(), slope)
-        return work.finish(answer_slopes.view(-1)[answer_of_row])
+                    factor = grad_sums[pairs.start, len(terms) - 1]
+                    self.weight_gradient.addcmul_(terms.pop(), factor)
+        return work.finish(grad_sums.view(-1)[answer_of_row])
 
     def _unscaled_terms(
         self, work: "_Pass", start: int, middle: int, stop: int, ratio: float | None
     ) -> list[Tensor]:
-        """One long pair's weight gradient, to be scaled by the chosen slope (and a second, by the rejected)."""
+        """One long pair's weight gradient, still to be scaled: one term for each answer, or one for both."""
         terms = [torch.zeros_like(self.weight, dtype=torch.float32) for _ in range(2 if ratio is None else 1)]
         for rows in self._split(start, middle):
             work.advance(rows, terms[0], 1.0)
@@ -217,12 +218,12 @@ class _Pass:
         return tile
 
     def advance(
-        self, rows: slice, weight_gradient: Tensor | None = None, slopes: Tensor | float = 1.0
+        self, rows: slice, weight_gradient: Tensor | None = None, grad_log_probs: Tensor | float = 1.0
     ) -> None:
         """Scores a tile and lets it go before the next is made."""
         tile = self.score(rows)
         if weight_gradient is not None:
-            tile.add_weight_gradient(weight_gradient, slopes)
+            tile.add_weight_gradient(weight_gradient, grad_log_probs)
 
-    def finish(self, slopes: Tensor) -> tuple[Tensor, Tensor]:
-        return self.log_probs, self.gradient.mul_(slopes[:, None]).to(self.hidden.dtype)
+    def finish(self, grad_log_probs: Tensor) -> tuple[Tensor, Tensor]:
+        return self.log_probs, self.gradient.mul_(grad_log_probs[:, None]).to(self.hidden.dtype)

@@ -1,11 +1,13 @@
 """The base of every command's options: one typed model serves flags, YAML and Python keywords."""
 
+import inspect
 import os
 from collections.abc import Mapping
 from difflib import get_close_matches
-from typing import Annotated, Any, Literal, Self, get_args, get_origin
+from typing import Annotated, Literal, Self, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic_core import ErrorDetails
 
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.text import quote
@@ -13,11 +15,11 @@ from megatron_ext.util.text import quote
 _PROBLEMS_LISTED = 20
 
 
-def _as_text(value: Any) -> Any:
+def _as_text(value: object) -> object:
     return str(value) if isinstance(value, os.PathLike) or type(value) is int else value
 
 
-def as_list(value: Any) -> Any:
+def as_list(value: object) -> object:
     if isinstance(value, dict):  # a nested value is no name, and may be huge
         return [
             item if isinstance(item, dict | list) else f"{key}={'' if item is None else item}"
@@ -50,14 +52,14 @@ def flags(options: Mapping[str, object]) -> list[str]:
     return words
 
 
-def _choices(annotation: Any) -> set[str]:
+def _choices(annotation: object) -> set[str]:
     """The words that a field of this type is limited to, if it is."""
     if get_origin(annotation) is Literal:
         return set(get_args(annotation))
     return {choice for inner in get_args(annotation) for choice in _choices(inner)}
 
 
-def _as_chosen(value: Any, choices: set[str]) -> Any:
+def _as_chosen(value: object, choices: set[str]) -> object:
     """`SFT` means `sft`. YAML reads a bare `on` or `off` as a truth value."""
     if isinstance(value, list):
         return [item if isinstance(item, list) else _as_chosen(item, choices) for item in value]
@@ -73,7 +75,18 @@ class Options(BaseModel):
     )
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> Self:
+    def sections(cls) -> dict[str, list[str]]:
+        """Fields under the title of the class that declares them, the most specific class first."""
+        sections: dict[str, list[str]] = {}
+        unplaced = set(cls.model_fields)
+        for owner in cls.__mro__:
+            if names := [name for name in inspect.get_annotations(owner) if name in unplaced]:
+                sections[(owner.__doc__ or "").split("\n")[0].rstrip(".")] = names
+                unplaced -= set(names)
+        return sections
+
+    @classmethod
+    def parse(cls, values: Mapping[str, object]) -> Self:
         given = dict(values)
         for name in given.keys() & cls.model_fields.keys():
             if choices := _choices(cls.model_fields[name].annotation):
@@ -85,7 +98,7 @@ class Options(BaseModel):
             raise InputError("\n".join(map(cls._explain, problems))) from None
 
     @classmethod
-    def _explain(cls, problem: Mapping[str, Any]) -> str:
+    def _explain(cls, problem: ErrorDetails) -> str:
         message = problem["msg"].removeprefix("Value error, ")
         if not problem["loc"]:
             return message
@@ -107,3 +120,10 @@ class Options(BaseModel):
         """Refuses options that the chosen path would ignore."""
         if given := self.given(*fields):
             raise InputError(f"{flag(given[0])} has no effect {because}; remove it")
+
+    def refuse_changed(self, *fields: str, because: str) -> None:
+        """Spelling out a default asks for nothing, so scripts and YAML files may."""
+        defaults = type(self).model_fields
+        self.refuse(
+            *(name for name in fields if getattr(self, name) != defaults[name].default), because=because
+        )

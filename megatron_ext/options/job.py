@@ -1,19 +1,71 @@
 """Options of `train`, and of the commands that take the same."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Literal, Self, get_args
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PlainSerializer,
+    PlainValidator,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
-from megatron_ext.options.base import Options, Text, Texts
+from megatron_ext.options.base import Options, Text, Texts, as_list
 from megatron_ext.options.data import DataOptions
 from megatron_ext.options.yaml_file import read_options_file
+from megatron_ext.util.user_code import UserCode
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Component = Literal["tower", "projector", "decoder"]
 Tuning = Literal["frozen", "full", "lora"]
-PreferenceLoss = Literal["sigmoid", "ipo", "hinge", "simpo", "orpo"]
+LossName = Literal[
+    "sigmoid",
+    "sigmoid_norm",
+    "hinge",
+    "ipo",
+    "robust",
+    "exo_pair",
+    "discopop",
+    "udpo",
+    "apo_zero",
+    "apo_down",
+    "bco_pair",
+    "nca_pair",
+    "sppo_hard",
+    "simpo",
+    "orpo",
+    "sft",
+]
+_COUPLED_LOSSES = ("aot", "aot_unpaired")
+
+
+def _as_code(value: object) -> UserCode:
+    if isinstance(value, str | os.PathLike):
+        return UserCode.from_file(str(value))
+    if type(value) in (int, float, bool, list, dict):  # as YAML gives them
+        raise ValueError("name a Python file and something in it, as FILE.py:NAME")
+    return value if isinstance(value, UserCode) else UserCode.from_object(value)
+
+
+def _as_loss(value: object) -> str | UserCode:
+    if not isinstance(value, str) or ".py" in value:
+        return _as_code(value)
+    if value in _COUPLED_LOSSES:
+        raise ValueError("it sorts the pairs of a batch, which is not implemented; choose another")
+    if value not in get_args(LossName):
+        raise ValueError(f"use one of {', '.join(get_args(LossName))}, or FILE.py:FUNCTION")
+    return value
+
+
+Code = Annotated[UserCode, PlainValidator(_as_code), PlainSerializer(str)]
+Loss = Annotated[LossName | UserCode, PlainValidator(_as_loss), PlainSerializer(str)]
 
 
 class LayoutOptions(Options):
@@ -83,7 +135,7 @@ class OptimizerOptions(Options):
     transformer_engine: bool = False
     """Use Transformer Engine's linear layers."""
     fp8: bool = False
-    """Run those layers' products in FP8."""
+    """Run those layers' matmuls in FP8."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the sample order, a new adapter and its dropout (default: 0)."""
     shuffle: bool = True
@@ -93,14 +145,16 @@ class OptimizerOptions(Options):
 class LossOptions(Options):
     """Objective."""
 
-    loss: PreferenceLoss = "sigmoid"
-    """The preference objective. simpo and orpo need no reference."""
+    loss: Loss = Field("sigmoid", title="|".join([*get_args(LossName), "FILE.py:FUNCTION"]))
+    """The loss of a pair, by name or as a function of your own. simpo, orpo and sft need no reference."""
     beta: PositiveFloat | None = None
     """The objective's beta, or ORPO's lambda (default: 0.1; 2 for simpo)."""
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
-    """For sigmoid and simpo: the chance that a pair's labels are swapped."""
+    """For sigmoid, simpo, robust, exo_pair and udpo: the chance that a pair's labels are swapped."""
     simpo_margin: NonNegativeFloat = 0.5
     """SimPO's gamma."""
+    discopop_tau: PositiveFloat = 0.05
+    """DiscoPOP's temperature."""
     sft_weight: NonNegativeFloat = 0.0
     """Adds this much of the SFT loss on chosen answers."""
     loss_average: Literal["token", "sample"] = "token"
@@ -166,18 +220,15 @@ class JobOptions(DataOptions, OptimizerOptions, LossOptions, LayoutOptions, Lora
     """Write a trace of the run's second step to OUTPUT/profile."""
     wandb: Text | None = None
     """Also log to this Weights & Biases project."""
+    callback: Annotated[list[Code], BeforeValidator(as_list)] | None = Field(None, title="FILE.py:CLASS")
+    """Classes of your own that are told of each step and save, and may add metrics or stop the run."""
     sample_prompts: Texts | None = None
     """Prompts to answer before and after training, for the report. The model must fit one process."""
 
     @model_validator(mode="after")
     def _refuse_ineffective(self) -> Self:
-        preference = ("loss", "beta", "label_smoothing", "simpo_margin", "sft_weight")
         new_adapter = ("lora_rank", "lora_alpha", "lora_targets", "lora_init", "rslora", "lora_also_train")
         rules = [
-            (self.task != "dpo", preference, f"with --task {self.task}"),
-            (self.task == "dpo", ("loss_average",), "with --task dpo"),
-            (self.loss not in ("sigmoid", "simpo"), ("label_smoothing",), f"with --loss {self.loss}"),
-            (self.loss != "simpo", ("simpo_margin",), f"with --loss {self.loss}"),
             (self.steps, ("epochs",), "beside --steps"),
             (self.lr_schedule == "constant", ("min_lr",), "with --lr-schedule constant"),
             (self.micro_batch_size, ("micro_batch_tokens",), "beside --micro-batch-size"),
@@ -194,10 +245,9 @@ class JobOptions(DataOptions, OptimizerOptions, LossOptions, LayoutOptions, Lora
             ),
             (not self.uses_lora, (*new_adapter, "lora_dropout", "merge_lora"), "without --lora-rank"),
         ]
-        defaults = type(self).model_fields
         for applies, fields, because in rules:
-            if applies:  # spelling out a default asks for nothing, so scripts and YAML files may
-                self.refuse(*(f for f in fields if getattr(self, f) != defaults[f].default), because=because)
+            if applies:
+                self.refuse_changed(*fields, because=because)
         if not self.adapter and bool(self.lora_rank) != bool(self.components("lora")):
             raise ValueError(
                 "--lora-rank has no effect unless --tower, --projector or --decoder is lora; change one of them"
@@ -208,8 +258,6 @@ class JobOptions(DataOptions, OptimizerOptions, LossOptions, LayoutOptions, Lora
             raise ValueError(
                 "the tower, projector and decoder are all frozen; set one of them to full or lora"
             )
-        if self.min_lr > self.peak_lr:
-            raise ValueError(f"--min-lr {self.min_lr:g} is above --lr {self.peak_lr:g}; lower it")
         return self
 
     def components(self, tuning: Tuning) -> tuple[Component, ...]:
@@ -228,16 +276,8 @@ class JobOptions(DataOptions, OptimizerOptions, LossOptions, LayoutOptions, Lora
             return self.lr
         return (1e-6 if self.task == "dpo" else 1e-5) * (10 if self.uses_lora else 1)
 
-    @property
-    def effective_beta(self) -> float:
-        return self.beta or (2.0 if self.loss == "simpo" else 0.1)
-
-    @property
-    def needs_reference(self) -> bool:
-        return self.task == "dpo" and self.loss not in ("simpo", "orpo")
-
     @classmethod
-    def load(cls, config: str | Path | None, overrides: Mapping[str, Any]) -> Self:
+    def load(cls, config: str | Path | None, overrides: Mapping[str, object]) -> Self:
         """Options from a YAML file, if there is one, with `overrides` on top."""
         values = read_options_file(Path(config)) if config else {}
         for pair in (

@@ -1,6 +1,6 @@
 """Runs a global batch through the sharded model. A step ends in one collective, which all ranks share."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,18 +11,19 @@ from torch import Tensor
 
 from megatron_ext.checkpoint.initial import load_initial
 from megatron_ext.checkpoint.tensors import DTYPES
+from megatron_ext.data.media.modalities import Ints
 from megatron_ext.kernels import ops
 from megatron_ext.kernels.device import to_device
-from megatron_ext.kernels.head import answer_sums
+from megatron_ext.kernels.head import FusedHead, answer_sums
 from megatron_ext.models.lora import join_factors
 from megatron_ext.models.model import Model
 from megatron_ext.models.stage import PrecisionSettings
+from megatron_ext.objectives.base import GlobalBatch
 from megatron_ext.parallel import status
 from megatron_ext.parallel.groups import Groups
 from megatron_ext.parallel.mcore.pipeline import run_schedule
 from megatron_ext.training.batches import FILLER, Batch, Batcher
 from megatron_ext.training.job import Job
-from megatron_ext.training.objectives import Objective
 from megatron_ext.training.optimizer import Optimizer
 from megatron_ext.training.planning.sizing import micro_batch_tokens
 
@@ -38,6 +39,8 @@ class Outcome:
 
 
 class Engine:
+    """One rank's share of the model and the optimizer, and the passes of a global batch through them."""
+
     def __init__(self, job: Job, groups: Groups) -> None:
         options = job.options
         ops.select(groups.device, groups.holds_everywhere, only_torch=options.kernels == "torch")
@@ -67,28 +70,40 @@ class Engine:
     def score(self, batch: Batch, phase: str) -> Outcome:
         return self._share(batch, self._run(batch, phase, None, 0), None)
 
-    def differentiate(self, batch: Batch, objective: Objective, step: int) -> Outcome:
+    def differentiate(self, batch: Batch, whole: GlobalBatch, step: int) -> Outcome:
         """Leaves the gradients in the optimizer."""
-        sums = self.accumulate(batch, objective, step)
+        sums = self.accumulate(batch, whole, step)
         status.enter("gradient reduction")
         return self._share(
             batch, sums, self.optimizer.squared_norm() if self.optimizer.collect_gradients() else None
         )
 
-    def accumulate(self, batch: Batch, objective: Objective, step: int) -> Tensor:
+    def accumulate(self, batch: Batch, whole: GlobalBatch, step: int) -> Tensor:
         self.optimizer.zero_grad()
-        return self._run(batch, "forward", objective, step)
+        return self._run(batch, "forward", whole, step)
 
-    def _run(self, batch: Batch, phase: str, objective: Objective | None, step: int) -> Tensor:
-        """Returns sums for this replica's samples, on the last stage. Nothing here waits for a GPU."""
+    def _train_head(
+        self, head: FusedHead, hidden: Tensor, targets: Tensor, slots: Ints, whole: GlobalBatch
+    ) -> tuple[Tensor, Tensor]:
+        if slots[0] == FILLER:  # it is no sample, so the loss must not see it
+            return hidden.new_zeros(len(targets)), torch.zeros_like(hidden)
+        return self.job.objective.train(head, hidden, targets, slots, whole, self.optimizer.loss_scale)
+
+    def _run(self, batch: Batch, phase: str, whole: GlobalBatch | None, step: int) -> Tensor:
+        """Returns sums for this replica's samples, on the last stage. It trains if `whole` is given.
+
+        Nothing here waits for a GPU.
+        """
         model = self.model
         device = self.groups.device
         lora = self.job.lora
-        dropout_seed = (self.job.options.seed, step) if objective and lora and lora.dropout else None
+        dropout_seed = (self.job.options.seed, step) if whole and lora and lora.dropout else None
         sums = torch.zeros(batch.answer_lengths.shape, dtype=torch.float64, device=device)
         no_count = torch.zeros((), dtype=torch.int)
 
-        def forward(indices: Iterator[int], chunk: Any) -> tuple[Tensor, Any]:
+        def forward(
+            indices: Iterator[int], chunk: Any
+        ) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, Tensor, None]]]:
             index = next(indices)
             microbatch = batch.microbatches[index]
             stage = chunk.module
@@ -96,14 +111,14 @@ class Engine:
             output = chunk(microbatch, dropout_seed)
             if stage.post_process:
                 targets = to_device(microbatch.targets, device)
-                real = microbatch.slots[0] != FILLER
-                if objective is None:
+                if whole is None:
                     log_probs = stage.head().log_probs(output, targets)
                 else:
-                    scale = self.optimizer.loss_scale * float(real)
-                    log_probs, gradient = objective.train(stage.head(), output, targets, microbatch, scale)
+                    log_probs, gradient = self._train_head(
+                        stage.head(), output, targets, microbatch.slots, whole
+                    )
                     output = stage.backward_root(output, gradient)
-                if real:
+                if microbatch.slots[0] != FILLER:
                     sums[to_device(microbatch.slots, device)] = answer_sums(
                         log_probs, microbatch.answer_lengths
                     )
@@ -112,7 +127,7 @@ class Engine:
             return output, lambda root: (root, no_count, None)
 
         for chunk in self.optimizer.chunks:
-            chunk.train(objective is not None)
+            chunk.train(whole is not None)
         status.enter(phase)
         join_factors(model.adapters.values())
         run_schedule(
@@ -122,7 +137,7 @@ class Engine:
             forward,
             len(batch.microbatches),
             lambda index, stage: model.boundary_shape(batch.microbatches[index], stage),
-            train=objective is not None,
+            train=whole is not None,
         )
         return sums
 

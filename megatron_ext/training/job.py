@@ -3,12 +3,10 @@
 import os
 from dataclasses import dataclass, replace
 from importlib.metadata import version
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 import numpy as np
-import torch
 
 from megatron_ext import __version__
 from megatron_ext.checkpoint.formats.description import Description, describe, stop_ids
@@ -16,15 +14,16 @@ from megatron_ext.checkpoint.formats.detection import open_weights
 from megatron_ext.checkpoint.formats.peft import MERGED_MARK, StoredAdapter
 from megatron_ext.checkpoint.tensors import DTYPES, TensorSource
 from megatron_ext.data.loading import TrainingData
-from megatron_ext.data.records.kinds import KINDS
 from megatron_ext.data.samples import answers_of
 from megatron_ext.families import read_model
 from megatron_ext.models.cuts import stage_layers
 from megatron_ext.models.lora_spec import ALL_LINEAR, LoraSpec, trained_weights
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.models.weights import Weight
+from megatron_ext.objectives import OBJECTIVES, objective_for
+from megatron_ext.objectives.base import Objective
 from megatron_ext.options.job import Component, JobOptions
-from megatron_ext.parallel.hardware import Cuda, Hardware, detect
+from megatron_ext.parallel.hardware import Hardware, detect
 from megatron_ext.parallel.launch.rendezvous import torchrun_ranks
 from megatron_ext.parallel.layout import Layout
 from megatron_ext.training.costs import unit_costs
@@ -37,14 +36,27 @@ from megatron_ext.util.hub import model_folder
 from megatron_ext.util.run_files import RUN_RECORD
 from megatron_ext.util.stamps import Stamps
 
-# These are compared by content instead.
-_PATHS = {"model", "data", "eval_data", "adapter", "output", "chat_template", "media_folder"}
+# Paths, which may differ between nodes. What they hold is compared instead.
+_BY_CONTENT = {
+    "model",
+    "data",
+    "eval_data",
+    "adapter",
+    "output",
+    "chat_template",
+    "media_folder",
+    "loss",
+    "callback",
+}
 _PER_NODE = {"nproc", "threads", "workers", "resume"}
 
 
 @dataclass(frozen=True)
 class Job:
+    """A run with every choice made and every input checked. The launcher builds it, and each rank gets a copy."""
+
     options: JobOptions
+    objective: Objective
     folder: Path  # of the starting model
     spec: ModelSpec
     weights: TensorSource
@@ -75,7 +87,7 @@ class Job:
         if path := self.model_stamps.changed():
             raise InputError(f"{path} was changed or moved after this run checked it")
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, object]:
         """What all ranks must have in common."""
         held_out = self.data.held_out
         return {
@@ -87,7 +99,9 @@ class Job:
             "the model's fingerprint": self.model_digest,
             "the data's fingerprint": self.data.train.fingerprint,
             "the held-out data's fingerprint": held_out.fingerprint if held_out else None,
-            **self.options.model_dump(exclude=_PATHS | _PER_NODE),
+            **self.options.model_dump(exclude=_BY_CONTENT | _PER_NODE),
+            "loss": self.objective.signature()["--loss"],
+            "the number of callbacks": len(self.options.callback or ()),
             "dtype": self.dtype,
         }
 
@@ -122,30 +136,12 @@ def _ranks(options: JobOptions, hardware: Hardware) -> tuple[int, Hardware]:
     return ranks, hardware.hosting(ranks)
 
 
-def _check_packages(options: JobOptions, dtype: str, hardware: Hardware) -> None:
-    cuda = isinstance(hardware, Cuda)
-
-    def require(option: str, package: str, module: str, fix: str) -> None:
-        if not (cuda and find_spec(module)):
-            lacks = f"is not installed; {fix}" if cuda else "needs a CUDA GPU"
-            raise InputError(f"{option}: {package} {lacks}, or drop the option")
-
-    if options.transformer_engine:
-        fix = "pip install 'transformer-engine[pytorch]'"
-        require("--transformer-engine", "Transformer Engine", "transformer_engine", fix)
-    if options.optimizer == "apex":
-        require("--optimizer apex", "Apex", "amp_C", "build it from github.com/NVIDIA/apex (not PyPI's apex)")
-    if options.fp8 and (dtype != "bf16" or torch.cuda.get_device_capability() < (8, 9)):
-        raise InputError("--fp8 needs --dtype bf16 and an Ada, Hopper or newer GPU")
-
-
 def resolve_lora(options: JobOptions, spec: ModelSpec) -> tuple[LoraSpec | None, StoredAdapter | None]:
     if not spec.towers:
         options.refuse(*get_args(Component), because="on a text-only model")
     if options.adapter:
         adapter = StoredAdapter(model_folder(options.adapter), spec)
-        # Dropout would pull DPO off its reference.
-        inherited = 0.0 if options.task == "dpo" else adapter.lora.dropout
+        inherited = adapter.lora.dropout if OBJECTIVES[options.task].inherits_dropout else 0.0
         dropout = inherited if options.lora_dropout is None else options.lora_dropout
         return replace(adapter.lora, dropout=dropout), adapter
     if not options.lora_rank:
@@ -217,11 +213,12 @@ def _warn_if_unable_to_stop(job: Job) -> None:
 
 def prepare_job(options: JobOptions, hardware: Hardware | None = None, *, first_rules: bool = False) -> Job:
     """The cheap checks come first, so that a wrong layout is refused before any download or tokenizing."""
+    objective = objective_for(options)
     spec = read_model(model_folder(options.model, weights=False))
     ranks, hardware = _ranks(options, hardware or detect())
     layout = check_layout(options, spec, ranks)
     dtype = options.dtype or hardware.default_dtype()
-    _check_packages(options, dtype, hardware)
+    hardware.check_options(options, dtype)
     lora, adapter = resolve_lora(options, spec)
     folder = model_folder(options.model).absolute()
     if spec.towers:  # the names of their tensors depend on the files, which may only now have arrived
@@ -233,13 +230,14 @@ def prepare_job(options: JobOptions, hardware: Hardware | None = None, *, first_
     files = [*weights.files, *(adapter.files if adapter else [])]
     stamps = Stamps(files)
     adapter_folder = adapter.files[0].parent if adapter else None
-    data = load_data(options, KINDS[options.task], spec, folder, adapter_folder, first_rules=first_rules)
+    data = load_data(options, objective.record_kind, spec, folder, adapter_folder, first_rules=first_rules)
     _check_lengths(spec, data)
     trained = trained_weights(spec, lora, options.components("frozen"))
     _check_training(options, spec, trained, data)
     costs = unit_costs(spec, trained, data.train)
     job = Job(
         options=options,
+        objective=objective,
         folder=folder,
         spec=spec,
         weights=weights,
@@ -255,7 +253,7 @@ def prepare_job(options: JobOptions, hardware: Hardware | None = None, *, first_
         hardware=hardware,
     )
     _warn_if_unable_to_stop(job)
-    if options.fp8 and options.needs_reference:
+    if options.fp8 and objective.needs_reference:
         progress.warn(
             "FP8 scales depend on what shares a microbatch, which adds noise to DPO's margins; reference scores "
             "are not shared with other runs, and dropping --fp8 removes the noise"

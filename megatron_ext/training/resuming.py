@@ -1,10 +1,7 @@
 """Which checkpoints a run may continue from. No rank has started yet."""
 
-import json
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from megatron_ext.checkpoint.containers.torch_dist import METADATA
 from megatron_ext.checkpoint.formats.training_state import (
@@ -13,7 +10,6 @@ from megatron_ext.checkpoint.formats.training_state import (
     open_checkpoint,
     read_state,
 )
-from megatron_ext.options.base import flag
 from megatron_ext.training.job import Job
 from megatron_ext.training.output import Output
 from megatron_ext.util import progress
@@ -22,28 +18,43 @@ from megatron_ext.util.hub import TRAINING_STATE
 
 DATA = "--data (by content)"
 _FIRST_RULES = "data read as by the first release"
-_COURSE = (
-    "task",
-    "seed",
-    "shuffle",
-    "global_batch_size",
-    "loss",
-    "label_smoothing",
-    "simpo_margin",
-    "sft_weight",
-    "loss_average",
-)
 
 
-def course(job: Job) -> dict[str, Any]:
-    """What a resumed run must share with the run it continues. Layout, length and rates may change."""
-    settings = {flag(name): getattr(job.options, name) for name in _COURSE}
-    settings |= {"--beta": job.options.effective_beta, "--dtype": job.dtype}
-    settings |= {"what is frozen": job.frozen}
-    settings |= {_FIRST_RULES: True} if job.data.first_rules else {}
-    lora = {f"LoRA {name}": value for name, value in asdict(job.lora).items()} if job.lora else {}
-    fingerprints = {"--model (by content)": job.model_digest, DATA: job.data.train.fingerprint}
-    return json.loads(json.dumps(settings | {"LoRA": bool(lora)} | lora | fingerprints))
+def resume_signature(job: Job) -> dict[str, object]:
+    """What a resumed run must share with the run it continues. Layout, length and rates may change.
+
+    Checkpoints store these keys, and only those that both runs have are compared, so none may be renamed.
+    """
+    options = job.options
+    signature: dict[str, object] = {
+        "--task": options.task,
+        "--seed": options.seed,
+        "--shuffle": options.shuffle,
+        "--global-batch-size": options.global_batch_size,
+        **job.objective.signature(),
+        "--dtype": job.dtype,
+        "what is frozen": list(job.frozen),
+        "LoRA": job.lora is not None,
+        "--model (by content)": job.model_digest,
+        DATA: job.data.train.fingerprint,
+    }
+    if job.data.first_rules:
+        signature[_FIRST_RULES] = True
+    if lora := job.lora:
+        signature |= {
+            "LoRA rank": lora.rank,
+            "LoRA alpha": lora.alpha,
+            "LoRA dropout": lora.dropout,
+            "LoRA targets": list(lora.targets),
+            "LoRA rank_stabilised": lora.rank_stabilised,
+            "LoRA init": lora.init,
+            "LoRA also_train": list(lora.also_train),
+            "LoRA components": list(lora.components),
+        }
+    return signature
+
+
+course = resume_signature
 
 
 def began_under_first_rules(output: Output) -> bool:
@@ -56,7 +67,7 @@ def began_under_first_rules(output: Output) -> bool:
 
 
 def _changes(job: Job, state: TrainingState) -> dict[str, str]:
-    now = course(job)
+    now = resume_signature(job)
     then = state.course
     changed = [key for key in then if now.get(key, then[key]) != then[key]]
     return {key: f"{key} was {then[key]} and is now {now[key]}" for key in changed}

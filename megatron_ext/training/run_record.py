@@ -3,7 +3,7 @@
 import secrets
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 from megatron_ext import __version__
 from megatron_ext.options.job import Tuning
@@ -18,16 +18,15 @@ from megatron_ext.util.run_files import RUN_RECORD
 FORMAT = 2  # which added `id` and `model_commit`
 
 
-def resolved_options(job: Job) -> dict[str, Any]:
+def resolved_options(job: Job) -> dict[str, object]:
     """An option stays null only if it has no effect on this run, or is decided by each rank."""
     options = job.options
     lora = job.lora
-    resolved: dict[str, Any] = {
+    resolved: dict[str, object] = {
         "dtype": job.dtype,
-        "lr": options.peak_lr,
+        **job.objective.resolved_options(),
         "max_length": job.data.summary["max_length"],
         "epochs": None if options.steps else options.epochs or 1.0,
-        "beta": options.effective_beta if options.task == "dpo" else None,
         "eval_every": None if job.data.held_out is None else job.schedule.eval_every,
         "lora_dropout": lora and lora.dropout,
     }

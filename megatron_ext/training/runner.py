@@ -1,9 +1,8 @@
-"""What each rank of `train` does, from loading to export."""
+"""What each rank of `train` does around the loop: it loads, resumes, gathers the callbacks, and exports."""
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
 
 import torch
 import torch.distributed as dist
@@ -15,92 +14,27 @@ from megatron_ext.parallel.launch.ranks import Rank
 from megatron_ext.parallel.together import on_rank_zero
 from megatron_ext.selfcheck.cases import Sizes, cases_of
 from megatron_ext.selfcheck.comparison import refuse_wrong_kernels
-from megatron_ext.training.batches import Batch
+from megatron_ext.training.callbacks.base import Callbacks, Run
+from megatron_ext.training.callbacks.checkpointing import Checkpointer, SignalStop
+from megatron_ext.training.callbacks.evaluation import Evaluator, needs_evaluation
+from megatron_ext.training.callbacks.profiling import Profiler
+from megatron_ext.training.callbacks.recording import recording
+from megatron_ext.training.callbacks.speed import SpeedMonitor
+from megatron_ext.training.callbacks.user import CallbackFailed, UserCallbacks
 from megatron_ext.training.checkpoints import load_newest_sound
-from megatron_ext.training.costs import data_profile
 from megatron_ext.training.job import Job
 from megatron_ext.training.logs import Metrics, cut_back, recorded_steps
-from megatron_ext.training.metrics import recording
 from megatron_ext.training.output import Output
 from megatron_ext.training.planning.search import memory_advice
+from megatron_ext.training.rehearsal import rehearse
 from megatron_ext.training.room import check_output_room
 from megatron_ext.training.run_record import write_run_record
 from megatron_ext.training.saving import Saver, ranks_that_see
-from megatron_ext.training.throughput import peak_flops, step_flops
 from megatron_ext.training.trainer import NotFinite, Trainer
 from megatron_ext.util import progress
-from megatron_ext.util.files import atomic, cache_folder
+from megatron_ext.util.files import cache_folder
 
 _SHORT_RUN = 10  # steps; such a run meets its largest microbatch soon enough without a rehearsal
-
-
-@contextmanager
-def _profiled(path: Path) -> Iterator[None]:
-    with torch.profiler.profile() as profile:
-        yield
-    with atomic(path) as draft:
-        profile.export_chrome_trace(str(draft))
-
-
-def _steps(trainer: Trainer, output: Output) -> Iterator[tuple[Batch, Metrics, bool]]:
-    """Runs each step, and yields its batch, its figures, and whether any rank has been asked to stop."""
-    job = trainer.job
-    engine = trainer.engine
-    capacity = peak_flops(engine.groups, engine.model.dtype) * job.layout.ranks
-    _, context = data_profile(job.data.train)
-    trace = output.folder / "profile" / f"rank{dist.get_rank()}.json"
-    began = time.perf_counter()
-    for step, batch in trainer.batches():
-        with _profiled(trace) if job.options.profile and step == trainer.steps[:2][-1] else nullcontext():
-            outcome, losses = trainer.differentiate(step, batch)
-            trainer.update(step, outcome)
-            job.hardware.synchronize()  # the update is only queued, and belongs in this step's time
-        seconds = time.perf_counter() - began
-        tokens = int(batch.lengths.sum())
-        metrics: Metrics = {
-            "step": step,
-            **losses,
-            "grad_norm": outcome.gradient_norm,
-            "lr": job.schedule.lr(step),
-            "epoch": step / job.schedule.steps_per_epoch,
-            "tokens": tokens,
-            "trained_tokens": int(batch.answer_lengths.sum()),
-            "seconds": seconds,
-            "tokens_per_second": tokens / seconds,
-            "mfu": step_flops(job, batch, context) / seconds / capacity,
-            "peak_memory_mb": outcome.peak_bytes / 2**20,
-        }
-        yield batch, metrics, outcome.stop_requested
-        began = time.perf_counter()
-
-
-def _needs_evaluation(job: Job, metrics: Metrics) -> bool:
-    due = metrics["step"] == job.schedule.steps or metrics["step"] % job.schedule.eval_every == 0
-    return job.data.held_out is not None and due and "eval_loss" not in metrics
-
-
-def _end_step(trainer: Trainer, saver: Saver, metrics: Metrics, stop: bool) -> None:
-    """Saves before it evaluates, so that neither a fault nor a deadline there can cost the checkpoint."""
-    job = trainer.job
-    step = metrics["step"]
-    every = job.options.save_every
-    last = step == job.schedule.steps
-    try:
-        if last:
-            trainer.check_updated()
-        if every and (last or stop or step % every == 0):
-            saver.save()
-        if not stop and _needs_evaluation(job, metrics):
-            figures = trainer.evaluate()
-            metrics = metrics | figures
-            stop = not figures
-    finally:
-        if saver.recorder:
-            saver.recorder.record(metrics)
-    if stop and (every or not last):  # with no checkpoints, the export is the only way to save
-        saver.save()
-        kept = "saved; continue with --resume" if every else "not saved (--save-every 0)"
-        raise status.AgreedStop(f"stopped by a signal after step {step}, which is {kept}")
 
 
 def _unfinished(job: Job, output: Output, saved: Metrics | None) -> Metrics | None:
@@ -108,7 +42,7 @@ def _unfinished(job: Job, output: Output, saved: Metrics | None) -> Metrics | No
     if saved is None:
         return None
     recorded = [metrics for metrics in recorded_steps(output.metrics) if metrics["step"] == saved["step"]]
-    return saved if not recorded or _needs_evaluation(job, recorded[-1]) else None
+    return saved if not recorded or needs_evaluation(job, recorded[-1]) else None
 
 
 def _tidy(job: Job, output: Output, done: int, first_recorded: int) -> None:
@@ -128,41 +62,55 @@ def _writing_in(output: Output) -> Iterator[None]:
         ) from None
 
 
-def _train(trainer: Trainer, output: Output, resumable: list[int], able: list[int], run_id: str) -> None:
+def _score_references(trainer: Trainer, output: Output) -> Metrics:
     job = trainer.job
-    engine = trainer.engine
-    if job.schedule.steps - max(resumable, default=0) > _SHORT_RUN:
-        trainer.rehearse()
     began = time.perf_counter()
     shared = [] if job.options.fp8 else [cache_folder() / "reference"]  # FP8 scores depend on the batching
     trainer.score_references([*shared, output.folder / "reference"])
-    once = {"reference_seconds": time.perf_counter() - began} if job.options.needs_reference else {}
+    return {"reference_seconds": time.perf_counter() - began} if job.objective.needs_reference else {}
 
-    state = load_newest_sound(engine, output, resumable) if resumable else None
+
+def _resume(trainer: Trainer, output: Output, resumable: list[int]) -> tuple[int, Metrics | None]:
+    """Returns how many steps are done, and the last one's metrics if its callbacks must run again."""
+    job = trainer.job
+    state = load_newest_sound(trainer.engine, output, resumable) if resumable else None
     done = state.step if state else 0
     trainer.steps = range(done + 1, job.schedule.steps + 1)
     if done < max(resumable, default=0):  # the damaged checkpoints are kept, so pruning will free less
         on_rank_zero(lambda: check_output_room(job, output, [step for step in resumable if step <= done]))
-    if not engine.groups.holds_everywhere(not status.current.stop_requested):
+    if not trainer.engine.groups.holds_everywhere(not status.current.stop_requested):
         raise status.AgreedStop(f"stopped by a signal before step {done + 1}; nothing is lost")
     unfinished = on_rank_zero(lambda: _unfinished(job, output, state.metrics if state else None))
-    first_recorded = done if unfinished else done + 1
     with _writing_in(output):
-        on_rank_zero(lambda: _tidy(job, output, done, first_recorded))
+        on_rank_zero(lambda: _tidy(job, output, done, done if unfinished else done + 1))
+    return done, unfinished
 
-    speaks = dist.get_rank() == 0
-    with recording(job, output, run_id, first_recorded) if speaks else nullcontext() as recorder:
-        saver = Saver(engine, output, recorder, able, done)
+
+def _train(trainer: Trainer, output: Output, resumable: list[int], able: list[int], run_id: str) -> None:
+    job = trainer.job
+    if job.schedule.steps - max(resumable, default=0) > _SHORT_RUN:
+        rehearse(trainer.engine, trainer.steps)
+    start_up = _score_references(trainer, output)
+    done, unfinished = _resume(trainer, output, resumable)
+    run = Run(output.folder, job.schedule.steps, done, checkpoint=output.checkpoint(done) if done else None)
+    callbacks = Callbacks(run)
+    saver = Saver(trainer.engine, output, callbacks, able)
+    with ExitStack() as stack:
+        members = callbacks.members
+        members.append(SpeedMonitor(trainer, start_up))
+        if job.options.profile and trainer.steps:
+            members.append(Profiler(trainer.steps[:2][-1]))
+        # Saving comes before evaluation, so that neither a fault nor a deadline there can cost the checkpoint.
+        members += [Checkpointer(trainer, saver), Evaluator(trainer)]
+        if job.options.callback:
+            members.append(UserCallbacks(job.options.callback))
+        if dist.get_rank() == 0:
+            members.append(stack.enter_context(recording(job, run, run_id, done if unfinished else done + 1)))
+        members.append(SignalStop(saver))
         try:
-            if unfinished:
-                _end_step(trainer, saver, unfinished, stop=False)
-            for batch, metrics, stop in _steps(trainer, output):
-                metrics = metrics | once
-                once = {}
-                saver.finished(metrics["step"], batch, metrics)
-                _end_step(trainer, saver, metrics, stop)
-        except (status.AgreedRefusal, NotFinite) as error:
-            saver.rescue()  # the step was not applied, so those before it are sound
+            trainer.fit(callbacks, unfinished)
+        except (status.AgreedRefusal, NotFinite, CallbackFailed) as error:
+            saver.rescue()  # a step that failed was not applied, so the weights are sound
             raise type(error)(f"{error}. {saver.what_is_kept}") from None
     saver.export()
 

@@ -15,10 +15,10 @@ from megatron_ext.checkpoint.formats import peft
 from megatron_ext.parallel import status
 from megatron_ext.parallel.together import on_rank_zero, together
 from megatron_ext.training.batches import FILLER, Batch
+from megatron_ext.training.callbacks.base import Callbacks
 from megatron_ext.training.checkpoints import save_checkpoint
 from megatron_ext.training.engine import Engine
 from megatron_ext.training.logs import Metrics
-from megatron_ext.training.metrics import Recorder
 from megatron_ext.training.output import Output
 from megatron_ext.util import progress
 from megatron_ext.util.digests import file_digest
@@ -60,21 +60,19 @@ def ranks_that_see(output: Output, timeout: float, *, all_must: bool) -> list[in
 
 
 class Saver:
-    """It is told of each finished step, and never writes weights that have diverged."""
+    """Writes checkpoints and the finished model, but never weights that have diverged."""
 
-    def __init__(
-        self, engine: Engine, output: Output, recorder: Recorder | None, able: list[int], done: int
-    ) -> None:
+    def __init__(self, engine: Engine, output: Output, callbacks: Callbacks, able: list[int]) -> None:
         self.engine = engine
         self.job = engine.job
         self.output = output
-        self.able = able
-        self.recorder = recorder  # on rank 0 only
-        self.step = self.saved_step = self._sound_step = done
+        self.able = able  # the ranks that see the output folder
+        self.callbacks = callbacks
+        self.step = self.saved_step = self._sound_step = callbacks.run.step
         self._batch: Batch | None = None
         self._metrics: Metrics = {}
 
-    def finished(self, step: int, batch: Batch, metrics: Metrics) -> None:
+    def finished(self, step: int, batch: Batch | None, metrics: Metrics) -> None:
         self.step = step
         self._batch = batch
         self._metrics = metrics
@@ -103,10 +101,13 @@ class Saver:
     def _save(self) -> None:
         if self.saved_step != self.step:
             self.refuse_diverged()
-            if self.recorder:
-                self.recorder.flush(to_disk=True)  # the checkpoint holds only its own step's figures
+            run = self.callbacks.run
+            run.step = self.step  # after a failure, the step under way was not applied
+            self.callbacks.emit("on_save_begin")
             save_checkpoint(self.engine, self.output, self.step, self._metrics)
             self.saved_step = self.step
+            run.checkpoint = self.output.checkpoint(self.step)
+            self.callbacks.emit("on_save_end")
 
     def save(self) -> None:
         """Unless this step is saved already, or the run keeps no checkpoints."""

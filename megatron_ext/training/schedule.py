@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatron_ext.data.batch.sampling import epoch_order
+from megatron_ext.objectives import OBJECTIVES
 from megatron_ext.options.job import JobOptions
 
 _shuffled = lru_cache(maxsize=2)(epoch_order)
@@ -49,8 +50,9 @@ class Schedule:
         """The first step after warm-up has the peak rate, and the last is one step short of the floor."""
         options = self.options
         warmup = self.options.warmup_steps
+        peak = OBJECTIVES[options.task].peak_lr(options)
         if step <= warmup:
-            return options.peak_lr * step / warmup
+            return peak * step / warmup
         done = (step - 1 - warmup) / (self.steps - warmup)
         left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-        return options.min_lr + (options.peak_lr - options.min_lr) * left[options.lr_schedule]
+        return options.min_lr + (peak - options.min_lr) * left[options.lr_schedule]

@@ -1,24 +1,23 @@
-"""One rank's training steps: the engine, with the job's data, objective and schedule."""
+"""The training loop, and the steps that it takes."""
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from megatron_ext.data.media.modalities import Ints
+from megatron_ext.objectives.base import GlobalBatch
 from megatron_ext.parallel import status
 from megatron_ext.parallel.groups import Groups
-from megatron_ext.training.batches import Batch, divide
+from megatron_ext.training.batches import Batch
+from megatron_ext.training.callbacks.base import Callbacks
 from megatron_ext.training.engine import Engine, Outcome
 from megatron_ext.training.job import Job
-from megatron_ext.training.objectives import objective_for
+from megatron_ext.training.logs import Metrics
 from megatron_ext.training.reference import Table, score_reference
 from megatron_ext.util import progress
-
-_STEPS_SEARCHED = 2000  # for the largest microbatch, besides the step that holds the longest sample
 
 
 class NotFinite(status.AgreedStop):
@@ -26,43 +25,48 @@ class NotFinite(status.AgreedStop):
 
 
 class Trainer:
+    """Feeds the engine the job's batches, step by step. All else that a run does is a callback."""
+
     def __init__(self, job: Job, groups: Groups, steps: range) -> None:
         self.job = job
         self.steps = steps
         self.engine = Engine(job, groups)
         self.reference: Table | None = None
         self.held_out_reference: Table | None = None
+        self.last_batch: Batch | None = None  # of the last step that was applied
+
+    def fit(self, callbacks: Callbacks, unfinished: Metrics | None = None) -> None:
+        """`unfinished` holds the metrics of a resumed step whose callbacks were cut short."""
+        run = callbacks.run
+        batches = self.batches()
+        callbacks.emit("on_train_begin")
+        if unfinished:
+            run.metrics = unfinished
+            callbacks.emit("on_step_end")
+        while run.step < run.total_steps and not run.stopping:
+            run.step += 1
+            run.metrics = {}
+            callbacks.emit("on_step_begin")
+            step, batch = next(batches)
+            outcome, losses = self.differentiate(step, batch)
+            self.update(step, outcome)
+            self.last_batch = batch
+            run.metrics = {
+                "step": step,
+                **losses,
+                "grad_norm": outcome.gradient_norm,
+                "lr": self.job.schedule.lr(step),
+                "epoch": step / self.job.schedule.steps_per_epoch,
+                "peak_memory_mb": outcome.peak_bytes / 2**20,
+            }
+            run.interrupted = outcome.stop_requested
+            callbacks.emit("on_step_end")
+        callbacks.emit("on_train_end")
 
     def _held_out_batches(self) -> list[Ints]:
         size = self.job.options.global_batch_size
         count = len(self.job.data.held_out or ())
         return [np.arange(start, min(start + size, count)) for start in range(0, count, size)]
-
-    def _distinct_batches(self) -> Iterator[Ints]:
-        """Enough of the coming steps to hold every sample that the run will use."""
-        return map(self.job.schedule.indices, self.steps[: 2 * self.job.schedule.steps_per_epoch])
-
-    def rehearse(self) -> None:
-        """Runs the largest microbatch to come, as many deep as the pipeline holds, and discards the result."""
-        job = self.job
-        engine = self.engine
-        dataset = job.data.train
-        largest = np.zeros(0, dtype=np.int64)
-        tokens = 0
-        for number, indices in enumerate(self._distinct_batches()):
-            status.enter("rehearsal")
-            lengths = dataset.lengths(indices)
-            if number < _STEPS_SEARCHED or lengths.max() > tokens:
-                shares = divide(lengths, job.options, job.layout, engine.batch.default_tokens)
-                slots = max(
-                    (slots for share in shares for slots in share), key=lambda slots: lengths[slots].sum()
-                )
-                if lengths[slots].sum() > tokens:
-                    largest = indices[slots]
-                    tokens = lengths[slots].sum()
-        unshared = replace(engine.batch, share_prefixes=False)  # a later microbatch may share less
-        batch = unshared(dataset, largest, [np.arange(len(largest))] * job.layout.pp)
-        engine.accumulate(batch, objective_for(job.options, batch.answer_lengths), 0)
 
     def _reference_batches(self) -> Iterator[Ints]:
         """Always batches of the first epoch, so that scores made again after a loss have the same bits."""
@@ -72,7 +76,7 @@ class Trainer:
 
     def score_references(self, folders: Sequence[Path]) -> None:
         """Must come before any update or checkpoint is applied."""
-        if not self.job.options.needs_reference:
+        if not self.job.objective.needs_reference:
             return
         data = self.job.data
         with self.engine.model.skipping_zero_adapters():
@@ -92,8 +96,8 @@ class Trainer:
 
     def differentiate(self, step: int, batch: Batch) -> tuple[Outcome, dict[str, float]]:
         reference = None if self.reference is None else self.reference[batch.indices]
-        objective = objective_for(self.job.options, batch.answer_lengths, reference)
-        outcome = self.engine.differentiate(batch, objective, step)
+        whole = GlobalBatch(batch.answer_lengths, reference)
+        outcome = self.engine.differentiate(batch, whole, step)
         bad = ~outcome.sums.isfinite().all(1).numpy()
         if bad.all() and len(bad) > 1 and self.engine.optimizer.updates:
             raise status.AgreedStop(
@@ -106,16 +110,15 @@ class Trainer:
                 f"step {step}: the {what} is not finite. Its rows: {batch.locate(bad if bad.any() else ~bad)}. "
                 "The step was not applied. Check those rows, lower --lr, or use a wider --dtype"
             )
-        return outcome, objective.metrics(outcome.sums)
+        return outcome, self.job.objective.metrics(outcome.sums, whole)
 
     def update(self, step: int, outcome: Outcome) -> None:
         status.enter("optimizer step")
         if outcome.gradient_norm is not None:
             self.engine.optimizer.step(self.job.schedule.lr(step), outcome.gradient_norm)
 
-    def check_updated(self) -> None:
+    def check_updated(self, steps: int) -> None:
         """After the last step. fp16 skips each step whose gradients overflow, and halves its loss scale."""
-        steps = self.job.schedule.steps
         updates = self.engine.optimizer.updates
         if not updates:
             raise status.AgreedStop(
@@ -135,5 +138,6 @@ class Trainer:
                 return {}
             sums.append(outcome.sums)
             lengths.append(batch.answer_lengths)
-        objective = objective_for(self.job.options, np.concatenate(lengths), self.held_out_reference)
-        return {f"eval_{name}": value for name, value in objective.metrics(torch.cat(sums)).items()}
+        whole = GlobalBatch(np.concatenate(lengths), self.held_out_reference)
+        metrics = self.job.objective.metrics(torch.cat(sums), whole)
+        return {f"eval_{name}": value for name, value in metrics.items()}

@@ -1,25 +1,31 @@
 """The same steps in one process: the Transformers model, one sample at a time, plain PyTorch losses and AdamW.
 
-Nothing here shares arithmetic with the trainer.
+It shares only the objective's formula with the trainer, and takes that formula's gradient by autograd.
 """
 
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from megatron_ext.checkpoint.tensors import DTYPES, TensorSource
 from megatron_ext.checkpoint.transformers_model import load_transformers
-from megatron_ext.data.samples import Pair, Sample
+from megatron_ext.data.samples import Pair, Sample, answers_of
+from megatron_ext.objectives.base import GlobalBatch
 from megatron_ext.options.job import JobOptions
 from megatron_ext.training.job import Job
 from megatron_ext.util.errors import InputError
 from megatron_ext.verification.inputs import MediaInputs
 from megatron_ext.verification.positions import misplaces_video, video_positions
+
+_FEATURES = {"pixel_values", "pixel_values_videos", "input_features"}
 
 
 def check_installed(options: JobOptions) -> None:
@@ -27,7 +33,7 @@ def check_installed(options: JobOptions) -> None:
         raise InputError("verifying LoRA compares with PEFT; run `pip install peft`")
 
 
-def _with_peft(model: Any, job: Job) -> Any:
+def _add_peft_layers(model: nn.Module, job: Job) -> None:
     from peft import LoraConfig, inject_adapter_in_model
 
     lora = job.lora
@@ -36,11 +42,11 @@ def _with_peft(model: Any, job: Job) -> Any:
     config = LoraConfig(
         r=lora.rank, lora_alpha=lora.alpha, use_rslora=lora.rank_stabilised, target_modules=modules
     )
-    return inject_adapter_in_model(config, model)
+    inject_adapter_in_model(config, model)
 
 
 @torch.no_grad()
-def _start_adapters(model: Any, parameters: dict[str, Any], start: TensorSource, job: Job) -> None:
+def _start_adapters(model: Any, parameters: dict[str, nn.Parameter], start: TensorSource, job: Job) -> None:
     """Puts PEFT's layers, and the modules that a stored adapter holds whole, at the trainer's starting values."""
     for name, parameter in parameters.items():
         if ".lora_" in name or (job.adapter and name in job.adapter.shapes):
@@ -56,101 +62,117 @@ def _path(job: Job, loaded_name: str) -> str:
     return re.sub(r"\.lora_[AB]\.", r"\g<0>default.", name)
 
 
-def pair_loss(options: JobOptions, policy: Tensor, reference: Tensor, lengths: Tensor) -> Tensor:
-    """One pair's loss as its paper states it. Each argument is (chosen, rejected)."""
-    beta = options.effective_beta
-    smoothing = options.label_smoothing
-    (chosen, rejected) = policy - reference
-    (mean_chosen, mean_rejected) = (policy - reference) / lengths
-    if options.loss == "hinge":
-        return torch.relu(1 - beta * (chosen - rejected))
-    if options.loss == "ipo":
-        return (mean_chosen - mean_rejected - 1 / (2 * beta)) ** 2
-    if options.loss == "orpo":
-        odds_chosen, odds_rejected = (p / (1 - p) for p in (mean_chosen.exp(), mean_rejected.exp()))
-        return -beta * F.logsigmoid(torch.log(odds_chosen / odds_rejected))
-    simpo = options.loss == "simpo"
-    logit = (
-        beta * (mean_chosen - mean_rejected) - options.simpo_margin if simpo else beta * (chosen - rejected)
-    )
-    return -(1 - smoothing) * F.logsigmoid(logit) - smoothing * F.logsigmoid(-logit)
+def _adamw(weights: list[Tensor], options: JobOptions) -> torch.optim.AdamW:
+    groups = [
+        {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": options.weight_decay},
+        {"params": [weight for weight in weights if weight.ndim == 1], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, betas=(options.adam_beta1, options.adam_beta2), eps=options.adam_eps)
+
+
+def total_norm(tensors: Iterable[Tensor]) -> float:
+    return math.sqrt(sum(tensor.double().square().sum().item() for tensor in tensors))
 
 
 class Oracle:
-    def __init__(self, job: Job, start: TensorSource, steps: range, device: torch.device) -> None:
+    """Trains the job's first steps on a CPU, in fp32 or as mixed precision does: with fp32 master weights."""
+
+    def __init__(
+        self, job: Job, start: TensorSource, steps: range, dtype: torch.dtype = torch.float32
+    ) -> None:
         self.job = job
-        self.device = device
-        options = job.options
-        model = load_transformers(job.spec, job.weights, rounded_to=DTYPES[job.dtype])
-        self.model = (_with_peft(model, job) if job.lora else model).to(device)
+        self.dtype = dtype
+        self.loss_scale = 2.0**16 if dtype == torch.float16 else 1.0
         self.media_inputs = MediaInputs(job.folder)
         self.corrected_positions = False
+        self.norm = 0.0
+        model = load_transformers(job.spec, job.weights, rounded_to=DTYPES[job.dtype])
+        self.model = model
+        if job.lora:
+            _add_peft_layers(model, job)
         parts = (part for weight in job.trained_weights for part in weight.parts)
-        self.parameters = {
+        self._parameters = {
             part.name: self.model.get_parameter(_path(job, part.loaded_name)) for part in parts
         }
-        trained = list(self.parameters.values())
+        trained = set(self._parameters.values())
         # Whatever Transformers or PEFT would train must train here too, unless the job says otherwise.
-        assert job.spec.towers or set(trained) >= {p for p in self.model.parameters() if p.requires_grad}
-        self.model.requires_grad_(False)
-        for parameter in trained:
-            parameter.requires_grad_()
+        assert job.spec.towers or trained >= {p for p in self.model.parameters() if p.requires_grad}
         if job.lora:
-            _start_adapters(self.model, self.parameters, start, job)
-        groups = [
-            {"params": [p for p in trained if p.ndim > 1], "weight_decay": options.weight_decay},
-            {"params": [p for p in trained if p.ndim == 1], "weight_decay": 0.0},
-        ]
-        self.adamw = torch.optim.AdamW(
-            groups, betas=(options.adam_beta1, options.adam_beta2), eps=options.adam_eps
-        )
-        used = {int(i) for step in steps for i in job.schedule.indices(step) if options.needs_reference}
+            _start_adapters(self.model, self._parameters, start, job)
+        # In fp32 a master shares its parameter's memory.
+        self.masters = {name: parameter.detach() for name, parameter in self._parameters.items()}
+        for parameter in self.model.parameters():  # buffers, such as rotary frequencies, stay in fp32
+            parameter.data = parameter.data.to(dtype)
+            parameter.requires_grad_(parameter in trained)
+        self.adamw = _adamw(list(self.masters.values()), job.options)
+        used = {int(i) for step in steps for i in job.schedule.indices(step) if job.objective.needs_reference}
         with torch.no_grad():
-            self.reference = {index: self._pair_log_probs(job.data.train[index]) for index in used}
+            self.reference = {index: self._log_probs(job.data.train[index]).numpy() for index in used}
 
     def _log_prob(self, sample: Sample) -> Tensor:
-        ids, labels = (torch.as_tensor(array, device=self.device) for array in (sample.ids, sample.labels))
         inputs = self.media_inputs(sample)
         if misplaces_video(inputs):
             inputs["position_ids"] = video_positions(self.model.config, inputs)
             self.corrected_positions = True
-        logits = self.model(input_ids=ids[None], use_cache=False, **inputs).logits[0]
-        return -F.cross_entropy(logits[:-1], labels[1:], reduction="none").double().sum()
+        for name in inputs.keys() & _FEATURES:
+            inputs[name] = inputs[name].to(self.dtype)
+        logits = self.model(input_ids=torch.as_tensor(sample.ids)[None], use_cache=False, **inputs).logits[0]
+        losses = F.cross_entropy(logits[:-1].float(), torch.as_tensor(sample.labels[1:]), reduction="none")
+        return -losses.double().sum()
 
-    def _pair_log_probs(self, pair: Sample | Pair) -> Tensor:
-        assert isinstance(pair, Pair)
-        return torch.stack([self._log_prob(pair.chosen), self._log_prob(pair.rejected)])
+    def _log_probs(self, sample: Sample | Pair) -> Tensor:
+        return torch.stack([self._log_prob(answer) for answer in answers_of(sample)])
 
-    def _losses(self, step: int) -> Iterator[Tensor]:
-        options = self.job.options
-        batch = {int(index): self.job.data.train[int(index)] for index in self.job.schedule.indices(step)}
-        tokens = sum(int((s.chosen if isinstance(s, Pair) else s).trained.sum()) for s in batch.values())
-        for index, sample in batch.items():
-            if isinstance(sample, Sample):
-                by_sample = options.loss_average == "sample"
-                yield -self._log_prob(sample) / (
-                    len(batch) * int(sample.trained.sum()) if by_sample else tokens
-                )
-                continue
-            policy = self._pair_log_probs(sample)
-            lengths = policy.new_tensor([sample.chosen.trained.sum(), sample.rejected.trained.sum()])
-            loss = pair_loss(options, policy, self.reference.get(index, torch.zeros_like(policy)), lengths)
-            yield loss / len(batch) - (options.sft_weight + (options.loss == "orpo")) * policy[0] / tokens
-
-    def differentiate(self, step: int) -> dict[str, float]:
-        total = 0.0
-        for parameter in self.parameters.values():
-            parameter.grad = torch.zeros_like(parameter)
-        for loss in self._losses(step):
+    def _backward(self, indices: list[int]) -> list[float]:
+        samples = [self.job.data.train[index] for index in indices]
+        lengths = np.array([[answer.trained.sum() for answer in answers_of(sample)] for sample in samples])
+        batch = GlobalBatch(
+            lengths, np.array([self.reference[i] for i in indices]) if self.reference else None
+        )
+        gradients = [torch.zeros_like(master) for master in self.masters.values()]
+        losses = []
+        for slot, sample in enumerate(samples):
+            (loss,) = self.job.objective.losses(self._log_probs(sample)[None], np.array([slot]), batch)
+            losses.append(loss.item())
             if loss.requires_grad:  # a text-only sample does not, behind a frozen decoder
-                loss.backward()
-            total += loss.item()
-        squares = sum(p.grad.double().square().sum().item() for p in self.parameters.values())
-        return {"loss": total, "gradient norm": squares**0.5}
+                (loss * self.loss_scale).backward()
+            for total, parameter in zip(gradients, self._parameters.values(), strict=True):
+                if parameter.grad is not None:
+                    total.add_(parameter.grad, alpha=1 / self.loss_scale)
+                    parameter.grad = None
+        for master, gradient in zip(self.masters.values(), gradients, strict=True):
+            master.grad = gradient
+        return losses
 
-    def update(self, step: int, gradient_norm: float) -> None:
+    @property
+    def gradients(self) -> dict[str, Tensor]:
+        return {name: master.grad for name, master in self.masters.items() if master.grad is not None}
+
+    def differentiate(self, step: int) -> Tensor:
+        """Returns each sample's part of the loss, and leaves `gradients` and their `norm`."""
+        self.adamw.zero_grad()
+        for name, parameter in self._parameters.items():
+            parameter.data = self.masters[name].to(self.dtype)
+        while True:
+            losses = self._backward(self.job.schedule.indices(step).tolist())
+            self.norm = total_norm(self.gradients.values())
+            if math.isfinite(self.norm) or self.loss_scale <= 1:
+                return torch.tensor(losses, dtype=torch.float64)
+            self.loss_scale /= 4
+
+    @contextmanager
+    def at(self, weights: TensorSource) -> Iterator[None]:
+        """Lends the model other values of its trained weights, and leaves it their gradients."""
+        own = {name: master.clone() for name, master in self.masters.items()}
+        for name, master in self.masters.items():
+            master.copy_(weights.read(name))
+        yield
+        for name, master in self.masters.items():
+            master.copy_(own[name])
+
+    def update(self, step: int) -> None:
         if clip := self.job.options.clip_grad:
-            torch.nn.utils.clip_grads_with_norm_(self.parameters.values(), clip, torch.tensor(gradient_norm))
+            torch.nn.utils.clip_grads_with_norm_(self.masters.values(), clip, torch.tensor(self.norm))
         for group in self.adamw.param_groups:
             group["lr"] = self.job.schedule.lr(step)
         self.adamw.step()

@@ -1,29 +1,37 @@
-"""Compares a run that `probe` has recorded with what it should have been."""
+"""Compares a run that `probe` has recorded with what it should have been. All errors are relative."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from megatron_ext.checkpoint.containers.safetensors_files import Safetensors
+from megatron_ext.checkpoint.tensors import DTYPES
 from megatron_ext.training.job import Job
 from megatron_ext.util import progress
 from megatron_ext.util.files import read_json
-from megatron_ext.verification.oracle import Oracle
+from megatron_ext.verification.oracle import Oracle, total_norm
 from megatron_ext.verification.positions import FIXED_IN
 
-# Relative errors. Half precision is held against the fp32 oracle, so its limits only catch gross faults.
-_FP32_LIMITS = {"loss": 1e-4, "gradient norm": 1e-4, "gradients": 1e-4, "weight updates": 1e-2}
-_HALF_LIMITS = {"loss": 5e-2, "gradient norm": 1e-1, "gradients": 2e-1, "weight updates": 5e-1}
+_FP32_LIMITS = {
+    "loss": 1e-4,
+    "gradient norm": 1e-4,
+    "gradients": 1e-4,
+    "later gradients": 1e-4,
+    "weight updates": 1e-2,
+}
+_HALF_FACTOR = 2  # in half precision a limit is this many times Transformers' own error
+Read = Callable[[str], Tensor]
 
 
 @dataclass(frozen=True)
 class Comparison:
     quantity: str
-    error: float  # the worst, relative
+    error: float  # the worst
     limit: float
     where: str
 
@@ -32,81 +40,139 @@ class Comparison:
         return self.error <= self.limit
 
 
-def _tensor_errors(pairs: Iterable[tuple[str, Tensor, Tensor]], floor: float) -> Iterator[tuple[float, str]]:
-    """Each tensor's error relative to its norm, or to `floor` times the root-mean-square norm if that is more.
+class _Errors:
+    """One run's errors, by quantity, each with the step or the tensor where it was found."""
 
-    Some gradients vanish in theory, such as a key bias's, and are only rounding on both sides.
-    """
-    norms = [
-        (name, (ours - true).double().norm().item(), true.double().norm().item())
-        for name, ours, true in pairs
-    ]
-    least = floor * math.sqrt(sum(size**2 for _, _, size in norms) / len(norms))
-    return ((error / max(size, least, 1e-30), name) for name, error, size in norms)
+    def __init__(self) -> None:
+        self.found: dict[str, list[tuple[float, str]]] = defaultdict(list)
+
+    def add_number(self, quantity: str, step: int, difference: float, true: float) -> None:
+        self.found[quantity].append((abs(difference) / max(abs(true), 1e-6), f"step {step}"))
+
+    def _add_tensors(self, quantity: str, pairs: Iterable[tuple[str, Tensor, Tensor]], floor: float) -> None:
+        """Relative to each tensor's norm, or to `floor` times the root-mean-square norm if that is more.
+
+        Some gradients vanish in theory, such as a key bias's, and are only rounding on both sides.
+        """
+        norms = [(name, total_norm([own - true]), total_norm([true])) for name, own, true in pairs]
+        least = floor * math.sqrt(sum(size**2 for _, _, size in norms) / len(norms))
+        self.found[quantity] += [(error / max(size, least, 1e-30), name) for name, error, size in norms]
+
+    def add_gradients(self, quantity: str, own: Read, true: Mapping[str, Tensor]) -> None:
+        self._add_tensors(quantity, ((name, own(name), gradient) for name, gradient in true.items()), 0.01)
+
+    def add_updates(self, start: Read, own: Read, true: Mapping[str, Tensor]) -> None:
+        updates = ((name, own(name) - start(name), weight - start(name)) for name, weight in true.items())
+        self._add_tensors("weight updates", updates, 1.0)
+
+    def worst(self, quantity: str) -> tuple[float, str]:
+        return max((math.inf if math.isnan(error) else error, where) for error, where in self.found[quantity])
 
 
 class _Recording:
-    """A recorded run, which collects its errors as it is shown the true values."""
+    """What the ranks wrote down, and its errors so far."""
 
-    def __init__(self, folder: Path, dtype: str) -> None:
+    def __init__(self, folder: Path) -> None:
         self.start = Safetensors(folder, "start")
         self.gradients = Safetensors(folder, "gradients")
+        self.before_last = Safetensors(folder, "before-last")
+        self.last_gradients = Safetensors(folder, "last-gradients")
         self.end = Safetensors(folder, "end")
         self.figures = read_json(folder / "figures.json")
-        self.limits = _FP32_LIMITS if dtype == "fp32" else _HALF_LIMITS
-        self.errors: dict[str, list[tuple[float, str]]] = {quantity: [] for quantity in self.limits}
+        self.errors = _Errors()
 
-    def expect_figures(self, step: int, figures: dict[str, float]) -> None:
-        ours = self.figures["steps"][step - 1]
+    def expect_figures(self, step: int, figures: Mapping[str, float]) -> None:
         for quantity, true in figures.items():
-            self.errors[quantity].append((abs(ours[quantity] - true) / max(abs(true), 1e-6), f"step {step}"))
+            self.errors.add_number(quantity, step, self.figures["steps"][step - 1][quantity] - true, true)
 
-    def expect_gradients(self, true: Iterable[tuple[str, Tensor]]) -> None:
-        """Those of step 1. Later ones also carry the rounding that Adam has amplified."""
-        pairs = ((name, self.gradients.read(name), gradient) for name, gradient in true)
-        self.errors["gradients"] += _tensor_errors(pairs, 0.01)
-
-    def expect_weights(self, true: Iterable[tuple[str, Tensor]]) -> None:
-        start = self.start.read
-        end = self.end.read
-        updates = ((name, end(name) - start(name), weight - start(name)) for name, weight in true)
-        self.errors["weight updates"] += _tensor_errors(updates, 1.0)
-
-    def comparisons(self) -> tuple[Comparison, ...]:
-        worst = []
-        for quantity, found in self.errors.items():
-            error, where = max((math.inf if math.isnan(error) else error, where) for error, where in found)
-            worst.append(Comparison(quantity, error, self.limits[quantity], where))
+    def comparisons(self, limits: Mapping[str, float]) -> tuple[Comparison, ...]:
+        worst = {
+            quantity: self.errors.worst(quantity) for quantity in limits if quantity in self.errors.found
+        }
         unequal = self.figures["unequal copies"]
-        return *worst, Comparison("unequal copies", len(unequal), 0, ", ".join(unequal[:3]))
+        return (
+            *(
+                Comparison(quantity, error, limits[quantity], where)
+                for quantity, (error, where) in worst.items()
+            ),
+            Comparison("unequal copies", len(unequal), 0, ", ".join(unequal[:3])),
+        )
+
+
+class _HalfPeer:
+    """Transformers in the job's half precision. Its errors against the fp32 oracle set our limits."""
+
+    def __init__(self, oracle: Oracle) -> None:
+        self.oracle = oracle
+        self.errors = _Errors()
+
+    def measure(self, step: int, losses: Tensor, true_losses: Tensor, true: Oracle) -> None:
+        """A single number can be right by luck, so its error is taken before its terms can cancel."""
+        self.errors.add_number(
+            "loss", step, (losses - true_losses).abs().sum().item(), true_losses.sum().item()
+        )
+        own = self.oracle.gradients
+        distance = total_norm(own[name] - gradient for name, gradient in true.gradients.items())
+        self.errors.add_number("gradient norm", step, distance, true.norm)
+
+    def limits(self) -> dict[str, float]:
+        """Never below those of fp32. If Transformers itself is not finite, it vouches for nothing more."""
+        own = {quantity: self.errors.worst(quantity)[0] for quantity in self.errors.found}
+        return {
+            quantity: max(limit, _HALF_FACTOR * own[quantity]) if math.isfinite(own[quantity]) else limit
+            for quantity, limit in _FP32_LIMITS.items()
+            if quantity in own
+        }
 
 
 def against_transformers(job: Job, steps: range, folder: Path) -> tuple[Comparison, ...]:
-    ours = _Recording(folder, job.dtype)
+    ours = _Recording(folder)
     assert len(ours.figures["steps"]) == len(steps)
-    oracle = Oracle(job, ours.start, steps, torch.device("cpu"))
+    true = Oracle(job, ours.start, steps)
+    peer = None if job.dtype == "fp32" else _HalfPeer(Oracle(job, ours.start, steps, DTYPES[job.dtype]))
+    # Some mistakes cancel while the policy equals its reference, so the last step's gradients are compared too.
+    compared = {steps[-1]: ("later gradients", ours.last_gradients), 1: ("gradients", ours.gradients)}
+
+    def differentiate(oracle: Oracle, step: int) -> Tensor:
+        # At our weights in the last step, or its gradients would carry the rounding that Adam has amplified.
+        with oracle.at(ours.before_last) if 1 < step == steps[-1] else nullcontext():
+            return oracle.differentiate(step)
+
     with progress.track("Transformers", len(steps)) as advance:
         for step in steps:
-            figures = oracle.differentiate(step)
-            ours.expect_figures(step, figures)
-            if step == 1:
-                ours.expect_gradients((name, p.grad) for name, p in oracle.parameters.items())
-            oracle.update(step, figures["gradient norm"])
+            losses = differentiate(true, step)
+            ours.expect_figures(step, {"loss": losses.sum().item(), "gradient norm": true.norm})
+            if peer:
+                peer.measure(step, differentiate(peer.oracle, step), losses, true)
+            if step in compared:
+                quantity, recorded = compared[step]
+                ours.errors.add_gradients(quantity, recorded.read, true.gradients)
+                if peer:
+                    peer.errors.add_gradients(quantity, peer.oracle.gradients.__getitem__, true.gradients)
+            true.update(step)
+            if peer:
+                peer.oracle.update(step)
             advance(1)
-    ours.expect_weights((name, p.detach()) for name, p in oracle.parameters.items())
-    if oracle.corrected_positions:
+    ours.errors.add_updates(ours.start.read, ours.end.read, true.masters)
+    if peer:
+        peer.errors.add_updates(ours.start.read, peer.oracle.masters.__getitem__, true.masters)
+    if true.corrected_positions:
         progress.warn(
             f"Transformers before {FIXED_IN} gives video other positions than this model was trained with, so it "
             f"was handed the right ones. Run the finished model on {FIXED_IN} or later"
         )
-    return ours.comparisons()
+    return ours.comparisons(peer.limits() if peer else _FP32_LIMITS)
 
 
 def against_run(dtype: str, folder: Path, true_folder: Path) -> tuple[Comparison, ...]:
-    ours = _Recording(folder, dtype)
-    true = _Recording(true_folder, dtype)
+    """Of two runs in fp32."""
+    ours = _Recording(folder)
+    true = _Recording(true_folder)
     for step, figures in enumerate(true.figures["steps"], 1):
         ours.expect_figures(step, figures)
-    ours.expect_gradients((name, true.gradients.read(name)) for name in true.gradients.shapes)
-    ours.expect_weights((name, true.end.read(name)) for name in true.end.shapes)
-    return ours.comparisons()
+    gradients = {name: true.gradients.read(name) for name in true.gradients.shapes}
+    ours.errors.add_gradients("gradients", ours.gradients.read, gradients)
+    ours.errors.add_updates(
+        ours.start.read, ours.end.read, {name: true.end.read(name) for name in true.end.shapes}
+    )
+    return ours.comparisons(_FP32_LIMITS)

@@ -131,7 +131,7 @@ def test_verify_fails_on_a_planted_gradient(job, monkeypatch, capsys):
     ranks.plant(monkeypatch, "wrong_gradient")
     assert main(["verify", *flags(job(tp=2))]) == 1
     failures = [line.split() for line in capsys.readouterr().out.splitlines() if "FAIL " in line]
-    assert ["gradients", "1.0e-02", "1e-04", "FAIL", "model.layers.3.input_layernorm.weight"] in failures
+    assert ["gradients", "1.0e-02", "1.0e-04", "FAIL", "model.layers.3.input_layernorm.weight"] in failures
 
 
 def test_verify_takes_the_first_layers_of_a_model_too_large_for_one_process(job, monkeypatch, capsys):

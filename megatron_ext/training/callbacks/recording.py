@@ -13,6 +13,7 @@ from rich.live import Live
 from rich.text import Text
 
 from megatron_ext.training import wandb_log
+from megatron_ext.training.callbacks.base import Callback, Run
 from megatron_ext.training.job import Job
 from megatron_ext.training.logs import Events, Log, Metrics
 from megatron_ext.training.output import Output
@@ -41,20 +42,26 @@ def progress_line(metrics: Metrics, steps: int, seconds_left: float) -> str:
     return "  ".join([f"step {metrics['step']}/{steps}", *figures, *pace])
 
 
-class Recorder:
-    """Lives on rank 0."""
+class Recorder(Callback):
+    """Logs each step, on rank 0. It follows every callback that adds metrics."""
 
-    def __init__(self, lines: Log, events: Events, wandb: Any, live: Live | None, steps: int) -> None:
+    def __init__(self, lines: Log, events: Events, wandb: Any, live: Live | None) -> None:
         self.lines = lines
         self.events = events
         self.wandb = wandb
         self.live = live
-        self.steps = steps
         self.recent: deque[float] = deque(maxlen=50)
         self.last_line = -math.inf
+        self.last_step = 0
 
-    def record(self, metrics: Metrics) -> None:
-        step = metrics["step"]
+    def on_save_begin(self, run: Run) -> None:
+        self.flush(to_disk=True)  # the checkpoint holds only its own step's figures
+
+    def on_step_end(self, run: Run) -> None:
+        metrics = run.metrics
+        if not metrics or metrics["step"] == self.last_step:
+            return
+        step = self.last_step = metrics["step"]
         known = {name: value for name, value in metrics.items() if value is not None and math.isfinite(value)}
         self.lines.write(json.dumps(dict.fromkeys(metrics) | known).encode() + b"\n")  # JSON has no NaN
         self.events.add_scalars(step, {name: value for name, value in known.items() if name != "step"})
@@ -63,9 +70,11 @@ class Recorder:
             self.wandb.log(known)
 
         self.recent.append(metrics["seconds"])
-        line = progress_line(metrics, self.steps, (self.steps - step) * sum(self.recent) / len(self.recent))
+        line = progress_line(
+            metrics, run.total_steps, (run.total_steps - step) * sum(self.recent) / len(self.recent)
+        )
         due = time.monotonic() - self.last_line > _SECONDS_BETWEEN_LOG_LINES and not self.live
-        if due or "eval_loss" in metrics or step == self.steps:
+        if due or "eval_loss" in metrics or step == run.total_steps or run.stopping:
             self.last_line = time.monotonic()
             progress.say(line)
         if self.live:
@@ -82,7 +91,8 @@ def _report_if_possible(output: Output) -> None:
 
 
 @contextmanager
-def recording(job: Job, output: Output, run_id: str, first_step: int) -> Iterator[Recorder]:
+def recording(job: Job, run: Run, run_id: str, first_step: int) -> Iterator[Recorder]:
+    output = Output(run.output)
     with ExitStack() as stack:
         stack.callback(_report_if_possible, output)  # a stopped run has a report too
         page = live = None
@@ -92,6 +102,7 @@ def recording(job: Job, output: Output, run_id: str, first_step: int) -> Iterato
         if progress.console.is_terminal:
             live = stack.enter_context(Live(console=progress.console, transient=True, auto_refresh=False))
         events = Events(output.folder / "tensorboard", first_step)
-        recorder = Recorder(Log(output.metrics), events, page, live, job.schedule.steps)
+        recorder = Recorder(Log(output.metrics), events, page, live)
         stack.callback(recorder.flush)
+        stack.callback(recorder.on_step_end, run)  # a step whose save or evaluation failed is logged too
         yield recorder

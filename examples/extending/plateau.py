@@ -1,0 +1,24 @@
+"""A callback of your own: `--callback examples/extending/plateau.py:StopOnPlateau`."""
+
+from megatron_ext import Callback, Run
+
+
+class StopOnPlateau(Callback):
+    """Logs the best held-out loss so far, and ends the run once `patience` evaluations have not beaten it."""
+
+    def __init__(self, patience: int = 2) -> None:
+        self.patience = patience
+        self.losses: list[float] = []
+
+    def on_train_begin(self, run: Run) -> None:
+        # From the log, so that a resumed run remembers.
+        self.losses = [step["eval_loss"] for step in run.history() if "eval_loss" in step]
+
+    def on_step_end(self, run: Run) -> None:
+        if "eval_loss" not in run.metrics:
+            return
+        self.losses.append(run.metrics["eval_loss"])
+        best = min(self.losses)
+        run.metrics["best_eval_loss"] = best
+        if best not in self.losses[-self.patience :]:
+            run.stop()

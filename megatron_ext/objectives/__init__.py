@@ -1,0 +1,17 @@
+"""What training minimises. An objective is a file here, a line in `OBJECTIVES`, and a choice of `--task`."""
+
+from megatron_ext.objectives.base import Objective
+from megatron_ext.objectives.likelihood import Pretraining, SupervisedTuning
+from megatron_ext.objectives.preference import Preference
+from megatron_ext.options.job import JobOptions
+
+OBJECTIVES: dict[str, type[Objective]] = {
+    "sft": SupervisedTuning,
+    "dpo": Preference,
+    "pretrain": Pretraining,
+}
+
+
+def objective_for(options: JobOptions) -> Objective:
+    """Refuses the options that it would ignore."""
+    return OBJECTIVES[options.task](options)

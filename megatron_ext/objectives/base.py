@@ -1,0 +1,80 @@
+"""What the trainer, `plan` and `verify` ask of an objective."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from megatron_ext.data.media.modalities import Ints
+from megatron_ext.data.records.kinds import RecordKind
+from megatron_ext.kernels.head import FusedHead
+from megatron_ext.options.job import JobOptions, LossOptions
+from megatron_ext.util.errors import InputError
+
+
+@dataclass(frozen=True)
+class GlobalBatch:
+    """What every rank knows of a whole step before it runs. Normalising by this makes the layout irrelevant."""
+
+    lengths: Ints  # [samples, answers]: trained tokens
+    reference: NDArray[np.float64] | None = None  # [samples, answers]: stored log-probs, if they are needed
+
+
+class Objective(ABC):
+    """A loss over each answer's summed log-prob. It is built before launch and sent to the ranks."""
+
+    record_kind: ClassVar[RecordKind]  # the data that it trains on
+    own_options: ClassVar[tuple[str, ...]]  # those of `LossOptions` that it reads
+    default_lr: ClassVar[float] = 1e-5  # for the whole model; LoRA takes ten times as much
+    inherits_dropout: ClassVar[bool] = True  # from a stored adapter
+    needs_reference: bool = False  # whether the starting model's log-probs are scored and stored first
+    head_buffers: int = 0  # fp32 copies of the head's weight that a long sample needs; `plan` counts them
+
+    def __init__(self, options: JobOptions) -> None:
+        self.options = options
+        others = (name for name in LossOptions.model_fields if name not in self.own_options)
+        options.refuse_changed(*others, because=f"with --task {options.task}")
+        if options.min_lr > (peak := self.peak_lr(options)):
+            raise InputError(f"--min-lr {options.min_lr:g} is above --lr {peak:g}; lower it")
+
+    @classmethod
+    def peak_lr(cls, options: JobOptions) -> float:
+        return cls.default_lr * (10 if options.uses_lora else 1) if options.lr is None else options.lr
+
+    @abstractmethod
+    def losses(self, sums: Tensor, slots: Ints, batch: GlobalBatch) -> Tensor:
+        """Each sample's part of the step's loss, in plain PyTorch, from its answers' log-probs.
+
+        `sums` is [len(slots), answers] in fp64, and `slots` are those samples' places in `batch`.
+        """
+
+    @abstractmethod
+    def train(
+        self, head: FusedHead, hidden: Tensor, targets: Tensor, slots: Ints, batch: GlobalBatch, scale: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Has the head form the gradients of `scale` times `losses`. Returns log-probs and the hidden gradient."""
+
+    def metrics(self, sums: Tensor, batch: GlobalBatch) -> dict[str, float]:
+        """Of a whole step, or of all held-out data."""
+        with torch.no_grad():
+            return {"loss": self.losses(sums, np.arange(len(sums)), batch).sum().item()}
+
+    def resolved_options(self) -> dict[str, float]:
+        """The defaults that it chose, for `run.json`."""
+        return {"lr": self.peak_lr(self.options)}
+
+    def signature(self) -> dict[str, str | float]:
+        """Settings that a resumed run must share. Checkpoints store these keys, so they must never change."""
+        options = self.options
+        return {
+            "--loss": str(options.loss),
+            "--beta": options.beta or 0.1,
+            "--label-smoothing": options.label_smoothing,
+            "--simpo-margin": options.simpo_margin,
+            "--sft-weight": options.sft_weight,
+            "--loss-average": options.loss_average,
+        }

@@ -1,0 +1,39 @@
+"""SFT and pretraining: the negative log-likelihood of the trained tokens."""
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from megatron_ext.data.media.modalities import Ints
+from megatron_ext.data.records.kinds import CONVERSATION, TEXT
+from megatron_ext.kernels.device import to_device
+from megatron_ext.kernels.head import FusedHead
+from megatron_ext.objectives.base import GlobalBatch, Objective
+
+
+class SupervisedTuning(Objective):
+    """A mean over the step's trained tokens, or over its samples' own means."""
+
+    record_kind = CONVERSATION
+    own_options = ("loss_average",)
+
+    def _token_weights(self, slots: Ints, batch: GlobalBatch) -> NDArray[np.float64]:
+        """What each token of these samples weighs in the loss."""
+        if self.options.loss_average == "sample":
+            return 1 / (batch.lengths[slots, 0] * len(batch.lengths))
+        return np.full(len(slots), 1 / batch.lengths.sum())
+
+    def losses(self, sums: Tensor, slots: Ints, batch: GlobalBatch) -> Tensor:
+        return -sums[:, 0] * to_device(self._token_weights(slots, batch), sums.device)
+
+    def train(
+        self, head: FusedHead, hidden: Tensor, targets: Tensor, slots: Ints, batch: GlobalBatch, scale: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        weights = np.repeat(self._token_weights(slots, batch), batch.lengths[slots, 0]).astype(np.float32)
+        return head.train_tokens(hidden, targets, -scale * to_device(weights, hidden.device))
+
+
+class Pretraining(SupervisedTuning):
+    """The same loss, on windows of plain text."""
+
+    record_kind = TEXT

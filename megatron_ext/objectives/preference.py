@@ -1,0 +1,100 @@
+"""DPO and its relatives: a mean of one loss for each pair, and perhaps an SFT term on the chosen answers."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from megatron_ext.data.media.modalities import Ints
+from megatron_ext.data.records.kinds import PAIR
+from megatron_ext.kernels.device import to_device
+from megatron_ext.kernels.head import FusedHead
+from megatron_ext.objectives.base import GlobalBatch, Objective
+from megatron_ext.objectives.pair_losses import PAIR_LOSSES, PairLoss, Pairs
+from megatron_ext.objectives.user_loss import UserLoss
+from megatron_ext.options.job import JobOptions
+from megatron_ext.util.errors import InputError
+
+_LOSS_OPTIONS = ("label_smoothing", "simpo_margin", "discopop_tau")  # which only some losses read
+
+
+def _constants(slots: Ints, batch: GlobalBatch) -> NDArray[np.float64]:
+    """[pairs, 4]: the reference's log-probs, then the lengths. One array makes one copy to a GPU."""
+    lengths = batch.lengths[slots]
+    reference = np.zeros(lengths.shape) if batch.reference is None else batch.reference[slots]
+    return np.hstack([reference, lengths])
+
+
+class Preference(Objective):
+    """Owns the choice of `--loss`, its normalisation over the step, and the rewards that are logged."""
+
+    record_kind = PAIR
+    own_options = ("loss", "beta", "sft_weight", *_LOSS_OPTIONS)
+    default_lr = 1e-6
+    inherits_dropout = False  # it would pull the policy off its reference
+
+    def __init__(self, options: JobOptions) -> None:
+        super().__init__(options)
+        choice = options.loss
+        self.loss = PAIR_LOSSES[choice] if isinstance(choice, str) else PairLoss(UserLoss(choice))
+        unread = (name for name in _LOSS_OPTIONS if name not in self.loss.options)
+        options.refuse_changed(*unread, because=f"with --loss {choice}")
+        if self.loss.needs_smoothing and not options.label_smoothing:
+            raise InputError(f"--loss {choice} needs --label-smoothing above 0; its paper uses 0.001")
+        self.beta = options.beta or self.loss.default_beta
+        self.sft_weight = options.sft_weight + self.loss.sft_weight
+        self.needs_reference = self.loss.needs_reference
+        self.only_through = None if self.sft_weight else self.loss.only_through
+        self.head_buffers = 1 if self.only_through else 2
+        # A user's function is known by what it computes, so its file may move or be tidied.
+        self.loss_name = (
+            choice if isinstance(choice, str) else f"function {UserLoss(choice).check(self.beta)}"
+        )
+
+    def _losses(self, sums: Tensor, constants: Tensor, batch: GlobalBatch) -> Tensor:
+        pairs = Pairs.of(sums, constants, self.beta)
+        losses = self.loss.function(pairs, self.options) / len(batch.lengths)
+        if self.sft_weight:
+            losses = losses - self.sft_weight * pairs.chosen / int(batch.lengths[:, 0].sum())
+        return losses
+
+    def losses(self, sums: Tensor, slots: Ints, batch: GlobalBatch) -> Tensor:
+        return self._losses(sums, to_device(_constants(slots, batch), sums.device), batch)
+
+    def gradient_ratios(self, lengths: Ints) -> NDArray[np.float64] | None:
+        """Each pair's gradient by its rejected log-prob over that by its chosen one, if the loss fixes that."""
+        if self.only_through is None:
+            return None
+        return -np.ones(len(lengths)) if self.only_through == "gap" else -lengths[:, 0] / lengths[:, 1]
+
+    def train(
+        self, head: FusedHead, hidden: Tensor, targets: Tensor, slots: Ints, batch: GlobalBatch, scale: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        constants = to_device(_constants(slots, batch), hidden.device)
+
+        def gradient(pairs: slice, sums: Tensor) -> Tensor:
+            with torch.enable_grad():
+                loss = self._losses(sums.requires_grad_(), constants[pairs], batch).sum()
+            if not loss.requires_grad:  # a user's function may return constants for some pairs
+                return torch.zeros_like(sums)
+            return torch.autograd.grad(loss, sums)[0] * scale
+
+        lengths = batch.lengths[slots]
+        return head.train_pairs(hidden, targets, lengths, gradient, self.gradient_ratios(lengths))
+
+    def metrics(self, sums: Tensor, batch: GlobalBatch) -> dict[str, float]:
+        scores = sums.numpy() / batch.lengths if batch.reference is None else sums.numpy() - batch.reference
+        chosen, rejected = (self.beta * scores).T
+        return super().metrics(sums, batch) | {
+            "chosen_reward": float(chosen.mean()),
+            "rejected_reward": float(rejected.mean()),
+            "margin": float((chosen - rejected).mean()),
+            "accuracy": float((chosen > rejected).mean()),
+        }
+
+    def resolved_options(self) -> dict[str, float]:
+        return super().resolved_options() | {"beta": self.beta}
+
+    def signature(self) -> dict[str, str | float]:
+        own = {"--discopop-tau": self.options.discopop_tau} if "discopop_tau" in self.loss.options else {}
+        return super().signature() | {"--loss": self.loss_name, "--beta": self.beta, **own}

@@ -1,0 +1,50 @@
+"""The keywords of a command's function, from its options, for `help()` and for the stub that editors read."""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Literal, Union, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from megatron_ext.options.base import Options
+from megatron_ext.util.user_code import UserCode
+
+_ACCEPTED = {Path: "str | Path", NoneType: "None", UserCode: "str | Callable[..., object] | Callback"}
+
+
+def _accepted(annotation: object) -> str:
+    """What a caller may pass for a field of this type, as source code."""
+    origin = get_origin(annotation)
+    arguments = get_args(annotation)
+    if origin is Annotated:
+        return "str | Path" if arguments[0] is str else _accepted(arguments[0])  # `Text` takes a path too
+    if origin in (Union, UnionType):
+        return " | ".join(map(_accepted, arguments))
+    if origin is Literal:
+        return f"Literal{list(arguments)}"
+    if origin is list:  # one value stands for a list of one
+        return f"{_accepted(arguments[0])} | Sequence[{_accepted(arguments[0])}]"
+    assert isinstance(annotation, type)
+    return _ACCEPTED.get(annotation, annotation.__name__)
+
+
+def _keyword(name: str, field: FieldInfo) -> inspect.Parameter:
+    """A required option has `...` as its default, since a YAML file may give it."""
+    default = ... if field.is_required() else field.default
+    return inspect.Parameter(
+        name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=default,
+        annotation=_accepted(field.rebuild_annotation()),
+    )
+
+
+def with_keywords(function: Callable[..., object], options: type[Options]) -> inspect.Signature:
+    """The function's signature, with a parameter for each option in place of `**options`."""
+    signature = inspect.signature(function)
+    named = {name: own for name, own in signature.parameters.items() if own.kind != own.VAR_KEYWORD}
+    names = (name for section in options.sections().values() for name in section if name not in named)
+    keywords = [_keyword(name, options.model_fields[name]) for name in names]
+    return signature.replace(parameters=[*named.values(), *keywords])

@@ -1,0 +1,43 @@
+"""When checkpoints are written."""
+
+from megatron_ext.parallel import status
+from megatron_ext.training.callbacks.base import Callback, Run
+from megatron_ext.training.saving import Saver
+from megatron_ext.training.trainer import Trainer
+
+
+class Checkpointer(Callback):
+    """Saves every `--save-every` steps, on a signal, and at the end."""
+
+    def __init__(self, trainer: Trainer, saver: Saver) -> None:
+        self.trainer = trainer
+        self.saver = saver
+
+    def on_step_end(self, run: Run) -> None:
+        self.saver.finished(run.step, self.trainer.last_batch, dict(run.metrics))
+        every = self.trainer.job.options.save_every
+        is_last = run.step == run.total_steps
+        if is_last:
+            self.trainer.check_updated(run.step)
+        if every and (is_last or run.interrupted or run.step % every == 0):
+            self.saver.save()
+
+    def on_train_end(self, run: Run) -> None:
+        if 0 < run.step < run.total_steps:  # a callback stopped it
+            self.trainer.check_updated(run.step)
+            self.saver.save()
+
+
+class SignalStop(Callback):
+    """Ends a run that a signal has interrupted, once its step is saved and logged."""
+
+    def __init__(self, saver: Saver) -> None:
+        self.saver = saver
+
+    def on_step_end(self, run: Run) -> None:
+        keeps_checkpoints = self.saver.job.options.save_every
+        # With no checkpoints, the export after the last step is the only way to save.
+        if run.interrupted and (keeps_checkpoints or run.step < run.total_steps):
+            self.saver.save()
+            kept = "saved; continue with --resume" if keeps_checkpoints else "not saved (--save-every 0)"
+            raise status.AgreedStop(f"stopped by a signal after step {run.step}, which is {kept}")

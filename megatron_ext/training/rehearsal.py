@@ -1,0 +1,42 @@
+"""Runs a run's largest microbatch first, so that too little memory shows at once."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from megatron_ext.data.media.modalities import Ints
+from megatron_ext.objectives.base import GlobalBatch
+from megatron_ext.parallel import status
+from megatron_ext.training.batches import divide
+from megatron_ext.training.engine import Engine
+
+_STEPS_SEARCHED = 2000  # besides the step that holds the longest sample
+
+
+def _largest_microbatch(engine: Engine, steps: range) -> Ints:
+    job = engine.job
+    largest = np.zeros(0, dtype=np.int64)
+    tokens = 0
+    # Two epochs' steps hold every sample that the run will use.
+    for number, step in enumerate(steps[: 2 * job.schedule.steps_per_epoch]):
+        status.enter("rehearsal")
+        indices = job.schedule.indices(step)
+        lengths = job.data.train.lengths(indices)
+        if number < _STEPS_SEARCHED or lengths.max() > tokens:
+            shares = divide(lengths, job.options, job.layout, engine.batch.default_tokens)
+            slots = max(
+                (slots for share in shares for slots in share), key=lambda slots: lengths[slots].sum()
+            )
+            if lengths[slots].sum() > tokens:
+                largest = indices[slots]
+                tokens = lengths[slots].sum()
+    return largest
+
+
+def rehearse(engine: Engine, steps: range) -> None:
+    """As many microbatches deep as the pipeline holds. The result is discarded."""
+    job = engine.job
+    largest = _largest_microbatch(engine, steps)
+    unshared = replace(engine.batch, share_prefixes=False)  # a later microbatch may share less
+    batch = unshared(job.data.train, largest, [np.arange(len(largest))] * job.layout.pp)
+    engine.accumulate(batch, GlobalBatch(batch.answer_lengths), 0)

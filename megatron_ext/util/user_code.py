@@ -1,0 +1,123 @@
+"""A user's own function or class, which this run's flags, YAML file or call named. No stored file ever does."""
+
+import inspect
+import os
+import pickle
+import sys
+import traceback
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache, partial
+from pathlib import Path
+from types import ModuleType
+
+from megatron_ext.util.errors import InputError
+
+_LARGEST_FILE = 1 << 20  # bytes
+
+
+@cache
+def _run_file(path: str, source: bytes) -> ModuleType:
+    """Once in a process, even if it holds both a loss and a callback. It may import the files beside it."""
+    module = ModuleType(f"user_code_{zlib.crc32(os.fsencode(path)):x}")
+    module.__file__ = path
+    sys.modules[module.__name__] = module  # dataclasses look their module up
+    folder = str(Path(path).parent)
+    sys.path.append(folder)  # last, so that a neighbour called random.py replaces nothing
+    try:
+        exec(compile(source, path, "exec"), vars(module))
+    finally:
+        sys.path.reverse()
+        sys.path.remove(folder)
+        sys.path.reverse()
+    return module
+
+
+def _definition(value: object) -> object:
+    """The function or class that holds a value's code."""
+    while isinstance(value, partial):
+        value = value.func
+    return inspect.unwrap(value) if inspect.isroutine(value) or inspect.isclass(value) else type(value)
+
+
+def _place(value: object) -> tuple[str, int | None]:
+    """The file and line where a function, a class or an object's class is written, as far as Python knows."""
+    definition = _definition(value)
+    members = vars(definition).values() if inspect.isclass(definition) else [definition]
+    for member in members:
+        if code := getattr(member, "__code__", None):
+            return code.co_filename, code.co_firstlineno
+    return getattr(inspect.getmodule(definition), "__file__", None) or "your code", None
+
+
+@dataclass(frozen=True)
+class UserCode:
+    """Code as bytes, taken when the options are read. Every rank runs these, whatever becomes of the file."""
+
+    file: str
+    name: str
+    content: bytes = field(repr=False)  # the file's text, or a pickle of an object from the caller
+    is_pickle: bool
+
+    @classmethod
+    def from_file(cls, reference: str) -> "UserCode":
+        """`reference` is FILE.py:NAME."""
+        file, _, name = reference.rpartition(":")
+        if not file.endswith(".py") or not name.isidentifier():
+            raise InputError("name a Python file and something in it, as FILE.py:NAME")
+        path = Path(file).expanduser().absolute()
+        try:
+            with path.open("rb") as stream:
+                source = stream.read(_LARGEST_FILE + 1)
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}") from None
+        if len(source) > _LARGEST_FILE:
+            raise InputError(f"{path} is over 1 MiB; move its data to another file")
+        return cls(str(path), name, source, is_pickle=False)
+
+    @classmethod
+    def from_object(cls, value: object) -> "UserCode":
+        import cloudpickle  # ranks do not run the caller's script, so its definitions must travel by value
+
+        try:
+            content = cloudpickle.dumps(value)
+        except Exception as error:  # an object's own methods can raise anything
+            raise InputError(
+                f"it cannot be sent to the ranks ({error}); open files and connections only once it is called"
+            ) from None
+        return cls(_place(value)[0], getattr(_definition(value), "__name__", ""), content, is_pickle=True)
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.name}"
+
+    def load(self) -> object:
+        with self.blamed(InputError):
+            if self.is_pickle:
+                return pickle.loads(self.content)
+            names = vars(_run_file(self.file, self.content))
+        if self.name not in names:
+            own = [name for name, value in names.items() if callable(value) and _place(value)[0] == self.file]
+            raise InputError(f"{self.file} does not define {self.name}; it has {', '.join(own) or 'nothing'}")
+        return names[self.name]
+
+    def refusal(self, value: object, problem: str) -> InputError:
+        """Points at the line where `value`, a part of this code, is defined."""
+        file, line = _place(value)
+        return InputError(f"{file}:{line}: {problem}" if line else f"{self.file}: {problem}")
+
+    @contextmanager
+    def blamed(self, kind: Callable[[str], Exception]) -> Iterator[None]:
+        """Turns whatever this code raises into a `kind` of error, which names the last line that it reached."""
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            lines = [frame.lineno for frame in frames if frame.filename == self.file]
+            cause = str(error)
+            if isinstance(error, SyntaxError) and error.filename == self.file:
+                lines.append(error.lineno)
+                cause = error.msg
+            where = f"{self.file}:{lines[-1]}" if lines and lines[-1] else self.file
+            raise kind(f"{where}: {type(error).__name__}: {cause} (in your {self.name})") from None
