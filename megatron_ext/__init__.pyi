@@ -390,7 +390,7 @@ def verify(
     """
 
 def preprocess(
-    files: Any = None,
+    files: object = None,
     *,
     task: Literal["sft", "dpo", "pretrain"] = ...,
     tokenizer: str | Path = ...,
@@ -416,7 +416,7 @@ def preprocess(
     """Writes token shards. Takes the command's options as keywords, and returns the manifest's counts."""
 
 def inspect(
-    files: Any = None,
+    files: object = None,
     *,
     task: Literal["sft", "dpo", "pretrain"] | None = None,
     tokenizer: str | Path | None = None,

@@ -109,13 +109,13 @@ def die_before_second_note(number, rank):
     fault(number, rank, "SIGKILL", "loading")
 
 
-def wrong_gradient(number):
-    """One norm's gradient is 1% too large: the loss cannot show that, and Adam hides it."""
+def wrong_gradient(number, factor=1.01):
+    """One norm's gradient is too large: the loss cannot show that, and Adam hides it."""
 
     def build(real, self, model, options):
         for binding in model.trained:
             if binding.weight.name == "decoder.layers.3.input_layernorm.weight":
-                binding.parameter.register_hook(lambda gradient: gradient * 1.01)
+                binding.parameter.register_hook(lambda gradient: gradient * factor)
         real(self, model, options)
 
     wrap(optimizer.Optimizer, "__init__", build)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -74,6 +74,13 @@ def total_norm(tensors: Iterable[Tensor]) -> float:
     return math.sqrt(sum(tensor.double().square().sum().item() for tensor in tensors))
 
 
+class Scores(NamedTuple):
+    """What a step's loss is a function of."""
+
+    sums: Tensor  # [samples, answers]
+    batch: GlobalBatch
+
+
 class Oracle:
     """Trains the job's first steps on a CPU, in fp32 or as mixed precision does: with fp32 master weights."""
 
@@ -123,17 +130,18 @@ class Oracle:
     def _log_probs(self, sample: Sample | Pair) -> Tensor:
         return torch.stack([self._log_prob(answer) for answer in answers_of(sample)])
 
-    def _backward(self, indices: list[int]) -> list[float]:
+    def _backward(self, indices: list[int]) -> Scores:
         samples = [self.job.data.train[index] for index in indices]
         lengths = np.array([[answer.trained.sum() for answer in answers_of(sample)] for sample in samples])
         batch = GlobalBatch(
             lengths, np.array([self.reference[i] for i in indices]) if self.reference else None
         )
         gradients = [torch.zeros_like(master) for master in self.masters.values()]
-        losses = []
+        scored = []
         for slot, sample in enumerate(samples):
-            (loss,) = self.job.objective.losses(self._log_probs(sample)[None], np.array([slot]), batch)
-            losses.append(loss.item())
+            sums = self._log_probs(sample)
+            scored.append(sums.detach())
+            (loss,) = self.job.objective.losses(sums[None], np.array([slot]), batch)
             if loss.requires_grad:  # a text-only sample does not, behind a frozen decoder
                 (loss * self.loss_scale).backward()
             for total, parameter in zip(gradients, self._parameters.values(), strict=True):
@@ -142,22 +150,22 @@ class Oracle:
                     parameter.grad = None
         for master, gradient in zip(self.masters.values(), gradients, strict=True):
             master.grad = gradient
-        return losses
+        return Scores(torch.stack(scored), batch)
 
     @property
     def gradients(self) -> dict[str, Tensor]:
         return {name: master.grad for name, master in self.masters.items() if master.grad is not None}
 
-    def differentiate(self, step: int) -> Tensor:
-        """Returns each sample's part of the loss, and leaves `gradients` and their `norm`."""
+    def differentiate(self, step: int) -> Scores:
+        """Leaves `gradients` and their `norm`."""
         self.adamw.zero_grad()
         for name, parameter in self._parameters.items():
             parameter.data = self.masters[name].to(self.dtype)
         while True:
-            losses = self._backward(self.job.schedule.indices(step).tolist())
+            scores = self._backward(self.job.schedule.indices(step).tolist())
             self.norm = total_norm(self.gradients.values())
             if math.isfinite(self.norm) or self.loss_scale <= 1:
-                return torch.tensor(losses, dtype=torch.float64)
+                return scores
             self.loss_scale /= 4
 
     @contextmanager

@@ -7,6 +7,8 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from megatron_ext.checkpoint.containers.safetensors_files import Safetensors
@@ -14,7 +16,7 @@ from megatron_ext.checkpoint.tensors import DTYPES
 from megatron_ext.training.job import Job
 from megatron_ext.util import progress
 from megatron_ext.util.files import read_json
-from megatron_ext.verification.oracle import Oracle, total_norm
+from megatron_ext.verification.oracle import Oracle, Scores, total_norm
 from megatron_ext.verification.positions import FIXED_IN
 
 _FP32_LIMITS = {
@@ -106,11 +108,18 @@ class _HalfPeer:
         self.oracle = oracle
         self.errors = _Errors()
 
-    def measure(self, step: int, losses: Tensor, true_losses: Tensor, true: Oracle) -> None:
-        """A single number can be right by luck, so its error is taken before its terms can cancel."""
-        self.errors.add_number(
-            "loss", step, (losses - true_losses).abs().sum().item(), true_losses.sum().item()
-        )
+    def measure(self, step: int, scores: Scores, true_scores: Scores, true: Oracle) -> None:
+        """A single number can be right by luck, so its error is taken before its terms can cancel.
+
+        The loss's terms are the answers' log-probs, and the norm's are the elements of the gradient.
+        """
+        sums = true_scores.sums.clone().requires_grad_()
+        loss = true.job.objective.losses(sums, np.arange(len(sums)), true_scores.batch).sum()
+        errors = (scores.sums - true_scores.sums).abs().numpy()
+        if scores.batch.reference is not None:
+            errors += np.abs(scores.batch.reference - true_scores.batch.reference)
+        (sensitivity,) = torch.autograd.grad(loss, sums)
+        self.errors.add_number("loss", step, float((sensitivity.abs().numpy() * errors).sum()), loss.item())
         own = self.oracle.gradients
         distance = total_norm(own[name] - gradient for name, gradient in true.gradients.items())
         self.errors.add_number("gradient norm", step, distance, true.norm)
@@ -133,17 +142,18 @@ def against_transformers(job: Job, steps: range, folder: Path) -> tuple[Comparis
     # Some mistakes cancel while the policy equals its reference, so the last step's gradients are compared too.
     compared = {steps[-1]: ("later gradients", ours.last_gradients), 1: ("gradients", ours.gradients)}
 
-    def differentiate(oracle: Oracle, step: int) -> Tensor:
+    def differentiate(oracle: Oracle, step: int) -> Scores:
         # At our weights in the last step, or its gradients would carry the rounding that Adam has amplified.
         with oracle.at(ours.before_last) if 1 < step == steps[-1] else nullcontext():
             return oracle.differentiate(step)
 
     with progress.track("Transformers", len(steps)) as advance:
         for step in steps:
-            losses = differentiate(true, step)
-            ours.expect_figures(step, {"loss": losses.sum().item(), "gradient norm": true.norm})
+            scores = differentiate(true, step)
+            loss = job.objective.metrics(*scores)["loss"]
+            ours.expect_figures(step, {"loss": loss, "gradient norm": true.norm})
             if peer:
-                peer.measure(step, differentiate(peer.oracle, step), losses, true)
+                peer.measure(step, differentiate(peer.oracle, step), scores, true)
             if step in compared:
                 quantity, recorded = compared[step]
                 ours.errors.add_gradients(quantity, recorded.read, true.gradients)

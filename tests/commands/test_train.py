@@ -134,6 +134,14 @@ def test_verify_fails_on_a_planted_gradient(job, monkeypatch, capsys):
     assert ["gradients", "1.0e-02", "1.0e-04", "FAIL", "model.layers.3.input_layernorm.weight"] in failures
 
 
+def test_half_precision_is_held_to_twice_transformers_own_error(job, monkeypatch):
+    ranks.plant(monkeypatch, "wrong_gradient", factor=1.1)
+    found = {row.quantity: row for row in verify(**job(dtype="bf16", lr=1e-4)).comparisons}
+    assert found["gradients"].where == "model.layers.3.input_layernorm.weight"
+    assert 0.01 < found["gradients"].limit < 0.07 < found["gradients"].error
+    assert found["loss"].passed
+
+
 def test_verify_takes_the_first_layers_of_a_model_too_large_for_one_process(job, monkeypatch, capsys):
     monkeypatch.setattr("megatron_ext.commands.verify._BYTES_PER_PARAMETER", 10**9)
     verdict = verify(**job(pp=2))
