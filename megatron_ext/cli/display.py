@@ -15,8 +15,7 @@ from megatron_ext.commands.inspect import Inspection
 from megatron_ext.commands.preprocess import build_shards
 from megatron_ext.data import _indices
 from megatron_ext.data.batch.datasets import NO_LIMIT
-from megatron_ext.data.records.dialects import Record, is_trained
-from megatron_ext.data.records.parts import Message, parts_of
+from megatron_ext.data.records.parts import Message, Record, is_trained, parts_of
 from megatron_ext.data.records.reasoning import with_reasoning_inline
 from megatron_ext.data.samples import Pair, Sample, answers_of
 from megatron_ext.data.shards.pai import ForeignShards

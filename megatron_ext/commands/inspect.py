@@ -9,9 +9,9 @@ import numpy as np
 from megatron_ext.data.batch.datasets import NO_LIMIT, Conversations
 from megatron_ext.data.read.json_rows import JsonObject
 from megatron_ext.data.read.sources import find_sources
-from megatron_ext.data.records.dialects import TURN_KEYS, Record
 from megatron_ext.data.records.kinds import KINDS
 from megatron_ext.data.records.messages import without_call_ids
+from megatron_ext.data.records.parts import TURN_KEYS, Record
 from megatron_ext.data.records.reading import detect_kind, read_batches, records_in
 from megatron_ext.data.report import Report, place
 from megatron_ext.data.samples import Pair, Sample

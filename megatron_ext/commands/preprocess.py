@@ -8,7 +8,6 @@ from megatron_ext.data.shards.building import ShardBuilder, check_rows
 from megatron_ext.data.shards.pai import ForeignShards
 from megatron_ext.data.shards.storage import Manifest, drafts_folder, is_ours
 from megatron_ext.data.tokenize.media_template import load_fitted_tokenizer
-from megatron_ext.data.tokenize.placeholders import model_encoder
 from megatron_ext.data.unused_options import refuse_ineffective
 from megatron_ext.options.data import PreprocessOptions
 from megatron_ext.util import progress
@@ -45,10 +44,9 @@ def build_shards(options: PreprocessOptions, sources: list[Source]) -> Manifest:
     folder = model_folder(options.tokenizer, weights=False)
     form = read_media_format(folder, options)
     tokenizer = load_fitted_tokenizer(folder, form, options, adapter=None, first_rules=False)
-    builder = ShardBuilder(options, kind, tokenizer, decoder_setting(folder, "vocab_size"))
+    builder = ShardBuilder(options, kind, tokenizer, form, decoder_setting(folder, "vocab_size"))
     if not from_shards:
-        encoder = model_encoder(options, kind, tokenizer, form, first_rules=False)
-        return builder.from_files(paths, rows, encoder, options.output, inputs)
+        return builder.from_files(paths, rows, options.output, inputs)
     options.refuse("chat_template", because="on shards, which are already tokenized")
     foreign = []
     for path in paths:

@@ -3,7 +3,7 @@
 import hashlib
 from collections import Counter
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 
 from megatron_ext.data.batch.datasets import NO_LIMIT, Conversations, Windows, chain
@@ -16,8 +16,6 @@ from megatron_ext.data.shards.cache import cached_shards
 from megatron_ext.data.shards.pai import ForeignShards
 from megatron_ext.data.shards.storage import Shards, is_ours
 from megatron_ext.data.tokenize.media_template import NO_BOS, load_fitted_tokenizer, processor_bos_ids
-from megatron_ext.data.tokenize.placeholders import model_encoder
-from megatron_ext.data.tokenize.record_encoder import Encoder
 from megatron_ext.data.tokenize.tokenizer import (
     DEFAULT_TEMPLATE,
     TokenizerUse,
@@ -60,16 +58,14 @@ class EntryLoader:
         self.max_length = options.max_length or default_length
         # The cache holds whole samples, so that changing the limit tokenizes nothing again.
         self.uncut = options.model_copy(update={"max_length": None})
-        self.builder = ShardBuilder(self.uncut, self.kind, self.tokenizer, self.embedding_rows)
+        self.builder = ShardBuilder(
+            self.uncut, self.kind, self.tokenizer, self.media_format, self.embedding_rows, self.first_rules
+        )
         self.stamps = Stamps()
         self.media_items = 0
         self.stop_ids: list[int] = []
         self.templates: list[str] = []
         self.counts = Counter[str]()  # of the entry that is being opened
-
-    @cached_property
-    def _encoder(self) -> Encoder:
-        return model_encoder(self.options, self.kind, self.tokenizer, self.media_format, self.first_rules)
 
     def _cache_key(self) -> list[object]:
         """Every option counts, so that a new one cannot be forgotten. A changed key only costs time."""
@@ -81,7 +77,7 @@ class EntryLoader:
     def _files(self, paths: list[Path]) -> Dataset:
         def build(prefix: Path, inputs: Stamps) -> None:
             rows = check_rows(paths, self.kind, self.uncut)
-            self.builder.from_files(paths, rows, self._encoder, prefix, inputs)
+            self.builder.from_files(paths, rows, prefix, inputs)
 
         key = self._cache_key()
         # Media paths start from the data's folder, and a skipped row's file may be mended.

@@ -7,7 +7,15 @@ from pathlib import Path
 
 from megatron_ext.data.media.modalities import Kind
 from megatron_ext.data.read.json_rows import JsonObject
-from megatron_ext.data.records.parts import MEDIA_KINDS, Message, join_parts, media_in, media_path, parts_of
+from megatron_ext.data.records.parts import (
+    MEDIA_KINDS,
+    Message,
+    Record,
+    join_parts,
+    media_in,
+    media_path,
+    parts_of,
+)
 from megatron_ext.data.report import InvalidRow, count_of
 from megatron_ext.util.text import quote
 
@@ -25,7 +33,7 @@ def _mark_placeholders(message: Message, kinds: list[str]) -> None:
     message["content"] = join_parts(parts)
 
 
-def media_parts(record: JsonObject, folder: Path) -> list[tuple[Kind, Path]]:
+def media_parts(record: Record, folder: Path) -> list[tuple[Kind, Path]]:
     """The kind and file of each item in a canonical record, in order."""
     parts = media_in(record.get("messages") or record.get("prompt") or [])
     return [(part["type"], folder / part["path"].removeprefix("file://")) for part in parts]

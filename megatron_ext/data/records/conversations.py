@@ -4,23 +4,42 @@ from pathlib import Path
 
 from megatron_ext.data.read.columns import Fields
 from megatron_ext.data.records.dialects import (
-    Record,
     RecordReader,
-    is_blank,
     is_lone_answer,
-    is_plain_text,
-    is_trained,
     text_record,
-    turns_of,
     unknown_shape,
     with_system,
 )
-from megatron_ext.data.records.messages import messages_of, transcript_of
-from megatron_ext.data.records.parts import Message, as_text
-from megatron_ext.data.records.row_marks import (
-    is_undesirable,
-)
+from megatron_ext.data.records.messages import messages_of, transcript_of, turns_of
+from megatron_ext.data.records.parts import Message, Record, as_text, is_blank, is_trained
+from megatron_ext.data.records.row_marks import is_undesirable
 from megatron_ext.data.report import InvalidRow, Note, UselessRow
+
+
+def _is_plain_text(fields: Fields) -> bool:
+    return "text" in fields and all(fields.get(name) is None for name in ("messages", "prompt", "input"))
+
+
+def _without_prompt(fields: Fields) -> list[Message]:
+    """Of a row with no turns and no prompt, only a transcript is a conversation."""
+    if _is_plain_text(fields) and "response" not in fields:
+        if messages := transcript_of(as_text(fields.get("text"), fields.name("text"))):
+            return messages
+        raise InvalidRow("this is plain text; use --task pretrain, or mark answers with --sep-token")
+    if is_lone_answer(fields):
+        raise InvalidRow("this is plain text, an answer with no prompt; use --task pretrain")
+    for name in ("messages", "prompt"):
+        if name in fields:
+            raise InvalidRow(f"{fields.name(name)} is null or empty")
+    raise unknown_shape(fields, "conversation or prompt", "prompt=title response=body")
+
+
+def _answered(prompt: list[Message], fields: Fields) -> list[Message]:
+    name = "response" if "response" in fields else "text"  # Pai also calls the answer `content`
+    if name not in fields or (name == "text" and fields.names[name] != ["content"]):
+        raise unknown_shape(fields, "answer", "response=body")
+    answer = turns_of(fields.get(name), "assistant", f"the answer ({fields.name(name)})")
+    return answer if prompt[-1] in answer[:-1] else prompt + answer  # it may repeat the prompt
 
 
 def _refuse_rival_answer(messages: list[Message], fields: Fields) -> None:
@@ -37,7 +56,7 @@ class ConversationReader(RecordReader):
     """Gives `{"messages": [...]}`. With --sep-token, a row may be plain text that holds the separator."""
 
     def _read(self, fields: Fields, folder: Path, note: Note) -> Record:
-        is_separated = self.options.sep_token is not None and is_plain_text(fields)
+        is_separated = self.options.sep_token is not None and _is_plain_text(fields)
         record = None if is_separated else self._conversation(fields)
         if is_undesirable(fields, note):
             raise UselessRow("the answer is labelled as undesirable; --columns label= would keep it")
@@ -53,27 +72,8 @@ class ConversationReader(RecordReader):
             raise InvalidRow("this is preference data; use --task dpo, or --columns response=chosen")
         if turns is None:
             # Beside a `completion`, TRL trains nothing in the prompt.
-            messages = self._question(fields, weight=0 if fields.filled("response") == "completion" else 1)
-            if not messages and is_plain_text(fields) and "response" not in fields:
-                messages = transcript_of(as_text(fields.get("text"), fields.name("text"))) or []
-                if not messages:
-                    raise InvalidRow(
-                        "this is plain text; use --task pretrain, or mark answers with --sep-token"
-                    )
-            elif not messages:
-                if is_lone_answer(fields):
-                    raise InvalidRow("this is plain text, an answer with no prompt; use --task pretrain")
-                for name in ("messages", "prompt"):
-                    if name in fields:
-                        raise InvalidRow(f"{fields.name(name)} is null or empty")
-                raise unknown_shape(fields, "conversation or prompt", "prompt=title response=body")
-            else:
-                name = "response" if "response" in fields else "text"  # Pai also calls the answer `content`
-                if name not in fields or (name == "text" and fields.names[name] != ["content"]):
-                    raise unknown_shape(fields, "answer", "response=body")
-                answer = turns_of(fields.get(name), "assistant", f"the answer ({fields.name(name)})")
-                # It may repeat the prompt.
-                messages = answer if messages[-1] in answer[:-1] else messages + answer
+            prompt = self._question(fields, weight=0 if fields.filled("response") == "completion" else 1)
+            messages = _answered(prompt, fields) if prompt else _without_prompt(fields)
         elif not finished and fields.get("response") is not None:
             messages += turns_of(fields.get("response"), "assistant", fields.name("response"))
         elif "prompt" in fields and "response" in fields:

@@ -4,45 +4,17 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 
 from megatron_ext.data.read.columns import Columns, Fields
-from megatron_ext.data.read.json_rows import JsonObject
 from megatron_ext.data.records.attachments import attach_media
-from megatron_ext.data.records.messages import is_message, messages_of, transcript_of
-from megatron_ext.data.records.parts import MEDIA_KINDS, Message, as_text, content_of
-from megatron_ext.data.records.row_marks import (
-    add_reasoning,
-    check_row_weight,
-)
+from megatron_ext.data.records.messages import is_message, messages_of, transcript_of, turns_of
+from megatron_ext.data.records.parts import MEDIA_KINDS, Message, Record, as_text, is_blank
+from megatron_ext.data.records.row_marks import add_reasoning, check_row_weight
 from megatron_ext.data.records.template_arguments import row_arguments
 from megatron_ext.data.records.tool_calls import tools_of
 from megatron_ext.data.report import InvalidRow, Note, UselessRow
 from megatron_ext.options.data import EncodingOptions, Task
 from megatron_ext.util.text import quote
 
-Record = JsonObject  # a row in the canonical form, as `inspect --json` prints it
-TURN_KEYS = ("messages", "prompt", "chosen", "rejected")  # a record's keys that hold turns
 _WRAPPERS = ("data", "instances", "rows", "records", "examples", "items", "train")
-
-
-def turns_of(value: object, role: str, what: str, default_weight: int = 1) -> list[Message]:
-    """A column that holds either whole turns or the content of one turn by `role`."""
-    first = value[0] if isinstance(value, list) and value else value
-    if is_message(first) or value == []:
-        return messages_of(value, what, default_weight)
-    if isinstance(value, list) and not isinstance(first, dict):
-        raise InvalidRow(f"{what} must be text or a list of messages, not {quote(value)}")
-    if isinstance(value, list):  # of parts, which may be reasoning or calls, or carry marks
-        return messages_of({"role": role, "content": value}, what)
-    return [{"role": role, "content": content_of(value, what)}]
-
-
-def is_blank(message: Message) -> bool:
-    content = message["content"]
-    is_bare = message.keys() <= {"role", "content", "weight"}
-    return is_bare and isinstance(content, str) and not content.strip()
-
-
-def is_trained(message: Message) -> bool:
-    return message["role"] == "assistant" and "weight" not in message
 
 
 def unknown_shape(fields: Fields, needed: str, example: str) -> InvalidRow:
@@ -68,10 +40,6 @@ def is_lone_answer(fields: Fields) -> bool:
     """ms-swift's older form of plain text. Any other column might be a prompt under another name."""
     filled = sum(value not in (None, "") for value in fields.row.values())
     return filled == 1 and fields.filled("response") == "response" and "prompt" not in fields
-
-
-def is_plain_text(fields: Fields) -> bool:
-    return "text" in fields and all(fields.get(name) is None for name in ("messages", "prompt", "input"))
 
 
 def text_record(text: str) -> Record:

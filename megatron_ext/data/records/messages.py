@@ -7,14 +7,7 @@ from typing import TypeGuard
 
 from megatron_ext.data.read.json_rows import JsonObject, parse_embedded
 from megatron_ext.data.records.marks import refuse_trained_context, turn_weight
-from megatron_ext.data.records.parts import (
-    Message,
-    Part,
-    as_text,
-    content_of,
-    first_of,
-    part_type,
-)
+from megatron_ext.data.records.parts import Message, Part, as_text, content_of, first_of, part_type
 from megatron_ext.data.records.reasoning import settle_reasoning
 from megatron_ext.data.records.tool_calls import calls_of, result_content, split_call_text
 from megatron_ext.data.report import InvalidRow
@@ -180,6 +173,18 @@ def messages_of(turns: object, what: str, default_weight: int = 1) -> list[Messa
         else:
             messages.append(_answer(turn, role == "call", content, default_weight))
     return messages
+
+
+def turns_of(value: object, role: str, what: str, default_weight: int = 1) -> list[Message]:
+    """A column that holds either whole turns or the content of one turn by `role`."""
+    first = value[0] if isinstance(value, list) and value else value
+    if is_message(first) or value == []:
+        return messages_of(value, what, default_weight)
+    if isinstance(value, list) and not isinstance(first, dict):
+        raise InvalidRow(f"{what} must be text or a list of messages, not {quote(value)}")
+    if isinstance(value, list):  # of parts, which may be reasoning or calls, or carry marks
+        return messages_of({"role": role, "content": value}, what)
+    return [{"role": role, "content": content_of(value, what)}]
 
 
 def without_call_ids(message: Message) -> Message:

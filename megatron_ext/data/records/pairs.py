@@ -3,20 +3,10 @@
 from pathlib import Path
 
 from megatron_ext.data.read.columns import Fields
-from megatron_ext.data.records.dialects import (
-    Record,
-    RecordReader,
-    is_trained,
-    turns_of,
-    unknown_shape,
-    with_system,
-)
-from megatron_ext.data.records.messages import messages_of, transcript_of, without_call_ids
-from megatron_ext.data.records.parts import Message
-from megatron_ext.data.records.row_marks import (
-    is_undesirable,
-    refuse_rejected_inputs,
-)
+from megatron_ext.data.records.dialects import RecordReader, unknown_shape, with_system
+from megatron_ext.data.records.messages import messages_of, transcript_of, turns_of, without_call_ids
+from megatron_ext.data.records.parts import Message, Record, is_trained
+from megatron_ext.data.records.row_marks import is_undesirable, refuse_rejected_inputs
 from megatron_ext.data.report import InvalidRow, Note, UselessRow
 
 
@@ -47,7 +37,7 @@ class PairReader(RecordReader):
             if "rejected" not in fields:
                 if isinstance(chosen, list) and len(chosen) == 2 and all(isinstance(x, str) for x in chosen):
                     chosen, rejected = chosen  # early LLaMA-Factory lists the better answer first
-                elif (task := self.suggested_task(fields.row)) is not None:
+                elif task := self.suggested_task(fields.row):
                     raise InvalidRow(
                         f"this is {task.upper()} data, with no chosen and rejected; use --task {task}"
                     )
@@ -73,7 +63,17 @@ class PairReader(RecordReader):
                 "chosen and rejected do not share a prompt: they may differ only in the last turn"
             )
 
-        prompt = chosen_context
+        prompt = self._whole_prompt(chosen_context, turns, better, fields)
+        if better == worse:
+            raise UselessRow("chosen and rejected are identical")
+        if not (is_trained(better) and is_trained(worse)):
+            raise UselessRow("an answer has weight 0")
+        return {"prompt": with_system(prompt, fields), "chosen": [better], "rejected": [worse]}
+
+    def _whole_prompt(
+        self, prompt: list[Message], turns: object, better: Message, fields: Fields
+    ) -> list[Message]:
+        """`prompt` is what the sides hold before their answers. The rest is in `turns` or in the prompt's columns."""
         if not any(message["role"] == "user" for message in prompt[:2]) or prompt[0]["role"] == "assistant":
             question = messages_of(turns, fields.name("messages")) if turns else self._question(fields)
             prompt = question + prompt
@@ -87,8 +87,4 @@ class PairReader(RecordReader):
                 )
         if not prompt:
             raise unknown_shape(fields, "prompt", "prompt=title")
-        if better == worse:
-            raise UselessRow("chosen and rejected are identical")
-        if not (is_trained(better) and is_trained(worse)):
-            raise UselessRow("an answer has weight 0")
-        return {"prompt": with_system(prompt, fields), "chosen": [better], "rejected": [worse]}
+        return prompt

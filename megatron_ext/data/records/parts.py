@@ -1,11 +1,13 @@
-"""A turn's content: text, or a list of parts in any API's spelling."""
+"""The shapes of a canonical record, and a turn's content: text, or parts in any API's spelling."""
 
 from megatron_ext.data.read.json_rows import Decimal, JsonObject
 from megatron_ext.data.report import InvalidRow
 from megatron_ext.util.text import quote
 
+Record = JsonObject  # a row in the canonical form, as `inspect --json` prints it
 Message = JsonObject  # a canonical turn: `role`, `content`, and perhaps reasoning, calls or a weight
 Part = JsonObject  # a canonical part: `type`, and its `text` or `path`
+TURN_KEYS = ("messages", "prompt", "chosen", "rejected")  # a record's keys that hold turns
 MEDIA_KINDS = ("image", "audio", "video")
 
 
@@ -84,3 +86,13 @@ def media_in(messages: list[Message]) -> list[Part]:
 
 def text_of(message: Message) -> str:
     return "\n".join(part.get("text", "") for part in parts_of(message))
+
+
+def is_blank(message: Message) -> bool:
+    content = message["content"]
+    is_bare = message.keys() <= {"role", "content", "weight"}
+    return is_bare and isinstance(content, str) and not content.strip()
+
+
+def is_trained(message: Message) -> bool:
+    return message["role"] == "assistant" and "weight" not in message

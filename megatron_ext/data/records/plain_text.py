@@ -3,16 +3,9 @@
 from pathlib import Path
 
 from megatron_ext.data.read.columns import Fields
-from megatron_ext.data.records.dialects import (
-    Record,
-    RecordReader,
-    is_blank,
-    is_trained,
-    text_record,
-    unknown_shape,
-)
+from megatron_ext.data.records.dialects import RecordReader, text_record, unknown_shape
 from megatron_ext.data.records.messages import messages_of
-from megatron_ext.data.records.parts import as_text
+from megatron_ext.data.records.parts import Record, as_text, is_blank, is_trained
 from megatron_ext.data.records.reasoning import with_reasoning_inline
 from megatron_ext.data.report import InvalidRow, Note, UselessRow
 

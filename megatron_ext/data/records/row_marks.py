@@ -4,12 +4,7 @@ from collections.abc import Sequence
 from math import isnan
 
 from megatron_ext.data.read.columns import Columns, Fields
-from megatron_ext.data.read.json_rows import JsonObject
-from megatron_ext.data.records.parts import (
-    MEDIA_KINDS,
-    as_text,
-    text_of,
-)
+from megatron_ext.data.records.parts import MEDIA_KINDS, Record, as_text, text_of
 from megatron_ext.data.records.reasoning import inline_reasoning, settle_reasoning
 from megatron_ext.data.records.tool_calls import tools_of
 from megatron_ext.data.report import InvalidRow, Note, UselessRow
@@ -54,7 +49,7 @@ def is_undesirable(fields: Fields, note: Note) -> bool:
     return False
 
 
-def add_reasoning(record: JsonObject, fields: Fields, columns: Columns, note: Note) -> None:
+def add_reasoning(record: Record, fields: Fields, columns: Columns, note: Note) -> None:
     """A column called `reasoning` may as well be a judge's, so it is trained only when asked for."""
     answers = [turn for turn in record.get("messages") or record["chosen"] if turn["role"] == "assistant"]
     for name in fields.names["reasoning"]:

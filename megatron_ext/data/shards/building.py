@@ -5,9 +5,10 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
+from megatron_ext.data.media.modalities import MediaFormat
 from megatron_ext.data.records.attachments import media_parts
 from megatron_ext.data.records.dialects import RecordReader
 from megatron_ext.data.records.kinds import RecordKind
@@ -23,15 +24,16 @@ from megatron_ext.data.tokenize.documents import (
     longest_side,
     overlong_error,
 )
-from megatron_ext.data.tokenize.record_encoder import Encoder
-from megatron_ext.data.tokenize.tokenizer import Tokenizer, check_embedded, special_tokens
+from megatron_ext.data.tokenize.placeholders import MediaEncoder
+from megatron_ext.data.tokenize.record_encoder import Encoder, SeparatorEncoder, TemplateEncoder, TextEncoder
+from megatron_ext.data.tokenize.tokenizer import Tokenizer, check_embedded, separator_id, special_tokens
 from megatron_ext.data.workers import map_in_order
 from megatron_ext.options.data import EncodingOptions
 from megatron_ext.util import progress
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.stamps import Stamps
 
-_MEDIA_ROWS = 32  # in a chunk
+_MEDIA_ROWS = 32  # in a chunk; content digests depend on it, since the format is hashed after the first
 _PAI_ROWS = 256
 
 
@@ -137,13 +139,25 @@ class ShardBuilder:
     options: EncodingOptions
     kind: RecordKind
     tokenizer: Tokenizer
+    media_format: MediaFormat | None
     embedding_rows: int | None
+    first_rules: bool = False
 
-    def from_files(
-        self, paths: list[Path], rows: int, encoder: Encoder, prefix: Path, inputs: Stamps
-    ) -> Manifest:
+    @cached_property
+    def _encoder(self) -> Encoder:
+        options = self.options
+        if self.kind.windowed:
+            return TextEncoder(self.tokenizer)
+        if options.sep_token is not None:
+            return SeparatorEncoder(self.tokenizer, separator_id(options.sep_token, self.tokenizer))
+        if self.media_format:
+            return MediaEncoder(self.tokenizer, self.media_format, options, self.first_rules)
+        return TemplateEncoder(self.tokenizer, options)
+
+    def from_files(self, paths: list[Path], rows: int, prefix: Path, inputs: Stamps) -> Manifest:
         """`rows` comes from `check_rows`."""
         tokenizer = self.tokenizer
+        encoder = self._encoder
         reader = self.kind.reader(self.options)
         user = "the chat template" if encoder.chat_template else "the separator or end of text"
         check_embedded(max(encoder.own_ids), self.embedding_rows, tokenizer, user)

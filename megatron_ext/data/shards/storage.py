@@ -157,7 +157,6 @@ class ShardWriter:
             checked.append(".media")
         manifest = Manifest(
             format_version=FORMAT_VERSION,
-            media=media,
             largest_id=self.largest_id,
             counts=counts,
             sources=self._sources,
@@ -170,9 +169,9 @@ class ShardWriter:
             sep_token_id=separator,
             stop_token_ids=stops,
         )
-        stored = manifest.model_dump(
-            by_alias=True, exclude={"spot_checks"} if media else {"spot_checks", "media"}
-        )
+        if media:
+            manifest.media = media
+        stored = manifest.model_dump(by_alias=True, exclude_unset=True)  # so a new default is not stored
         files.write_json(part(self._draft, MANIFEST_SUFFIX), sealed(stored))
         part(self._prefix, ".idx").unlink(missing_ok=True)
         for suffix in _PARTS:
@@ -273,9 +272,8 @@ class Shards(IndexedTokens):
 
     def check_media_files(self) -> None:
         if media := self.media:
-            chores.once(
-                digest(["media", self.manifest.content_digest, media.whereabouts()]), media.check_files
-            )
+            name = digest(["media", self.manifest.content_digest, media.whereabouts()])
+            chores.once(name, media.check_files)
 
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
         stored = self.manifest.tokenizer_fingerprint

@@ -11,14 +11,12 @@ from pathlib import Path
 from megatron_ext.data.media.measuring import measure
 from megatron_ext.data.media.modalities import Kind, Media, MediaFormat
 from megatron_ext.data.records.attachments import media_parts
-from megatron_ext.data.records.dialects import TURN_KEYS, Record
-from megatron_ext.data.records.kinds import RecordKind
-from megatron_ext.data.records.parts import Message, text_of
+from megatron_ext.data.records.parts import TURN_KEYS, Message, Record, text_of
 from megatron_ext.data.report import InvalidRow, Note, count_of
 from megatron_ext.data.tokenize.documents import CONTEXT, Document
 from megatron_ext.data.tokenize.media_template import processor_bos_ids, spellings
-from megatron_ext.data.tokenize.record_encoder import Encoder, SeparatorEncoder, TemplateEncoder, TextEncoder
-from megatron_ext.data.tokenize.tokenizer import Tokenizer, separator_id
+from megatron_ext.data.tokenize.record_encoder import TemplateEncoder
+from megatron_ext.data.tokenize.tokenizer import Tokenizer
 from megatron_ext.options.data import EncodingOptions
 from megatron_ext.util.text import quote
 
@@ -131,19 +129,3 @@ class MediaEncoder(TemplateEncoder):
             lengths = [document.lengths[0] + len(self._bos_ids), *document.lengths[1:]]
             document = Document(self._bos_ids + document.ids, lengths, document.modes)
         return expand(document, media, self.tokenizer) if media else document
-
-
-def model_encoder(
-    options: EncodingOptions,
-    kind: RecordKind,
-    tokenizer: Tokenizer,
-    form: MediaFormat | None,
-    first_rules: bool,
-) -> Encoder:
-    if kind.windowed:
-        return TextEncoder(tokenizer)
-    if options.sep_token is not None:
-        return SeparatorEncoder(tokenizer, separator_id(options.sep_token, tokenizer))
-    if form:
-        return MediaEncoder(tokenizer, form, options, first_rules)
-    return TemplateEncoder(tokenizer, options)

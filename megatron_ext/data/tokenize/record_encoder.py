@@ -7,8 +7,7 @@ from functools import lru_cache
 from itertools import compress
 from pathlib import Path
 
-from megatron_ext.data.records.dialects import Record, is_trained
-from megatron_ext.data.records.parts import Message, media_in
+from megatron_ext.data.records.parts import Message, Record, is_trained, media_in
 from megatron_ext.data.records.reasoning import with_reasoning_inline
 from megatron_ext.data.records.template_arguments import option_arguments
 from megatron_ext.data.report import InvalidRow, Note, UselessRow

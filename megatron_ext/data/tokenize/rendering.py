@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from megatron_ext.data.records.coverage import Piece, has_words, lost_context, lost_pieces
-from megatron_ext.data.records.dialects import is_trained
-from megatron_ext.data.records.parts import Message
+from megatron_ext.data.records.parts import Message, is_trained
 from megatron_ext.data.records.reasoning import (
     END_THINK,
     inline_reasoning,

@@ -64,10 +64,9 @@ class ChatTemplate:
     def shows_tools(self) -> bool:
         """By a probe, since a row may well name its tools in its own turns."""
         tool = {"name": "probe_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
+        tools: list[JsonObject] = [{"type": "function", "function": tool}]
         try:
-            return "probe_tool" in self.render(
-                _turns("Question", "Answer"), [{"type": "function", "function": tool}]
-            )
+            return "probe_tool" in self.render(_turns("Question", "Answer"), tools)
         except InvalidRow:
             return True  # the rows that it fails on will say why
 

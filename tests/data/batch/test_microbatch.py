@@ -49,14 +49,14 @@ def random_sample(random, pairs):
     return Pair(side(), side(), len(prompt)) if pairs else side()
 
 
-def with_opening(random, original):
+def with_prefix(random, original):
     """One of two system prompts, or the start of one."""
-    opening = np.arange(random.choice([3, 9, 12])) + random.choice([100, 200])
-    trained = np.r_[False, random.random(len(opening) - 1) < 0.1]
-    return sample([*opening, *original.ids], [*trained, *original.trained])
+    prefix = np.arange(random.choice([3, 9, 12])) + random.choice([100, 200])
+    trained = np.r_[False, random.random(len(prefix) - 1) < 0.1]
+    return sample([*prefix, *original.ids], [*trained, *original.trained])
 
 
-def test_packed_samples_hold_a_common_opening_once():
+def test_packed_samples_hold_a_common_prefix_once():
     system = list(range(10, 20))
     samples = [sample([*system, *own], [0] * 11 + [1]) for own in ([3, 4], [1, 2], [1, 5])]
     batch = build_microbatch(samples, [0, 1, 2], share_prefixes=True)
@@ -66,13 +66,13 @@ def test_packed_samples_hold_a_common_opening_once():
 
 
 @pytest.mark.parametrize("form", ["packed", "stacked"])
-@pytest.mark.parametrize("kind", ["samples", "openings", "pairs"])
+@pytest.mark.parametrize("kind", ["samples", "prefixes", "pairs"])
 def test_each_target_sees_exactly_its_own_past(form, kind):
     random = np.random.default_rng(0)
     for _ in range(100):
         samples = [random_sample(random, kind == "pairs") for _ in range(random.integers(1, 7))]
-        if kind == "openings":
-            samples = [with_opening(random, original) for original in samples]
+        if kind == "prefixes":
+            samples = [with_prefix(random, original) for original in samples]
         multiple = random.integers(1, 5)
         batch = build_microbatch(samples, range(len(samples)), form, multiple, share_prefixes=True)
         assert sorted(batch.slots) == list(range(len(samples)))

@@ -17,8 +17,67 @@ SFT_LAYOUTS += ["marked_labels", "marked", "marked_packed"]
 SFT_SCRIPT = ROOT / "toolkits/sft_data_preprocessing/run_build_idxmap_sft_dataset.sh"
 TEXT_SCRIPT = ROOT / "toolkits/pretrain_data_preprocessing/run_make_pretraining_dataset_megatron.sh"
 EOS, SEP, PAD, NO = 0, 3, 4, -100
+ROW = 24  # Pai's sequence length
+# Prompts and answers. An answer ends with its end-of-turn token; that of the last does not fit in a row.
+SAMPLES = [([10, 11, 12], [20, 21, EOS]), ([13], [22, EOS]), ([14, 15, EOS, 16], [23, 24, 25, 26, EOS])]
+SAMPLES += [([17, 18], [*range(30, 60), EOS])]
 
 
+def stored_sample(layout, prompt, answer, length):
+    """Its ids, and the number of them that are context."""
+    context = [SEP, *prompt, SEP] if layout.startswith("sep") else prompt
+    return [*context, *answer][:length], len(context)
+
+
+def pai_row(layout, samples, length):
+    """One row, as the version of Pai that wrote this layout would store it."""
+    inputs, labels = [], []
+    for ids, context in samples:
+        shifted = [NO] * (context - 1) + ids[context:] + [NO]
+        if layout == "marked_labels":
+            shifted[-2] = -1 - ids[-1]
+        inputs += [*ids[:-1], -1 - ids[-1]] if layout.startswith("marked") else ids
+        labels += shifted
+    padding = length - len(inputs)
+    inputs += [PAD] * padding
+    return inputs if layout.startswith("sep") else inputs + labels + [NO] * padding
+
+
+def write_layout(folder, layout):
+    """Shards of `SAMPLES` under Pai's name, and the samples that they must give."""
+    length = ROW + (layout == "sep_plus1")
+    samples = [stored_sample(layout, prompt, answer, length) for prompt, answer in SAMPLES]
+    packs = [samples[:2], samples[2:3], samples[3:]] if "packed" in layout else [[own] for own in samples]
+    write_megatron(folder / f"{layout}_text_document", [pai_row(layout, pack, length) for pack in packs])
+    wanted = [{"input_ids": ids, "labels": [NO] * context + ids[context:]} for ids, context in samples]
+    return folder / layout, wanted
+
+
+@pytest.mark.parametrize("layout", SFT_LAYOUTS)
+def test_every_layout_is_detected_and_unpacked(tmp_path, layout):
+    prefix, wanted = write_layout(tmp_path, layout)
+    assert read(prefix) == wanted
+
+
+@pytest.mark.parametrize("layout", ["sep_packed", "marked_packed"])
+@pytest.mark.parametrize("max_length", [4, 4096])
+def test_training_cuts_unpacked_samples(prepare, tmp_path, layout, max_length):
+    prefix, wanted = write_layout(tmp_path, layout)
+    data = prepare(prefix, max_length=max_length)
+    cut = [{key: ids[:max_length] for key, ids in row.items()} for row in wanted]
+    assert list(map(as_json, data.train)) == [row for row in cut if targets(row)]
+    assert data.stop_token_ids == (EOS,)
+
+
+def test_documents_are_read_in_place_as_windows(prepare, tmp_path):
+    documents = [[10, 11, 12, EOS], [13, EOS], [14, 15, 16, 17, EOS]]
+    prefix = write_megatron(tmp_path / "text_text_document", documents, np.uint16)
+    assert [row["input_ids"] for row in read(prefix)] == documents
+    windows = prepare(prefix, "pretrain", max_length=5).train
+    assert [window.ids.tolist() for window in windows] == [[10, 11, 12, EOS, 13], [EOS, 14, 15, 16, 17]]
+
+
+# The next three read shards that Pai's own scripts wrote, where those are at hand.
 @pytest.fixture
 def expected():
     return json.loads((shared("pai-shards") / "expected.json").read_bytes())
