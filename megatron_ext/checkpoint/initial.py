@@ -39,16 +39,15 @@ def principal_factors(weight: Tensor, rank: int, scale: float) -> tuple[Tensor, 
 
 @torch.no_grad()
 def _start_adapters(model: Model, lora: LoraSpec, base: TensorSource, seed: int) -> None:
-    groups = model.groups
     bindings = {binding.weight.name: binding for binding in model.bindings}
     for name in model.adapters:
         weight = bindings[name].weight
         for part in lora.adapted(weight):
             if lora.init == "pissa":
-                factors = principal_factors(base.read(part.name).to(groups.device), lora.rank, lora.scale)
-                factors = factors[0].contiguous(), factors[1].contiguous()
+                a, b = principal_factors(base.read(part.name).to(model.groups.device), lora.rank, lora.scale)
+                factors = a.contiguous(), b.contiguous()
                 for factor in factors:  # copies must be bit-equal, even on unlike machines
-                    for group in (groups.tp, groups.dp):
+                    for group in (bindings[name].shards, bindings[name].replicas):
                         dist.broadcast(factor, group=group, group_src=0)
             else:
                 factors = random_factors(part, lora.rank, seed)
@@ -67,11 +66,11 @@ def load_initial(
 ) -> dict[str, Tensor]:
     """Returns PiSSA's starting factors by weight name, which an export must subtract; otherwise nothing."""
     own = {weight.name for weight in model.spec.weights}
-    load((binding for binding in model.bindings if binding.weight.name in own), base, model.groups.dp)
+    load((binding for binding in model.bindings if binding.weight.name in own), base)
     if model.lora is None:
         return {}
     if adapter is not None:
-        load(model.trained, adapter, model.groups.dp)
+        load(model.trained, adapter)
         return {}
     _start_adapters(model, model.lora, base, seed)
     factors = [b for b in model.bindings if b.weight.name not in own and model.lora.init == "pissa"]

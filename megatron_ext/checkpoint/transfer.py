@@ -14,27 +14,34 @@ from megatron_ext.util import progress
 from megatron_ext.util.errors import InputError
 
 
+def by_replicas(bindings: Iterable[Binding]) -> dict[dist.ProcessGroup, list[Binding]]:
+    """Under the group that holds their copies. The largest come first, so that turns within it are even."""
+    found = defaultdict(list)
+    for binding in sorted(bindings, key=lambda binding: -binding.parameter.numel()):
+        found[binding.replicas].append(binding)
+    return found
+
+
 @torch.no_grad()
-def load(bindings: Iterable[Binding], source: TensorSource, dp: dist.ProcessGroup) -> None:
-    """DP replicas take turns to read, and pass on what they read, so the job reads each byte once."""
-    largest_first = sorted(bindings, key=lambda binding: -binding.parameter.numel())
-    for binding in largest_first[dp.rank() :: dp.size()]:
-        read_shard(source, binding.slices, binding.parameter)
-        if not is_finite(binding.parameter):
-            names = " or ".join(part.name for part in binding.weight.parts)
-            dtype = str(binding.parameter.dtype).removeprefix("torch.")
-            raise InputError(
-                f"the starting model's {names} is not finite in {dtype}; check its weights in "
-                f"{source.files[0].parent}, or use a wider --dtype"
-            )
-    if dp.size() > 1:
-        for number, binding in enumerate(largest_first):
-            dist.broadcast(binding.parameter.data, group=dp, group_src=number % dp.size())
+def load(bindings: Iterable[Binding], source: TensorSource) -> None:
+    """Replicas take turns to read, and pass on what they read, so the job reads each byte once."""
+    for replicas, copied in by_replicas(bindings).items():
+        for binding in copied[replicas.rank() :: replicas.size()]:
+            read_shard(source, binding.slices, binding.parameter)
+            if not is_finite(binding.parameter):
+                names = " or ".join(part.name for part in binding.weight.parts)
+                dtype = str(binding.parameter.dtype).removeprefix("torch.")
+                raise InputError(
+                    f"the starting model's {names} is not finite in {dtype}; check its weights in "
+                    f"{source.files[0].parent}, or use a wider --dtype"
+                )
+        for number, binding in enumerate(copied if replicas.size() > 1 else ()):
+            dist.broadcast(binding.parameter.data, group=replicas, group_src=number % replicas.size())
             progress.tick()
 
 
 def assemble(weight: Weight, shards: list[Tensor]) -> Iterator[Tensor]:
-    """Each whole part of `weight`, from the shards of all TP ranks in order."""
+    """Each whole part of `weight`, from all its shards in order."""
     held = [(piece, shard) for rank, shard in enumerate(shards) for piece in weight.slices(rank, len(shards))]
     held.sort(key=lambda entry: entry[0].start)
     for part in weight.parts:
@@ -50,30 +57,36 @@ class Transfer:
         self.value = value
         self.dtype = dtype
         self.held = {binding.weight.name: binding for binding in model.bindings if binding.primary}
-        everyone: list[list[str]] = [[]] * model.groups.layout.ranks
-        dist.all_gather_object(everyone, list(self.held) if model.groups.dp.rank() == 0 else [])
+        names = [name for name, binding in self.held.items() if binding.replicas.rank() == 0]
+        groups = dict.fromkeys(weight.placement.replicas for weight in model.table)
+        peers = {group: dist.get_process_group_ranks(getattr(model.groups, group)) for group in groups}
+        everyone = [(names, peers)] * model.groups.layout.ranks
+        dist.all_gather_object(everyone, (names, peers))
+        self._peers = [peers for _, peers in everyone]  # [rank][group]: the ranks that hold its copies
         self._first_holders: dict[str, list[int]] = defaultdict(list)
-        for rank, names in enumerate(everyone):
+        for rank, (names, _) in enumerate(everyone):
             for name in names:
                 self._first_holders[name].append(rank)
 
-    def holders(self, weight: Weight, replica: int) -> list[int]:
-        """The ranks of one DP replica that have its shards, in TP order."""
-        return [rank + replica * self.model.groups.layout.tp for rank in self._first_holders[weight.name]]
+    def holders(self, weight: Weight, receiver: int) -> list[int]:
+        """The ranks that have its shards, in order, within the receiver's own replica."""
+        group = weight.placement.replicas
+        replica = self._peers[receiver][group].index(receiver)
+        return [self._peers[rank][group][replica] for rank in self._first_holders[weight.name]]
 
     def collect(self, weight: Weight, receiver: int) -> list[Tensor]:
-        """From the receiver's own replica. Empty on every other rank."""
-        groups = self.model.groups
+        """Empty on every rank but the receiver."""
         rank = dist.get_rank()
-        layout = groups.layout
+        holders = self.holders(weight, receiver)
         shards = []
-        for holder in self.holders(weight, receiver // layout.tp % layout.dp):
+        for holder in holders:
             if rank == holder:
                 shard = self.value(self.held[weight.name]).detach().to(self.dtype).contiguous()
                 if rank != receiver:
                     dist.send(shard, receiver)
             elif rank == receiver:
-                shard = torch.empty(weight.local_shape(layout.tp), dtype=self.dtype, device=groups.device)
+                shape = weight.local_shape(len(holders))
+                shard = torch.empty(shape, dtype=self.dtype, device=self.model.groups.device)
                 dist.recv(shard, holder)
             if rank == receiver:
                 shards.append(shard)
@@ -85,11 +98,11 @@ def gather(
 ) -> Iterator[Tensor]:
     """On rank 0, yields every part of `weights` whole. Other ranks yield nothing, but must iterate too.
 
-    `value` is called on every DP replica in the same order, so it may use DP collectives.
+    `value` is called on every replica in the same order, so it may use collectives among them.
     """
     transfer = Transfer(model, value, dtype)
     for weight in weights:
-        if model.groups.dp.rank() > 0 and weight.name in transfer.held:
-            value(transfer.held[weight.name])
+        if (binding := transfer.held.get(weight.name)) and binding.replicas.rank() > 0:
+            value(binding)
         elif shards := transfer.collect(weight, 0):
             yield from assemble(weight, shards)

@@ -7,7 +7,6 @@ the base layer makes anyway. The other factor is whole on every rank and gets a 
 
 import zlib
 from collections.abc import Collection, Iterable
-from typing import Any
 
 import numpy as np
 import torch
@@ -32,24 +31,29 @@ def dropout_keys(identities: NDArray[np.int64], seed: int, step: int) -> NDArray
 class Adapter(nn.Module):
     """The adapters of one fused weight: a separate A and B for each adapted part, as in PEFT.
 
-    Products use them joined: A [parts * rank, in] and B [out, parts * rank], so that B A has the base weight's
+    Matmuls use them joined: A [parts * rank, in] and B [out, parts * rank], so that B A has the base weight's
     local layout. Those are copies, which `join_factors` renews. A weight of one part needs none.
     """
 
-    def __init__(self, spec: LoraSpec, weight: Weight, base: Tensor, group: Any) -> None:
+    def __init__(
+        self, spec: LoraSpec, weight: Weight, base: Tensor, group: dist.ProcessGroup | None = None
+    ) -> None:
         super().__init__()
         self.spec = spec
         self.axis = weight.axis
         self.group = group
         self.skipped = False
-        slices = [s for s in weight.slices(group.rank(), group.size()) if s.part in spec.adapted(weight)]
+        ranks = group.size() if group else 1
+        slices = [
+            s for s in weight.slices(group.rank() if group else 0, ranks) if s.part in spec.adapted(weight)
+        ]
         self.slices = slices[:: weight.sections]
         self.a = nn.ParameterDict()
         self.b = nn.ParameterDict()
         channel_keys = []
         for piece in self.slices:
             for factors, factor in zip((self.a, self.b), spec.factors(weight, piece.part), strict=True):
-                shape = factor.local_shape(group.size())
+                shape = factor.local_shape(ranks)
                 factors[factor.name.rpartition(".")[2]] = nn.Parameter(base.new_empty(shape))
             random = np.random.default_rng(zlib.crc32(piece.part.name.encode()))
             keys = torch.from_numpy(random.integers(-(2**31), 2**31, piece.part.shape[1], dtype=np.int32))
@@ -105,7 +109,7 @@ class Adapter(nn.Module):
         return low
 
     def low_gradient(self, dy: Tensor) -> Tensor:
-        """Without the scale, which the products that read it apply."""
+        """Without the scale, which the matmuls that read it apply."""
         return ops.backend.matmul(dy, self.matrices[1])
 
     def add_input_gradient(self, dx: Tensor, dlow: Tensor, dropout_keys: Tensor | None) -> None:

@@ -19,6 +19,8 @@ def _matches(module: str, names: tuple[str, ...]) -> bool:
 
 @dataclass(frozen=True)
 class LoraSpec:
+    """The settings of a run's adapters, and so which rows of the weight table train."""
+
     rank: int
     alpha: float
     dropout: float = 0.0
@@ -36,27 +38,28 @@ class LoraSpec:
         """The parts of `weight` that get an adapter."""
         if weight.role != "linear" or weight.component not in self.components:
             return []
-        return [
-            part for part in weight.parts if ALL_LINEAR in self.targets or _matches(part.module, self.targets)
-        ]
+        everything = ALL_LINEAR in self.targets
+        return [part for part in weight.parts if everything or _matches(part.module, self.targets)]
 
     def trains_fully(self, weight: Weight, model: ModelSpec) -> bool:
         tied = weight.name == EMBEDDING and model.decoder.tied and "lm_head" in self.also_train
-        return (
-            tied or weight.component in self.also_train or _matches(weight.parts[0].module, self.also_train)
-        )
+        named = weight.component in self.also_train or _matches(weight.parts[0].module, self.also_train)
+        return tied or named
 
     def factors(self, weight: Weight, part: Part) -> tuple[Weight, Weight]:
         """A is [rank, in] and B is [out, rank]. TP splits the one that touches the base weight's split axis."""
-        (outputs, inputs) = part.shape
+        outputs, inputs = part.shape
         short = part.module.rpartition(".")[2]
         prefix = weight.name.removesuffix("weight") + "adapter"
         a = Part(f"{part.module}.lora_A.weight", (self.rank, inputs))
         b = Part(f"{part.module}.lora_B.weight", (outputs, self.rank))
-        b_row = Weight(f"{prefix}.b.{short}", (b,), 0 if weight.axis == 0 else None)
+        a_row = Weight(
+            f"{prefix}.a.{short}", (a,), 1 if weight.axis == 1 else None, placement=weight.placement
+        )
+        b_row = replace(a_row, name=f"{prefix}.b.{short}", parts=(b,), axis=0 if weight.axis == 0 else None)
         if weight.sections > 1:
             b_row = replace(b_row, groups=weight.groups, sections=weight.sections)
-        return Weight(f"{prefix}.a.{short}", (a,), 1 if weight.axis == 1 else None), b_row
+        return a_row, b_row
 
     def weights(self, model: ModelSpec) -> Iterator[Weight]:
         for weight in model.weights:
@@ -65,10 +68,7 @@ class LoraSpec:
 
     def trained_weights(self, model: ModelSpec) -> list[Weight]:
         """The table rows that train, which are those that an adapter file holds."""
-        return [
-            *self.weights(model),
-            *(weight for weight in model.weights if self.trains_fully(weight, model)),
-        ]
+        return [*self.weights(model), *(w for w in model.weights if self.trains_fully(w, model))]
 
     def check(self, model: ModelSpec) -> None:
         everywhere = replace(self, targets=(ALL_LINEAR,))

@@ -3,9 +3,11 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 
 from torch import nn
+from torch.distributed import ProcessGroup
 
 from megatron_ext.data.batch.microbatch import Microbatch
 from megatron_ext.data.media.modalities import Tower
@@ -20,14 +22,26 @@ from megatron_ext.parallel.groups import Groups
 
 @dataclass(frozen=True, eq=False)
 class Binding:
+    """A row of the weight table, and this rank's parameter for it."""
+
     weight: Weight
     parameter: nn.Parameter
-    slices: list[Slice]
-    primary: bool  # False for a copy: of a weight that TP does not split, or of a tied embedding
+    shards: ProcessGroup  # the two groups of `weight.placement`
+    replicas: ProcessGroup
+    borrowed: bool  # the last stage's copy of a tied embedding
+
+    @cached_property
+    def slices(self) -> list[Slice]:
+        return self.weight.slices(self.shards.rank(), self.shards.size())
+
+    @cached_property
+    def primary(self) -> bool:
+        """Within one replica, the primary bindings hold each element once."""
+        return not self.borrowed and (self.weight.axis is not None or self.shards.rank() == 0)
 
 
 class Model:
-    """Built with uninitialised weights; `checkpoint.transfer.load` fills them."""
+    """Owns a rank's stages and adapters. Weights start uninitialised; `checkpoint.transfer.load` fills them."""
 
     def __init__(
         self,
@@ -47,17 +61,13 @@ class Model:
         self.config = transformer_config(spec.decoder, groups, precision)
         self.token_multiple = precision.token_multiple(groups.layout)
         indices = range(groups.pp.rank(), groups.layout.stages, groups.layout.pp)
-        self.stages = [
-            Stage(self.config, spec, groups, index, stage_layers[index], self.token_multiple).to(
-                groups.device
-            )
-            for index in indices
-        ]
+        stages = (Stage(self.config, spec, groups, n, stage_layers[n], self.token_multiple) for n in indices)
+        self.stages = [stage.to(groups.device) for stage in stages]
         self.table = spec.weights + (tuple(lora.weights(spec)) if lora else ())
         self.adapters: dict[str, Adapter] = {}  # by the name of the weight that each adapts
         if lora:
             self._adapt(lora)
-        self.bindings = self._bind()
+        self.bindings = list(self._bind())
         self.trained_weights = trained_weights(spec, lora, frozen)  # of the whole model, not just this rank's
         names = {weight.name for weight in self.trained_weights}
         for binding in self.bindings:
@@ -73,9 +83,7 @@ class Model:
     @property
     def stems(self) -> set[Tower]:
         """The towers that start on this rank, which alone needs their pixels or spectrograms."""
-        return {
-            tower.spec.name for stage in self.stages for tower in stage.towers if tower.layer_range.start == 0
-        }
+        return {own.spec.name for stage in self.stages for own in stage.towers if own.layer_range.start == 0}
 
     @contextmanager
     def skipping_zero_adapters(self) -> Iterator[None]:
@@ -97,26 +105,21 @@ class Model:
                 return prod(shape) + len(batch.towers[tower.name].identities) * tower.hidden, 1, 1
         return shape
 
-    def _bind(self) -> list[Binding]:
+    def _bind(self) -> Iterator[Binding]:
         table = {weight.name: weight for weight in self.table}
-        tp = self.groups.tp
-        bindings = []
         for stage in self.stages:
             for name, parameter in stage.named_weights().items():
-                tied_copy = name == HEAD and self.spec.decoder.tied
-                weight = table[EMBEDDING if tied_copy else name]
-                assert parameter.shape == weight.local_shape(tp.size()), name
-                primary = not tied_copy and (weight.axis is not None or tp.rank() == 0)
-                bindings.append(Binding(weight, parameter, weight.slices(tp.rank(), tp.size()), primary))
-        return bindings
+                borrowed = name == HEAD and self.spec.decoder.tied
+                weight = table[EMBEDDING if borrowed else name]
+                shards, replicas = (getattr(self.groups, group) for group in weight.placement)
+                assert parameter.shape == weight.local_shape(shards.size()), name
+                yield Binding(weight, parameter, shards, replicas, borrowed)
 
     def _adapt(self, lora: LoraSpec) -> None:
-        owners = {
-            p: module for stage in self.stages for module in stage.modules() for p in module.parameters(False)
-        }
+        modules = (module for stage in self.stages for module in stage.modules())
+        owners = {parameter: module for module in modules for parameter in module.parameters(recurse=False)}
         for binding in self._bind():
-            weight = binding.weight
-            base = binding.parameter
-            if lora.adapted(weight):
-                layer = owners[base]
-                layer.adapter = self.adapters[weight.name] = Adapter(lora, weight, base, self.groups.tp)
+            if lora.adapted(binding.weight):
+                adapter = Adapter(lora, binding.weight, binding.parameter, binding.shards)
+                owners[binding.parameter].adapter = adapter
+                self.adapters[binding.weight.name] = adapter

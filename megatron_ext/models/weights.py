@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from math import prod
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from megatron_ext.options.job import Component
 
@@ -33,7 +33,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Slice:
-    """Indices [start, stop) along `axis` of a part, and where one TP rank keeps them."""
+    """Indices [start, stop) along `axis` of a part, and where one rank keeps them."""
 
     part: Part
     axis: int
@@ -63,17 +63,28 @@ class Slice:
         view.copy_(values.reshape(view.shape))
 
 
+class Placement(NamedTuple):
+    """Two groups, as `Groups` and `Layout` name them. Within a stage, together they cover every rank."""
+
+    shards: str  # its ranks split the weight along its axis; if it has none, each holds all of it
+    replicas: str  # its ranks hold copies of one shard, sum its gradient and share its optimizer state
+
+
+DENSE = Placement("tp", "dp")
+
+
 @dataclass(frozen=True)
 class Weight:
     """One megatron-core parameter. Several parts are fused along axis 0."""
 
     name: str  # with the layer's number in the whole model
     parts: tuple[Part, ...]
-    axis: int | None = None  # the axis that TP splits; None if every rank holds it all
+    axis: int | None = None  # that `placement.shards` splits; None if every rank holds it all
     role: Role = "other"  # a vocabulary is padded with zero rows until TP divides it
     groups: int | None = None  # parts are interleaved this many times (KV heads); None: once on each rank
     # A part that is itself a fusion (all Q, all K, all V) is cut into this many, as if they were parts.
     sections: int = 1
+    placement: Placement = DENSE
 
     def under(self, ours: str, theirs: str = "") -> "Weight":
         """With prefixes on its own name and on those of its parts."""
@@ -91,24 +102,24 @@ class Weight:
     def size(self) -> int:
         return sum(prod(part.shape) for part in self.parts)
 
-    def local_shape(self, tp: int) -> tuple[int, ...]:
+    def local_shape(self, ranks: int) -> tuple[int, ...]:
         shape = [sum(part.shape[0] for part in self.parts), *self.parts[0].shape[1:]]
         if self.axis is not None:
-            shape[self.axis] = -(-shape[self.axis] // tp)
+            shape[self.axis] = -(-shape[self.axis] // ranks)
         return tuple(shape)
 
-    def slices(self, rank: int, tp: int) -> list[Slice]:
+    def slices(self, rank: int, ranks: int) -> list[Slice]:
         """One for each part, or for each section of it."""
         if self.axis is None:
             rank = 0
-            tp = 1
+            ranks = 1
         axis = self.axis or 0
-        groups = (self.groups or tp) // tp
+        groups = (self.groups or ranks) // ranks
         slices = []
         offset = 0
         for part in self.parts:
             size = part.shape[axis] // self.sections
-            share = -(-size // tp)
+            share = -(-size // ranks)
             start = min(rank * share, size)
             stop = min((rank + 1) * share, size)
             for base in range(0, part.shape[axis], size):

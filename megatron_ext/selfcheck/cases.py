@@ -218,16 +218,6 @@ def _encoder_attention(sizes: Sizes, draw: Draw) -> Run:
     return lambda backend: [backend.encoder_attention(qkv[:, :, 0], qkv[:, :, 1], qkv[:, :, 2], segments)]
 
 
-class _Alone:
-    """A TP group of one."""
-
-    def rank(self) -> int:
-        return 0
-
-    def size(self) -> int:
-        return 1
-
-
 def _adapted(sizes: Sizes, draw: Draw, width: int, part_count: int, dropout: float) -> Run:
     """A projection from `width` channels. Its base weight is small, so that it hides no error in the adapter."""
     outputs = sizes.matmul_width
@@ -237,7 +227,7 @@ def _adapted(sizes: Sizes, draw: Draw, width: int, part_count: int, dropout: flo
     base = draw.normal(part_count * outputs, width, std=0.5 * width**-0.5)
     keys = draw.keys(sizes.tokens) if dropout else None
     parts = tuple(Part(f"part{part}.weight", (outputs, width)) for part in range(part_count))
-    adapter = Adapter(lora, Weight("mlp.fc1.weight", parts, 0, "linear"), base, _Alone())
+    adapter = Adapter(lora, Weight("mlp.fc1.weight", parts, 0, "linear"), base)
     with torch.no_grad():
         for factor in adapter.factors:
             factor.copy_(draw.normal(*factor.shape, std=factor.shape[1] ** -0.5))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -9,14 +10,19 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_ext.checkpoint.containers.torch_dist import Block, Shape, write_blocks, write_index
-from megatron_ext.checkpoint.formats.training_state import TrainingState, open_checkpoint, write_state
+from megatron_ext.checkpoint.formats.training_state import (
+    PREFIXES,
+    TrainingState,
+    open_checkpoint,
+    write_state,
+)
 from megatron_ext.checkpoint.tensors import is_finite, read_shard
+from megatron_ext.checkpoint.transfer import by_replicas
 from megatron_ext.models.model import Binding
 from megatron_ext.parallel import status
 from megatron_ext.parallel.together import on_rank_zero, together
 from megatron_ext.training.engine import Engine
 from megatron_ext.training.logs import Metrics
-from megatron_ext.training.optimizer import MOMENTS
 from megatron_ext.training.output import Output
 from megatron_ext.training.resuming import course, none_is_sound, pass_over
 from megatron_ext.util import progress
@@ -24,18 +30,13 @@ from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import publish, remove
 
 
-def _prefix(kind: str) -> str:
-    return "" if kind == "weight" else f"optimizer.{kind}."
-
-
 def _own_tensors(engine: Engine) -> list[tuple[str, Binding, Tensor]]:
-    """What this rank writes. DP replicas take turns, so that all of them share the writing."""
-    dp = engine.groups.dp
+    """What this rank writes. Replicas take turns, so that all of them share the writing."""
     own = []
     for number, binding in enumerate(binding for binding in engine.model.trained if binding.primary):
-        for kind in ("weight", *MOMENTS):
+        for kind in PREFIXES:
             whole = engine.optimizer.whole(binding, kind)
-            if number % dp.size() == dp.rank():
+            if number % binding.replicas.size() == binding.replicas.rank():
                 own.append((kind, binding, whole.cpu() if engine.optimizer.sharded else whole))
     return own
 
@@ -44,7 +45,7 @@ def _boxes(tensors: list[tuple[str, Binding, Tensor]]) -> Iterator[tuple[str, Sh
     for kind, binding, local in tensors:
         for piece in binding.slices:
             offsets = tuple(piece.start if axis == piece.axis else 0 for axis in range(len(piece.shape)))
-            yield _prefix(kind) + piece.part.name, piece.part.shape, offsets, piece.read(local)
+            yield PREFIXES[kind] + piece.part.name, piece.part.shape, offsets, piece.read(local)
 
 
 def save_checkpoint(engine: Engine, output: Output, step: int, metrics: Metrics) -> None:
@@ -62,9 +63,8 @@ def save_checkpoint(engine: Engine, output: Output, step: int, metrics: Metrics)
 
     def complete(blocks: list[Block]) -> None:
         write_index(draft, blocks, {"iteration": step})
-        write_state(
-            draft, {"step": step, "course": course(job), "metrics": metrics, **engine.optimizer.counters()}
-        )
+        counters = engine.optimizer.counters()
+        write_state(draft, {"step": step, "course": course(job), "metrics": metrics, **counters})
         job.description.write(draft)
         publish(draft, final)
         output.prune(job.options.keep_checkpoints)
@@ -79,9 +79,8 @@ def save_checkpoint(engine: Engine, output: Output, step: int, metrics: Metrics)
 
 
 def _load(engine: Engine, folder: Path) -> TrainingState:
-    """DP replicas take turns to read, and pass on what they read, so the job reads each byte once."""
+    """Replicas take turns to read, and pass on what they read, so the job reads each byte once."""
     status.enter("loading")
-    groups = engine.groups
     opened = []
     together(lambda: opened.append(open_checkpoint(folder)))
     state, source = opened[0]
@@ -91,26 +90,26 @@ def _load(engine: Engine, folder: Path) -> TrainingState:
         values = torch.empty(binding.parameter.shape)
         try:
             if not problems:
-                read_shard(source, binding.slices, values, _prefix(kind))
+                read_shard(source, binding.slices, values, PREFIXES[kind])
                 if not is_finite(values.to(engine.model.dtype) if kind == "weight" else values):
-                    raise InputError(f"{folder}: {_prefix(kind)}{binding.slices[0].part.name} is not finite")
+                    raise InputError(f"{folder}: {PREFIXES[kind]}{binding.slices[0].part.name} is not finite")
         except InputError as problem:
             problems.append(problem)  # the other replicas still wait for this one's turn
         except KeyError as name:
             problems.append(InputError(f"{folder} lacks {name}"))
         return values
 
-    wanted = [(binding, kind) for binding in engine.model.trained for kind in ("weight", *MOMENTS)]
-    wanted.sort(key=lambda entry: -entry[0].parameter.numel())  # so that the turns of a round are even
-    for first in range(0, len(wanted), groups.layout.dp):
-        turns = wanted[first : first + groups.layout.dp]
-        own = {groups.dp.rank(): read(*turns[groups.dp.rank()])} if groups.dp.rank() < len(turns) else {}
-        for replica, (binding, kind) in enumerate(turns):
-            values = torch.empty(binding.parameter.shape, device=groups.device)
-            if replica in own:
-                values.copy_(own[replica])
-            dist.broadcast(values, group=groups.dp, group_src=replica)
-            engine.optimizer.restore(binding, kind, values)
+    for replicas, copied in by_replicas(engine.model.trained).items():
+        wanted = list(product(copied, PREFIXES))
+        for first in range(0, len(wanted), replicas.size()):
+            turns = wanted[first : first + replicas.size()]
+            own = {n: read(*turn) for n, turn in enumerate(turns) if n == replicas.rank()}
+            for replica, (binding, kind) in enumerate(turns):
+                values = torch.empty(binding.parameter.shape, device=engine.groups.device)
+                if replica in own:
+                    values.copy_(own[replica])
+                dist.broadcast(values, group=replicas, group_src=replica)
+                engine.optimizer.restore(binding, kind, values)
 
     def report() -> None:
         if problems:

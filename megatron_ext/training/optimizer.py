@@ -23,7 +23,7 @@ class _Shard:
     elements: slice  # of the flattened parameter
 
 
-def _wrap(model: Model, options: JobOptions, sharded: bool) -> list[Any]:
+def _wrap(model: Model, options: JobOptions, sharded: bool) -> list[mcore.DistributedDataParallel]:
     groups = model.groups
     config = model.config
     wanted = groups.hardware.overlaps_reduction(options.overlap_grad_reduce)
@@ -38,7 +38,7 @@ def _wrap(model: Model, options: JobOptions, sharded: bool) -> list[Any]:
     if overlap:
         config.no_sync_func = [chunk.no_sync for chunk in chunks] if len(chunks) > 1 else chunks[0].no_sync
 
-    def finalize(stages: list[Any], _: Tensor, **rest: Any) -> None:
+    def finalize(stages: list[torch.nn.Module], _: Tensor, **rest: object) -> None:
         # Without a token count: the objective has already normalised the gradients.
         mcore.finalize_model_grads(stages, None, **rest)
         sum_whole_factors(model.adapters.values(), groups.tp)
@@ -63,6 +63,8 @@ def _fused_adamw(groups: list[dict[str, Any]], options: JobOptions) -> torch.opt
 
 
 class Optimizer:
+    """Owns the DDP wrappers (`chunks`), the fp32 master weights, AdamW's moments and the fp16 loss scale."""
+
     def __init__(self, model: Model, options: JobOptions) -> None:
         self.groups = model.groups
         self.clip = options.clip_grad
@@ -119,8 +121,9 @@ class Optimizer:
 
     def squared_norm(self) -> Tensor:
         """This rank's term of the squared gradient norm: over all ranks, each element is counted once."""
-        counted = [s.master.grad for b, s in self._shards.items() if b.primary and s.master.grad is not None]
-        if not counted or (self.groups.dp.rank() > 0 and not self.sharded):
+        own = (s for b, s in self._shards.items() if b.primary and (self.sharded or b.replicas.rank() == 0))
+        counted = [shard.master.grad for shard in own if shard.master.grad is not None]
+        if not counted:
             return torch.zeros((), dtype=torch.float64, device=self.groups.device)
         return ops.backend.square_sum(counted)
 
@@ -147,13 +150,13 @@ class Optimizer:
         return shard.master.data if kind == "weight" else getattr(shard.master, kind)
 
     def whole(self, binding: Binding, kind: str) -> Tensor:
-        """The fp32 "weight", "grad" or a moment, shaped like the parameter. All DP replicas must call it."""
+        """The fp32 "weight", "grad" or a moment, shaped like the parameter. All its replicas must call it."""
         if not self.sharded:
             return self._tensor(self._shards[binding], kind)
         whole = torch.zeros_like(binding.parameter, dtype=torch.float32)
         if shard := self._shards.get(binding):
             whole.view(-1)[shard.elements] = self._tensor(shard, kind)
-        dist.all_reduce(whole, group=self.groups.dp)
+        dist.all_reduce(whole, group=binding.replicas)
         return whole
 
     @torch.no_grad()
@@ -170,10 +173,8 @@ class Optimizer:
         return is_finite(*moments, *(binding.parameter for binding in self._shards))
 
     def counters(self) -> dict[str, Any]:
-        scaler = (
-            {key: float(value) for key, value in self._scaler.state_dict().items()} if self._scaler else None
-        )
-        return {"updates": self.updates, "loss_scaler": scaler}
+        state = self._scaler.state_dict() if self._scaler else None
+        return {"updates": self.updates, "loss_scaler": state and {key: float(state[key]) for key in state}}
 
     def restore_counters(self, counters: dict[str, Any]) -> None:
         self._count_updates(counters["updates"])

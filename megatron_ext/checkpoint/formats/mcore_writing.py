@@ -92,19 +92,18 @@ class McoreWriter:
             if weight.axis is None and rank > 0:
                 continue
             name = Name.parse(weight.name)
-            key = name.stacked(self.spec)
             axis = weight.axis or 0
             tp = 1 if weight.axis is None else self.tp
-            shard = self._shard(weight, rank, dtypes[key])
+            shard = self._shard(weight, rank, dtypes[name.stacked(self.spec)])
             whole = tuple(size * tp if a == axis else size for a, size in enumerate(shard.shape))
             for start, at, size in shard_runs(weight, shard.shape[axis], rank, tp):
                 offsets = tuple(at if a == axis else 0 for a in range(len(whole)))
                 values = shard.narrow(axis, start, size)
                 if name.layer is None:
-                    yield key, whole, offsets, values
+                    yield name.stacked(self.spec), whole, offsets, values
                 else:
                     stack = self.spec.decoder.layers, *whole
-                    yield key, stack, (name.layer, *offsets), values[None]
+                    yield name.stacked(self.spec), stack, (name.layer, *offsets), values[None]
 
     def _extra_states(self) -> Iterator[str]:
         """What a `GPTModel` asks for beside its weights. Transformer Engine's norms and attention ask too."""

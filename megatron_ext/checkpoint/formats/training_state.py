@@ -13,6 +13,8 @@ from megatron_ext.util.files import read_json, write_json
 from megatron_ext.util.hub import TRAINING_STATE
 
 FORMAT = 2  # which added the checksums and the step's metrics
+# A tensor is stored under its Hugging Face name, after the prefix for what it holds.
+PREFIXES = {"weight": "", "exp_avg": "optimizer.exp_avg.", "exp_avg_sq": "optimizer.exp_avg_sq."}
 
 
 class NewerFormat(InputError):
@@ -26,9 +28,11 @@ class LossScaler(BaseModel):
 
 
 class TrainingState(BaseModel):
+    """The schema of the file. Its field names and `LossScaler`'s are the stored keys, so none may change."""
+
     format: int
     step: int
-    course: dict[str, Any]
+    course: dict[str, Any]  # the resume signature
     updates: int
     loss_scaler: LossScaler | None
     metrics: dict[str, Any] | None = None

@@ -43,9 +43,13 @@ class _Rank:
         self.vocab_size = -(-self.spec.decoder.vocab_size // layout.tp)
         self.trains_vocabulary = any(weight.role == "vocabulary" for weight in work.trained)
 
-    def parameters(self, weights: list[Weight]) -> int:
+    def _local_shape(self, weight: Weight) -> tuple[int, ...]:
+        return weight.local_shape(getattr(self.layout, weight.placement.shards))
+
+    def _held(self, weights: list[Weight]) -> list[tuple[int, int]]:
+        """For each of them on this rank: its elements here, and how many ranks hold copies of those."""
         held = (weight for units in self.chunks for weight in stage_weights(self.spec, weights, units))
-        return sum(prod(weight.local_shape(self.layout.tp)) for weight in held)
+        return [(prod(self._local_shape(w)), getattr(self.layout, w.placement.replicas)) for w in held]
 
     def _linear_inputs(self, unit: int, whole_input: float) -> float:
         """A linear layer keeps its input only to train its weight or an adapter."""
@@ -54,7 +58,7 @@ class _Rank:
         for weight in self.work.linears[unit]:
             adapters = len(lora.adapted(weight)) if lora else 0
             if adapters or weight.name in self.trained_names:
-                kept += whole_input if weight.axis != 1 else weight.local_shape(self.layout.tp)[1]
+                kept += whole_input if weight.axis != 1 else self._local_shape(weight)[1]
             kept += adapters * lora.rank if lora else 0
         return kept
 
@@ -107,20 +111,22 @@ class _Rank:
 
     def memory(self) -> Memory:
         work = self.work
-        layout = self.layout
-        size = self.work.element_bytes
+        size = work.element_bytes
         table = [*self.spec.weights, *(work.lora.weights(self.spec) if work.lora else ())]
-        trained = self.parameters(work.trained)
-        state = (8 if size == 4 else 12) * trained / (layout.dp if work.options.distributed_optimizer else 1)
-
-        kept, working = (
-            size * max(values) for values in zip(*map(self._microbatch, self.chunks), strict=True)
+        weights = size * sum(count for count, _ in self._held(table))
+        trained = self._held(work.trained)
+        gradients = 4 * sum(count for count, _ in trained)
+        sharded = work.options.distributed_optimizer
+        state = (8 if size == 4 else 12) * sum(
+            count / (copies if sharded else 1) for count, copies in trained
         )
+
+        kept, working = (size * max(each) for each in zip(*map(self._microbatch, self.chunks), strict=True))
         waiting = kept * self._in_flight()
         moments = [(waiting + working, 0.0)]
-        if self.rank == layout.pp - 1:
+        if self.rank == self.layout.pp - 1:
             moments.append((waiting, self._head()))
-        return Memory(size * self.parameters(table), 4 * trained, state, *max(moments, key=sum))
+        return Memory(weights, gradients, state, *max(moments, key=sum))
 
 
 def rank_memories(work: Workload, layout: Layout, stages: tuple[range, ...], load: Load) -> list[Memory]:

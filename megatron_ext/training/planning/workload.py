@@ -14,10 +14,10 @@ from megatron_ext.models.weights import Weight
 from megatron_ext.options.job import JobOptions
 from megatron_ext.parallel.hardware import Hardware
 from megatron_ext.parallel.layout import Layout
-from megatron_ext.training.batches import divide
 from megatron_ext.training.costs import unit_costs
 from megatron_ext.training.job import Job
 from megatron_ext.training.schedule import Schedule
+from megatron_ext.training.step_plan import divide
 
 _STEPS_SAMPLED = 16
 
@@ -106,13 +106,11 @@ class Workload:
 
     def shares(self, layout: Layout) -> list[list[list[Ints]]]:
         """[step][replica][microbatch] indices into the dataset, as training will divide them."""
-        return [
-            [
-                [step[slots] for slots in share]
-                for share in divide(self.dataset.lengths(step), self.options, layout, self.default_tokens)
-            ]
-            for step in self.steps
-        ]
+        found = []
+        for step in self.steps:
+            shares = divide(self.dataset.lengths(step), self.options, layout, self.default_tokens)
+            found.append([[step[slots] for slots in share] for share in shares])
+        return found
 
     def load(self, indices: Ints) -> Load:
         samples = [self.dataset[int(index)] for index in indices]
