@@ -117,10 +117,9 @@ def write_folder(
         try:
             for number in (number for number, writer in enumerate(writers) if writer == rank):
                 draft.mkdir(parents=True, exist_ok=True)
-                write_file(
-                    draft / names[number], entries[number], _tensors(files[number], arriving, contents)
-                )
-                sync(draft / names[number])
+                path = draft / names[number]
+                write_file(path, entries[number], _tensors(files[number], arriving, contents))
+                sync(path)
         finally:
             deque(arriving, maxlen=0)  # the other writers still wait for this rank's shards
 

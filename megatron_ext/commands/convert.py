@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -85,9 +84,8 @@ def _write(
                 yield source.read(name)
                 advance(prod(source.shapes[name]))
 
-        write_safetensors(
-            folder, [(Part(name, source.shapes[name]), dtypes[name]) for name in names], tensors(), stem
-        )
+        entries = [(Part(name, source.shapes[name]), dtypes[name]) for name in names]
+        write_safetensors(folder, entries, tensors(), stem)
 
     if options.written_format == "hf":
         return write_unfused(list(dtypes), "model")
@@ -127,14 +125,13 @@ def _check_logits(
 ) -> tuple[float, float]:
     """Transformers runs one side; the other runs as megatron-core would, if it is in that format."""
     progress.say("Comparing logits")
-    if isinstance(written, McoreWeights):
-        before = transformers_logits(spec, source, dtype)
-        after = fused_logits(spec, written.parameters, None)
-    elif isinstance(source, McoreWeights):
+    if isinstance(source, McoreWeights) and not isinstance(written, McoreWeights):
         before = fused_logits(spec, source.parameters, dtype)
-        after = transformers_logits(spec, written, None)
     else:
         before = transformers_logits(spec, source, dtype)
+    if isinstance(written, McoreWeights):
+        after = fused_logits(spec, written.parameters, None)
+    else:
         after = transformers_logits(spec, written, None)
     error = float((before - after).abs().max())
     largest = float(before.abs().max())
@@ -192,7 +189,7 @@ def _convert(options: ConvertOptions, destination: Path) -> Conversion:
 
 
 def convert(
-    source: str | Path, destination: str | Path, *, to: str | None = None, **options: Any
+    source: str | Path, destination: str | Path, *, to: str | None = None, **options: object
 ) -> Conversion:
     """Rewrites a model in another format, on the CPU. Keywords are the command's flags.
 

@@ -3,7 +3,6 @@
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from megatron_ext.data.records.kinds import KINDS
 from megatron_ext.data.samples import Dataset
@@ -45,12 +44,10 @@ class Plan:
     def __str__(self) -> str:
         rows = list(map(self._row, self.estimates))
         header: dict[str, object] = {name: name for name in rows[0]}
-        table = [
-            "  ".join(f"{cell:>{max(len(name), 3)}}" for name, cell in row.items()) for row in [header, *rows]
-        ]
+        cells = [[f"{cell:>{max(len(name), 3)}}" for name, cell in row.items()] for row in [header, *rows]]
         title = f"GB on the fullest rank; a layout fits within {USABLE:.0%} of {self.gpu_bytes / 1e9:.0f} GB"
         ending = ["", f"Recommended: {self.estimates[0].layout}", self.command] if self.command else []
-        return "\n".join([title, *table, *ending])
+        return "\n".join([title, *map("  ".join, cells), *ending])
 
 
 def read_workload(options: PlanOptions, hardware: Hardware) -> Workload:
@@ -65,20 +62,16 @@ def read_workload(options: PlanOptions, hardware: Hardware) -> Workload:
     else:
         raise InputError("plan needs lengths; give --data, or --max-length for the worst case")
     trained = trained_weights(spec, lora, options.components("frozen"))
-    return Workload(
-        options, spec, lora, trained, dataset, options.dtype or "bf16", hardware, hardware.micro_batch_tokens
-    )
+    dtype = options.dtype or "bf16"
+    return Workload(options, spec, lora, trained, dataset, dtype, hardware, hardware.micro_batch_tokens)
 
 
 def _command(options: PlanOptions, best: Estimate) -> str:
     given = options.model_dump(mode="json", include=options.model_fields_set & JobOptions.model_fields.keys())
     gpus = best.layout.ranks
     per_node = options.gpus_per_node
-    values = (
-        {"task": options.task, "model": options.model, "data": "DATA", "output": "OUTPUT"}
-        | given
-        | best.options
-    )
+    required = {"task": options.task, "model": options.model, "data": "DATA", "output": "OUTPUT"}
+    values = required | given | best.options
     if gpus <= per_node:
         return shlex.join(["megatron-ext", "train", *train_flags(values | {"nproc": gpus})])
     nodes = f"--nnodes {gpus // per_node} --nproc-per-node {per_node} "
@@ -86,7 +79,7 @@ def _command(options: PlanOptions, best: Estimate) -> str:
     return f"torchrun {nodes} -m megatron_ext train {shlex.join(train_flags(values | {'nproc': None}))}"
 
 
-def plan(config: str | Path | None = None, **options: Any) -> Plan:
+def plan(config: str | Path | None = None, **options: object) -> Plan:
     """Lists a job's legal layouts on a cluster. Takes the options of `train`, and reads no weights."""
     settings = PlanOptions.load(config, options)
     here = detect()

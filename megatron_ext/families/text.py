@@ -1,17 +1,14 @@
 """Qwen2, Qwen2.5, Qwen3 and Llama: one decoder, which differs in QKV biases and in norms on Q and K."""
 
 from collections.abc import Collection, Iterator
-from typing import TYPE_CHECKING, Any
 
 from megatron_ext.models.blocks.attention import Attention
 from megatron_ext.models.blocks.base import BlockSpec
 from megatron_ext.models.blocks.gated_mlp import GatedMLP
 from megatron_ext.models.spec import EMBEDDING, HEAD, DecoderSpec, ModelSpec
 from megatron_ext.models.weights import Part, Weight, plain
+from megatron_ext.util.configs import Config, Settings
 from megatron_ext.util.errors import InputError
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
 
 # What each model type's attention has beyond Llama's.
 ATTENTION = {"qwen2": {"qkv_bias": True}, "qwen3": {"qk_norm": True}, "llama": {}}
@@ -27,7 +24,7 @@ _FIXED = {
 _STATIC_ROPE = ("default", "linear", "llama3", "yarn")  # the others change with each batch's length
 
 
-def _rotary(config: "PreTrainedConfig", head_dim: int) -> tuple[tuple[float, ...], float]:
+def _rotary(config: Config, head_dim: int) -> tuple[tuple[float, ...], float]:
     import torch
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -46,7 +43,7 @@ def _rotary(config: "PreTrainedConfig", head_dim: int) -> tuple[tuple[float, ...
     return tuple(frequencies.tolist()), float(scale)
 
 
-def _longest(config: "PreTrainedConfig") -> int | None:
+def _longest(config: Config) -> int | None:
     """Within its first chunk, dual chunk attention is the ordinary kind. Transformers never reads the setting."""
     if not (chunks := getattr(config, "dual_chunk_attention_config", None)):
         return None
@@ -56,16 +53,14 @@ def _longest(config: "PreTrainedConfig") -> int | None:
     return sizes[0] - sizes[1]
 
 
-def require(config: "PreTrainedConfig", **fixed: object) -> None:
+def require(config: Config, **fixed: object) -> None:
     """Refuses other values of settings of which only one is implemented."""
     for name, implemented in fixed.items():
         if (value := getattr(config, name, implemented)) != implemented:
             raise InputError(f"{name}={value!r} is not implemented; only {implemented!r} is")
 
 
-def decoder_spec(
-    config: "PreTrainedConfig", tied: bool, qkv_bias: bool = False, qk_norm: bool = False
-) -> DecoderSpec:
+def decoder_spec(config: Config, tied: bool, qkv_bias: bool = False, qk_norm: bool = False) -> DecoderSpec:
     """Translates a Transformers text config, refusing whatever the decoder would not honour."""
     require(config, **_FIXED)
     if set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:
@@ -103,6 +98,6 @@ def decoder_weights(d: DecoderSpec, body: str = "model.", head: str = "lm_head.w
         yield Weight(HEAD, (Part(head, (d.vocab_size, d.hidden)),), 0, "vocabulary")
 
 
-def describe(config: dict[str, Any], parsed: "PreTrainedConfig", stored: Collection[str]) -> ModelSpec:
+def describe(config: Settings, parsed: Config, stored: Collection[str]) -> ModelSpec:
     decoder = decoder_spec(parsed, bool(parsed.tie_word_embeddings), **ATTENTION[parsed.model_type])
     return ModelSpec(config, decoder, tuple(decoder_weights(decoder)))

@@ -29,8 +29,8 @@ def balance(costs: Sequence[float], stages: int) -> list[int]:
 
 def stage_weights(spec: ModelSpec, weights: Sequence[Weight], units: range) -> list[Weight]:
     """Those of `weights` that a stage holds. A tied embedding is on the last stage as well as the first."""
-    borrows = spec.decoder.tied and units.stop == len(spec.units)
-    return [w for w in weights if spec.unit_of(w) in units or (borrows and w.role == "vocabulary")]
+    has_tied_head = spec.decoder.tied and units.stop == len(spec.units)
+    return [w for w in weights if spec.unit_of(w) in units or (has_tied_head and w.role == "vocabulary")]
 
 
 def stage_layers(
@@ -47,9 +47,8 @@ def stage_layers(
         )
     if not cuts:
         return tuple(range(*pair) for pair in pairwise(balance(costs, stages)))
-    names = [
-        str(unit).removeprefix("decoder.") if units[0].stack == "decoder" else str(unit) for unit in units
-    ]
+    implied = "decoder." if units[0].stack == "decoder" else ""
+    names = [str(unit).removeprefix(implied) for unit in units]
     places = {str(unit): index for index, unit in enumerate(units)}
     bounds = [0, *(places.get(cut, places.get(f"decoder.{cut}", -1)) for cut in cuts), len(units)]
     if len(cuts) != stages - 1 or any(start >= stop for start, stop in pairwise(bounds)):

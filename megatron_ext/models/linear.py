@@ -1,6 +1,5 @@
 """Linear layers: megatron-core's, run by our kernel with their LoRA adapters."""
 
-import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
@@ -12,8 +11,8 @@ from megatron_ext.parallel.mcore import TransformerConfig, tensor_parallel, tran
 class Linear(nn.Module):
     """Owns a weight, and perhaps a bias and an `adapter`. `project` runs them, and subclasses split it over TP."""
 
-    weight: nn.Parameter
-    bias: nn.Parameter | None
+    weight: Tensor
+    bias: nn.Parameter
     tp_group: ProcessGroup
     sequence_parallel: bool
 
@@ -29,13 +28,8 @@ class Linear(nn.Module):
         return linear(x, *self.operands(), None, self.active_adapter(), dropout_keys)
 
 
-class WholeLinear(Linear):
+class WholeLinear(Linear, nn.Linear):
     """Every TP rank has a copy."""
-
-    def __init__(self, inputs: int, outputs: int, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(outputs, inputs, dtype=dtype))
-        self.bias = nn.Parameter(torch.empty(outputs, dtype=dtype))
 
 
 class _ByColumn(Linear):

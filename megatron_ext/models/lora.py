@@ -44,10 +44,8 @@ class Adapter(nn.Module):
         self.group = group
         self.skipped = False
         ranks = group.size() if group else 1
-        slices = [
-            s for s in weight.slices(group.rank() if group else 0, ranks) if s.part in spec.adapted(weight)
-        ]
-        self.slices = slices[:: weight.sections]
+        slices = weight.slices(group.rank() if group else 0, ranks)
+        self.slices = [piece for piece in slices if piece.part in spec.adapted(weight)][:: weight.sections]
         self.a = nn.ParameterDict()
         self.b = nn.ParameterDict()
         channel_keys = []

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 from megatron_ext.models.spec import EMBEDDING, ModelSpec
@@ -53,13 +54,11 @@ class LoraSpec:
         prefix = weight.name.removesuffix("weight") + "adapter"
         a = Part(f"{part.module}.lora_A.weight", (self.rank, inputs))
         b = Part(f"{part.module}.lora_B.weight", (outputs, self.rank))
-        a_row = Weight(
-            f"{prefix}.a.{short}", (a,), 1 if weight.axis == 1 else None, placement=weight.placement
-        )
-        b_row = replace(a_row, name=f"{prefix}.b.{short}", parts=(b,), axis=0 if weight.axis == 0 else None)
+        row = partial(Weight, placement=weight.placement)
+        b_row = row(f"{prefix}.b.{short}", (b,), 0 if weight.axis == 0 else None)
         if weight.sections > 1:
             b_row = replace(b_row, groups=weight.groups, sections=weight.sections)
-        return a_row, b_row
+        return row(f"{prefix}.a.{short}", (a,), 1 if weight.axis == 1 else None), b_row
 
     def weights(self, model: ModelSpec) -> Iterator[Weight]:
         for weight in model.weights:

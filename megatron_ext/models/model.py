@@ -28,7 +28,7 @@ class Binding:
     parameter: nn.Parameter
     shards: ProcessGroup  # the two groups of `weight.placement`
     replicas: ProcessGroup
-    borrowed: bool  # the last stage's copy of a tied embedding
+    tied_copy: bool  # the last stage's copy of a tied embedding
 
     @cached_property
     def slices(self) -> list[Slice]:
@@ -37,7 +37,7 @@ class Binding:
     @cached_property
     def primary(self) -> bool:
         """Within one replica, the primary bindings hold each element once."""
-        return not self.borrowed and (self.weight.axis is not None or self.shards.rank() == 0)
+        return not self.tied_copy and (self.weight.axis is not None or self.shards.rank() == 0)
 
 
 class Model:
@@ -109,11 +109,11 @@ class Model:
         table = {weight.name: weight for weight in self.table}
         for stage in self.stages:
             for name, parameter in stage.named_weights().items():
-                borrowed = name == HEAD and self.spec.decoder.tied
-                weight = table[EMBEDDING if borrowed else name]
+                tied_copy = name == HEAD and self.spec.decoder.tied
+                weight = table[EMBEDDING if tied_copy else name]
                 shards, replicas = (getattr(self.groups, group) for group in weight.placement)
                 assert parameter.shape == weight.local_shape(shards.size()), name
-                yield Binding(weight, parameter, shards, replicas, borrowed)
+                yield Binding(weight, parameter, shards, replicas, tied_copy)
 
     def _adapt(self, lora: LoraSpec) -> None:
         modules = (module for stage in self.stages for module in stage.modules())

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import gcd
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from megatron_ext.data.media.modalities import Tower
 from megatron_ext.models.blocks.base import BlockSpec, Sublayer
 from megatron_ext.models.weights import Part, Weight
 from megatron_ext.util.errors import InputError
+from megatron_ext.util.files import JsonObject
 from megatron_ext.util.installation import transformers_before
 
 EMBEDDING = "embedding.word_embeddings.weight"
@@ -101,7 +102,7 @@ class Unit(NamedTuple):
 class ModelSpec:
     """A whole model's sizes, its weight table, and the names that its tensors go by."""
 
-    config: dict[str, Any] = field(repr=False)  # config.json as the user has it
+    config: JsonObject = field(repr=False)  # config.json as the user has it
     decoder: DecoderSpec
     weights: tuple[Weight, ...] = field(repr=False)  # a tied model has no HEAD row
     head_name: str = "lm_head.weight"  # the Hugging Face name, which a tied model may store as well

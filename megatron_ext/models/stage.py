@@ -127,6 +127,7 @@ class Stage(mcore.LanguageModule):
         self.layers = layers
         self.multiple = multiple
         self.device = groups.device
+        self.tp = groups.tp
         self.pre_process = index == 0
         self.post_process = index == layout.stages - 1
         self.vp_stage = index // layout.pp if layout.virtual_stages > 1 else None
@@ -142,9 +143,8 @@ class Stage(mcore.LanguageModule):
         self.head_rows = tile_rows(vocab_size // layout.tp, groups.hardware)
         shared = {"config": config, "init_method": config.init_method, "tp_group": groups.tp}
         if self.pre_process:
-            table = Embedding(
-                vocab_size, spec.hidden, reduce_scatter_embeddings=layout.sequence_parallel, **shared
-            )
+            by_token = layout.sequence_parallel
+            table = Embedding(vocab_size, spec.hidden, reduce_scatter_embeddings=by_token, **shared)
             self.embedding = nn.ModuleDict({"word_embeddings": table})
         self.towers: list[TowerPart] = []
         for tower in model.towers:
@@ -155,19 +155,18 @@ class Stage(mcore.LanguageModule):
             specs = spec.blocks[layers.start : layers.stop]
             self.decoder = build_decoder(config, groups.collection, specs, self.post_process, self.vp_stage)
         if self.post_process:
-            borrowed = spec.tied and self.pre_process
+            embeds_too = spec.tied and self.pre_process
             self.output_layer = ColumnLinear(
-                spec.hidden, vocab_size, bias=False, skip_weight_param_allocation=borrowed, **shared
+                spec.hidden, vocab_size, bias=False, skip_weight_param_allocation=embeds_too, **shared
             )
         self.setup_embeddings_and_output_layer()
 
     def named_weights(self) -> dict[str, nn.Parameter]:
         """Parameters under their names in the whole model."""
         named = {}
-        for name, parameter in self.named_parameters():
-            named[re.sub(r"(?<=^decoder\.layers\.)\d+", lambda n: str(self.layers[int(n[0])]), name)] = (
-                parameter
-            )
+        for local, parameter in self.named_parameters():
+            name = re.sub(r"(?<=^decoder\.layers\.)\d+", lambda match: str(self.layers[int(match[0])]), local)
+            named[name] = parameter
         return named
 
     def set_input_tensor(self, received: list[Tensor | None]) -> None:
@@ -187,16 +186,15 @@ class Stage(mcore.LanguageModule):
             return x
         if self.training and self.config.recompute_granularity and not x.requires_grad:
             x.requires_grad_()  # or recomputed layers above a frozen embedding would get no gradient
-        x = self.decoder(
-            hidden_states=x, attention_mask=None, packed_seq_params=self._context(batch, dropout_seed)
-        )
+        context = self._context(batch, dropout_seed)
+        x = self.decoder(hidden_states=x, attention_mask=None, packed_seq_params=context)
         if not self.post_process:
             return x
         # Backward sums the TP ranks' terms of the head's hidden gradient.
         if self.config.sequence_parallel:
-            x = tensor_parallel.gather_from_sequence_parallel_region(x, group=self.pg_collection.tp)
+            x = tensor_parallel.gather_from_sequence_parallel_region(x, group=self.tp)
         else:
-            x = tensor_parallel.copy_to_tensor_model_parallel_region(x, group=self.pg_collection.tp)
+            x = tensor_parallel.copy_to_tensor_model_parallel_region(x, group=self.tp)
         return x[: len(batch.targets), 0]
 
     def _dropout_keys(self, identities: Ints, seed: DropoutSeed) -> Tensor | None:
@@ -224,10 +222,8 @@ class Stage(mcore.LanguageModule):
         chosen = media.features
         # Each rank takes its own tokens' features, so backward sums over TP.
         if self.config.sequence_parallel:
-            features = tensor_parallel.copy_to_tensor_model_parallel_region(
-                features, group=self.pg_collection.tp
-            )
-            own = places // len(tokens) == self.pg_collection.tp.rank()
+            features = tensor_parallel.copy_to_tensor_model_parallel_region(features, group=self.tp)
+            own = places // len(tokens) == self.tp.rank()
             places = places[own] % len(tokens)
             chosen = chosen[own]
         features = features.index_select(0, to_device(chosen, self.device))
@@ -254,11 +250,10 @@ class Stage(mcore.LanguageModule):
     def head(self) -> FusedHead:
         """Over this rank's real vocabulary rows: the padding that TP needs never enters the softmax."""
         weight = self.head_weight
-        group = self.pg_collection.tp
-        first_id = group.rank() * len(weight)
+        first_id = self.tp.rank() * len(weight)
         real = slice(0, self.spec.vocab_size - first_id)
         gradient = weight.main_grad[real] if hasattr(weight, "main_grad") else None
-        return FusedHead(weight[real], gradient, first_id, group, rows=self.head_rows)
+        return FusedHead(weight[real], gradient, first_id, self.tp, rows=self.head_rows)
 
     def backward_root(self, hidden: Tensor, gradient: Tensor) -> Tensor:
         # If this stage embeds too, the lookup's backward reports the weight as ready.

@@ -44,9 +44,7 @@ class Slice:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(
-            self.stop - self.start if a == self.axis else size for a, size in enumerate(self.part.shape)
-        )
+        return *self.part.shape[: self.axis], self.stop - self.start, *self.part.shape[self.axis + 1 :]
 
     def within(self, local: "Tensor") -> "Tensor":
         """A view of the rank's tensor, with this slice's elements in their order."""

@@ -139,16 +139,16 @@ def _head(sizes: Sizes, draw: Draw) -> Run:
     hidden = draw.normal(sizes.targets, width)
     weight = draw.normal(sizes.vocab_size, width, std=0.5 * width**-0.5)
     targets = draw.array(draw.random.integers(0, sizes.vocab_size, sizes.targets))
-    slopes = draw.normal(sizes.targets, dtype=torch.float32)
+    upstream = draw.normal(sizes.targets, dtype=torch.float32)
 
     def run(backend: Reference) -> list[Tensor]:
         if type(backend) is Reference:
             leaves = hidden.detach().requires_grad_(), weight.detach().requires_grad_()
-            log_probs = -F.cross_entropy(F.linear(*leaves).to(slopes.dtype), targets, reduction="none")
-            return [log_probs.detach(), *torch.autograd.grad(log_probs, leaves, slopes)]
+            log_probs = -F.cross_entropy(F.linear(*leaves).to(upstream.dtype), targets, reduction="none")
+            return [log_probs.detach(), *torch.autograd.grad(log_probs, leaves, upstream)]
         total = torch.zeros_like(weight, dtype=torch.float32)
         head = FusedHead(weight, total, rows=sizes.targets // 2 + 1)
-        return [*head.train_tokens(hidden, targets, slopes), total]
+        return [*head.train_tokens(hidden, targets, upstream), total]
 
     return run
 
@@ -195,8 +195,8 @@ def _geometry(sizes: Sizes, draw: Draw, form: str) -> Geometry:
         mask = draw.array(np.tri(len(angles), dtype=bool)).expand(batch, 1, -1, -1)
         return Geometry(angles.cos(), angles.sin(), None, mask)
     lengths = _lengths(sizes.tokens)
-    borrowed = [0, lengths[0] - 2, 5, lengths[0] // 2] if form == "shared" else [0] * 4  # all from the first
-    segments = np.array([np.cumsum([0, *lengths[:-1]]), lengths, [0] * 4, borrowed]).T.copy()
+    prefixes = [0, lengths[0] - 2, 5, lengths[0] // 2] if form == "shared" else [0] * 4  # all from the first
+    segments = np.array([np.cumsum([0, *lengths[:-1]]), lengths, [0] * 4, prefixes]).T.copy()
     return Geometry(angles.cos(), angles.sin(), segments)
 
 

@@ -13,6 +13,7 @@ from megatron_ext.models.lora import sum_whole_factors
 from megatron_ext.models.model import Binding, Model
 from megatron_ext.options.job import JobOptions
 from megatron_ext.parallel import mcore
+from megatron_ext.util.files import JsonObject
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -172,11 +173,11 @@ class Optimizer:
         moments = [self._tensor(shard, kind) for shard in self._shards.values() for kind in MOMENTS]
         return is_finite(*moments, *(binding.parameter for binding in self._shards))
 
-    def counters(self) -> dict[str, Any]:
+    def counters(self) -> JsonObject:
         state = self._scaler.state_dict() if self._scaler else None
         return {"updates": self.updates, "loss_scaler": state and {key: float(state[key]) for key in state}}
 
-    def restore_counters(self, counters: dict[str, Any]) -> None:
+    def restore_counters(self, counters: JsonObject) -> None:
         self._count_updates(counters["updates"])
         if self._scaler:
             saved = counters["loss_scaler"]

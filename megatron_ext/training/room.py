@@ -13,11 +13,10 @@ _BLOCK_BYTES = 1600  # that torch's archive adds to each tensor, and the index t
 
 def _export_bytes(job: Job) -> int:
     width = DTYPES[job.dtype].itemsize
-    carried = [name for name in job.weights.shapes if job.spec.carries(name)]  # each in its own dtype
+    shapes = job.weights.shapes
+    carried = [name for name in shapes if job.spec.carries(name)]  # each in its own dtype
     model = width * job.spec.size
-    model += sum(
-        prod(job.weights.shapes[name]) * job.weights.read(name, 0, 0, 0).itemsize for name in carried
-    )
+    model += sum(prod(shapes[name]) * job.weights.read(name, 0, 0, 0).itemsize for name in carried)
     adapter = 0
     if job.lora:
         copies = (1 + (job.lora.init == "pissa")) * (1 + bool(job.spec.served_spelling))
@@ -45,7 +44,6 @@ def needed_bytes(job: Job, done: int, existing: int) -> int:
 
 def check_output_room(job: Job, output: Output, resumable: list[int]) -> None:
     needed = needed_bytes(job, max(resumable, default=0), len(resumable))
-    fewer = (
-        ", lower --keep-checkpoints" if job.options.save_every and job.options.keep_checkpoints > 1 else ""
-    )
+    keeps_several = job.options.save_every and job.options.keep_checkpoints > 1
+    fewer = ", lower --keep-checkpoints" if keeps_several else ""
     check_room(output.folder, needed, f"make room{fewer}, or choose another --output")

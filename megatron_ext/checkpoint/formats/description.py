@@ -5,14 +5,13 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from megatron_ext.data.tokenize.tokenizer import DEFAULT_TEMPLATE, TokenizerUse
 from megatron_ext.util.configs import nested_sections, read_settings
 from megatron_ext.util.errors import InputError
-from megatron_ext.util.files import json_bytes, read_json
+from megatron_ext.util.files import JsonObject, json_bytes, read_json
 from megatron_ext.util.hub import NAMED_TEMPLATES
 
 _PATTERNS = (
@@ -35,6 +34,8 @@ _UNTRAINED = ("talker_config", "token2wav_config")  # their tensors keep their d
 
 @dataclass(frozen=True)
 class Description:
+    """Those files' bytes, held in memory so that a run can save after its model's folder has gone."""
+
     files: dict[str, bytes]  # by path within a model's folder
 
     @property
@@ -46,12 +47,13 @@ class Description:
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)
 
-    def settings(self, name: str) -> dict[str, Any]:
+    def settings(self, name: str) -> JsonObject:
         return json.loads(self.files.get(name, b"{}"))
 
-    def change(self, name: str, settings: Mapping[str, Any]) -> None:
+    def change(self, name: str, settings: JsonObject) -> None:
         """A file that says so already stays byte for byte."""
-        if (changed := self.settings(name) | dict(settings)) != self.settings(name):
+        before = self.settings(name)
+        if (changed := before | settings) != before:
             self.files[name] = json_bytes(changed)
 
 
@@ -64,7 +66,7 @@ def stop_ids(folder: Path) -> list[int]:
     return []
 
 
-def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+def _with_dtype(config: JsonObject, dtype: str) -> JsonObject:
     """Sets the dtype in either spelling, wherever the config or a part of it has one."""
     changed = dict(config)
     for key, value in config.items():
@@ -75,7 +77,7 @@ def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
     return changed
 
 
-def _with_older_rope(config: dict[str, Any]) -> dict[str, Any]:
+def _with_older_rope(config: JsonObject) -> JsonObject:
     """Transformers 4 ignores `rope_parameters`, and would take its default base without a word."""
     changed = {key: _with_older_rope(v) if isinstance(v, dict) else v for key, v in config.items()}
     rope = config.get("rope_parameters")
@@ -139,11 +141,10 @@ def describe(
     paths = {path for pattern in _PATTERNS for path in source.glob(pattern) if path.is_file()}
     paths.discard(source / "adapter_config.json")
     try:
-        description = Description(
-            {str(path.relative_to(source)): path.read_bytes() for path in sorted(paths)}
-        )
+        files = {str(path.relative_to(source)): path.read_bytes() for path in sorted(paths)}
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}") from None
+    description = Description(files)
     config = read_json(source / "config.json")
     if dtype is not None:
         config = _with_dtype({"dtype": None} | config, str(dtype).removeprefix("torch."))

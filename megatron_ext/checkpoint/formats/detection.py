@@ -62,9 +62,8 @@ def _open_training(folder: Path, spec: ModelSpec) -> TensorSource:
             f"{folder} holds only the weights that its run trained, and not {frozen[0]}; use the run's model/ "
             "folder, which `train --resume` writes when it ends"
         )
-    check_tensors(
-        source, spec.parts, folder, {name for name in source.shapes if name.startswith("optimizer.")}
-    )
+    moments = {name for name in source.shapes if name.startswith("optimizer.")}
+    check_tensors(source, spec.parts, folder, moments)
     return source
 
 

@@ -17,9 +17,8 @@ from megatron_ext.util import progress
 from megatron_ext.util.errors import InputError
 
 Chunk = dict[str, Stored]  # one rank's share of one pipeline stage
-
-
 _FILE = "model_optim_rng.pt"
+_RANK_FOLDER = re.compile(r"mp_rank_(\d\d)(?:_(\d{3}))?(_\d{3})?")  # TP, PP and EP ranks
 
 
 def rank_file(tp_rank: int, pp_rank: int, pp: int) -> str:
@@ -32,18 +31,10 @@ def _read_file(path: Path) -> tuple[list[Chunk], object]:
         raise InputError(f"{path} is missing; copy the whole checkpoint, with every rank's folder")
     try:
         saved = read_archive(path)
-        keys = (
-            ["model"]
-            if "model" in saved
-            else [f"model{n}" for n in range(len(saved)) if f"model{n}" in saved]
-        )
+        virtual = [f"model{n}" for n in range(len(saved)) if f"model{n}" in saved]
         chunks = [
-            {
-                name: stored_tensor(value)
-                for name, value in saved[key].items()
-                if not name.endswith("_extra_state")
-            }
-            for key in keys
+            {name: stored_tensor(v) for name, v in saved[key].items() if not name.endswith("_extra_state")}
+            for key in (["model"] if "model" in saved else virtual)
         ]
         arguments = saved.get("args")
     except Exception as error:  # a damaged pickle can fail in any way
@@ -62,9 +53,7 @@ def _read_file(path: Path) -> tuple[list[Chunk], object]:
 
 def _read_stages(folder: Path, spec: ModelSpec) -> list[list[Chunk]]:
     """[stage][TP rank], with stages in the order that a token meets them."""
-    found = [
-        re.fullmatch(r"mp_rank_(\d\d)(?:_(\d{3}))?(_\d{3})?", path.name) for path in sorted(folder.iterdir())
-    ]
+    found = (_RANK_FOLDER.fullmatch(path.name) for path in sorted(folder.iterdir()))
     ranks = [match for match in found if match]
     if not ranks or any(match[3] for match in ranks):
         raise InputError(

@@ -2,11 +2,10 @@
 
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
 
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.util import progress
-from megatron_ext.util.configs import trainable_config
+from megatron_ext.util.configs import Config, trainable_config
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.text import quote
 
@@ -28,7 +27,7 @@ def _block_arguments(spec: ModelSpec) -> dict[str, int]:
     return {name: n for own in spec.decoder.sublayers for name, n in own.megatron_arguments().items()}
 
 
-def _text_config(spec: ModelSpec) -> Any:
+def _text_config(spec: ModelSpec) -> Config:
     config = trainable_config(spec.config)
     return getattr(config, "text_config", config)
 

@@ -85,11 +85,11 @@ class McoreWeights:
     def _check(self, folder: Path, spec: ModelSpec) -> int:
         """Returns the rows by which the vocabulary is padded."""
         shapes = self.parameters.shapes
-        vocabulary = spec.decoder.vocab_size
-        rows = (shapes.get(EMBEDDING) or (vocabulary,))[0]
-        if rows < vocabulary:
+        vocab_size = spec.decoder.vocab_size
+        rows = (shapes.get(EMBEDDING) or (vocab_size,))[0]
+        if rows < vocab_size:
             raise InputError(
-                f"{folder}: the embedding has {rows} rows, and config.json a vocab_size of {vocabulary}; "
+                f"{folder}: the embedding has {rows} rows, and config.json a vocab_size of {vocab_size}; "
                 f"if the config is this model's, set vocab_size to {rows}"
             )
         expected = [
@@ -100,8 +100,8 @@ class McoreWeights:
             expected.append(Part(HEAD, (rows, spec.decoder.hidden)))
         check_tensors(self.parameters, expected, folder)
         if copied:
-            check_tied(self.parameters, HEAD, Part(EMBEDDING, (vocabulary, spec.decoder.hidden)), folder)
-        return rows - vocabulary
+            check_tied(self.parameters, HEAD, Part(EMBEDDING, (vocab_size, spec.decoder.hidden)), folder)
+        return rows - vocab_size
 
     def read(self, name: str, axis: int = 0, start: int = 0, stop: int | None = None) -> Tensor:
         if self._carried and name in self._carried.shapes:
@@ -109,15 +109,14 @@ class McoreWeights:
         weight = self._homes[name]
         shape = self.shapes[name]
         ranges = {0: (0, shape[0]), axis: (start, shape[axis] if stop is None else stop)}
-        (first, last) = ranges[0]
+        first, last = ranges[0]
         pieces = []
         for row, at, count in _runs(weight, name):
             low = max(first, row)
             high = min(last, row + count)
             if low < high:
-                pieces.append(
-                    self.parameters.read_box(weight.name, ranges | {0: (low - row + at, high - row + at)})
-                )
+                rows = low - row + at, high - row + at
+                pieces.append(self.parameters.read_box(weight.name, ranges | {0: rows}))
         if not pieces:
             return self.parameters.read_box(weight.name, ranges)  # no rows
         return torch.cat(pieces) if len(pieces) > 1 else pieces[0]

@@ -3,7 +3,6 @@
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +13,7 @@ from megatron_ext.models.lora_spec import LoraSpec
 from megatron_ext.models.spec import ModelSpec, respell
 from megatron_ext.models.weights import Part
 from megatron_ext.util.errors import InputError
-from megatron_ext.util.files import read_json
+from megatron_ext.util.files import JsonObject, read_json
 
 CONFIG = "adapter_config.json"
 STEM = "adapter_model"
@@ -27,6 +26,7 @@ _UNDERSTOOD = re.compile(
     "task_type|inference_mode|base_model_name_or_path|revision|auto_mapping|megatron_core|qalora_group_size|"
     "target_modules|exclude_modules|layers_to_transform|layers_pattern|eva_config|loraplus_.*"
 )
+_FACTOR_A = ".lora_A.weight"
 _VLLM_DEFAULT_RANK = 16
 _VLLM_RANKS = (32, 64, 128, 256, 320, 512)  # the larger values that --max-lora-rank takes
 _KEEPS_BASE_WEIGHTS = (True, False, "gaussian", "eva", "orthogonal")
@@ -65,7 +65,8 @@ def _aliases(model: ModelSpec) -> dict[str, Part]:
     return names | {model.optional_prefix + name: part for name, part in names.items()}
 
 
-def adapter_config(lora: LoraSpec, model: ModelSpec, base_model: str, revision: str | None) -> dict[str, Any]:
+def adapter_config(lora: LoraSpec, model: ModelSpec, base_model: str, revision: str | None) -> JsonObject:
+    """The schema of `CONFIG` as it is written. The keys are PEFT's."""
     linear = [part.module for weight in model.weights if weight.role == "linear" for part in weight.parts]
     adapted = {part.module for weight in model.weights for part in lora.adapted(weight)}
     short = {module.rpartition(".")[2] for module in adapted}
@@ -115,23 +116,23 @@ class StoredAdapter:
         parts = [part for weight in self.lora.trained_weights(model) for part in weight.parts]
         check_tensors(self, parts, folder, spare)
 
+    def _weights_of(self, module: str) -> list[str]:
+        return [name for name in self.shapes if name.endswith(f"{module}.weight")]
+
     def _settings(self, path: Path, model: ModelSpec) -> LoraSpec:
         config = read_json(path)
         if config.get("peft_type") != "LORA":
             raise InputError(f"{path}: peft_type {config.get('peft_type')!r} is not supported; only LORA is")
         unsupported = [key for key, value in config.items() if value and not _UNDERSTOOD.fullmatch(key)]
         unsupported += ["bias"] * (config.get("bias", "none") != "none")
-        unsupported += ["init_lora_weights"] * (
-            config.get("init_lora_weights", True) not in _KEEPS_BASE_WEIGHTS
-        )
+        if config.get("init_lora_weights", True) not in _KEEPS_BASE_WEIGHTS:
+            unsupported.append("init_lora_weights")
         if unsupported:
             raise InputError(
                 f"{path}: {unsupported[0]}={config[unsupported[0]]!r} is not implemented; merge the adapter "
                 "with PEFT and give the result as --model"
             )
-        targets = tuple(
-            name.removesuffix(".lora_A.weight") for name in self.shapes if name.endswith(".lora_A.weight")
-        )
+        targets = tuple(name.removesuffix(_FACTOR_A) for name in self.shapes if name.endswith(_FACTOR_A))
         rank = config.get("r")
         alpha = config.get("lora_alpha")
         dropout = config.get("lora_dropout") or 0.0
@@ -139,26 +140,19 @@ class StoredAdapter:
             raise InputError(
                 f"{path.parent} needs numbers for r and lora_alpha, and at least one lora_A tensor"
             )
-        trained = tuple(
-            m for m in VOCABULARY_MODULES if any(name.endswith(f"{m}.weight") for name in self.shapes)
-        )
+        trained = tuple(module for module in VOCABULARY_MODULES if self._weights_of(module))
         lora = LoraSpec(rank, alpha, dropout, targets, bool(config.get("use_rslora")), also_train=trained)
         whole = dict.fromkeys(part.module for part in model.parts if part.name in self.shapes)
         if not model.towers:
-            return replace(
-                lora, also_train=(*trained, *(m for m in whole if not m.endswith(VOCABULARY_MODULES)))
-            )
-        adapted = dict.fromkeys(
-            w.component for w in model.weights for part in w.parts if part.module in targets
-        )
+            others = (module for module in whole if not module.endswith(VOCABULARY_MODULES))
+            return replace(lora, also_train=(*trained, *others))
+        adapted = {w.component: None for w in model.weights for part in w.parts if part.module in targets}
         return replace(lora, also_train=(*trained, *whole), components=tuple(adapted) or lora.components)
 
     def _tied_head(self, folder: Path, model: ModelSpec) -> list[str]:
         if not ties_trained_embedding(self.lora, model):
             return []
-        both = [
-            name for name in self.shapes if name.endswith(tuple(f"{m}.weight" for m in VOCABULARY_MODULES))
-        ]
+        both = [name for module in VOCABULARY_MODULES for name in self._weights_of(module)]
         if len(both) != 2 or not torch.equal(self.read(both[0]), self.read(both[1])):
             raise InputError(
                 f"{folder} trains embed_tokens and lm_head apart, but the model ties them; merge the adapter "

@@ -1,15 +1,13 @@
 """`training.json`, which makes a `torch_dist` folder a checkpoint of `train` (docs/formats.md)."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from megatron_ext.checkpoint.containers.torch_dist import METADATA, TorchDist
 from megatron_ext.util.digests import file_digest, is_intact, sealed
 from megatron_ext.util.errors import InputError
-from megatron_ext.util.files import read_json, write_json
+from megatron_ext.util.files import JsonObject, read_json, write_json
 from megatron_ext.util.hub import TRAINING_STATE
 
 FORMAT = 2  # which added the checksums and the step's metrics
@@ -32,14 +30,14 @@ class TrainingState(BaseModel):
 
     format: int
     step: int
-    course: dict[str, Any]  # the resume signature
+    course: JsonObject  # the resume signature
     updates: int
     loss_scaler: LossScaler | None
-    metrics: dict[str, Any] | None = None
+    metrics: JsonObject | None = None
     index_checksum: str | None = None  # each block has a checksum of its own, inside its archive
 
 
-def write_state(folder: Path, fields: Mapping[str, Any]) -> None:
+def write_state(folder: Path, fields: JsonObject) -> None:
     """Once the index is there."""
     state = TrainingState(format=FORMAT, index_checksum=file_digest(folder / METADATA), **fields)
     write_json(folder / TRAINING_STATE, sealed(state.model_dump()))

@@ -2,16 +2,13 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
 
 from megatron_ext.families import text, towers
 from megatron_ext.families.towers import BlockNames
 from megatron_ext.models.spec import ModelSpec, Spelling, TowerSpec
 from megatron_ext.models.weights import Weight, plain
+from megatron_ext.util.configs import Config, Settings
 from megatron_ext.util.errors import InputError
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
 
 MODEL_TYPES = ("llava",)
 
@@ -48,7 +45,7 @@ _PUBLISHED_TOWER: dict[str, Spelling] = {
 }
 
 
-def _tower(config: "PreTrainedConfig") -> TowerSpec:
+def _tower(config: Config) -> TowerSpec:
     vision = config.vision_config
     layer = config.vision_feature_layer
     if vision.model_type not in ("clip_vision_model", "dinov2"):
@@ -80,7 +77,7 @@ def _tower(config: "PreTrainedConfig") -> TowerSpec:
     return towers.checked(tower)
 
 
-def _stem_weights(tower: TowerSpec, config: "PreTrainedConfig") -> Iterator[Weight]:
+def _stem_weights(tower: TowerSpec, config: Config) -> Iterator[Weight]:
     hidden = tower.hidden
     patch = config.patch_size
     body = f"{_BODY}embeddings."
@@ -99,14 +96,13 @@ def _stem_weights(tower: TowerSpec, config: "PreTrainedConfig") -> Iterator[Weig
         yield plain("vision.stem.positions", f"{body}position_embeddings", 1, positions, hidden)
 
 
-def describe(config: dict[str, Any], parsed: "PreTrainedConfig", stored: Collection[str]) -> ModelSpec:
+def describe(config: Settings, parsed: Config, stored: Collection[str]) -> ModelSpec:
     if (model_type := parsed.text_config.model_type) not in text.MODEL_TYPES:
         raise InputError(
             f"the decoder {model_type!r} is not supported; use one of {', '.join(text.MODEL_TYPES)}"
         )
-    decoder = text.decoder_spec(
-        parsed.text_config, bool(parsed.tie_word_embeddings), **text.ATTENTION[model_type]
-    )
+    tied = bool(parsed.tie_word_embeddings)
+    decoder = text.decoder_spec(parsed.text_config, tied, **text.ATTENTION[model_type])
     tower = _tower(parsed)
     vision = parsed.vision_config
     projector = "model.multi_modal_projector.linear_"

@@ -2,17 +2,14 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
 
 from megatron_ext.families import towers
 from megatron_ext.families.text import decoder_spec, decoder_weights, require
 from megatron_ext.families.towers import BlockNames
 from megatron_ext.models.spec import DecoderSpec, ModelSpec, TowerSpec
 from megatron_ext.models.weights import Part, Weight, linear_weights, plain
+from megatron_ext.util.configs import Config, Settings
 from megatron_ext.util.errors import InputError
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
 
 MODEL_TYPES = ("qwen2_vl", "qwen2_5_vl", "qwen2_5_omni", "qwen2_5_omni_thinker")
 
@@ -23,7 +20,7 @@ _OLDER_OMNI = [
 ]
 
 
-def _decoder(config: "PreTrainedConfig") -> DecoderSpec:
+def _decoder(config: Config) -> DecoderSpec:
     decoder = decoder_spec(config.text_config, bool(config.tie_word_embeddings), qkv_bias=True)
     sections = tuple(config.text_config.rope_parameters.get("mrope_section", (16, 24, 24)))
     if sum(sections) != (half := len(decoder.frequencies)):
@@ -31,7 +28,7 @@ def _decoder(config: "PreTrainedConfig") -> DecoderSpec:
     return replace(decoder, rotary_sections=sections)
 
 
-def _vision(config: "PreTrainedConfig", windowed: bool) -> TowerSpec:
+def _vision(config: Config, windowed: bool) -> TowerSpec:
     require(config, in_channels=3)
     if (rope_type := config.rope_parameters["rope_type"]) != "axial":
         raise InputError(f"vision RoPE type {rope_type!r} is not implemented; only 'axial' is")
@@ -60,7 +57,7 @@ def _vision(config: "PreTrainedConfig", windowed: bool) -> TowerSpec:
 
 
 def _vision_weights(
-    tower: TowerSpec, config: "PreTrainedConfig", body: str, outputs: int, fused: bool
+    tower: TowerSpec, config: Config, body: str, outputs: int, fused: bool
 ) -> Iterator[Weight]:
     gated = tower.activation == "swiglu"
     names = BlockNames(
@@ -78,7 +75,7 @@ def _vision_weights(
     yield from towers.projector_weights(tower, f"{body}merger.mlp.0", f"{body}merger.mlp.2", outputs)
 
 
-def _audio(config: "PreTrainedConfig") -> TowerSpec:
+def _audio(config: Config) -> TowerSpec:
     """Transformers' audio tower never applies the dropout or `scale_embedding` that its config may name."""
     tower = TowerSpec(
         name="audio",
@@ -98,7 +95,7 @@ def _audio(config: "PreTrainedConfig") -> TowerSpec:
     return towers.checked(tower)
 
 
-def _audio_weights(tower: TowerSpec, config: "PreTrainedConfig", body: str, outputs: int) -> Iterator[Weight]:
+def _audio_weights(tower: TowerSpec, config: Config, body: str, outputs: int) -> Iterator[Weight]:
     names = BlockNames(
         prefix=f"{body}layers.",
         norms=("self_attn_layer_norm", "final_layer_norm"),
@@ -112,12 +109,10 @@ def _audio_weights(tower: TowerSpec, config: "PreTrainedConfig", body: str, outp
         yield plain(f"audio.stem.{conv}_bias", f"{body}{conv}.bias", tower.hidden)
     yield from towers.block_weights(tower, names, range(tower.layers))
     yield from towers.norm("audio.projector.norm", f"{body}ln_post", tower)
-    yield from linear_weights(
-        "audio.projector.linear", {f"{body}proj": outputs}, tower.hidden, None, bias=True
-    )
+    yield from linear_weights("audio.projector.linear", {f"{body}proj": outputs}, tower.hidden, None, True)
 
 
-def describe(config: dict[str, Any], parsed: "PreTrainedConfig", stored: Collection[str]) -> ModelSpec:
+def describe(config: Settings, parsed: Config, stored: Collection[str]) -> ModelSpec:
     whole_omni = parsed.model_type == "qwen2_5_omni"
     omni = "omni" in parsed.model_type
     root = "thinker." if whole_omni else ""

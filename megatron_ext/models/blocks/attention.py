@@ -66,11 +66,8 @@ class Attention(Sublayer):
         return ["RoPE and shared keys", *forms, *["query and key norm"] * self.qk_norm]
 
     def kernel_sizes(self, tp: int) -> dict[str, int]:
-        return {
-            "groups": self.kv_heads // tp,
-            "queries": self.heads // self.kv_heads,
-            "head_dim": self.head_dim,
-        }
+        queries = self.heads // self.kv_heads
+        return {"groups": self.kv_heads // tp, "queries": queries, "head_dim": self.head_dim}
 
     def build(self, config: TransformerConfig, groups: ProcessGroupCollection, number: int) -> SelfAttention:
         from megatron_ext.models.linear import linear_classes
@@ -86,9 +83,8 @@ class Attention(Sublayer):
             q_layernorm=norm,
             k_layernorm=norm,
         )
-        return mcore.SelfAttention(
-            config, submodules, number, mcore.AttnMaskType.causal, pg_collection=groups
-        )
+        causal = mcore.AttnMaskType.causal
+        return mcore.SelfAttention(config, submodules, number, causal, pg_collection=groups)
 
     def forward(self, module: SelfAttention, x: Tensor, context: Context) -> Tensor:
         from megatron_ext.kernels.ops import backend
@@ -104,9 +100,8 @@ class Attention(Sublayer):
 
         qkv = F.linear(x, read("linear_qkv.weight"), read("linear_qkv.bias") if self.qkv_bias else None)
         groups = qkv.view(len(x), self.kv_heads, -1, self.head_dim)
-        q, k, v = (
-            t.flatten(1, 2).transpose(0, 1) for t in groups.split([self.heads // self.kv_heads, 1, 1], 2)
-        )
+        split = groups.split([self.heads // self.kv_heads, 1, 1], 2)
+        q, k, v = (part.flatten(1, 2).transpose(0, 1) for part in split)
         if self.qk_norm:
             q = F.rms_norm(q, (self.head_dim,), read("q_layernorm.weight"), self.norm_eps)
             k = F.rms_norm(k, (self.head_dim,), read("k_layernorm.weight"), self.norm_eps)

@@ -40,9 +40,8 @@ def _linears(
 ) -> tuple[Callable[..., Linear], Callable[..., Linear]]:
     """Makers of a column-parallel and a row-parallel layer, from `(inputs, outputs, bias=...)`."""
     shared = {"config": config, "init_method": config.init_method, "tp_group": group, "bias": True}
-    return partial(ColumnLinear, **shared), partial(
-        RowLinear, input_is_parallel=True, skip_bias_add=False, **shared
-    )
+    row = partial(RowLinear, input_is_parallel=True, skip_bias_add=False, **shared)
+    return partial(ColumnLinear, **shared), row
 
 
 class Block(nn.Module):
@@ -101,7 +100,7 @@ class Projector(nn.Module):
             self.linear_fc1 = column(inputs, spec.projector_width, bias=spec.projector_bias)
             self.linear_fc2 = row(spec.projector_width, outputs, bias=spec.projector_bias)
         else:
-            self.linear = WholeLinear(inputs, outputs, config.params_dtype)
+            self.linear = WholeLinear(inputs, outputs, dtype=config.params_dtype)
 
     def forward(self, x: Tensor, dropout_keys: Tensor | None) -> Tensor:
         joined = self.spec.merge**2

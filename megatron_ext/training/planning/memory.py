@@ -28,6 +28,8 @@ class Memory:
 
 
 class _Rank:
+    """One pipeline rank of a layout, with its pipeline full of microbatches of `load`."""
+
     def __init__(
         self, work: Workload, layout: Layout, stages: tuple[range, ...], rank: int, load: Load
     ) -> None:
@@ -117,9 +119,10 @@ class _Rank:
         trained = self._held(work.trained)
         gradients = 4 * sum(count for count, _ in trained)
         sharded = work.options.distributed_optimizer
-        state = (8 if size == 4 else 12) * sum(
-            count / (copies if sharded else 1) for count, copies in trained
-        )
+        updated = sum(count / (copies if sharded else 1) for count, copies in trained)
+        state = (
+            8 if size == 4 else 12
+        ) * updated  # two moments, and a master weight unless the model is fp32
 
         kept, working = (size * max(each) for each in zip(*map(self._microbatch, self.chunks), strict=True))
         waiting = kept * self._in_flight()

@@ -58,11 +58,10 @@ class Estimate:
 
 def estimate(work: Workload, layout: Layout) -> Estimate:
     stages = stage_layers(work.costs, layout.stages, work.options.pipeline_cuts, work.spec.units)
-    costs = [
-        sum(work.costs[unit] for units in stages[rank :: layout.pp] for unit in units)
-        for rank in range(layout.pp)
-    ]
-    busy = elapsed = 0.0
+    held = (stages[rank :: layout.pp] for rank in range(layout.pp))
+    costs = [sum(work.costs[unit] for units in chunks for unit in units) for chunks in held]
+    busy = 0.0
+    elapsed = 0.0
     largest = np.zeros(0, dtype=np.int64)
     most = 0
     for step in work.shares(layout):
@@ -73,9 +72,8 @@ def estimate(work: Workload, layout: Layout) -> Estimate:
                 largest = share[int(np.argmax(sizes))]
                 most = max(sizes)
             # The slowest rank does all its work, and waits while the largest microbatch passes the others.
-            times.append(
-                max(costs) * sum(sizes) + (sum(costs) - max(costs)) * max(sizes) / layout.virtual_stages
-            )
+            waiting = (sum(costs) - max(costs)) * max(sizes) / layout.virtual_stages
+            times.append(max(costs) * sum(sizes) + waiting)
             busy += sum(costs) * sum(sizes)
         elapsed += max(times) * layout.pp * layout.dp
     ranks = rank_memories(work, layout, stages, work.load(largest))
@@ -103,9 +101,7 @@ def search(work: Workload, gpus: int, gpus_per_node: int, fixed: set[str]) -> It
 def train_flags(options: Mapping[str, object]) -> list[str]:
     """A switch that is off by default has no --no- form."""
     fields = JobOptions.model_fields
-    return flags(
-        {name: value for name, value in options.items() if value is not False or fields[name].default}
-    )
+    return flags({name: v for name, v in options.items() if v is not False or fields[name].default})
 
 
 def memory_advice(job: Job, device: torch.device, default_tokens: int) -> str:
@@ -118,14 +114,12 @@ def memory_advice(job: Job, device: torch.device, default_tokens: int) -> str:
     parts = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in vars(now).items())
     lines = [f"This layout needs about {now.total / 1e9:.1f} GB on its fullest rank ({parts})."]
     free = work.varied(work.options.model_copy(update={"pipeline_cuts": None, "virtual_stages": 1}))
-    smaller = [
-        e for e in search(free, layout.ranks, gpus_per_node, set()) if e.memory.total < 0.95 * now.total
-    ]
+    others = search(free, layout.ranks, gpus_per_node, set())
+    smaller = [other for other in others if other.memory.total < 0.95 * now.total]
     if fitting := [candidate for candidate in smaller if candidate.fits(gpu_bytes)]:
         best = min(fitting, key=lambda candidate: candidate.relative_time)
-        lines.append(
-            f"On the same ranks, {' '.join(train_flags(best.options))} needs about {best.memory.total / 1e9:.1f} GB."
-        )
+        words = " ".join(train_flags(best.options))
+        lines.append(f"On the same ranks, {words} needs about {best.memory.total / 1e9:.1f} GB.")
     lines.append(
         "A lower --micro-batch-tokens or --max-length, --recompute and --lora-rank all save memory; "
         "`megatron-ext plan` lists every layout."

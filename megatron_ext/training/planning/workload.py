@@ -57,6 +57,8 @@ class FullLength:
 
 @dataclass(frozen=True)
 class Workload:
+    """What the estimates read. It caches what it finds in the data, which no layout changes."""
+
     options: JobOptions
     spec: ModelSpec
     lora: LoraSpec | None
