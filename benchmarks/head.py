@@ -40,13 +40,13 @@ def dpo(sums: Tensor, pairs: int) -> Tensor:
 def ours(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     pairs, rows = len(hidden) // 2, hidden[:, -TRAINED:].flatten(0, 1)
 
-    def slopes(_: slice, sums: Tensor) -> Tensor:
+    def gradient_of(_: slice, sums: Tensor) -> Tensor:
         with torch.enable_grad():
             return torch.autograd.grad(dpo(sums.requires_grad_(), pairs), sums)[0]
 
     head = FusedHead(weight, weight.main_grad, rows=tile_rows(len(weight), detect()))
     log_probs, gradient = head.train_pairs(
-        rows, targets[:, -TRAINED:].flatten(), np.full((pairs, 2), TRAINED), slopes, -np.ones(pairs)
+        rows, targets[:, -TRAINED:].flatten(), np.full((pairs, 2), TRAINED), gradient_of, -np.ones(pairs)
     )
     rows.backward(gradient)
     return dpo(log_probs.view(pairs, 2, -1).sum(2), pairs)

@@ -186,7 +186,6 @@ def test_fp8_dpo_warns_and_keeps_its_reference_scores_to_itself(
     small, pretend, monkeypatch, tmp_path, capsys
 ):
     """Transformer Engine is not here, so the ranks run without it; only the job's options say FP8."""
-    monkeypatch.setattr("megatron_ext.training.job._check_packages", lambda *_: None, raising=False)
     monkeypatch.setattr(hardware.Hardware, "check_options", lambda *_: None)
     pretend()
     ranks.plant(monkeypatch, "tests.cuda.plants:without_transformer_engine")
