@@ -12,7 +12,10 @@ MEDIA_KINDS = ("image", "audio", "video")
 
 
 def first_of(row: JsonObject, names: tuple[str, ...]) -> object:
-    return next((row[name] for name in names if row.get(name) is not None), None)
+    for name in names:
+        if (value := row.get(name)) is not None:
+            return value
+    return None
 
 
 def as_text(value: object, what: str) -> str:

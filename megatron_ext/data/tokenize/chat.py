@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from megatron_ext.data.read.json_rows import JsonObject
@@ -133,11 +134,11 @@ class ChatEncoder:
     def tokenize(self, chat: Chat) -> tuple[list[int], list[Range]]:
         """The ids, and for each assistant turn the tokens that overlap its content or its end-of-turn token."""
         encoding = encode(self._tokenizer, chat.text)
-        starts, ends = zip(*encoding.offsets, strict=True)
+        offsets = encoding.offsets  # each token's first character, and the one after its last
         ranges = []
         for start, end in chat.spans:
-            first = bisect_right(ends, start)
-            while first and starts[first - 1] >= start:  # some tokenizers give a lone space no width
+            first = bisect_right(offsets, start, key=itemgetter(1))
+            while first and offsets[first - 1][0] >= start:  # some tokenizers give a lone space no width
                 first -= 1
-            ranges.append((first, bisect_left(starts, end)))
+            ranges.append((first, bisect_left(offsets, end, key=itemgetter(0))))
         return encoding.ids, ranges
