@@ -41,7 +41,7 @@ def test_commands(page, job, tiny_model, tiny_data, tmp_path, monkeypatch):
         train(**job(steps=1), output="run")
 
     for language, text in blocks(page):
-        if language == "yaml":
+        if language == "yaml" or re.match(r"# \w+\.py\n", text):
             Path(text.splitlines()[0].removeprefix("# ")).write_text(text)
         elif language == "python":
             exec(text, {})

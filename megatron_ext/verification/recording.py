@@ -116,7 +116,7 @@ class _HalfPeer:
         sums = true_scores.sums.clone().requires_grad_()
         loss = true.job.objective.losses(sums, np.arange(len(sums)), true_scores.batch).sum()
         errors = (scores.sums - true_scores.sums).abs().numpy()
-        if scores.batch.reference is not None:
+        if scores.batch.reference is not None and true_scores.batch.reference is not None:
             errors += np.abs(scores.batch.reference - true_scores.batch.reference)
         (sensitivity,) = torch.autograd.grad(loss, sums)
         self.errors.add_number("loss", step, float((sensitivity.abs().numpy() * errors).sum()), loss.item())
