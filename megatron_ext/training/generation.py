@@ -83,7 +83,7 @@ def _answers(job: Job, weights: TensorSource, adapter: StoredAdapter | None) -> 
             rendered = tokenizer.apply_chat_template(
                 turn, add_generation_prompt=True, return_dict=True, **arguments
             )
-            asked = [*job.data.tokenizer_use.opening, *rendered["input_ids"]]
+            asked = [*job.data.tokenizer_use.bos_ids, *rendered["input_ids"]]
         else:
             asked = tokenizer(prompt)["input_ids"]
         inputs = torch.tensor([asked], device=device)

@@ -138,7 +138,8 @@ class ChatEncoder:
         ranges = []
         for start, end in chat.spans:
             first = bisect_right(offsets, start, key=itemgetter(1))
-            while first and offsets[first - 1][0] >= start:  # some tokenizers give a lone space no width
+            # Some tokenizers give a lone space no width. Before a control token, it is not the turn's.
+            while first and offsets[first - 1][0] >= start and not self._spelled.match(chat.frame, start):
                 first -= 1
             ranges.append((first, bisect_left(offsets, end, key=itemgetter(0))))
         return encoding.ids, ranges

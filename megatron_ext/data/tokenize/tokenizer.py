@@ -3,8 +3,11 @@
 import hashlib
 import json
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +25,9 @@ Tokenizer = Any  # a Transformers tokenizer backed by the `tokenizers` library
 Templates = str | dict[str, str]  # one, or several by name, as a tokenizer holds them
 
 MOST_AT_ONCE = 4_000_000  # characters; the tokenizer takes well over 100 bytes of memory for each
+_WORD_EDGE = re.compile(r"(?<=\S) ")
+_CUTS_TRIED = 20
+_NEAR = 1000  # characters
 DEFAULT_TEMPLATE = "default"  # as Transformers names it
 _TEMPLATES = Path(__file__).with_name("templates")
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "spiece.model")
@@ -35,10 +41,6 @@ class TokenizerUse:
     corrections: Settings  # to tokenizer_config.json
     stop_token: str | None
     bos_ids: list[int]  # that come before the template's text
-
-    @property
-    def opening(self) -> list[int]:
-        return self.bos_ids
 
 
 def _is_jinja(text: str) -> bool:
@@ -140,13 +142,21 @@ def load_tokenizer(folder: Path, chat_template: str | None = None, *, corrected:
 
 
 def encode(tokenizer: Tokenizer, text: str) -> "Encoding":
-    """With no special tokens added."""
-    if len(text) > MOST_AT_ONCE:
-        raise InvalidRow(
-            f"the row needs {len(text):,} characters tokenized in one piece, and the limit is {MOST_AT_ONCE:,}; "
-            "split it"
-        )
-    return tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
+    """With no special tokens added. A very long text is cut before a space, if that changes no token near it."""
+    plain = partial(tokenizer.backend_tokenizer.encode, add_special_tokens=False)
+    if len(text) <= MOST_AT_ONCE:
+        return plain(text)
+    for edge in islice(_WORD_EDGE.finditer(text, MOST_AT_ONCE // 2, MOST_AT_ONCE), _CUTS_TRIED):
+        cut = edge.start()
+        before = text[max(0, cut - _NEAR) : cut]
+        after = text[cut : cut + _NEAR]
+        if plain(before).ids + plain(after).ids == plain(before + after).ids:
+            first = plain(text[:cut])
+            return first.merge([first, encode(tokenizer, text[cut:])])
+    raise InvalidRow(
+        f"the row needs {len(text):,} characters tokenized in one piece, and the limit is {MOST_AT_ONCE:,}; "
+        "split it"
+    )
 
 
 def vocabulary_fingerprint(tokenizer: Tokenizer) -> str:

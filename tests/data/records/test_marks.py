@@ -130,11 +130,14 @@ def test_the_row_limit_reaches_into_parquet(tmp_path):
         read(tmp_path / "a.parquet")
 
 
-def test_a_very_long_text_is_refused_before_tokenizing(encode, monkeypatch):
+def test_a_very_long_text_is_tokenized_in_pieces_or_refused(encode, monkeypatch):
+    rows = [chat("où  est\n la " * 300, "word é. " * 400, "q " * 700, "last")]
+    (whole,) = encode(rows)
     monkeypatch.setattr(tokenizer, "MOST_AT_ONCE", 1000)
-    assert len(encode([chat("q", "word " * 100)])) == 1
+    (pieces,) = encode(rows, name="pieces")
+    assert pieces == whole
     with pytest.raises(InputError, match=r"rows.jsonl:1: .*in one piece, and the limit is 1,000"):
-        encode([chat("q", "word " * 1000)])
+        encode([chat("q", "word" * 1000)])
 
 
 ESCAPES = "\x1b]0;title\x07\x1b[2J\x9b\u202e"

@@ -260,3 +260,13 @@ def test_code_in_a_model_folder_is_never_run(small, tmp_path):
     with pytest.raises(InputError, match="cannot be loaded"):
         load_tokenizer(folder)
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_space_before_a_trained_header_is_not_trained(small):
+    from tokenizers.processors import ByteLevel
+
+    tokenizer = load_tokenizer(small.folder, small.tokenizer.chat_template.replace("\\n", " "))
+    tokenizer.backend_tokenizer.post_processor = ByteLevel(trim_offsets=True)  # a lone space has no width
+    chats = TemplateEncoder(tokenizer, EncodingOptions(train_header=True)).chats
+    ids, ((start, _),) = chats.tokenize(chats.render(chat("q", "a")["messages"], None))
+    assert [tokenizer.decode(token) for token in ids[start - 1 : start + 1]] == [" ", "<|im_start|>"]
