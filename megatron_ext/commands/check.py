@@ -106,7 +106,7 @@ def _training(hardware: Hardware, ranks: int, folder: Path) -> list[Finding]:
             continue
         if own != alone and dtype == "fp32" and (alone / "figures.json").exists():
             peer = "one rank"
-            comparisons = against_run(dtype, own, alone)
+            comparisons = against_run(own, alone)
         else:
             peer = "Transformers"
             comparisons = against_transformers(job, range(1, STEPS + 1), own)

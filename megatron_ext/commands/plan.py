@@ -4,10 +4,10 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron_ext.data.records.kinds import KINDS
 from megatron_ext.data.samples import Dataset
 from megatron_ext.families import read_model
 from megatron_ext.models.lora_spec import trained_weights
+from megatron_ext.objectives import objective_for
 from megatron_ext.options.job import JobOptions
 from megatron_ext.options.plan import PlanOptions
 from megatron_ext.parallel.hardware import Cuda, Hardware, detect
@@ -51,19 +51,22 @@ class Plan:
 
 
 def read_workload(options: PlanOptions, hardware: Hardware) -> Workload:
+    objective = objective_for(options)
     folder = model_folder(options.model, weights=False)
     spec = read_model(folder)
     lora, _ = resolve_lora(options, spec)
     dataset: Dataset
     if options.data:
-        dataset = load_data(options, KINDS[options.task], spec, folder).train
+        dataset = load_data(options, objective.record_kind, spec, folder).train
     elif options.max_length:
-        dataset = FullLength(options.max_length, options.task == "dpo", options.global_batch_size)
+        dataset = FullLength(options.max_length, objective.record_kind.answers > 1, options.global_batch_size)
     else:
         raise InputError("plan needs lengths; give --data, or --max-length for the worst case")
     trained = trained_weights(spec, lora, options.components("frozen"))
     dtype = options.dtype or "bf16"
-    return Workload(options, spec, lora, trained, dataset, dtype, hardware, hardware.micro_batch_tokens)
+    return Workload(
+        options, objective, spec, lora, trained, dataset, dtype, hardware, hardware.micro_batch_tokens
+    )
 
 
 def _command(options: PlanOptions, best: Estimate) -> str:

@@ -51,6 +51,7 @@ class Model:
         precision: PrecisionSettings,
         lora: LoraSpec | None = None,
         frozen: Collection[Component] = (),
+        recompute: bool = False,
     ) -> None:
         """`stage_layers` are ranges of `spec.units`."""
         self.stage_layers = stage_layers
@@ -58,7 +59,7 @@ class Model:
         self.groups = groups
         self.lora = lora
         self.dtype = precision.dtype
-        self.config = transformer_config(spec.decoder, groups, precision)
+        self.config = transformer_config(spec.decoder, groups, precision, recompute)
         self.token_multiple = precision.token_multiple(groups.layout)
         indices = range(groups.pp.rank(), groups.layout.stages, groups.layout.pp)
         stages = (Stage(self.config, spec, groups, n, stage_layers[n], self.token_multiple) for n in indices)

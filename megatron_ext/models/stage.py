@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from megatron_ext.data.batch.microbatch import Microbatch, TowerBatch
 from megatron_ext.data.media.modalities import Ints
-from megatron_ext.kernels.device import to_device
 from megatron_ext.kernels.geometry import Geometry
 from megatron_ext.kernels.gradients import gradient_placeholder
 from megatron_ext.kernels.head import FusedHead, tile_rows
@@ -28,6 +27,7 @@ from megatron_ext.models.spec import DecoderSpec, ModelSpec
 from megatron_ext.models.towers.part import TowerPart
 from megatron_ext.parallel import mcore
 from megatron_ext.parallel.groups import Groups
+from megatron_ext.parallel.hardware import to_device
 from megatron_ext.parallel.layout import Layout
 from megatron_ext.parallel.mcore import TransformerConfig, tensor_parallel
 
@@ -36,8 +36,9 @@ DropoutSeed = tuple[int, int] | None  # the run's seed and the step; None withou
 
 @dataclass(frozen=True)
 class PrecisionSettings:
+    """The number formats of weights and matmuls, and whose linear layers compute in them."""
+
     dtype: torch.dtype = torch.float32
-    recompute: bool = False
     transformer_engine: bool = False
     fp8: bool = False
 
@@ -47,11 +48,11 @@ class PrecisionSettings:
 
 
 def transformer_config(
-    decoder: DecoderSpec, groups: Groups, precision: PrecisionSettings
+    decoder: DecoderSpec, groups: Groups, precision: PrecisionSettings, recompute: bool
 ) -> TransformerConfig:
     layout = groups.layout
     dtype = precision.dtype
-    recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    each_layer = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     return TransformerConfig(
         # Stages are given their own layer counts; this number only has to pass a divisibility check.
         num_layers=decoder.layers + -decoder.layers % layout.stages,
@@ -80,7 +81,7 @@ def transformer_config(
         batch_p2p_comm=layout.virtual_stages == 1,  # batched sends cross at PP2 with virtual stages
         batch_p2p_sync=False,
         **{name: value for own in decoder.sublayers for name, value in own.config_fields().items()},
-        **(recompute if precision.recompute else {}),
+        **(each_layer if recompute else {}),
     )
 
 

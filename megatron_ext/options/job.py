@@ -270,12 +270,6 @@ class JobOptions(DataOptions, OptimizerOptions, LossOptions, LayoutOptions, Lora
     def uses_lora(self) -> bool:
         return bool(self.lora_rank or self.adapter)
 
-    @property
-    def peak_lr(self) -> float:
-        if self.lr is not None:
-            return self.lr
-        return (1e-6 if self.task == "dpo" else 1e-5) * (10 if self.uses_lora else 1)
-
     @classmethod
     def load(cls, config: str | Path | None, overrides: Mapping[str, object]) -> Self:
         """Options from a YAML file, if there is one, with `overrides` on top."""

@@ -13,7 +13,6 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from megatron_ext.kernels.device import to_device
 from megatron_ext.kernels.geometry import Geometry, Segments
 from megatron_ext.kernels.head import FusedHead
 from megatron_ext.kernels.linear import linear
@@ -22,6 +21,7 @@ from megatron_ext.models.lora import Adapter, join_factors
 from megatron_ext.models.lora_spec import LoraSpec
 from megatron_ext.models.spec import DecoderSpec, ModelSpec
 from megatron_ext.models.weights import Part, Weight
+from megatron_ext.parallel.hardware import to_device
 
 Run = Callable[[Reference], Sequence[Tensor]]
 

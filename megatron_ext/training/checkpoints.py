@@ -24,7 +24,7 @@ from megatron_ext.parallel.together import on_rank_zero, together
 from megatron_ext.training.engine import Engine
 from megatron_ext.training.logs import Metrics
 from megatron_ext.training.output import Output
-from megatron_ext.training.resuming import course, none_is_sound, pass_over
+from megatron_ext.training.resuming import none_is_sound, pass_over, resume_signature
 from megatron_ext.util import progress
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import publish, remove
@@ -64,7 +64,7 @@ def save_checkpoint(engine: Engine, output: Output, step: int, metrics: Metrics)
     def complete(blocks: list[Block]) -> None:
         write_index(draft, blocks, {"iteration": step})
         counters = engine.optimizer.counters()
-        write_state(draft, {"step": step, "course": course(job), "metrics": metrics, **counters})
+        write_state(draft, {"step": step, "course": resume_signature(job), "metrics": metrics, **counters})
         job.description.write(draft)
         publish(draft, final)
         output.prune(job.options.keep_checkpoints)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,19 +12,20 @@ from megatron_ext.checkpoint.initial import load_initial
 from megatron_ext.checkpoint.tensors import DTYPES
 from megatron_ext.data.media.modalities import Ints
 from megatron_ext.kernels import ops
-from megatron_ext.kernels.device import to_device
 from megatron_ext.kernels.head import FusedHead, answer_sums
 from megatron_ext.models.lora import join_factors
 from megatron_ext.models.model import Model
 from megatron_ext.models.stage import PrecisionSettings
 from megatron_ext.objectives.base import GlobalBatch
-from megatron_ext.parallel import status
+from megatron_ext.parallel import mcore, status
 from megatron_ext.parallel.groups import Groups
+from megatron_ext.parallel.hardware import to_device
 from megatron_ext.parallel.mcore.pipeline import run_schedule
-from megatron_ext.training.batches import FILLER, Batch, Batcher
+from megatron_ext.training.batches import Batch, Batcher
 from megatron_ext.training.job import Job
 from megatron_ext.training.optimizer import Optimizer
 from megatron_ext.training.planning.sizing import micro_batch_tokens
+from megatron_ext.training.step_plan import FILLER
 
 
 @dataclass(frozen=True)
@@ -45,12 +45,12 @@ class Engine:
         options = job.options
         ops.select(groups.device, groups.holds_everywhere, only_torch=options.kernels == "torch")
         status.enter("loading")
-        precision = PrecisionSettings(
-            DTYPES[job.dtype], options.recompute, options.transformer_engine, options.fp8
-        )
+        precision = PrecisionSettings(DTYPES[job.dtype], options.transformer_engine, options.fp8)
         self.job = job
         self.groups = groups
-        self.model = Model(job.spec, groups, job.stage_layers, precision, job.lora, job.frozen)
+        self.model = Model(
+            job.spec, groups, job.stage_layers, precision, job.lora, job.frozen, options.recompute
+        )
         self.pissa_start = load_initial(self.model, job.weights, job.adapter, options.seed)
         job.check_model_unchanged()
         self.optimizer = Optimizer(self.model, options)
@@ -74,9 +74,8 @@ class Engine:
         """Leaves the gradients in the optimizer."""
         sums = self.accumulate(batch, whole, step)
         status.enter("gradient reduction")
-        return self._share(
-            batch, sums, self.optimizer.squared_norm() if self.optimizer.collect_gradients() else None
-        )
+        squared_norm = self.optimizer.squared_norm() if self.optimizer.collect_gradients() else None
+        return self._share(batch, sums, squared_norm)
 
     def accumulate(self, batch: Batch, whole: GlobalBatch, step: int) -> Tensor:
         self.optimizer.zero_grad()
@@ -102,26 +101,23 @@ class Engine:
         no_count = torch.zeros((), dtype=torch.int)
 
         def forward(
-            indices: Iterator[int], chunk: Any
-        ) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, Tensor, None]]]:
+            indices: Iterator[int], chunk: mcore.DistributedDataParallel
+        ) -> tuple[Tensor, Callable[[Tensor], object]]:
             index = next(indices)
             microbatch = batch.microbatches[index]
             stage = chunk.module
             status.enter(phase, index + 1)
             output = chunk(microbatch, dropout_seed)
             if stage.post_process:
+                slots = microbatch.slots
                 targets = to_device(microbatch.targets, device)
                 if whole is None:
                     log_probs = stage.head().log_probs(output, targets)
                 else:
-                    log_probs, gradient = self._train_head(
-                        stage.head(), output, targets, microbatch.slots, whole
-                    )
+                    log_probs, gradient = self._train_head(stage.head(), output, targets, slots, whole)
                     output = stage.backward_root(output, gradient)
-                if microbatch.slots[0] != FILLER:
-                    sums[to_device(microbatch.slots, device)] = answer_sums(
-                        log_probs, microbatch.answer_lengths
-                    )
+                if slots[0] != FILLER:
+                    sums[to_device(slots, device)] = answer_sums(log_probs, microbatch.answer_lengths)
             if output.requires_grad:
                 output.register_hook(lambda _: status.enter("backward", index + 1))
             return output, lambda root: (root, no_count, None)
@@ -148,12 +144,8 @@ class Engine:
         own[2] = batch.lookahead is not None and batch.lookahead.failed()
         own[1] = status.current.stop_requested
         own[3 + dist.get_rank()] = groups.hardware.peak_bytes(groups.device)
-        message = torch.cat(
-            [
-                to_device(own, groups.device),
-                sums.flatten() if groups.tp.rank() == 0 else torch.zeros_like(sums).flatten(),
-            ]
-        )
+        counted = sums if groups.tp.rank() == 0 else torch.zeros_like(sums)  # TP ranks all have the same
+        message = torch.cat([to_device(own, groups.device), counted.flatten()])
         if squared_norm is not None:
             message[0] = squared_norm
         dist.all_reduce(message)

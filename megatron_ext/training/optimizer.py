@@ -72,7 +72,7 @@ class Optimizer:
         self.sharded = options.distributed_optimizer and self.groups.layout.dp > 1
         self.chunks = _wrap(model, options, self.sharded)
         config = mcore.OptimizerConfig(
-            lr=options.peak_lr,
+            lr=0.0,  # `step` sets it
             bf16=model.config.bf16,
             fp16=model.config.fp16,
             params_dtype=model.dtype,

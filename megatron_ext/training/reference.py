@@ -13,8 +13,8 @@ from safetensors.numpy import save
 
 from megatron_ext.data.media.modalities import Ints
 from megatron_ext.data.samples import Dataset
-from megatron_ext.kernels.device import to_device
 from megatron_ext.parallel import status
+from megatron_ext.parallel.hardware import to_device
 from megatron_ext.training.engine import Engine
 from megatron_ext.training.job import Job
 from megatron_ext.util import progress

@@ -7,8 +7,8 @@ import numpy as np
 from megatron_ext.data.media.modalities import Ints
 from megatron_ext.objectives.base import GlobalBatch
 from megatron_ext.parallel import status
-from megatron_ext.training.batches import divide
 from megatron_ext.training.engine import Engine
+from megatron_ext.training.step_plan import divide
 
 _STEPS_SEARCHED = 2000  # besides the step that holds the longest sample
 

@@ -54,9 +54,6 @@ def resume_signature(job: Job) -> dict[str, object]:
     return signature
 
 
-course = resume_signature
-
-
 def began_under_first_rules(output: Output) -> bool:
     """A run keeps the reading of videos and tokenizers that it began with, so that its samples stay the same."""
     for step in reversed(output.saved_steps()):

@@ -14,12 +14,13 @@ from megatron_ext.checkpoint.export import export_model
 from megatron_ext.checkpoint.formats import peft
 from megatron_ext.parallel import status
 from megatron_ext.parallel.together import on_rank_zero, together
-from megatron_ext.training.batches import FILLER, Batch
+from megatron_ext.training.batches import Batch
 from megatron_ext.training.callbacks.base import Callbacks
 from megatron_ext.training.checkpoints import save_checkpoint
 from megatron_ext.training.engine import Engine
 from megatron_ext.training.logs import Metrics
 from megatron_ext.training.output import Output
+from megatron_ext.training.step_plan import FILLER
 from megatron_ext.util import progress
 from megatron_ext.util.digests import file_digest
 from megatron_ext.util.hub import commit_of, hub_name

@@ -174,7 +174,7 @@ def against_transformers(job: Job, steps: range, folder: Path) -> tuple[Comparis
     return ours.comparisons(peer.limits() if peer else _FP32_LIMITS)
 
 
-def against_run(dtype: str, folder: Path, true_folder: Path) -> tuple[Comparison, ...]:
+def against_run(folder: Path, true_folder: Path) -> tuple[Comparison, ...]:
     """Of two runs in fp32."""
     ours = _Recording(folder)
     true = _Recording(true_folder)

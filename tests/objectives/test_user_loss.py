@@ -143,6 +143,9 @@ def test_a_file_may_import_its_neighbours_and_be_saved_by_windows(tmp_path):
     assert signatures[0] == signatures[1]
 
 
-def test_plan_passes_the_function_on(tiny_model):
-    found = plan(task="dpo", model=tiny_model(), max_length=200, gpus=1, loss=f"{EXAMPLE}:dpop")
-    assert f"--loss {EXAMPLE}:dpop" in found.command
+def test_plan_counts_the_second_buffer_and_passes_the_function_on():
+    model = EXAMPLE.parents[1] / "qwen2_5" / "configs" / "0.5B"
+    options = {"task": "dpo", "model": model, "max_length": 4096, "gpus": 1, "recompute": True}
+    own, gap = plan(**options, loss=f"{EXAMPLE}:dpop"), plan(**options)
+    assert f"--loss {EXAMPLE}:dpop" in own.command
+    assert own.estimates[0].memory.head - gap.estimates[0].memory.head == 4 * 896 * 151_936

@@ -10,11 +10,11 @@ from torch.utils.checkpoint import checkpoint
 
 from megatron_ext.data.batch.microbatch import TowerBatch
 from megatron_ext.data.media.modalities import Ints
-from megatron_ext.kernels.device import to_device
 from megatron_ext.kernels.geometry import Segments
 from megatron_ext.models.spec import ModelSpec, TowerSpec
 from megatron_ext.models.towers.block import Block, Projector
 from megatron_ext.models.towers.stems import STEMS, Rows
+from megatron_ext.parallel.hardware import to_device
 from megatron_ext.parallel.mcore import TransformerConfig
 
 

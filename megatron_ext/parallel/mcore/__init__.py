@@ -72,13 +72,6 @@ def replace_private(owner: object, name: str, replacement: object) -> None:
     setattr(owner, name, replacement)
 
 
-def mlp_spec(mlp: type[MLP], submodules: MLPSubmodules, tp_group: ProcessGroup) -> ModuleSpec | partial[MLP]:
-    """From 0.18 a layer takes its MLP as a builder; before, as a spec."""
-    if inspect.ismethod(getattr(mlp, "as_mlp_submodule", None)):
-        return partial(mlp.as_mlp_submodule, submodules=submodules)
-    return ModuleSpec(module=mlp, submodules=submodules, params={"tp_group": tp_group})
-
-
 def optimizer_shard(optimizer: MegatronOptimizer, parameter: Tensor) -> tuple[Tensor, slice] | None:
     """The fp32 tensor that this rank updates for `parameter`, and which flat elements it stands for."""
     if not isinstance(optimizer, DistributedOptimizer):

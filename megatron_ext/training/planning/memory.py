@@ -105,10 +105,9 @@ class _Rank:
         size = self.work.element_bytes
         rows = min(tile_rows(self.vocab_size, self.work.hardware), load.targets)
         row_bytes = rows * size
-        if self.work.options.task == "dpo" and self.trains_vocabulary:  # a pair's tiles, or an fp32 term
-            terms = 2 if self.work.options.sft_weight or self.work.options.loss == "orpo" else 1
-            held = load.longest_answers <= rows + hidden
-            row_bytes = max(rows, load.longest_answers) * size if held else row_bytes + 4 * hidden * terms
+        if (buffers := self.work.objective.head_buffers) and self.trains_vocabulary:
+            held = load.longest_answers <= rows + hidden  # a pair's tiles, in place of the buffers
+            row_bytes = max(rows, load.longest_answers) * size if held else row_bytes + 4 * hidden * buffers
         return row_bytes * self.vocab_size + load.targets * hidden * (4 + 3 * size)
 
     def memory(self) -> Memory:
@@ -120,9 +119,8 @@ class _Rank:
         gradients = 4 * sum(count for count, _ in trained)
         sharded = work.options.distributed_optimizer
         updated = sum(count / (copies if sharded else 1) for count, copies in trained)
-        state = (
-            8 if size == 4 else 12
-        ) * updated  # two moments, and a master weight unless the model is fp32
+        # Two moments, and a master weight unless the model is fp32.
+        state = (8 if size == 4 else 12) * updated
 
         kept, working = (size * max(each) for each in zip(*map(self._microbatch, self.chunks), strict=True))
         waiting = kept * self._in_flight()

@@ -11,6 +11,7 @@ from megatron_ext.data.samples import Dataset, Pair, Sample, answers_of, encoder
 from megatron_ext.models.lora_spec import LoraSpec
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.models.weights import Weight
+from megatron_ext.objectives.base import Objective
 from megatron_ext.options.job import JobOptions
 from megatron_ext.parallel.hardware import Hardware
 from megatron_ext.parallel.layout import Layout
@@ -60,6 +61,7 @@ class Workload:
     """What the estimates read. It caches what it finds in the data, which no layout changes."""
 
     options: JobOptions
+    objective: Objective
     spec: ModelSpec
     lora: LoraSpec | None
     trained: list[Weight]
@@ -70,9 +72,17 @@ class Workload:
 
     @classmethod
     def of(cls, job: Job, default_tokens: int) -> "Workload":
-        trained = job.trained_weights
-        dataset = job.data.train
-        return cls(job.options, job.spec, job.lora, trained, dataset, job.dtype, job.hardware, default_tokens)
+        return cls(
+            job.options,
+            job.objective,
+            job.spec,
+            job.lora,
+            job.trained_weights,
+            job.data.train,
+            job.dtype,
+            job.hardware,
+            default_tokens,
+        )
 
     def varied(self, options: JobOptions, default_tokens: int | None = None) -> "Workload":
         """With other layout options or another budget, keeping what has been read from the data."""
