@@ -17,6 +17,7 @@ from megatron_ext.data import _indices
 from megatron_ext.data.batch.datasets import NO_LIMIT
 from megatron_ext.data.records.parts import Message, Record, is_trained, parts_of
 from megatron_ext.data.records.reasoning import with_reasoning_inline
+from megatron_ext.data.report import ROW_COUNTS
 from megatron_ext.data.samples import Pair, Sample, answers_of
 from megatron_ext.data.shards.pai import ForeignShards
 from megatron_ext.data.shards.storage import Shards
@@ -67,9 +68,8 @@ def _sample(sample: Sample | Pair, tokenizer: Tokenizer | None) -> Text:
 
 
 def _turn(label: str, message: Message, trained: bool) -> Text:
-    shown = (
-        part["text"] if "text" in part else f"<{part['type']} {part['path']}>" for part in parts_of(message)
-    )
+    parts = parts_of(message)
+    shown = (part["text"] if "text" in part else f"<{part['type']} {part['path']}>" for part in parts)
     content = with_reasoning_inline(message | {"content": "".join(shown)})["content"]
     calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", [])]
     return Text.assemble((f"{label}: ", "bold"), _stretch(content + "".join(calls), trained))
@@ -128,15 +128,12 @@ def _describe_shards(
     if not len(lengths):
         return
     total = int(lengths.sum(dtype=np.int64))
-    yield Text(
-        f"tokens: {total:,}, of which {trained:,} ({trained / total:.0%}) are trained, shown as ⟦this⟧"
-    )
+    share = trained / total
+    yield Text(f"tokens: {total:,}, of which {trained:,} ({share:.0%}) are trained, shown as ⟦this⟧")
     spread = np.percentile(lengths, [0, 50, 90, 99, 100], method="higher")
     yield Text("length: min {:,}, median {:,}, 90% {:,}, 99% {:,}, max {:,}".format(*spread))
     if isinstance(shards, Shards):
-        yield Text(
-            "rows: {cut:,} cut, {dropped:,} dropped, {skipped:,} skipped".format_map(shards.manifest.counts)
-        )
+        yield Text("rows: " + ", ".join(f"{shards.manifest.counts[key]:,} {key}" for key in ROW_COUNTS))
     if inspection.tokenizer is None:
         yield Text("add --tokenizer MODEL to see the ids as text")
     for place, sample in islice(inspection.samples(shards), min(count, len(lengths))):

@@ -15,10 +15,10 @@ from megatron_ext.data.records.parts import TURN_KEYS, Record
 from megatron_ext.data.records.reading import detect_kind, read_batches, records_in
 from megatron_ext.data.report import Report, place
 from megatron_ext.data.samples import Pair, Sample
-from megatron_ext.data.shards.building import check_rows, fitted
+from megatron_ext.data.shards.building import check_rows
 from megatron_ext.data.shards.pai import ForeignShards
 from megatron_ext.data.shards.storage import Shards, is_ours
-from megatron_ext.data.tokenize.documents import as_sample
+from megatron_ext.data.tokenize.documents import as_sample, within_limit
 from megatron_ext.data.tokenize.tokenizer import Tokenizer, load_tokenizer
 from megatron_ext.data.unused_options import TEMPLATE_OPTIONS, refuse_ineffective
 from megatron_ext.options.data import InspectOptions, MediaOptions
@@ -92,9 +92,8 @@ class Inspection:
                 yield f"{shards.prefix}, document {number + 1}", Sample(ids, np.ones(len(ids), np.bool_))
         elif isinstance(shards, Shards):
             limit = self.options.max_length or NO_LIMIT
-            dataset = Conversations(
-                shards.prefix, shards.manifest.content_digest, limit, self.options.overlong
-            )
+            content = shards.manifest.content_digest
+            dataset = Conversations(shards.prefix, content, limit, self.options.overlong)
             for number in range(len(dataset)):
                 yield dataset.locate(number), dataset[number]
             dataset.report.warn()
@@ -104,8 +103,8 @@ class Inspection:
                 where = place(shards.prefix, row + 1)
                 for document in shards.samples_in(row, report):
                     with report.row(where):
-                        ids, lengths, modes = map(np.array, fitted(document, self.options, report, where)[:3])
-                        yield where, as_sample(ids, lengths, modes, None, ())
+                        kept = within_limit(document, self.options, report, where)
+                        yield where, as_sample(np.array(kept.ids), kept.lengths, kept.modes)
             report.warn()
 
 

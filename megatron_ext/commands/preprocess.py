@@ -7,8 +7,9 @@ from megatron_ext.data.records.kinds import KINDS
 from megatron_ext.data.shards.building import ShardBuilder, check_rows
 from megatron_ext.data.shards.pai import ForeignShards
 from megatron_ext.data.shards.storage import Manifest, drafts_folder, is_ours
-from megatron_ext.data.tokenize.media_template import load_fitted_tokenizer
+from megatron_ext.data.tokenize.model import TargetModel
 from megatron_ext.data.unused_options import refuse_ineffective
+from megatron_ext.families import read_media_format
 from megatron_ext.options.data import PreprocessOptions
 from megatron_ext.util import progress
 from megatron_ext.util.configs import decoder_setting
@@ -38,24 +39,18 @@ def build_shards(options: PreprocessOptions, sources: list[Source]) -> Manifest:
     from_shards = sources[0].is_shards
     inputs = Stamps([part(path, s) for path in paths for s in (".bin", ".idx")] if from_shards else paths)
     rows = 0 if from_shards else check_rows(paths, kind, options)  # before the slow imports
-
-    from megatron_ext.families import read_media_format
-
     folder = model_folder(options.tokenizer, weights=False)
     form = read_media_format(folder, options)
-    tokenizer = load_fitted_tokenizer(folder, form, options, adapter=None, first_rules=False)
-    builder = ShardBuilder(options, kind, tokenizer, form, decoder_setting(folder, "vocab_size"))
+    model = TargetModel(folder, form, decoder_setting(folder, "vocab_size"), options.chat_template)
+    builder = ShardBuilder(options, kind, model)
     if not from_shards:
         return builder.from_files(paths, rows, options.output, inputs)
     options.refuse("chat_template", because="on shards, which are already tokenized")
     foreign = []
     for path in paths:
-        if is_ours(path) or (shards := ForeignShards(path, options, tokenizer)).kind.windowed:
+        if is_ours(path) or (shards := ForeignShards(path, options, model.tokenizer)).kind.windowed:
             raise InputError(f"{path} needs no preprocessing; give it to `train --data`")
-        if shards.kind != kind:
-            raise InputError(
-                f"{path} holds {shards.kind.task} data, and --task is {kind.task}; change one of them"
-            )
+        kind.require(shards.kind, path)
         foreign.append(shards)
     return builder.from_pai(foreign, options.output, inputs)
 

@@ -14,6 +14,7 @@ Kind = Literal["invalid", "dropped", "cut", "noted"]
 Note = Callable[[str], None]  # takes a fixed phrase, so that the rows it is said of can be counted
 _LISTED = 20
 PLACES_SHOWN = 3
+ROW_COUNTS: dict[str, Kind] = {"cut": "cut", "dropped": "dropped", "skipped": "invalid"}  # by stored key
 _LINE_BITS = 32
 _LONGEST_CAUSE = 600  # characters; a cause may quote a name, a path or a template's error
 
@@ -52,8 +53,9 @@ class Report:
             cause = f"{cause[: _LONGEST_CAUSE // 2]} ... {cause[-_LONGEST_CAUSE // 2 :]}"
         cause = printable(cause).replace("\n", "\\n")
         if kind == "invalid":  # causes quote the row, so they are listed and not grouped
-            cause, place = "", f"{place}: {cause}"
-        self.extend((kind, cause), [place], count)
+            self.extend((kind, ""), [f"{place}: {cause}"], count)
+        else:
+            self.extend((kind, cause), [place], count)
 
     @contextmanager
     def row(self, place: str) -> Iterator[Note]:

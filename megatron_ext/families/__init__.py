@@ -15,7 +15,6 @@ from megatron_ext.families.llava import media as llava_media
 from megatron_ext.families.llava import spec as llava
 from megatron_ext.families.qwen_vl import media as qwen_media
 from megatron_ext.families.qwen_vl import spec as qwen_vl
-from megatron_ext.families.qwen_vl.media_inputs import transformers_inputs as qwen_inputs
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.options.data import MediaOptions
 from megatron_ext.util.configs import Config, Settings, nested_sections, parse_config, read_settings
@@ -45,7 +44,11 @@ class Family:
 _REGISTERED = (
     Family(text.MODEL_TYPES, text.describe),
     Family(
-        qwen_vl.MODEL_TYPES, qwen_vl.describe, qwen_media.read_format, qwen_inputs, qwen_media.complete_config
+        qwen_vl.MODEL_TYPES,
+        qwen_vl.describe,
+        qwen_media.read_format,
+        qwen_media.transformers_inputs,
+        qwen_media.complete_config,
     ),
     Family(llava.MODEL_TYPES, llava.describe, llava_media.read_format, llava_media.transformers_inputs),
 )

@@ -30,9 +30,8 @@ def _rotary(config: Config, head_dim: int) -> tuple[tuple[float, ...], float]:
 
     rope = config.rope_parameters
     if rope["rope_type"] not in _STATIC_ROPE:
-        raise InputError(
-            f"RoPE type {rope['rope_type']!r} is not implemented; use one of {', '.join(_STATIC_ROPE)}"
-        )
+        choices = ", ".join(_STATIC_ROPE)
+        raise InputError(f"RoPE type {rope['rope_type']!r} is not implemented; use one of {choices}")
     if (fraction := rope.get("partial_rotary_factor") or 1) != 1:
         raise InputError(f"partial_rotary_factor {fraction} is not implemented; only 1 is")
     if rope["rope_type"] == "default":

@@ -28,9 +28,8 @@ class BlockNames:
 def checked(tower: TowerSpec) -> TowerSpec:
     for activation in (tower.activation, tower.projector_activation):
         if activation not in (*ACTIVATIONS, "swiglu"):
-            raise InputError(
-                f"activation {activation!r} is not implemented; use one of {', '.join(ACTIVATIONS)}"
-            )
+            choices = ", ".join(ACTIVATIONS)
+            raise InputError(f"activation {activation!r} is not implemented; use one of {choices}")
     sizes = tower.layers, tower.hidden, tower.heads, tower.intermediate_size
     if min(sizes) < 1 or tower.hidden % tower.heads:
         raise InputError(

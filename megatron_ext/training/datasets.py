@@ -4,6 +4,7 @@ from pathlib import Path
 
 from megatron_ext.data.loading import TrainingData, prepare_data
 from megatron_ext.data.records.kinds import RecordKind
+from megatron_ext.data.tokenize.model import TargetModel
 from megatron_ext.families import read_media_format
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.options.job import JobOptions
@@ -18,14 +19,6 @@ def load_data(
     *,
     first_rules: bool = False,
 ) -> TrainingData:
-    return prepare_data(
-        options,
-        kind=kind,
-        model=folder,
-        media_format=read_media_format(folder, options, first_rules=first_rules),
-        embedding_rows=spec.decoder.vocab_size,
-        seed=options.seed,
-        timeout=options.timeout,
-        adapter=adapter,
-        first_rules=first_rules,
-    )
+    form = read_media_format(folder, options, first_rules=first_rules)
+    model = TargetModel(folder, form, spec.decoder.vocab_size, options.chat_template, adapter, first_rules)
+    return prepare_data(options, kind, model, options.seed, options.timeout)

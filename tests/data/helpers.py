@@ -14,6 +14,7 @@ import megatron_ext
 from megatron_ext.data.loading import prepare_data
 from megatron_ext.data.records.kinds import KINDS
 from megatron_ext.data.samples import Pair
+from megatron_ext.data.tokenize.model import TargetModel
 from megatron_ext.families import read_media_format
 
 ROOT = Path(__file__).parents[2]
@@ -81,8 +82,8 @@ def write_rows(path, rows):
 def load_for(model, options, task="sft", embedding_rows=200_000, seed=0, first_rules=False):
     """What `train` loads, for a model that needs no weights."""
     form = read_media_format(model, options, first_rules=first_rules)
-    of_model = {"model": model, "media_format": form, "embedding_rows": embedding_rows}
-    return prepare_data(options, kind=KINDS[task], **of_model, seed=seed, first_rules=first_rules)
+    target = TargetModel(model, form, embedding_rows, options.chat_template, first_rules=first_rules)
+    return prepare_data(options, KINDS[task], target, seed)
 
 
 def read(path, **options):

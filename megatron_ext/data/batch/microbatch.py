@@ -138,9 +138,8 @@ def _tower_batch(
         if not (media := [item for item in first.media if item.rows(tower)]):
             continue
         spans = ((item, first.tokens[item.start : item.start + item.length]) for item in media)
-        columns = np.hstack(
-            [item.start + np.flatnonzero(ids == item.placeholder(tower)) for item, ids in spans]
-        )
+        by_item = [item.start + np.flatnonzero(ids == item.placeholder(tower)) for item, ids in spans]
+        columns = np.hstack(by_item)
         for row, column, skipped in own:
             if not skipped:
                 spots.append((column + columns) * rows + row)

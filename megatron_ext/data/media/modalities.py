@@ -54,9 +54,7 @@ class MediaFormat:
     keeps_class_token: bool = _stored("keeps_class_token", False)  # ...which the decoder may see
     # Audio
     mel_bins: int = _stored("mel_bins", 0)
-    seconds_per_chunk: float = _stored(
-        "seconds_per_chunk", 0.0
-    )  # a video and its sound take turns this often
+    seconds_per_chunk: float = _stored("seconds_per_chunk", 0.0)  # a video and its sound take turns by chunks
     # Video, where it differs from images
     min_frame_pixels: int = _stored("min_frame_pixels", 0, since=3)
     frame_mean: tuple[float, ...] = _stored("frame_mean", (), since=3)

@@ -54,9 +54,8 @@ class Fields:
 
     def filled(self, field: str) -> str | None:
         """The column that holds its value, in lower case."""
-        return next(
-            (_plain(name) for name in self.names.get(field, []) if self.row[name] not in (None, "")), None
-        )
+        names = self.names.get(field, [])
+        return next((_plain(name) for name in names if self.row[name] not in (None, "")), None)
 
     def get(self, field: str) -> object:
         """None if the field is absent or null. Two columns that disagree about it are an error."""
@@ -88,9 +87,8 @@ class Columns:
             alias, equals, column = assignment.partition("=")
             field = _FIELD_OF.get(_plain(alias))
             if field is None or not equals:
-                raise InputError(
-                    f"--columns {assignment!r} must be FIELD=COLUMN; fields are {', '.join(FIELDS)}"
-                )
+                choices = ", ".join(FIELDS)
+                raise InputError(f"--columns {assignment!r} must be FIELD=COLUMN; fields are {choices}")
             if _plain(column) in self.chosen or field in self._overridden:
                 raise InputError(f"--columns {assignment!r} repeats a field or a column; name each once")
             self._overridden.add(field)

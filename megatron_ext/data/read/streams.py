@@ -42,7 +42,8 @@ def _zstd_blocks(file: BinaryIO) -> Iterator[bytes]:
         while compressed:
             frame = frame or decompressor.decompressobj()
             block += frame.decompress(compressed)
-            compressed, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
+            compressed = frame.unused_data if frame.eof else b""
+            frame = None if frame.eof else frame
         if len(block) >= BLOCK_BYTES:
             yield bytes(block)
             block.clear()
@@ -56,10 +57,8 @@ def _plain_blocks(file: BinaryIO) -> Iterator[bytes]:
     file.seek(0)
     if magic.startswith(b"\x28\xb5\x2f\xfd") or magic[1:4] == b"\x2a\x4d\x18":
         return _zstd_blocks(file)
-    read = next(
-        (codec.open(file).read for start, codec in _CODECS.items() if re.match(start, magic)), file.read
-    )
-    return iter(partial(read, BLOCK_BYTES), b"")
+    stream = next((codec.open(file) for start, codec in _CODECS.items() if re.match(start, magic)), file)
+    return iter(partial(stream.read, BLOCK_BYTES), b"")
 
 
 def read_blocks(path: Path) -> Iterator[bytes]:
@@ -82,10 +81,8 @@ def read_blocks(path: Path) -> Iterator[bytes]:
                 yield head.removeprefix(codecs.BOM_UTF8)
                 yield from blocks
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
-        cause = (
-            getattr(error, "strerror", None) or f"the file is truncated or damaged ({error}); copy it again"
-        )
-        raise InputError(f"{path}: {cause}") from None
+        damaged = f"the file is truncated or damaged ({error}); copy it again"
+        raise InputError(f"{path}: {getattr(error, 'strerror', None) or damaged}") from None
 
 
 def read_lines(blocks: Iterator[bytes], path: Path) -> Iterator[bytes]:

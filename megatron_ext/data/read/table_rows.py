@@ -136,12 +136,8 @@ def delimited_rows(head: bytes, blocks: Iterator[bytes], path: Path, columns: Co
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     header_line = b"".join(head.splitlines()[above : above + 1])
     spaced = header_line.count(f"{delimiter} ".encode()) == header_line.count(delimiter.encode()) > 0
-    reader = csv.reader(
-        (line + "\n" for line in _text_lines(blocks, path)),
-        delimiter=delimiter,
-        skipinitialspace=spaced,
-        strict=True,
-    )
+    lines = (line + "\n" for line in _text_lines(blocks, path))
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     header: list[str] = []
     while True:
         line = reader.line_num + 1

@@ -5,17 +5,8 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from megatron_ext.data.media.modalities import Kind
 from megatron_ext.data.read.json_rows import JsonObject
-from megatron_ext.data.records.parts import (
-    MEDIA_KINDS,
-    Message,
-    Record,
-    join_parts,
-    media_in,
-    media_path,
-    parts_of,
-)
+from megatron_ext.data.records.parts import MEDIA_KINDS, Message, join_parts, media_in, media_path, parts_of
 from megatron_ext.data.report import InvalidRow, count_of
 from megatron_ext.util.text import quote
 
@@ -31,12 +22,6 @@ def _mark_placeholders(message: Message, kinds: list[str]) -> None:
         for position, piece in enumerate(re.split(f"<({'|'.join(kinds)})>", part["text"])):
             parts.append({"type": piece, "path": None} if position % 2 else {"type": "text", "text": piece})
     message["content"] = join_parts(parts)
-
-
-def media_parts(record: Record, folder: Path) -> list[tuple[Kind, Path]]:
-    """The kind and file of each item in a canonical record, in order."""
-    parts = media_in(record.get("messages") or record.get("prompt") or [])
-    return [(part["type"], folder / part["path"].removeprefix("file://")) for part in parts]
 
 
 def _check_file(kind: str, path: str, folder: Path) -> None:
@@ -71,9 +56,8 @@ def attach_media(messages: list[Message], columns: JsonObject, folder: Path) -> 
         if not own:
             leading += [{"type": kind, "path": path} for path in paths]
         elif wanted[kind] != len(paths) and own != paths:
-            raise InvalidRow(
-                f"{count_of(wanted[kind], f'<{kind}> placeholder')} but {count_of(len(paths), kind)}"
-            )
+            tags = count_of(wanted[kind], f"<{kind}> placeholder")
+            raise InvalidRow(f"{tags} but {count_of(len(paths), kind)}")
     for part in media:
         part["path"] = part["path"] or listed[part["type"]].pop(0)
     if leading:

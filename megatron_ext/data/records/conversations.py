@@ -1,19 +1,22 @@
-"""Reads conversations whose answers are trained."""
+"""Reads conversations whose answers are trained, and documents of plain text."""
 
 from pathlib import Path
 
 from megatron_ext.data.read.columns import Fields
-from megatron_ext.data.records.dialects import (
-    RecordReader,
-    is_lone_answer,
-    text_record,
-    unknown_shape,
-    with_system,
-)
+from megatron_ext.data.records.dialects import RecordReader, is_lone_answer, unknown_shape, with_system
+from megatron_ext.data.records.marks import is_undesirable
 from megatron_ext.data.records.messages import messages_of, transcript_of, turns_of
 from megatron_ext.data.records.parts import Message, Record, as_text, is_blank, is_trained
-from megatron_ext.data.records.row_marks import is_undesirable
+from megatron_ext.data.records.reasoning import with_reasoning_inline
 from megatron_ext.data.report import InvalidRow, Note, UselessRow
+
+_QUESTIONS = ("messages", "prompt", "input", "history", "system", "rejected")
+
+
+def _text_record(text: str) -> Record:
+    if not text.strip():
+        raise UselessRow("the text is empty")
+    return {"text": text}
 
 
 def _is_plain_text(fields: Fields) -> bool:
@@ -61,7 +64,7 @@ class ConversationReader(RecordReader):
         if is_undesirable(fields, note):
             raise UselessRow("the answer is labelled as undesirable; --columns label= would keep it")
         if record is None:
-            return text_record(as_text(fields.get("text"), fields.name("text")))
+            return _text_record(as_text(fields.get("text"), fields.name("text")))
         return self._completed(record, fields, folder, note)
 
     def _conversation(self, fields: Fields) -> Record:
@@ -84,3 +87,26 @@ class ConversationReader(RecordReader):
         if not any(is_trained(message) and not is_blank(message) for message in messages):
             raise UselessRow("every assistant turn is empty or has weight 0")
         return {"messages": with_system(messages, fields)}
+
+
+class TextReader(RecordReader):
+    """Gives `{"text": ...}`."""
+
+    def _read(self, fields: Fields, folder: Path, note: Note) -> Record:
+        if "text" in fields:
+            return _text_record(as_text(fields.get("text"), fields.name("text")))
+        if fields.filled("response") == "response" and not any(map(fields.filled, _QUESTIONS)):
+            return _text_record(as_text(fields.get("response"), fields.name("response")))
+        # xtuner and ms-swift store plain text as a lone answer.
+        turns = messages_of(fields.get("messages") or [], fields.name("messages"))
+        turns = [turn for turn in turns if not is_blank(turn)]
+        if [turn["role"] for turn in turns] != ["assistant"]:
+            if task := self.suggested_task(fields.row):
+                raise InvalidRow(f"this is {task.upper()} data, with no `text`; use --task {task}")
+            raise unknown_shape(fields, "`text`", "text=body")
+        if not is_trained(turns[0]):
+            raise UselessRow("the text has weight 0")
+        if "tool_calls" in turns[0]:
+            raise InvalidRow("plain text cannot hold tool calls; use --task sft")
+        as_text(turns[0]["content"], "the text")
+        return _text_record(with_reasoning_inline(turns[0])["content"])

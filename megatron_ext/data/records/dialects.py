@@ -5,12 +5,12 @@ from pathlib import Path
 
 from megatron_ext.data.read.columns import Columns, Fields
 from megatron_ext.data.records.attachments import attach_media
+from megatron_ext.data.records.marks import add_reasoning, check_row_weight
 from megatron_ext.data.records.messages import is_message, messages_of, transcript_of, turns_of
 from megatron_ext.data.records.parts import MEDIA_KINDS, Message, Record, as_text, is_blank
-from megatron_ext.data.records.row_marks import add_reasoning, check_row_weight
 from megatron_ext.data.records.template_arguments import row_arguments
 from megatron_ext.data.records.tool_calls import tools_of
-from megatron_ext.data.report import InvalidRow, Note, UselessRow
+from megatron_ext.data.report import InvalidRow, Note
 from megatron_ext.options.data import EncodingOptions, Task
 from megatron_ext.util.text import quote
 
@@ -40,12 +40,6 @@ def is_lone_answer(fields: Fields) -> bool:
     """ms-swift's older form of plain text. Any other column might be a prompt under another name."""
     filled = sum(value not in (None, "") for value in fields.row.values())
     return filled == 1 and fields.filled("response") == "response" and "prompt" not in fields
-
-
-def text_record(text: str) -> Record:
-    if not text.strip():
-        raise UselessRow("the text is empty")
-    return {"text": text}
 
 
 class RecordReader(ABC):

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from megatron_ext.data.records.conversations import ConversationReader
+from megatron_ext.data.records.conversations import ConversationReader, TextReader
 from megatron_ext.data.records.dialects import RecordReader
 from megatron_ext.data.records.pairs import PairReader
-from megatron_ext.data.records.plain_text import TextReader
 from megatron_ext.options.data import Task
+from megatron_ext.util.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,12 @@ class RecordKind:
     reader: type[RecordReader]
     answers: int  # scored in each sample
     windowed: bool = False  # records have no turns; they are laid end to end, and cut into full windows
+
+    def require(self, found: "RecordKind", name: object, advice: str = "") -> None:
+        if found != self:
+            raise InputError(
+                f"{name} holds {found.task} data, and --task is {self.task}; change one of them{advice}"
+            )
 
 
 CONVERSATION = RecordKind("sft", "samples", ConversationReader, answers=1)

@@ -87,9 +87,7 @@ def _answer_parts(parts: list[Part]) -> tuple[list[Part], list[str], list[JsonOb
 
 def _answer(turn: JsonObject, is_call: bool, content: object, default_weight: int) -> Message:
     weight = turn_weight(turn, None if is_call else content)
-    thoughts = [
-        as_text(turn[name], "the assistant turn's reasoning") for name in _REASONING if turn.get(name)
-    ]
+    thoughts = [as_text(turn[key], "the assistant turn's reasoning") for key in _REASONING if turn.get(key)]
     calls = calls_of(turn.get("tool_calls") or turn.get("function_call"))
     if is_call and not calls:
         if "function" in turn or ("name" in turn and ("arguments" in turn or not content)):
@@ -99,7 +97,7 @@ def _answer(turn: JsonObject, is_call: bool, content: object, default_weight: in
                     content = ""
         elif isinstance(content, str):
             thought, calls = split_call_text(content)
-            thoughts = [*thoughts, thought]
+            thoughts.append(thought)
             content = ""
         else:
             calls = calls_of(content)
@@ -108,7 +106,7 @@ def _answer(turn: JsonObject, is_call: bool, content: object, default_weight: in
             raise InvalidRow("a tool call turn holds no call; give its name and arguments")
     elif isinstance(content, list):
         content, own_thoughts, own_calls = _answer_parts(content)
-        thoughts = thoughts + own_thoughts
+        thoughts += own_thoughts
         calls = own_calls + [call for call in calls if call not in own_calls]
     if content is None and (calls or thoughts):
         content = ""
@@ -190,10 +188,8 @@ def turns_of(value: object, role: str, what: str, default_weight: int = 1) -> li
 def without_call_ids(message: Message) -> Message:
     """As `inspect` prints a turn."""
     shown = {key: value for key, value in message.items() if key not in ("tool_call_id", "name")}
-    if "tool_calls" in shown:
-        shown["tool_calls"] = [
-            {"type": "function", "function": call["function"]} for call in shown["tool_calls"]
-        ]
+    if calls := shown.get("tool_calls"):
+        shown["tool_calls"] = [{"type": "function", "function": call["function"]} for call in calls]
     return shown
 
 

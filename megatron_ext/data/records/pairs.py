@@ -4,9 +4,9 @@ from pathlib import Path
 
 from megatron_ext.data.read.columns import Fields
 from megatron_ext.data.records.dialects import RecordReader, unknown_shape, with_system
+from megatron_ext.data.records.marks import is_undesirable, refuse_rejected_inputs
 from megatron_ext.data.records.messages import messages_of, transcript_of, turns_of, without_call_ids
 from megatron_ext.data.records.parts import Message, Record, is_trained
-from megatron_ext.data.records.row_marks import is_undesirable, refuse_rejected_inputs
 from megatron_ext.data.report import InvalidRow, Note, UselessRow
 
 

@@ -1,5 +1,8 @@
 """The shapes of a canonical record, and a turn's content: text, or parts in any API's spelling."""
 
+from pathlib import Path
+
+from megatron_ext.data.media.modalities import Kind
 from megatron_ext.data.read.json_rows import Decimal, JsonObject
 from megatron_ext.data.report import InvalidRow
 from megatron_ext.util.text import quote
@@ -25,9 +28,8 @@ def as_text(value: object, what: str) -> str:
         return value.spelling
     if isinstance(value, int | float) and not isinstance(value, bool):
         return str(value)
-    raise InvalidRow(
-        f"{what} is missing or null" if value is None else f"{what} must be text, not {quote(value)}"
-    )
+    fault = "is missing or null" if value is None else f"must be text, not {quote(value)}"
+    raise InvalidRow(f"{what} {fault}")
 
 
 def media_path(value: object, kind: str) -> str:
@@ -48,9 +50,8 @@ def part_type(part: object) -> str:
 
 def is_part(value: object) -> bool:
     """Tells a part from a tool's own data, which may have a key such as `image` too."""
-    return part_type(value) in ("text", *MEDIA_KINDS) or (
-        isinstance(value, dict) and value.keys() == {"text"}
-    )
+    is_bare_text = isinstance(value, dict) and value.keys() == {"text"}
+    return is_bare_text or part_type(value) in ("text", *MEDIA_KINDS)
 
 
 def _part(part: object) -> Part:
@@ -99,3 +100,9 @@ def is_blank(message: Message) -> bool:
 
 def is_trained(message: Message) -> bool:
     return message["role"] == "assistant" and "weight" not in message
+
+
+def media_parts(record: Record, folder: Path) -> list[tuple[Kind, Path]]:
+    """The kind and file of each item in a canonical record, in order."""
+    parts = media_in(record.get("messages") or record.get("prompt") or [])
+    return [(part["type"], folder / part["path"].removeprefix("file://")) for part in parts]

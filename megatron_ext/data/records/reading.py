@@ -36,9 +36,8 @@ def read_rows(path: Path, columns: Columns) -> Iterator[tuple[int, Row]]:
     head = next(blocks, b"")
     suffixes = {suffix.lower() for suffix in path.suffixes}
     start = b"".join(head[:4096].split())
-    if start.startswith((b'{"', b'[{"', b'[[{"')) or suffixes & {".json", ".jsonl", ".ndjson"}:
-        return json_rows(head, blocks, path)
-    if not suffixes & {".csv", ".tsv", ".txt"} and start[:1] in b"{[":
+    is_json = start.startswith((b'{"', b'[{"', b'[[{"')) or suffixes & {".json", ".jsonl", ".ndjson"}
+    if is_json or (start[:1] in b"{[" and not suffixes & {".csv", ".tsv", ".txt"}):
         return json_rows(head, blocks, path)
     read = text_rows if ".txt" in suffixes else delimited_rows
     return read(head, chain([head], blocks), path, columns)

@@ -12,7 +12,8 @@ def split_thought(content: str) -> tuple[str, str]:
     return (thought, reply) if found else ("", content)
 
 
-def inline_reasoning(content: str) -> str:
+def thought_in(content: str) -> str:
+    """The text of its think block, if it has one."""
     return split_thought(content)[0].strip().removeprefix(THINK).strip("\n")
 
 
@@ -20,7 +21,7 @@ def settle_reasoning(answer: Message) -> None:
     """A think block in the content that is empty, or that repeats the turn's reasoning, is not a second one."""
     content = answer["content"]
     if "reasoning_content" in answer and isinstance(content, str) and content.lstrip().startswith(THINK):
-        inline = inline_reasoning(content).strip()
+        inline = thought_in(content).strip()
         if inline == answer["reasoning_content"].strip():
             del answer["reasoning_content"]
         elif not inline and END_THINK in content:

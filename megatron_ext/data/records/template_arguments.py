@@ -57,9 +57,8 @@ def row_arguments(fields: Fields) -> JsonObject:
         return {}
     given = fields.get("chat_template_kwargs")
     what = fields.name("chat_template_kwargs")
-    arguments = (
-        _checked(parse_embedded(given, what) if isinstance(given, str) else given, what) if given else {}
-    )
+    parsed = parse_embedded(given, what) if given and isinstance(given, str) else given
+    arguments = _checked(parsed, what) if given else {}
     if (thinking := fields.get("enable_thinking")) not in (None, ""):
         arguments.setdefault("enable_thinking", _value(thinking) if isinstance(thinking, str) else thinking)
     return arguments

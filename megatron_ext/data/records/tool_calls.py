@@ -28,10 +28,8 @@ def _function(item: object, what: str) -> JsonObject:
 
 def tools_of(value: object) -> list[JsonObject]:
     functions = [_function(tool, "each tool") for tool in _as_list(value, "`tools`")]
-    return [
-        {"type": "function", "function": {key: item for key, item in function.items() if key != "type"}}
-        for function in functions
-    ]
+    schemas = ({key: item for key, item in function.items() if key != "type"} for function in functions)
+    return [{"type": "function", "function": schema} for schema in schemas]
 
 
 def calls_of(value: object) -> list[JsonObject]:

@@ -8,25 +8,18 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
-from megatron_ext.data.media.modalities import MediaFormat
-from megatron_ext.data.records.attachments import media_parts
 from megatron_ext.data.records.dialects import RecordReader
 from megatron_ext.data.records.kinds import RecordKind
+from megatron_ext.data.records.parts import media_parts
 from megatron_ext.data.records.reading import Batch, read_batches, records_in
-from megatron_ext.data.report import Report, UselessRow, place
+from megatron_ext.data.report import Report, place
 from megatron_ext.data.shards.pai import ForeignShards
 from megatron_ext.data.shards.storage import Chunk, Manifest, ShardWriter, writing_shards
-from megatron_ext.data.tokenize.documents import (
-    OVERLONG,
-    TRAINED,
-    Document,
-    cut,
-    longest_side,
-    overlong_error,
-)
+from megatron_ext.data.tokenize.documents import TRAINED, Document, within_limit
+from megatron_ext.data.tokenize.model import TargetModel
 from megatron_ext.data.tokenize.placeholders import MediaEncoder
 from megatron_ext.data.tokenize.record_encoder import Encoder, SeparatorEncoder, TemplateEncoder, TextEncoder
-from megatron_ext.data.tokenize.tokenizer import Tokenizer, check_embedded, separator_id, special_tokens
+from megatron_ext.data.tokenize.tokenizer import separator_id, special_tokens
 from megatron_ext.data.workers import map_in_order
 from megatron_ext.options.data import EncodingOptions
 from megatron_ext.util import progress
@@ -35,19 +28,7 @@ from megatron_ext.util.stamps import Stamps
 
 _MEDIA_ROWS = 32  # in a chunk; content digests depend on it, since the format is hashed after the first
 _PAI_ROWS = 256
-
-
-def fitted(document: Document, options: EncodingOptions, report: Report, where: str) -> Document:
-    """Applies the over-long policy. Raises `UselessRow` if the sample is dropped."""
-    if not options.max_length or longest_side(document) <= options.max_length:
-        return document
-    if options.overlong == "error":
-        raise overlong_error(where, longest_side(document), options.max_length)
-    if options.overlong == "drop":
-        raise UselessRow(OVERLONG)
-    document = cut(document, options.max_length)
-    report.add("cut", OVERLONG, where)
-    return document
+_NO_STOP = "no answer ends in a special token; were these shards made with this model's tokenizer?"
 
 
 def _check_batch(reader: RecordReader, batch: Batch) -> tuple[int, Report, set[str]]:
@@ -84,7 +65,7 @@ def _encode_batch(reader: RecordReader, encoder: Encoder, batch: Batch) -> Chunk
     for line, record in records_in(batch, reader, chunk.report):
         with chunk.report.row(where := place(batch.path, line)) as note:
             document = encoder.document(record, batch.path.parent, note)
-            chunk.add(fitted(document, reader.options, chunk.report, where), line)
+            chunk.add(within_limit(document, reader.options, chunk.report, where), line)
     return chunk
 
 
@@ -138,29 +119,26 @@ class ShardBuilder:
 
     options: EncodingOptions
     kind: RecordKind
-    tokenizer: Tokenizer
-    media_format: MediaFormat | None
-    embedding_rows: int | None
-    first_rules: bool = False
+    model: TargetModel
 
     @cached_property
     def _encoder(self) -> Encoder:
-        options = self.options
+        tokenizer = self.model.tokenizer
         if self.kind.windowed:
-            return TextEncoder(self.tokenizer)
-        if options.sep_token is not None:
-            return SeparatorEncoder(self.tokenizer, separator_id(options.sep_token, self.tokenizer))
-        if self.media_format:
-            return MediaEncoder(self.tokenizer, self.media_format, options, self.first_rules)
-        return TemplateEncoder(self.tokenizer, options)
+            return TextEncoder(tokenizer)
+        if self.options.sep_token is not None:
+            return SeparatorEncoder(tokenizer, separator_id(self.options.sep_token, tokenizer))
+        if form := self.model.media_format:
+            return MediaEncoder(tokenizer, form, self.options, self.model.processor_bos_ids())
+        return TemplateEncoder(tokenizer, self.options)
 
     def from_files(self, paths: list[Path], rows: int, prefix: Path, inputs: Stamps) -> Manifest:
         """`rows` comes from `check_rows`."""
-        tokenizer = self.tokenizer
+        tokenizer = self.model.tokenizer
         encoder = self._encoder
         reader = self.kind.reader(self.options)
         user = "the chat template" if encoder.chat_template else "the separator or end of text"
-        check_embedded(max(encoder.own_ids), self.embedding_rows, tokenizer, user)
+        self.model.check_embedded(max(encoder.own_ids), user)
         largest_possible_id = max(*encoder.own_ids, *tokenizer.backend_tokenizer.get_vocab().values())
         with writing_shards(prefix, largest_possible_id) as writer:
             batches = read_batches(paths, reader.columns)
@@ -169,11 +147,10 @@ class ShardBuilder:
             report = _fill(writer, chunks, "Tokenizing", rows)
             if not self.options.skip_invalid:
                 report.refuse_invalid()
-            check_embedded(writer.largest_id, self.embedding_rows, tokenizer, "the data")
+            self.model.check_embedded(writer.largest_id, "the data")
             _check_complete(writer, report, paths, inputs)
-            stops = [encoder.stop_id]
             return writer.publish(
-                report, self.kind, tokenizer, stops, encoder.separator, encoder.chat_template
+                report, self.kind, tokenizer, [encoder.stop_id], encoder.separator, encoder.chat_template
             )
 
     def _unpacked(self, shards: ForeignShards, endings: Counter[int]) -> Iterator[Chunk]:
@@ -183,7 +160,7 @@ class ShardBuilder:
                 for document in shards.samples_in(row, chunk.report):
                     endings.update(_answer_endings(document))
                     with chunk.report.row(where := place(shards.prefix, row + 1)):
-                        chunk.add(fitted(document, self.options, chunk.report, where), row + 1)
+                        chunk.add(within_limit(document, self.options, chunk.report, where), row + 1)
             yield chunk
 
     def from_pai(self, sources: list[ForeignShards], prefix: Path, inputs: Stamps) -> Manifest:
@@ -193,13 +170,10 @@ class ShardBuilder:
         chunks = (chunk for shards in sources for chunk in self._unpacked(shards, endings))
         with writing_shards(prefix, 2**31 - 1) as writer:
             report = _fill(writer, chunks, "Reading Pai's shards", sum(len(own.lengths) for own in sources))
-            check_embedded(writer.largest_id, self.embedding_rows, self.tokenizer, names[0])
-            special = special_tokens(self.tokenizer)
+            self.model.check_embedded(writer.largest_id, names[0])
+            special = special_tokens(self.model.tokenizer)
             stops = [token for token, _ in endings.most_common() if token in special][:1]
             if not stops:
-                cause = (
-                    "no answer ends in a special token; were these shards made with this model's tokenizer?"
-                )
-                report.add("noted", cause, str(names[0]), writer.samples)
+                report.add("noted", _NO_STOP, str(names[0]), writer.samples)
             _check_complete(writer, report, names, inputs)
-            return writer.publish(report, self.kind, self.tokenizer, stops, sources[0].separator, None)
+            return writer.publish(report, self.kind, self.model.tokenizer, stops, sources[0].separator, None)

@@ -54,18 +54,15 @@ class MediaManifest(BaseModel):
 
 def _row(document: int, item: Media) -> dict[str, object]:
     """All but the path. Fingerprints hash these keys, in this order."""
-    row: dict[str, object] = {"document": document, "length": item.length}
-    row |= {"slices": item.grid[0], "height": item.grid[1], "width": item.grid[2]}
-    row |= {
-        "start": item.start,
-        "kind": item.kind,
-        "digest": item.digest,
-        "source_frames": item.source_frames,
-    }
-    return row | {"seconds_per_slice": item.seconds_per_slice, "audio_samples": item.audio_samples}
+    sizes = {"length": item.length, "slices": item.grid[0], "height": item.grid[1], "width": item.grid[2]}
+    origin = {"start": item.start, "kind": item.kind, "digest": item.digest}
+    timing = {"source_frames": item.source_frames, "seconds_per_slice": item.seconds_per_slice}
+    return {"document": document, **sizes, **origin, **timing, "audio_samples": item.audio_samples}
 
 
 class MediaWriter:
+    """Gathers the table's rows, their digest, and what the manifest says of them."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = os.path.abspath(folder)
         self._batches = list[Any]()

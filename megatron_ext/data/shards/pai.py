@@ -40,14 +40,12 @@ class ForeignShards(IndexedTokens):
             raise InputError(f"{prefix} holds no tokens; rebuild the shards")
         numbers = np.unique(np.linspace(0, len(self.lengths) - 1, _SAMPLED_ROWS).astype(int))
         rows = [row for row in map(self._row, numbers) if len(row)] or [self._row(int(self.lengths.argmax()))]
-        named = options.sep_token is not None
-        self.layout: ShardLayout = options.shard_layout or self._detect(rows, named)
+        token = options.sep_token
+        self.layout: ShardLayout = options.shard_layout or self._detect(rows, token is not None)
         self.kind = TEXT if self.layout == "text" else CONVERSATION
         self.separator = None
         if self.layout == "sep":
-            self.separator = (
-                separator_id(options.sep_token, tokenizer) if options.sep_token else int(rows[0][0])
-            )
+            self.separator = separator_id(token, tokenizer) if token else int(rows[0][0])
             self._padding, self._padding_ends_answer = self._find_padding(rows)
 
     def _row(self, number: int) -> Tokens:

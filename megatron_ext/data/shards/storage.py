@@ -18,7 +18,7 @@ from megatron_ext.data import _indices
 from megatron_ext.data.media.modalities import Media, MediaFormat
 from megatron_ext.data.read.sources import MANIFEST_SUFFIX, part
 from megatron_ext.data.records.kinds import KINDS, RecordKind
-from megatron_ext.data.report import Report, place
+from megatron_ext.data.report import ROW_COUNTS, Report, place
 from megatron_ext.data.samples import Pair, Sample
 from megatron_ext.data.shards.indexed import REBUILD, IndexedTokens, map_bytes, spot_check
 from megatron_ext.data.shards.media_table import MediaManifest, MediaTable, MediaWriter
@@ -111,14 +111,13 @@ class ShardWriter:
     def append(self, chunk: Chunk) -> None:
         if not chunk.lines:
             return
-        ids, lengths, modes, span_counts = map(
-            np.asarray, (chunk.ids, chunk.lengths, chunk.modes, chunk.span_counts)
-        )
+        tables = [np.asarray(table) for table in (chunk.ids, chunk.lengths, chunk.modes, chunk.span_counts)]
+        ids, lengths, modes, span_counts = tables
         self._index.append(lengths, modes, span_counts)
         for suffix, table in ((".bin", ids.astype(self._dtype)), (".lines", np.asarray(chunk.lines))):
             with part(self._draft, suffix).open("ab") as file:
                 file.write(table.data)
-        for running, table in zip(self._digests, (ids, lengths, modes, span_counts), strict=True):
+        for running, table in zip(self._digests, tables, strict=True):
             running.update(table.data)
         if chunk.media:
             self._media.append([(self.samples + number, item) for number, item in chunk.media])
@@ -143,15 +142,10 @@ class ShardWriter:
         if _tables_digest(IndexedTokens(self._draft)) != _joined(self._digests):
             raise InputError(f"{self._prefix} read back differently from what was written; check its disk")
         counts = {"samples": self.samples, "tokens": self.tokens, "trained_tokens": self.trained_tokens}
-        counts |= {
-            "cut": report.total("cut"),
-            "dropped": report.total("dropped"),
-            "skipped": report.total("invalid"),
-        }
+        counts |= {key: report.total(outcome) for key, outcome in ROW_COUNTS.items()}
         digests = list(self._digests)
         checked = [".bin", ".idx"]
-        media = self._media.manifest
-        if media:
+        if media := self._media.manifest:
             self._media.write(part(self._draft, ".media"))
             digests.append(self._media.digest)
             checked.append(".media")
@@ -277,8 +271,7 @@ class Shards(IndexedTokens):
 
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
         stored = self.manifest.tokenizer_fingerprint
-        found = vocabulary_fingerprint(tokenizer)
-        if stored != found:
+        if stored != (found := vocabulary_fingerprint(tokenizer)):
             raise InputError(
                 f"{self.prefix} was made with another tokenizer (fingerprint {stored}, and this model's is "
                 f"{found}); run preprocess again with this model's"

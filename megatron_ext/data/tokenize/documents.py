@@ -7,14 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatron_ext.data.media.modalities import Media
-from megatron_ext.data.report import UselessRow
+from megatron_ext.data.report import Report, UselessRow
 from megatron_ext.data.samples import Pair, Sample
+from megatron_ext.options.data import EncodingOptions
 from megatron_ext.util.errors import InputError
 
 # A pair is stored as prompt, chosen answer, its untrained tail, rejected answer, its untrained tail.
 CONTEXT, TRAINED, REJECTED, REJECTED_CONTEXT = range(4)
 
 Range = tuple[int, int]  # start and end
+_Spans = list[int] | NDArray  # a number for each span
 
 OVERLONG = "longer than --max-length"
 NOTHING_FITS = "no trained token fits in --max-length"
@@ -96,7 +98,7 @@ def overlong_error(place: str, length: int, max_length: int) -> InputError:
     )
 
 
-def longest_side(document: Document) -> int:
+def _longest_side(document: Document) -> int:
     if document.modes[-1] < REJECTED:
         return len(document.ids)
     rejected = sum(document.lengths[document.modes.index(REJECTED) :])
@@ -109,7 +111,7 @@ def _outside_media(media: tuple[Media, ...], limit: int) -> tuple[int, tuple[Med
     return min([limit, *(item.start for item in media[len(kept) :])]), kept
 
 
-def cut(document: Document, max_length: int) -> Document:
+def _cut(document: Document, max_length: int) -> Document:
     """Keeps the first `max_length` tokens of each side, and adds no end-of-turn token."""
     max_length, media = _outside_media(document.media, max_length)
     kept = Document([], [], [], media)
@@ -125,16 +127,27 @@ def cut(document: Document, max_length: int) -> Document:
         start += length
     if TRAINED not in kept.modes:
         raise UselessRow(NOTHING_FITS)
-    if (
-        kept.modes == [CONTEXT, TRAINED, REJECTED]
-        and kept.ids[kept.lengths[0] : max_length] == kept.ids[max_length:]
-    ):
+    has_no_tails = kept.modes == [CONTEXT, TRAINED, REJECTED]
+    if has_no_tails and kept.ids[kept.lengths[0] : max_length] == kept.ids[max_length:]:
         raise UselessRow(SAME_WHEN_CUT)
     return kept
 
 
+def within_limit(document: Document, options: EncodingOptions, report: Report, where: str) -> Document:
+    """Applies the over-long policy. Raises `UselessRow` if the sample is dropped."""
+    if not options.max_length or _longest_side(document) <= options.max_length:
+        return document
+    if options.overlong == "error":
+        raise overlong_error(where, _longest_side(document), options.max_length)
+    if options.overlong == "drop":
+        raise UselessRow(OVERLONG)
+    document = _cut(document, options.max_length)
+    report.add("cut", OVERLONG, where)
+    return document
+
+
 def as_sample(
-    ids: NDArray, lengths: NDArray, modes: NDArray, max_length: int | None, media: tuple[Media, ...]
+    ids: NDArray, lengths: _Spans, modes: _Spans, max_length: int | None = None, media: tuple[Media, ...] = ()
 ) -> Sample | Pair:
     if media and max_length is not None:
         max_length, media = _outside_media(media, max_length)

@@ -8,13 +8,12 @@ from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
 
-from megatron_ext.data.media.measuring import measure
+from megatron_ext.data.media.decoding import measure
 from megatron_ext.data.media.modalities import Kind, Media, MediaFormat
-from megatron_ext.data.records.attachments import media_parts
-from megatron_ext.data.records.parts import TURN_KEYS, Message, Record, text_of
+from megatron_ext.data.records.parts import TURN_KEYS, Message, Record, media_parts, text_of
 from megatron_ext.data.report import InvalidRow, Note, count_of
 from megatron_ext.data.tokenize.documents import CONTEXT, Document
-from megatron_ext.data.tokenize.media_template import processor_bos_ids, spellings
+from megatron_ext.data.tokenize.model import spellings
 from megatron_ext.data.tokenize.record_encoder import TemplateEncoder
 from megatron_ext.data.tokenize.tokenizer import Tokenizer
 from megatron_ext.options.data import EncodingOptions
@@ -67,9 +66,8 @@ def _without_paths(message: Message) -> Message:
         return message
     if message["role"] == "assistant":
         raise InvalidRow("an assistant turn holds media, and these models write only text")
-    return message | {
-        "content": [{k: v for k, v in part.items() if k != "path"} for part in message["content"]]
-    }
+    parts = [part if part["type"] == "text" else {"type": part["type"]} for part in message["content"]]
+    return message | {"content": parts}
 
 
 def _check_tags(questions: list[Message], note: Note) -> None:
@@ -92,10 +90,10 @@ class MediaEncoder(TemplateEncoder):
     takes_media = True
 
     def __init__(
-        self, tokenizer: Tokenizer, form: MediaFormat, options: EncodingOptions, first_rules: bool
+        self, tokenizer: Tokenizer, form: MediaFormat, options: EncodingOptions, bos_ids: list[int]
     ) -> None:
         super().__init__(tokenizer, options)
-        self._bos_ids = processor_bos_ids(tokenizer, form, first_rules)
+        self._bos_ids = bos_ids  # that come before the template's text
         self._form = form
         self._options = options
         self._spellings = spellings(tokenizer, form)
@@ -104,9 +102,8 @@ class MediaEncoder(TemplateEncoder):
 
     def _measure(self, kind: Kind, path: str) -> tuple[Media, list[str]]:
         if kind not in self._form.tokens:
-            raise InvalidRow(
-                f"the row has {kind} input, and this model reads only text and {' or '.join(self._form.tokens)}"
-            )
+            kinds = " or ".join(self._form.tokens)
+            raise InvalidRow(f"the row has {kind} input, and this model reads only text and {kinds}")
         if kind not in self._spellings:
             raise InvalidRow(
                 f"the model's {kind} tokens {list(self._form.tokens[kind])} are not in its tokenizer; add them"

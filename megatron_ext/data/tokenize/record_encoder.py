@@ -11,15 +11,9 @@ from megatron_ext.data.records.parts import Message, Record, is_trained, media_i
 from megatron_ext.data.records.reasoning import with_reasoning_inline
 from megatron_ext.data.records.template_arguments import option_arguments
 from megatron_ext.data.report import InvalidRow, Note, UselessRow
+from megatron_ext.data.tokenize import documents
 from megatron_ext.data.tokenize.chat import ChatEncoder
-from megatron_ext.data.tokenize.documents import (
-    TRAINED,
-    Document,
-    Range,
-    after_separators,
-    from_ranges,
-    from_sides,
-)
+from megatron_ext.data.tokenize.documents import TRAINED, Document, Range, after_separators
 from megatron_ext.data.tokenize.rendering import render_checked
 from megatron_ext.data.tokenize.tokenizer import Tokenizer, bos_ids, encode, end_of_text_id
 from megatron_ext.options.data import EncodingOptions
@@ -97,20 +91,19 @@ class TemplateEncoder(Encoder):
             chats = self._chats_with(json.dumps(arguments, default=str))
             if not all(map(chats.template.reads, arguments)):
                 note("the chat template never reads one of the row's chat_template_kwargs")
-        if {"role": "user", "content": ""} in record["messages" if "messages" in record else "prompt"]:
+        is_pair = "chosen" in record
+        if {"role": "user", "content": ""} in record["prompt" if is_pair else "messages"]:
             note("a user turn is empty")
         sides = []
         for messages in _conversations(record):
             if not self.takes_media:
                 _refuse_media(messages, "this model reads text only")
-            chat, trained = render_checked(
-                chats, messages, record.get("tools"), note, only_last="chosen" in record
-            )
+            chat, trained = render_checked(chats, messages, record.get("tools"), note, only_last=is_pair)
             if chat.frame is not chat.text:
                 note(_SPELLED)
             ids, ranges = chats.tokenize(chat)
             sides.append((ids, list(compress(ranges, trained))))
-        return from_sides(sides)
+        return documents.from_sides(sides)
 
 
 class SeparatorEncoder(Encoder):
@@ -128,7 +121,7 @@ class SeparatorEncoder(Encoder):
             raise UselessRow("nothing follows the separator")
         if ids[-1] != self.stop_id:
             ids.append(self.stop_id)
-        return from_ranges(ids, after_separators(ids, self.separator))
+        return documents.from_ranges(ids, after_separators(ids, self.separator))
 
     def _join(self, messages: list[Message]) -> tuple[list[int], list[Range]]:
         ids: list[int] = []
@@ -158,4 +151,4 @@ class SeparatorEncoder(Encoder):
             raise InvalidRow("chat_template_kwargs need a chat template; remove --sep-token")
         if any("reasoning_content" in message for message in turns):
             note("reasoning is trained as a <think> block before its reply")
-        return from_sides(list(map(self._join, conversations)))
+        return documents.from_sides(list(map(self._join, conversations)))

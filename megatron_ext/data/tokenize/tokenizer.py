@@ -1,4 +1,4 @@
-"""Loads a model's tokenizer and chat template, and checks ids against the model."""
+"""Loads a model's tokenizer and chat templates, and tokenizes text."""
 
 import hashlib
 import json
@@ -87,11 +87,6 @@ def chosen_templates(choice: str) -> Templates:
     return templates
 
 
-def named_templates(tokenizer: Tokenizer) -> dict[str, str]:
-    own = tokenizer.chat_template
-    return dict(own) if isinstance(own, dict) else {DEFAULT_TEMPLATE: own} if own else {}
-
-
 def tokenizer_corrections(folder: Path) -> Settings:
     """Transformers' Llama tokenizer assumes a space before each text, which Yi's vocabulary was made without."""
     settings = read_settings(folder, "tokenizer_config.json")
@@ -116,9 +111,8 @@ def load_tokenizer(folder: Path, chat_template: str | None = None, *, corrected:
     """Runs no code from `folder`. `chat_template` is a built-in name, a file, a folder or Jinja text."""
     template = chosen_templates(chat_template) if chat_template else None
     if not any((folder / name).is_file() for name in _VOCABULARY_FILES):
-        raise InputError(
-            f"{folder} has no tokenizer ({', '.join(_VOCABULARY_FILES)}); copy the model's there"
-        )
+        names = ", ".join(_VOCABULARY_FILES)
+        raise InputError(f"{folder} has no tokenizer ({names}); copy the model's there")
 
     from transformers import AutoTokenizer
 
@@ -189,15 +183,3 @@ def end_of_text_id(tokenizer: Tokenizer) -> int:
     if tokenizer.eos_token_id is None:
         raise InputError("the tokenizer has no end-of-text token; set eos_token in its tokenizer_config.json")
     return tokenizer.eos_token_id
-
-
-def check_embedded(token_id: int, embedding_rows: int | None, tokenizer: Tokenizer, user: object) -> None:
-    if embedding_rows is not None and token_id >= embedding_rows:
-        token = tokenizer.backend_tokenizer.id_to_token(token_id) if token_id < 2**31 else None
-        spelling = f" ({token!r})" if token else ""
-        raise InputError(
-            f"{user} uses token id {token_id}{spelling}, but the model's embedding has "
-            f"only {embedding_rows} rows (the tokenizer has {len(tokenizer)} tokens); "
-            "use the model's own tokenizer and a template that fits it "
-            "(--chat-template plain fits any), or resize the embedding"
-        )

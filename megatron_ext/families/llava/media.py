@@ -110,10 +110,8 @@ def transformers_inputs(sample: Sample, folder: Path) -> dict[str, object]:
     import transformers
 
     form = sample.media[0].format
-    sizes = {
-        "size": {"shortest_edge": form.crop[0]},
-        "crop_size": {"height": form.crop[0], "width": form.crop[1]},
-    }
+    height, width = form.crop
+    sizes = {"size": {"shortest_edge": height}, "crop_size": {"height": height, "width": width}}
     settings = processor_settings(folder) or {**sizes, "image_mean": form.mean, "image_std": form.std}
     processor = getattr(transformers, _processor_name(settings) + "Pil")(**settings)
     images = [decoding.open_image(item.path) for item in sample.media]

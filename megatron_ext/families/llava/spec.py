@@ -98,9 +98,8 @@ def _stem_weights(tower: TowerSpec, config: Config) -> Iterator[Weight]:
 
 def describe(config: Settings, parsed: Config, stored: Collection[str]) -> ModelSpec:
     if (model_type := parsed.text_config.model_type) not in text.MODEL_TYPES:
-        raise InputError(
-            f"the decoder {model_type!r} is not supported; use one of {', '.join(text.MODEL_TYPES)}"
-        )
+        choices = ", ".join(text.MODEL_TYPES)
+        raise InputError(f"the decoder {model_type!r} is not supported; use one of {choices}")
     tied = bool(parsed.tie_word_embeddings)
     decoder = text.decoder_spec(parsed.text_config, tied, **text.ATTENTION[model_type])
     tower = _tower(parsed)

@@ -1,0 +1,140 @@
+"""The model that will read the data: its tokenizer, its chat template and its embedding.
+
+A multimodal model's template is fitted to take a turn as text or as a list of parts. The fitting is done
+in Jinja, so an exported model's processor builds the prompts that it was trained on.
+"""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from megatron_ext.data.media.modalities import MediaFormat
+from megatron_ext.data.tokenize.tokenizer import (
+    DEFAULT_TEMPLATE,
+    Tokenizer,
+    TokenizerUse,
+    bos_ids,
+    chosen_templates,
+    load_tokenizer,
+    stored_templates,
+    tokenizer_corrections,
+)
+from megatron_ext.util import progress
+from megatron_ext.util.errors import InputError
+
+_REWRITE = """{%- set fitted = namespace(messages=[]) -%}
+{%- for message in messages -%}
+    {%- set content = message['content'] -%}
+    CHANGE
+    {%- set fitted.messages = fitted.messages + [dict(message, content=content)] -%}
+{%- endfor -%}
+{%- set messages = fitted.messages -%}
+"""
+_TO_PARTS = (
+    "{%- if content is string -%}{%- set content = [{'type': 'text', 'text': content}] -%}{%- endif -%}"
+)
+_TO_TEXT = """{%- if content is sequence and content is not string -%}{%- set content -%}
+        {%- for part in message['content'] -%}{{- SPELLINGS.get(part['type']) or part['text'] -}}{%- endfor -%}
+    {%- endset -%}{%- endif -%}"""
+_NO_BOS = "{%- set bos_token = '' %}"  # for a processor that adds that token itself
+
+
+def spellings(tokenizer: Tokenizer, form: MediaFormat) -> dict[str, str]:
+    """The text that stands for an item of each kind whose tokens this tokenizer has."""
+    spell = tokenizer.backend_tokenizer.id_to_token
+    found = {kind: list(map(spell, ids)) for kind, ids in form.tokens.items()}
+    return {kind: "".join(tokens) for kind, tokens in found.items() if None not in tokens}
+
+
+def _rendered(tokenizer: Tokenizer, question: object) -> str:
+    turns = [{"role": "user", "content": question}, {"role": "assistant", "content": "Probe2"}]
+    try:
+        return tokenizer.apply_chat_template(turns, tokenize=False)
+    except Exception:  # a template can raise anything; `ChatTemplate` reports it
+        return ""
+
+
+def _fit(tokenizer: Tokenizer, form: MediaFormat, chosen: bool) -> None:
+    own = tokenizer.get_chat_template()
+    texts = spellings(tokenizer, form)
+    parts = [{"type": "text", "text": "Probe1"}]
+    if "Probe1" not in _rendered(tokenizer, "Probe1"):
+        tokenizer.chat_template = _REWRITE.replace("CHANGE", _TO_PARTS) + own
+    elif any(text not in _rendered(tokenizer, [{"type": kind}, *parts]) for kind, text in texts.items()):
+        to_text = _TO_TEXT.replace("SPELLINGS", json.dumps(texts))
+        tokenizer.chat_template = _REWRITE.replace("CHANGE", to_text) + own
+    never_stops = _rendered(tokenizer, "Probe1").strip().endswith("USER: Probe1 ASSISTANT: Probe2")
+    if never_stops and not chosen:
+        progress.warn(
+            "this model's chat template never ends an answer, so --chat-template llava stands in for it"
+        )
+        tokenizer.chat_template = chosen_templates("llava")
+        _fit(tokenizer, form, chosen=True)
+
+
+def _spells_bos(tokenizer: Tokenizer) -> bool:
+    return bool(tokenizer.bos_token) and _rendered(tokenizer, "Probe1").startswith(tokenizer.bos_token)
+
+
+@dataclass(frozen=True)
+class TargetModel:
+    """All that data needs to know of a model. It owns the tokenizer, which is loaded on first use."""
+
+    folder: Path
+    media_format: MediaFormat | None
+    embedding_rows: int | None
+    chat_template: str | None  # --chat-template
+    adapter: Path | None = None  # which may bring a template
+    first_rules: bool = False  # leaves out the corrections since the first release, for a run that it began
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        tokenizer = load_tokenizer(self.folder, self.chat_template, corrected=not self.first_rules)
+        form = self.media_format
+        chosen = bool(self.chat_template)
+        processors = self.folder / "chat_template.json"  # the tokenizer's own template may know no media
+        if form and not chosen and processors.is_file() and not processors.with_suffix(".jinja").exists():
+            tokenizer.chat_template = chosen_templates(str(processors))
+        if self.adapter and not chosen and not self.first_rules:
+            tokenizer.chat_template = stored_templates(self.adapter) or tokenizer.chat_template
+        if form and tokenizer.chat_template:
+            _fit(tokenizer, form, chosen=chosen)
+            if self._processor_adds_bos and bos_ids(tokenizer) and _spells_bos(tokenizer):
+                tokenizer.chat_template = _NO_BOS + tokenizer.get_chat_template().removeprefix(_NO_BOS)
+        return tokenizer
+
+    @property
+    def _processor_adds_bos(self) -> bool:
+        return self.media_format is not None and self.media_format.processor_adds_bos and not self.first_rules
+
+    def processor_bos_ids(self) -> list[int]:
+        """The ids that the model's processor puts before a rendered conversation."""
+        return bos_ids(self.tokenizer) if self._processor_adds_bos and not _spells_bos(self.tokenizer) else []
+
+    def _templates(self) -> dict[str, str]:
+        own = self.tokenizer.chat_template
+        return dict(own) if isinstance(own, dict) else {DEFAULT_TEMPLATE: own} if own else {}
+
+    def has_template(self, template: str | None) -> bool:
+        own = self._templates().get(DEFAULT_TEMPLATE, "")
+        return template in (own, own.removeprefix(_NO_BOS))
+
+    def tokenizer_use(self, template: str | None, stop_id: int | None) -> TokenizerUse:
+        """Given the template that the data was tokenized with, and the token that ends its answers."""
+        templates = {DEFAULT_TEMPLATE: template} if template else {}
+        if self.has_template(template) or (self.adapter and not template):
+            templates = self._templates()
+        corrections = {} if self.first_rules else tokenizer_corrections(self.folder)
+        stop_token = None if stop_id is None else self.tokenizer.backend_tokenizer.id_to_token(stop_id)
+        return TokenizerUse(templates, corrections, stop_token, self.processor_bos_ids())
+
+    def check_embedded(self, token_id: int, user: object) -> None:
+        if self.embedding_rows is not None and token_id >= self.embedding_rows:
+            token = self.tokenizer.backend_tokenizer.id_to_token(token_id) if token_id < 2**31 else None
+            spelling = f" ({token!r})" if token else ""
+            raise InputError(
+                f"{user} uses token id {token_id}{spelling}, but the model's embedding has only {self.embedding_rows} "
+                f"rows (the tokenizer has {len(self.tokenizer)} tokens); use the model's own tokenizer and a template "
+                "that fits it (--chat-template plain fits any), or resize the embedding"
+            )
