@@ -144,7 +144,10 @@ def encode(tokenizer: Tokenizer, text: str) -> "Encoding":
         cut = edge.start()
         before = text[max(0, cut - _NEAR) : cut]
         after = text[cut : cut + _NEAR]
-        if plain(before).ids + plain(after).ids == plain(before + after).ids:
+        head = plain(before)
+        # `merge` starts the second piece's offsets where the first's end, and normalizing can leave those short.
+        reaches_cut = head.char_to_token(len(before) - 1) is not None
+        if reaches_cut and head.ids + plain(after).ids == plain(before + after).ids:
             first = plain(text[:cut])
             return first.merge([first, encode(tokenizer, text[cut:])])
     raise InvalidRow(

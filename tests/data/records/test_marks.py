@@ -7,6 +7,7 @@ import re
 import pyarrow
 import pytest
 from pyarrow import parquet
+from tokenizers import normalizers
 
 from megatron_ext import InputError
 from megatron_ext.data.tokenize import tokenizer
@@ -138,6 +139,16 @@ def test_a_very_long_text_is_tokenized_in_pieces_or_refused(encode, monkeypatch)
     assert pieces == whole
     with pytest.raises(InputError, match=r"rows.jsonl:1: .*in one piece, and the limit is 1,000"):
         encode([chat("q", "word" * 1000)])
+
+
+def test_pieces_keep_their_offsets_where_normalizing_joins_characters(small, monkeypatch):
+    composing = tokenizer.load_tokenizer(small.folder)
+    composing.backend_tokenizer.normalizer = normalizers.NFC()
+    text = "cafe\u0301 the " * 1000
+    whole = tokenizer.encode(composing, text)
+    monkeypatch.setattr(tokenizer, "MOST_AT_ONCE", 1000)
+    pieces = tokenizer.encode(composing, text)
+    assert (pieces.ids, pieces.offsets) == (whole.ids, whole.offsets)
 
 
 ESCAPES = "\x1b]0;title\x07\x1b[2J\x9b\u202e"
