@@ -17,6 +17,7 @@ Rows = Iterator[tuple[int, JsonObject | InvalidRow]]
 
 _DELIMITERS = ",\t;|"
 _HEADER_SEARCH_ROWS = 30
+_FIRST_ROW_ENDS_IN_CR = re.compile(rb"[^\n]*?\r[^\r\n]")  # as in "CSV (Macintosh)", whose cells may hold LF
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _NOT_UTF8 = "the row is not valid UTF-8; save the file as UTF-8 (in Excel, 'CSV UTF-8')"
 _TURNS_CELL = re.compile(r"""\s*\[?\s*\{\s*(["'])(role|from|content|value)\1\s*:""")
@@ -131,7 +132,7 @@ def _table_row(header: list[str], cells: list[str], columns: Columns) -> JsonObj
 
 def delimited_rows(head: bytes, blocks: Iterator[bytes], path: Path, columns: Columns) -> Rows:
     _, delimiter, above = _find_header(head, columns)
-    if b"\n" not in head:  # "CSV (Macintosh)" ends rows with CR alone
+    if b"\n" not in head or _FIRST_ROW_ENDS_IN_CR.match(head):
         blocks = (block.replace(b"\r", b"\n") for block in blocks)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     header_line = b"".join(head.splitlines()[above : above + 1])

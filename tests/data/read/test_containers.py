@@ -82,6 +82,12 @@ def test_spreadsheet_round_trip(tmp_path, pairs, delimiter, encoding, titled):
     assert read(tmp_path / "rows.csv") == [chat(*pair) for pair in pairs]
 
 
+@pytest.mark.parametrize("ending", ["\r", "\r\n", "\n"])
+def test_a_cell_holds_line_breaks_however_rows_end(tmp_path, ending):
+    (tmp_path / "rows.csv").write_bytes(ending.join(["question,answer", 'a,"b\nc"', "d,e", ""]).encode())
+    assert read(tmp_path / "rows.csv") == [chat("a", "b\nc"), chat("d", "e")]
+
+
 @seeded
 @given(st.binary(max_size=12), st.integers(0, 200), st.sampled_from(["lines", "indented", "concatenated"]))
 def test_damage_gives_records_or_an_input_error(tmp_path, junk, position, container):
