@@ -1,9 +1,10 @@
-"""Writes a live model as a Hugging Face folder. Ranks share out its files, and the model is only read."""
+"""Writes a live model as a Hugging Face or PEFT folder. Ranks share out its files, and the model is only read."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
+from math import inf
 from pathlib import Path
 
 import torch
@@ -11,26 +12,23 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_ext.checkpoint.containers import safetensors_files
-from megatron_ext.checkpoint.containers.safetensors_files import (
-    Entry,
-    file_names,
-    fill_files,
-    write_file,
-    write_file_index,
-)
+from megatron_ext.checkpoint.containers.safetensors_files import Entry, file_names, fill_files, write_file
+from megatron_ext.checkpoint.formats import peft
+from megatron_ext.checkpoint.formats.description import Description
 from megatron_ext.checkpoint.tensors import TensorSource, is_finite
 from megatron_ext.checkpoint.transfer import Transfer, assemble
 from megatron_ext.models.model import Binding, Model
 from megatron_ext.models.weights import Part, Weight
 from megatron_ext.parallel.together import on_rank_zero, together
+from megatron_ext.util import progress
 from megatron_ext.util.errors import RunError
-from megatron_ext.util.files import publish, remove, sync
+from megatron_ext.util.files import publish, remove, sync, write_json
 
 Describe = Callable[[Path], None]  # adds the config and tokenizer to a folder
 
 
 @dataclass(frozen=True)
-class Contents:
+class _Contents:
     """The tensors of an exported folder."""
 
     weights: Sequence[Weight]
@@ -50,7 +48,7 @@ class _Item:
     entries: list[Entry]
 
 
-def _items(contents: Contents, dtype: torch.dtype) -> Iterator[_Item]:
+def _items(contents: _Contents, dtype: torch.dtype) -> Iterator[_Item]:
     for weight in contents.weights:
         parts = [Part(name, part.shape) for part in weight.parts for name in contents.names(part)]
         yield _Item(weight, [(part, dtype) for part in parts])
@@ -84,7 +82,7 @@ def _arriving(queues: Mapping[int, list[_Item]], transfer: Transfer) -> Iterator
             yield own
 
 
-def _tensors(file: list[_Item], arriving: Iterator[list[Tensor]], contents: Contents) -> Iterator[Tensor]:
+def _tensors(file: list[_Item], arriving: Iterator[list[Tensor]], contents: _Contents) -> Iterator[Tensor]:
     for item in file:
         shards = next(arriving)
         if isinstance(item.source, str):
@@ -96,8 +94,8 @@ def _tensors(file: list[_Item], arriving: Iterator[list[Tensor]], contents: Cont
             yield from [whole] * len(contents.names(part))
 
 
-def write_folder(
-    model: Model, folder: Path, contents: Contents, describe: Describe, able: Collection[int]
+def _write_folder(
+    model: Model, folder: Path, contents: _Contents, describe: Describe, able: Collection[int]
 ) -> None:
     """All ranks call this, and all get any error. Only those in `able`, which has rank 0, see `folder`."""
     rank = dist.get_rank()
@@ -115,16 +113,16 @@ def write_folder(
     def write() -> None:
         arriving = _arriving(queues, transfer)
         try:
-            for number in (number for number, writer in enumerate(writers) if writer == rank):
-                draft.mkdir(parents=True, exist_ok=True)
-                path = draft / names[number]
-                write_file(path, entries[number], _tensors(files[number], arriving, contents))
-                sync(path)
+            for writer, name, file, own in zip(writers, names, files, entries, strict=True):
+                if writer == rank:
+                    draft.mkdir(parents=True, exist_ok=True)
+                    write_file(draft / name, own, _tensors(file, arriving, contents))
+                    sync(draft / name)
         finally:
             deque(arriving, maxlen=0)  # the other writers still wait for this rank's shards
 
     def complete() -> None:
-        write_file_index(draft, contents.stem, entries)
+        safetensors_files.write_file_index(draft, contents.stem, entries)
         describe(draft)
         publish(draft, folder)
 
@@ -145,7 +143,7 @@ def export_model(
         adapter = model.adapters.get(binding.weight.name)
         return binding.parameter if adapter is None else binding.parameter.float() + adapter.update()
 
-    contents = Contents(
+    contents = _Contents(
         weights=model.spec.weights,
         value=merged,
         names=lambda part: [part.name],
@@ -154,4 +152,54 @@ def export_model(
         stem="model",
         file_bytes=safetensors_files.FILE_BYTES,
     )
-    write_folder(model, folder, contents, describe, able)
+    _write_folder(model, folder, contents, describe, able)
+
+
+def export_adapter(
+    model: Model,
+    folder: Path,
+    description: Description,
+    base: TensorSource,
+    base_model: tuple[str, str | None],
+    pissa_start: Mapping[str, Tensor],
+) -> None:
+    """An adapter for the original base model, whichever way it was initialised.
+
+    `base_model` is its folder or repository, and any revision.
+    """
+    assert model.lora is not None
+    spec = model.spec
+    lora = peft.doubled(model.lora) if pissa_start else model.lora
+
+    def factor(binding: Binding) -> Tensor:
+        now = binding.parameter
+        start = pissa_start.get(binding.weight.name)
+        if start is None:
+            return now
+        is_a = binding.weight.parts[0].name.endswith("lora_A.weight")
+        return torch.cat([now, start]) if is_a else torch.cat([now, -start], 1)
+
+    weights = lora.trained_weights(spec)
+    if peft.ties_trained_embedding(lora, spec):
+        head = Part(spec.loaded_head_name, spec.embedding.parts[0].shape)
+        weights.append(replace(spec.embedding, parts=(head,)))
+
+    def describe_adapter(draft: Path) -> None:
+        description.write(draft)
+        (draft / "config.json").unlink()  # or loaders would take the folder for a whole model
+        write_json(draft / peft.CONFIG, peft.adapter_config(lora, spec, *base_model))
+
+    inside = tuple(f"{module}." for module in peft.whole_modules(lora, spec))  # PEFT wants these complete
+    idle = (part for part in spec.idle if part.loaded_name.startswith(inside) and part.name in base.shapes)
+    contents = _Contents(
+        weights=weights,
+        value=factor,
+        names=lambda part: peft.stored_names(part, spec),
+        base=base,
+        carried={part.name: peft.stored_name(part, spec) for part in idle},
+        stem=peft.STEM,
+        file_bytes=inf,  # PEFT reads no index
+    )
+    _write_folder(model, folder, contents, describe_adapter, able=[0])
+    for note in peft.serving_notes(lora, spec):
+        progress.warn(note)

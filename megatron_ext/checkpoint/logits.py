@@ -46,9 +46,8 @@ def _projected(read: Read, name: str, d: DecoderSpec, x: Tensor) -> Tensor:
 def _rotated(d: DecoderSpec, x: Tensor) -> Tensor:
     angles = torch.arange(_TOKENS)[:, None] * torch.tensor(d.frequencies)
     low, high = x.chunk(2, -1)
-    cos = angles.cos()
-    sin = angles.sin()
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1) * d.rotary_scale
+    rotated = low * angles.cos() - high * angles.sin(), high * angles.cos() + low * angles.sin()
+    return torch.cat(rotated, -1) * d.rotary_scale
 
 
 def _within(read: Read, prefix: str) -> Read:

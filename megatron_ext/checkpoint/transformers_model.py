@@ -27,13 +27,10 @@ def load_transformers(
     state = {part.name: weights.read(part.name).to(rounded_to, copy=True).to(dtype) for part in spec.parts}
     state |= {part.name: torch.zeros(part.shape, dtype=dtype) for part in spec.idle}
     FAMILIES[spec.config["model_type"]].complete_config(config)
-    classes = (
-        transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        if spec.towers
-        else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    )
-    model_class = classes[type(config)]
-    model, report = model_class.from_pretrained(
+    classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if spec.towers:
+        classes = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    model, report = classes[type(config)].from_pretrained(
         None, config=config, state_dict=state, dtype=dtype, output_loading_info=True
     )
     assert not report["missing_keys"] and not report["unexpected_keys"], report

@@ -163,13 +163,11 @@ def _convert(options: ConvertOptions, destination: Path) -> Conversion:
     sizes = {name: prod(source.shapes[name]) for name in dtypes}
     check_room(destination, sum(size * dtypes[name].itemsize for name, size in sizes.items()))
 
-    progress.say(
-        f"Converting {folder} ({kind}, {spec.size / 1e6:,.1f}M parameters) to {options.written_format}"
-    )
+    millions = spec.size / 1e6
+    progress.say(f"Converting {folder} ({kind}, {millions:,.1f}M parameters) to {options.written_format}")
     if isinstance(source, McoreWeights) and source.padding:
-        progress.say(
-            f"Leaving out {source.padding:,} rows that pad the vocabulary of {spec.decoder.vocab_size:,}"
-        )
+        vocab_size = spec.decoder.vocab_size
+        progress.say(f"Leaving out {source.padding:,} rows that pad the vocabulary of {vocab_size:,}")
     # The config is copied byte for byte, unless it names another dtype than the weights have, or is a run's.
     declared = spec.config.get("dtype") or spec.config.get("torch_dtype")
     misnamed = (declared or cast) and f"torch.{declared}" not in map(str, kinds)
@@ -201,7 +199,5 @@ def convert(
     try:
         return _convert(settings, folder)
     except OSError as error:
-        where = f"{error.filename}: " if error.filename else ""
-        raise RunError(
-            f"could not convert to {folder}: {where}{error.strerror}. Nothing was written"
-        ) from None
+        cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+        raise RunError(f"could not convert to {folder}: {cause}. Nothing was written") from None

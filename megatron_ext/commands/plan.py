@@ -28,13 +28,11 @@ class Plan:
     command: str | None
 
     def _row(self, estimate: Estimate) -> dict[str, object]:
-        layout = estimate.layout
-        memory = estimate.memory
-        sizes = vars(memory) | {"total": memory.total}
+        sizes = vars(estimate.memory) | {"total": estimate.memory.total}
         return {
-            "TP": layout.tp,
-            "PP": layout.pp,
-            "DP": layout.dp,
+            "TP": estimate.layout.tp,
+            "PP": estimate.layout.pp,
+            "DP": estimate.layout.dp,
             "recompute": "yes" if estimate.recompute else "no",
             **{name: f"{size / 1e9:.1f}" for name, size in sizes.items()},
             "bubble": f"{estimate.bubble:.0%}",

@@ -34,10 +34,7 @@ def stage_weights(spec: ModelSpec, weights: Sequence[Weight], units: range) -> l
 
 
 def stage_layers(
-    costs: Sequence[float],
-    stages: int,
-    cuts: Sequence[str] | None = None,
-    units: Sequence[Unit] | None = None,
+    costs: Sequence[float], stages: int, cuts: Sequence[str] | None = None, units: Sequence[Unit] = ()
 ) -> tuple[range, ...]:
     """Each stage's range of `units` (default: decoder layers). `cuts` names every stage's first but the first's."""
     units = units or [Unit("decoder", layer) for layer in range(len(costs))]

@@ -122,17 +122,16 @@ class Adapter(nn.Module):
         self, x: Tensor, low: Tensor, dlow: Tensor, dy: Tensor, dropout_keys: Tensor | None
     ) -> None:
         scale = self._scale(dropout_keys)
-        backend = ops.backend
         totals = [vars(factor)["main_grad"] for factor in self.factors]
         if dropout_keys is None and not self.is_joined:
-            backend.add_matmul(totals[0], dlow.t(), x, scale)
-            backend.add_matmul(totals[1], dy.t(), low, scale)
+            ops.backend.add_matmul(totals[0], dlow.t(), x, scale)
+            ops.backend.add_matmul(totals[1], dy.t(), low, scale)
             return
         if dropout_keys is None:  # one pass over x serves all parts
-            da = backend.wide_matmul(dlow.t(), x)
+            da = ops.backend.wide_matmul(dlow.t(), x)
         else:
-            da = backend.dropped_factor_gradient(dlow, x, self.masks(dropout_keys))
-        db = backend.wide_matmul(dy.t(), low)
+            da = ops.backend.dropped_factor_gradient(dlow, x, self.masks(dropout_keys))
+        db = ops.backend.wide_matmul(dy.t(), low)
         if self.is_joined:
             db = db.view(-1, self.spec.rank).index_select(0, self.b_rows)
         torch._foreach_add_(totals, self.split_like_factors(da, db), alpha=scale)

@@ -14,7 +14,7 @@ from megatron_ext.data.media.modalities import Tower
 from megatron_ext.models.lora import Adapter
 from megatron_ext.models.lora_spec import LoraSpec, trained_weights
 from megatron_ext.models.spec import EMBEDDING, HEAD, ModelSpec
-from megatron_ext.models.stage import PrecisionSettings, Stage, text_shape, transformer_config
+from megatron_ext.models.stage import PrecisionSettings, Stage, text_shape, token_multiple, transformer_config
 from megatron_ext.models.weights import Slice, Weight
 from megatron_ext.options.job import Component
 from megatron_ext.parallel.groups import Groups
@@ -40,41 +40,37 @@ class Binding:
         return not self.tied_copy and (self.weight.axis is not None or self.shards.rank() == 0)
 
 
+@dataclass(eq=False, repr=False)
 class Model:
     """Owns a rank's stages and adapters. Weights start uninitialised; `checkpoint.transfer.load` fills them."""
 
-    def __init__(
-        self,
-        spec: ModelSpec,
-        groups: Groups,
-        stage_layers: Sequence[range],
-        precision: PrecisionSettings,
-        lora: LoraSpec | None = None,
-        frozen: Collection[Component] = (),
-        recompute: bool = False,
-    ) -> None:
-        """`stage_layers` are ranges of `spec.units`."""
-        self.stage_layers = stage_layers
-        self.spec = spec
-        self.groups = groups
-        self.lora = lora
-        self.dtype = precision.dtype
-        self.config = transformer_config(spec.decoder, groups, precision, recompute)
-        self.token_multiple = precision.token_multiple(groups.layout)
+    spec: ModelSpec
+    groups: Groups
+    stage_layers: Sequence[range]  # each stage's range of `spec.units`
+    precision: PrecisionSettings
+    lora: LoraSpec | None = None
+    frozen: Collection[Component] = ()
+    recompute: bool = False
+
+    def __post_init__(self) -> None:
+        groups = self.groups
+        self.dtype = self.precision.dtype
+        self.config = transformer_config(self.spec.decoder, groups, self.precision, self.recompute)
+        self.token_multiple = token_multiple(self.config)
         indices = range(groups.pp.rank(), groups.layout.stages, groups.layout.pp)
-        stages = (Stage(self.config, spec, groups, n, stage_layers[n], self.token_multiple) for n in indices)
+        stages = (Stage(self.config, self.spec, groups, n, self.stage_layers[n]) for n in indices)
         self.stages = [stage.to(groups.device) for stage in stages]
-        self.table = spec.weights + (tuple(lora.weights(spec)) if lora else ())
+        self.table = self.spec.weights + (tuple(self.lora.weights(self.spec)) if self.lora else ())
         self.adapters: dict[str, Adapter] = {}  # by the name of the weight that each adapts
-        if lora:
-            self._adapt(lora)
+        if self.lora:
+            self._adapt(self.lora)
         self.bindings = list(self._bind())
-        self.trained_weights = trained_weights(spec, lora, frozen)  # of the whole model, not just this rank's
+        self.trained_weights = trained_weights(self.spec, self.lora, self.frozen)  # of the whole model
         names = {weight.name for weight in self.trained_weights}
         for binding in self.bindings:
             binding.parameter.requires_grad_(binding.weight.name in names)
-        for stage, index in zip(self.stages, indices, strict=True):
-            earlier = (w for w in self.trained_weights if spec.unit_of(w) < stage_layers[index].start)
+        for stage in self.stages:
+            earlier = (w for w in self.trained_weights if self.spec.unit_of(w) < stage.units.start)
             stage.trained_upstream = {weight.name.partition(".")[0] for weight in earlier}
 
     @property
@@ -99,7 +95,7 @@ class Model:
 
     def boundary_shape(self, batch: Microbatch, stage: int) -> tuple[int, int, int]:
         """Of the tensor that enters `stage`."""
-        shape = text_shape(batch, self.spec.decoder, self.groups.layout)
+        shape = text_shape(batch, self.config)
         unit = self.spec.units[self.stage_layers[stage].start]
         for tower in self.spec.towers:
             if tower.name == unit.stack and unit.layer > 0 and tower.name in batch.towers:

@@ -28,7 +28,6 @@ from megatron_ext.models.towers.part import TowerPart
 from megatron_ext.parallel import mcore
 from megatron_ext.parallel.groups import Groups
 from megatron_ext.parallel.hardware import to_device
-from megatron_ext.parallel.layout import Layout
 from megatron_ext.parallel.mcore import TransformerConfig, tensor_parallel
 
 DropoutSeed = tuple[int, int] | None  # the run's seed and the step; None without LoRA dropout
@@ -41,10 +40,6 @@ class PrecisionSettings:
     dtype: torch.dtype = torch.float32
     transformer_engine: bool = False
     fp8: bool = False
-
-    def token_multiple(self, layout: Layout) -> int:
-        """Sequence parallelism splits tokens evenly over TP, and FP8 matmuls take rows in sixteens."""
-        return (layout.tp if layout.sequence_parallel else 1) * (16 if self.fp8 else 1)
 
 
 def transformer_config(
@@ -85,10 +80,19 @@ def transformer_config(
     )
 
 
-def text_shape(batch: Microbatch, decoder: DecoderSpec, layout: Layout) -> tuple[int, int, int]:
+def _token_shards(config: TransformerConfig) -> int:
+    return config.tensor_model_parallel_size if config.sequence_parallel else 1
+
+
+def token_multiple(config: TransformerConfig) -> int:
+    """Sequence parallelism splits tokens evenly over TP, and FP8 matmuls take rows in sixteens."""
+    return _token_shards(config) * (16 if config.fp8 else 1)
+
+
+def text_shape(batch: Microbatch, config: TransformerConfig) -> tuple[int, int, int]:
     """Of the hidden states that one rank holds between layers."""
     rows, length = batch.tokens.shape
-    return length // (layout.tp if layout.sequence_parallel else 1), rows, decoder.hidden
+    return length // _token_shards(config), rows, config.hidden_size
 
 
 class _GivenGradient(torch.autograd.Function):
@@ -111,28 +115,21 @@ class Stage(mcore.LanguageModule):
     model_type = mcore.ModelType.encoder_or_decoder
 
     def __init__(
-        self,
-        config: TransformerConfig,
-        model: ModelSpec,
-        groups: Groups,
-        index: int,
-        units: range,
-        multiple: int,
+        self, config: TransformerConfig, model: ModelSpec, groups: Groups, index: int, units: range
     ) -> None:
         super().__init__(config=config, pg_collection=groups.collection)
         spec = model.decoder
-        layers = model.layers_in(units, "decoder")
         layout = groups.layout
-        self.layout = layout
         self.spec = spec
-        self.layers = layers
-        self.multiple = multiple
+        self.units = units
+        self.layers = model.layers_in(units, "decoder")
         self.device = groups.device
         self.tp = groups.tp
         self.pre_process = index == 0
         self.post_process = index == layout.stages - 1
         self.vp_stage = index // layout.pp if layout.virtual_stages > 1 else None
         self.share_embeddings_and_output_weights = spec.tied
+        self.head_is_embedding = spec.tied and self.pre_process  # one parameter, not a copy
         self.frequencies = torch.tensor(spec.frequencies, device=groups.device)
         # M-RoPE: whether each frequency follows time, height or width
         axes = np.repeat(np.arange(len(spec.rotary_sections)) % 3, spec.rotary_sections or 0)
@@ -152,14 +149,12 @@ class Stage(mcore.LanguageModule):
             if blocks := model.layers_in(units, tower.name):
                 self.towers.append(TowerPart(config, model, tower, blocks, groups.tp))
                 self.add_module(tower.name, self.towers[-1])
-        if layers:
-            specs = spec.blocks[layers.start : layers.stop]
+        if self.layers:
+            specs = [spec.blocks[layer] for layer in self.layers]
             self.decoder = build_decoder(config, groups.collection, specs, self.post_process, self.vp_stage)
         if self.post_process:
-            embeds_too = spec.tied and self.pre_process
-            self.output_layer = ColumnLinear(
-                spec.hidden, vocab_size, bias=False, skip_weight_param_allocation=embeds_too, **shared
-            )
+            shared["skip_weight_param_allocation"] = self.head_is_embedding
+            self.output_layer = ColumnLinear(spec.hidden, vocab_size, bias=False, **shared)
         self.setup_embeddings_and_output_layer()
 
     def named_weights(self) -> dict[str, nn.Parameter]:
@@ -203,7 +198,7 @@ class Stage(mcore.LanguageModule):
 
     def _encode(self, tower: TowerPart, x: Tensor, batch: Microbatch, dropout_seed: DropoutSeed) -> Tensor:
         media = batch.towers[tower.spec.name]
-        shape = text_shape(batch, self.spec, self.layout)
+        shape = text_shape(batch, self.config)
         rows = None
         if tower.layer_range.start > 0:
             text, flat = x.flatten().split([prod(shape), x.numel() - prod(shape)])
@@ -240,7 +235,8 @@ class Stage(mcore.LanguageModule):
         if batch.segments is None:
             causal = to_device(batch.attention_mask()[:1].copy(), self.device)
             mask = causal.expand(len(batch.tokens), -1, -1, -1)
-        sources = to_device(np.pad(batch.sources, (0, -len(batch.sources) % self.multiple)), self.device)
+        padding = -len(batch.sources) % token_multiple(self.config)
+        sources = to_device(np.pad(batch.sources, (0, padding)), self.device)
         keys = self._dropout_keys(batch.identities.T, dropout_seed)
         return Context(Geometry(cos, sin, batch.segments, mask), sources, keys)
 
@@ -258,5 +254,4 @@ class Stage(mcore.LanguageModule):
 
     def backward_root(self, hidden: Tensor, gradient: Tensor) -> Tensor:
         # If this stage embeds too, the lookup's backward reports the weight as ready.
-        embeds_too = self.spec.tied and self.pre_process
-        return _GivenGradient.apply(hidden, None if embeds_too else self.head_weight, gradient)
+        return _GivenGradient.apply(hidden, None if self.head_is_embedding else self.head_weight, gradient)

@@ -183,9 +183,8 @@ def _swiglu(sizes: Sizes, draw: Draw) -> Run:
 
 
 def _lengths(tokens: int) -> list[int]:
-    first = tokens // 2 + 3
-    second = tokens // 9
-    return [first, second, 1, tokens - first - second - 1]
+    leading = [tokens // 2 + 3, tokens // 9, 1]
+    return [*leading, tokens - sum(leading)]
 
 
 def _geometry(sizes: Sizes, draw: Draw, form: str) -> Geometry:

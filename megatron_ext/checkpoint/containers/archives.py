@@ -40,8 +40,8 @@ _STORAGES = {
 }
 _STORAGE_NAMES = {dtype: name for name, dtype in _STORAGES.items()}
 _ALIGNMENT = 64
-_HEADER_BYTES = 30
-_ZIP64_BYTES = 20  # of a record's header, before its name and its extra fields
+_HEADER_BYTES = 30  # of a record's header, before its name and its extra fields
+_ZIP64_BYTES = 20
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Stored:
     def view(self) -> Tensor:
         """Memory-mapped, until the result is dropped."""
         storage = self.storage
-        width = self.storage.dtype.itemsize
+        width = storage.dtype.itemsize
         if storage.checksum and not _is_intact(storage, storage.path.stat().st_mtime_ns):
             raise ValueError("its checksum is wrong")
         if not self.extent:
@@ -97,9 +97,8 @@ class Stored:
         first = storage.position + self.offset * width
         skip = first % mmap.ALLOCATIONGRANULARITY
         with storage.path.open("rb") as file:
-            pages = mmap.mmap(
-                file.fileno(), skip + self.extent * width, access=mmap.ACCESS_COPY, offset=first - skip
-            )
+            length = skip + self.extent * width
+            pages = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_COPY, offset=first - skip)
         return torch.frombuffer(pages, dtype=storage.dtype, offset=skip).as_strided(self.shape, self.strides)
 
 

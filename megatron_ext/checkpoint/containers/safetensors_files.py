@@ -49,7 +49,6 @@ class Safetensors:
             pickled = hint if any(folder.glob("*.bin")) else ""
             raise InputError(f"{folder} has no {single.name} or {index.name}{pickled}")
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self.dtypes: dict[str, torch.dtype] = {}
         self._homes: dict[str, Path] = {}
         for path in self.files:
             self._add(path)
@@ -63,7 +62,6 @@ class Safetensors:
                     if code not in _DTYPES:
                         raise InputError(f"{path}: {name} is stored as {code}; use unquantized weights")
                     self.shapes[name] = tuple(stored.get_shape())
-                    self.dtypes[name] = _DTYPES[code]
                     self._homes[name] = path
         except (SafetensorError, OSError) as error:
             raise InputError(f"{path} is missing or damaged ({error}); download or copy it again") from None
@@ -131,14 +129,10 @@ def write_file_index(folder: Path, stem: str, files: Sequence[Sequence[Entry]]) 
 
 
 def write_safetensors(
-    folder: Path,
-    entries: Sequence[Entry],
-    tensors: Iterator[Tensor],
-    stem: str = "model",
-    file_bytes: float = FILE_BYTES,
+    folder: Path, entries: Sequence[Entry], tensors: Iterator[Tensor], stem: str = "model"
 ) -> None:
     """`tensors` yields one for each entry, in order."""
-    files = fill_files(entries, lambda entry: [entry], file_bytes)
+    files = fill_files(entries, lambda entry: [entry], FILE_BYTES)
     for name, file in zip(file_names(stem, len(files)), files, strict=True):
         write_file(folder / name, file, tensors)
     write_file_index(folder, stem, files)

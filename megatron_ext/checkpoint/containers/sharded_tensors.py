@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,7 +13,7 @@ from megatron_ext.util.errors import InputError
 
 
 @dataclass(frozen=True)
-class Box:
+class Box(ABC):
     """A box within a named tensor, and the file that holds it."""
 
     name: str
@@ -24,27 +23,24 @@ class Box:
     sizes: Shape
     file: str
 
+    @abstractmethod
+    def find(self, folder: Path) -> Stored: ...
 
-BoxType = TypeVar("BoxType", bound=Box)
+    def values(self, folder: Path) -> Tensor:
+        try:
+            return self.find(folder).view().reshape(self.sizes)
+        except Exception as error:  # a damaged archive can fail in any way
+            raise damaged(folder / self.file, self.name, error) from None
 
 
-class ShardedTensors(ABC, Generic[BoxType]):
+class ShardedTensors:
     """A `TensorSource` over the stored names."""
 
-    def __init__(self, folder: Path, blocks: Mapping[str, Sequence[BoxType]], files: list[Path]) -> None:
+    def __init__(self, folder: Path, blocks: Mapping[str, Sequence[Box]], files: list[Path]) -> None:
         self.folder = folder
         self.blocks = blocks
         self.files = files
         self.shapes = {name: boxes[0].whole for name, boxes in blocks.items()}
-
-    @abstractmethod
-    def _find(self, block: BoxType) -> Stored: ...
-
-    def values(self, block: BoxType) -> Tensor:
-        try:
-            return self._find(block).view().reshape(block.sizes)
-        except Exception as error:  # a damaged archive can fail in any way
-            raise damaged(self.folder / block.file, block.name, error) from None
 
     def read_box(self, name: str, ranges: Mapping[int, tuple[int, int]]) -> Tensor:
         """`ranges` maps an axis to [start, stop); other axes are read whole."""
@@ -57,7 +53,7 @@ class ShardedTensors(ABC, Generic[BoxType]):
             if all(low < high for low, high, _, _ in common):
                 target = result[tuple(slice(low - start, high - start) for low, high, start, _ in common)]
                 source = tuple(slice(low - at, high - at) for low, high, _, at in common)
-                target.copy_(self.values(block)[source])
+                target.copy_(block.values(self.folder)[source])
                 filled += target.numel()
         if filled != result.numel():
             raise InputError(f"{self.folder} holds only a part of {name}; use another checkpoint")

@@ -36,6 +36,12 @@ class Block(Box):
     position: int
     length: int
 
+    def find(self, folder: Path) -> Stored:
+        tensor = stored_tensor(read_archive(folder / self.file, self.position, self.length))
+        if tensor is None:
+            raise ValueError("it is not a plain tensor")
+        return tensor
+
 
 def write_blocks(folder: Path, rank: int, boxes: Iterable[tuple[str, Shape, Shape, Tensor]]) -> list[Block]:
     """Writes one rank's (name, whole shape, offsets, values) boxes."""
@@ -124,16 +130,15 @@ def read_arguments(folder: Path) -> object:
     return common.get("args") if isinstance(common, dict) else None
 
 
-class TorchDist(ShardedTensors[Block]):
+class TorchDist(ShardedTensors):
     """A checkpoint folder. Opening it reads only the index, and checks that the files are long enough."""
 
     def __init__(self, folder: Path) -> None:
         try:
             blocks = _read_index(folder)
         except Exception as error:  # a damaged pickle can fail in any way
-            raise InputError(
-                f"{folder / METADATA} is missing or damaged ({error!r}); use another checkpoint"
-            ) from None
+            index = folder / METADATA
+            raise InputError(f"{index} is missing or damaged ({error!r}); use another checkpoint") from None
         ends: dict[str, int] = {}
         for block in (block for boxes in blocks.values() for block in boxes):
             ends[block.file] = max(ends.get(block.file, 0), block.position + block.length)
@@ -141,9 +146,3 @@ class TorchDist(ShardedTensors[Block]):
             if not (folder / name).is_file() or (folder / name).stat().st_size < end:
                 raise InputError(f"{folder / name} is missing or cut short; use another checkpoint")
         super().__init__(folder, blocks, [folder / name for name in [METADATA, *sorted(ends)]])
-
-    def _find(self, block: Block) -> Stored:
-        tensor = stored_tensor(read_archive(self.folder / block.file, block.position, block.length))
-        if tensor is None:
-            raise ValueError("it is not a plain tensor")
-        return tensor

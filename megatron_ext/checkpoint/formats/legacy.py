@@ -78,51 +78,49 @@ def _read_stages(folder: Path, spec: ModelSpec) -> list[list[Chunk]]:
 class _Shard(Box):
     tensor: Stored
 
+    def find(self, folder: Path) -> Stored:
+        return self.tensor
 
-class Legacy(ShardedTensors[_Shard]):
+
+def _shards(folder: Path, name: str, weight: Weight | None, tensors: list[Stored]) -> list[_Shard]:
+    """Places each TP rank's tensor within the whole parameter."""
+    shape = tensors[0].shape
+    box = name, shape, tensors[0].storage.dtype, (0,) * len(shape), shape
+    shards = [_Shard(*box, str(t.storage.path.relative_to(folder)), t) for t in tensors]
+    if weight is None or weight.axis is None or weight.axis >= len(shape):
+        if not all(torch.equal(shards[0].values(folder), copy.values(folder)) for copy in shards[1:]):
+            progress.warn(f"the TP ranks' copies of {name} differ in {folder}; rank 0's is used")
+        return shards[:1]
+    axis = weight.axis
+    placed = []
+    whole = (*shape[:axis], shape[axis] * len(shards), *shape[axis + 1 :])
+    for rank, shard in enumerate(shards):
+        for start, at, size in shard_runs(weight, shape[axis], rank, len(shards)):
+            tensor = shard.tensor.rows(start, start + size) if axis == 0 else shard.tensor
+            offsets = tuple(at if a == axis else 0 for a in range(len(shape)))
+            placed.append(replace(shard, whole=whole, offsets=offsets, sizes=tensor.shape, tensor=tensor))
+    return placed
+
+
+def open_legacy(folder: Path, spec: ModelSpec) -> ShardedTensors:
     """Whole parameters under their local names, with layers numbered through the whole model."""
-
-    def __init__(self, folder: Path, spec: ModelSpec) -> None:
-        self.folder = folder
-        stages = _read_stages(folder, spec)
-        table = {weight.name: weight for weight in spec.weights}
-        table.setdefault(HEAD, spec.embedding)  # the last stage's copy of a tied embedding
-        blocks: dict[str, list[_Shard]] = {}
-        first_layer = 0
-        for chunks in stages:
-            outlines = [{name: (t.shape, t.storage.dtype) for name, t in chunk.items()} for chunk in chunks]
-            if any(outline != outlines[0] for outline in outlines):
-                raise InputError(
-                    f"{folder}: the TP ranks hold different tensors, so they are not of one checkpoint"
-                )
-            names = {key: Name.parse(key) for key in chunks[0]}
-            for key, name in names.items():
-                whole = name.spelt(-first_layer)
-                if whole in blocks:
-                    raise InputError(f"{folder} holds {whole} twice, so its files are not of one checkpoint")
-                blocks[whole] = self._shards(whole, table.get(whole), [chunk[key] for chunk in chunks])
-            first_layer += len({name.layer for name in names.values()} - {None})
-        files = {tensor.storage.path for chunks in stages for chunk in chunks for tensor in chunk.values()}
-        super().__init__(folder, blocks, sorted(files))
-
-    def _shards(self, name: str, weight: Weight | None, tensors: list[Stored]) -> list[_Shard]:
-        shape = tensors[0].shape
-        tp = len(tensors)
-        box = name, shape, tensors[0].storage.dtype, (0,) * len(shape), shape
-        shards = [_Shard(*box, str(t.storage.path.relative_to(self.folder)), t) for t in tensors]
-        if weight is None or weight.axis is None or weight.axis >= len(shape):
-            if not all(torch.equal(self.values(shards[0]), self.values(copy)) for copy in shards[1:]):
-                progress.warn(f"the TP ranks' copies of {name} differ in {self.folder}; rank 0's is used")
-            return shards[:1]
-        axis = weight.axis
-        placed = []
-        whole = (*shape[:axis], shape[axis] * tp, *shape[axis + 1 :])
-        for rank, shard in enumerate(shards):
-            for start, at, size in shard_runs(weight, shape[axis], rank, tp):
-                tensor = shard.tensor.rows(start, start + size) if axis == 0 else shard.tensor
-                offsets = tuple(at if a == axis else 0 for a in range(len(shape)))
-                placed.append(replace(shard, whole=whole, offsets=offsets, sizes=tensor.shape, tensor=tensor))
-        return placed
-
-    def _find(self, block: _Shard) -> Stored:
-        return block.tensor
+    stages = _read_stages(folder, spec)
+    table = {weight.name: weight for weight in spec.weights}
+    table.setdefault(HEAD, spec.embedding)  # the last stage's copy of a tied embedding
+    blocks: dict[str, list[_Shard]] = {}
+    first_layer = 0
+    for chunks in stages:
+        outlines = [{name: (t.shape, t.storage.dtype) for name, t in chunk.items()} for chunk in chunks]
+        if any(outline != outlines[0] for outline in outlines):
+            raise InputError(
+                f"{folder}: the TP ranks hold different tensors, so they are not of one checkpoint"
+            )
+        names = {key: Name.parse(key) for key in chunks[0]}
+        for key, name in names.items():
+            whole = name.spelt(-first_layer)
+            if whole in blocks:
+                raise InputError(f"{folder} holds {whole} twice, so its files are not of one checkpoint")
+            blocks[whole] = _shards(folder, whole, table.get(whole), [chunk[key] for chunk in chunks])
+        first_layer += len({name.layer for name in names.values()} - {None})
+    files = {tensor.storage.path for chunks in stages for chunk in chunks for tensor in chunk.values()}
+    return ShardedTensors(folder, blocks, sorted(files))

@@ -64,13 +64,11 @@ def saved_arguments(spec: ModelSpec, tp: int, stages: list[range], *, engine: bo
 
 def flags_never_restored(spec: ModelSpec) -> str:
     """Advice on what `--use-checkpoint-args` passes over. Older releases pass over the base and dropouts too."""
-    d = spec.decoder
     rope = _text_config(spec).rope_parameters
-    flags = f"--norm-epsilon {d.norm_eps:g} --rotary-base {rope['rope_theta']:.0f}"
-    flags += (
-        " --attention-dropout 0 --hidden-dropout 0"
-        + " --qk-layernorm" * _block_arguments(spec)["qk_layernorm"]
-    )
+    flags = f"--norm-epsilon {spec.decoder.norm_eps:g} --rotary-base {rope['rope_theta']:.0f}"
+    flags += " --attention-dropout 0 --hidden-dropout 0"
+    if _block_arguments(spec)["qk_layernorm"]:
+        flags += " --qk-layernorm"
     scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
     if rope["rope_type"] == "llama3":
         flags += f" --use-rope-scaling --rope-scaling-factor {rope['factor']:g}"

@@ -1,12 +1,11 @@
-"""How megatron-core names the rows of the weight table, and how a layout deals them to its ranks."""
+"""How megatron-core names the rows of the weight table, and how TP splits them."""
 
 import re
 from collections.abc import Iterator
-from itertools import pairwise
 from typing import NamedTuple
 
 from megatron_ext.models.blocks.base import NORMS
-from megatron_ext.models.spec import HEAD, ModelSpec
+from megatron_ext.models.spec import ModelSpec
 from megatron_ext.models.weights import Weight
 
 LAYERS = "decoder.layers."
@@ -44,22 +43,6 @@ class Name(NamedTuple):
     def stacked(self, spec: ModelSpec) -> str:
         """The `torch_dist` key: one tensor holds every layer, under Transformer Engine's name."""
         return self.rest if self.layer is None else LAYERS + self.in_engine(spec).rest
-
-
-def pipeline_stages(spec: ModelSpec, pp: int) -> list[range]:
-    """Megatron-LM can be told the size of the first and the last stage only, so those take what is left over."""
-    share, extra = divmod(spec.decoder.layers, pp)
-    cuts = [stage * share + -(-extra // 2) for stage in range(1, pp)]
-    return [range(*bounds) for bounds in pairwise([0, *cuts, spec.decoder.layers])]
-
-
-def weights_stored_with(spec: ModelSpec, layers: range) -> Iterator[Weight]:
-    """The head and its norm are on the last stage, and all else that is not a decoder layer on the first."""
-    for weight in spec.weights:
-        layer = Name.parse(weight.name).layer
-        outer = spec.decoder.layers - 1 if weight.name in (HEAD, FINAL_NORM) else 0
-        if (outer if layer is None else layer) in layers:
-            yield weight
 
 
 def shard_runs(weight: Weight, length: int, rank: int, tp: int) -> Iterator[tuple[int, int, int]]:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +22,7 @@ _MOST_LAYERS = 2**12  # so that a damaged index cannot ask for billions
 class Parameters:
     """A `TensorSource` of whole parameters under the weight table's names, with any vocabulary padding."""
 
-    def __init__(self, stored: ShardedTensors[Any]) -> None:
+    def __init__(self, stored: ShardedTensors) -> None:
         self.stored = stored
         self.files = stored.files
         self.shapes: dict[str, tuple[int, ...]] = {}
@@ -66,7 +65,7 @@ def _runs(weight: Weight, name: str) -> Iterator[tuple[int, int, int]]:
 class McoreWeights:
     """A `TensorSource`. Opening one accounts for every stored tensor."""
 
-    def __init__(self, stored: ShardedTensors[Any], spec: ModelSpec, root: Path) -> None:
+    def __init__(self, stored: ShardedTensors, spec: ModelSpec, root: Path) -> None:
         self.parameters = Parameters(stored)
         self.files = stored.files
         self.shapes = {part.name: part.shape for part in spec.parts}
@@ -112,11 +111,10 @@ class McoreWeights:
         first, last = ranges[0]
         pieces = []
         for row, at, count in _runs(weight, name):
-            low = max(first, row)
-            high = min(last, row + count)
+            low = max(first - row, 0)  # within this run
+            high = min(last - row, count)
             if low < high:
-                rows = low - row + at, high - row + at
-                pieces.append(self.parameters.read_box(weight.name, ranges | {0: rows}))
+                pieces.append(self.parameters.read_box(weight.name, ranges | {0: (at + low, at + high)}))
         if not pieces:
             return self.parameters.read_box(weight.name, ranges)  # no rows
         return torch.cat(pieces) if len(pieces) > 1 else pieces[0]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from itertools import product
+from itertools import pairwise, product
 from pathlib import Path
 
 import torch
@@ -13,14 +13,7 @@ from megatron_ext.checkpoint.containers.archives import Pending, Shape, write_ar
 from megatron_ext.checkpoint.containers.torch_dist import write_blocks, write_index
 from megatron_ext.checkpoint.formats.legacy import rank_file
 from megatron_ext.checkpoint.formats.mcore_arguments import saved_arguments
-from megatron_ext.checkpoint.formats.mcore_layout import (
-    FINAL_NORM,
-    LAYERS,
-    Name,
-    pipeline_stages,
-    shard_runs,
-    weights_stored_with,
-)
+from megatron_ext.checkpoint.formats.mcore_layout import FINAL_NORM, LAYERS, Name, shard_runs
 from megatron_ext.checkpoint.tensors import TensorSource, read_shard
 from megatron_ext.models.blocks.base import NORMS
 from megatron_ext.models.spec import HEAD, ModelSpec
@@ -31,18 +24,37 @@ from megatron_ext.util.hub import TRACKER
 _RELEASE = "release"  # Megatron starts from such a checkpoint at iteration 0, with a new optimizer
 
 
+def _weights_stored_with(spec: ModelSpec, layers: range) -> Iterator[Weight]:
+    """The head and its norm are on the last stage, and all else that is not a decoder layer on the first."""
+    for weight in spec.weights:
+        layer = Name.parse(weight.name).layer
+        outer = spec.decoder.layers - 1 if weight.name in (HEAD, FINAL_NORM) else 0
+        if (outer if layer is None else layer) in layers:
+            yield weight
+
+
 def _extra_state(name: str) -> str:
     return name.removesuffix("weight") + "_extra_state"
 
 
 @dataclass(frozen=True)
 class McoreWriter:
+    """Writes `source` in either format, cut for `tp` x `pp` ranks."""
+
     spec: ModelSpec
     source: TensorSource
     dtypes: Mapping[str, torch.dtype]  # by Hugging Face name
     tp: int
     pp: int
     advance: Callable[[int], None]  # by elements written
+
+    @property
+    def _stages(self) -> list[range]:
+        """Megatron-LM can be told the size of the first and the last stage only, so those take what is left over."""
+        layers = self.spec.decoder.layers
+        share, extra = divmod(layers, self.pp)
+        cuts = [stage * share + -(-extra // 2) for stage in range(1, self.pp)]
+        return [range(*bounds) for bounds in pairwise([0, *cuts, layers])]
 
     def _dtype(self, weight: Weight) -> torch.dtype:
         return reduce(torch.promote_types, (self.dtypes[part.name] for part in weight.parts))
@@ -55,8 +67,8 @@ class McoreWriter:
             self.advance(local.numel())
         return local
 
-    def _common(self, stages: list[range], engine: bool) -> dict[str, object]:
-        arguments = saved_arguments(self.spec, self.tp, stages, engine=engine)
+    def _common(self, engine: bool) -> dict[str, object]:
+        arguments = saved_arguments(self.spec, self.tp, self._stages, engine=engine)
         return {"args": arguments, "checkpoint_version": 3.0, "iteration": 0}
 
     def _release(self, root: Path) -> Path:
@@ -66,9 +78,8 @@ class McoreWriter:
 
     def legacy(self, root: Path, *, engine: bool) -> None:
         folder = self._release(root)
-        stages = pipeline_stages(self.spec, self.pp)
-        for (stage, layers), rank in product(enumerate(stages), range(self.tp)):
-            weights = list(weights_stored_with(self.spec, layers))
+        for (stage, layers), rank in product(enumerate(self._stages), range(self.tp)):
+            weights = list(_weights_stored_with(self.spec, layers))
             last = stage == self.pp - 1
             if self.spec.decoder.tied and last and stage > 0:
                 weights.append(replace(self.spec.embedding, name=HEAD))
@@ -83,12 +94,12 @@ class McoreWriter:
                     model[_extra_state(name)] = None
             path = folder / rank_file(rank, stage, self.pp)
             path.parent.mkdir()
-            write_archive(path, {"model": model, **self._common(stages, engine)})
+            write_archive(path, {"model": model, **self._common(engine)})
 
     def _boxes(
         self, layers: range, rank: int, dtypes: Mapping[str, torch.dtype]
     ) -> Iterator[tuple[str, Shape, Shape, Tensor]]:
-        for weight in weights_stored_with(self.spec, layers):
+        for weight in _weights_stored_with(self.spec, layers):
             if weight.axis is None and rank > 0:
                 continue
             name = Name.parse(weight.name)
@@ -120,15 +131,12 @@ class McoreWriter:
 
     def torch_dist(self, root: Path) -> None:
         folder = self._release(root)
-        stages = pipeline_stages(self.spec, self.pp)
         dtypes: dict[str, torch.dtype] = {}  # all layers of a parameter are one tensor
         for weight in self.spec.weights:
             key = Name.parse(weight.name).stacked(self.spec)
             dtype = self._dtype(weight)
             dtypes[key] = torch.promote_types(dtypes.get(key, dtype), dtype)
-        blocks = [
-            block
-            for number, (layers, rank) in enumerate(product(stages, range(self.tp)))
-            for block in write_blocks(folder, number, self._boxes(layers, rank, dtypes))
-        ]
-        write_index(folder, blocks, self._common(stages, engine=True), self._extra_states())
+        blocks = []
+        for number, (layers, rank) in enumerate(product(self._stages, range(self.tp))):
+            blocks += write_blocks(folder, number, self._boxes(layers, rank, dtypes))
+        write_index(folder, blocks, self._common(engine=True), self._extra_states())

@@ -26,14 +26,11 @@ _UNDERSTOOD = re.compile(
     "task_type|inference_mode|base_model_name_or_path|revision|auto_mapping|megatron_core|qalora_group_size|"
     "target_modules|exclude_modules|layers_to_transform|layers_pattern|eva_config|loraplus_.*"
 )
+_ROOT = "base_model.model."  # before each stored name
 _FACTOR_A = ".lora_A.weight"
 _VLLM_DEFAULT_RANK = 16
 _VLLM_RANKS = (32, 64, 128, 256, 320, 512)  # the larger values that --max-lora-rank takes
 _KEEPS_BASE_WEIGHTS = (True, False, "gaussian", "eva", "orthogonal")
-
-
-def stored_name(name: str) -> str:
-    return f"base_model.model.{name}"
 
 
 def ties_trained_embedding(lora: LoraSpec, model: ModelSpec) -> bool:
@@ -102,7 +99,7 @@ class StoredAdapter:
         aliases = _aliases(model)
         idle = set(model.idle)
         for stored in self._stored.shapes:
-            name = stored.removeprefix(stored_name(""))
+            name = stored.removeprefix(_ROOT)
             base = re.sub(r"\.lora_[AB]\.weight$", ".weight", name)
             if part := aliases.get(base):
                 name = part.name if base == name else part.module + name[len(base) - len(".weight") :]
@@ -169,16 +166,16 @@ def doubled(lora: LoraSpec) -> LoraSpec:
     return replace(lora, rank=2 * lora.rank, alpha=lora.alpha * (2**0.5 if lora.rank_stabilised else 2))
 
 
-def stored_part(part: Part, model: ModelSpec) -> Part:
-    """Named for the installed Transformers, so that PEFT beside it finds the module."""
-    return Part(stored_name(model.installed_name(part.loaded_name)), part.shape)
+def stored_name(part: Part, model: ModelSpec) -> str:
+    """For the installed Transformers, so that PEFT beside it finds the module."""
+    return _ROOT + model.installed_name(part.loaded_name)
 
 
 def stored_names(part: Part, model: ModelSpec) -> list[str]:
     """Where PEFT and vLLM want different names, a factor has both. Each passes over the other's."""
-    names = [stored_part(part, model).name]
+    names = [stored_name(part, model)]
     if model.served_spelling and ".lora_" in part.name:
-        names.append(stored_name(respell(part.loaded_name, model.served_spelling)))
+        names.append(_ROOT + respell(part.loaded_name, model.served_spelling))
     return list(dict.fromkeys(names))
 
 

@@ -50,7 +50,7 @@ class Block(nn.Module):
     def __init__(self, config: TransformerConfig, spec: TowerSpec, group: ProcessGroup) -> None:
         super().__init__()
         hidden = spec.hidden
-        dtype = config.params_dtype
+        empty = partial(torch.empty, dtype=config.params_dtype)
         self.spec = spec
         self.heads = spec.heads // group.size()
         self.input_layernorm = _norm(config, spec)
@@ -61,10 +61,10 @@ class Block(nn.Module):
         self.linear_fc1 = column(hidden, spec.fc1_width)
         self.linear_fc2 = row(spec.intermediate_size, hidden)
         if not spec.key_bias:
-            self.query_value_bias = nn.Parameter(torch.empty(2 * hidden // group.size(), dtype=dtype))
+            self.query_value_bias = nn.Parameter(empty(2 * hidden // group.size()))
         if spec.layer_scale:
-            self.attention_scale = nn.Parameter(torch.empty(hidden, dtype=dtype))
-            self.mlp_scale = nn.Parameter(torch.empty(hidden, dtype=dtype))
+            self.attention_scale = nn.Parameter(empty(hidden))
+            self.mlp_scale = nn.Parameter(empty(hidden))
 
     def forward(
         self, x: Tensor, segments: Segments, rotary: tuple[Tensor, Tensor] | None, dropout_keys: Tensor | None
@@ -93,14 +93,13 @@ class Projector(nn.Module):
         super().__init__()
         self.spec = spec
         inputs = spec.hidden * spec.merge**2
-        outputs = config.hidden_size
         self.norm = _norm(config, spec) if spec.projector_norm else nn.Identity()
         if spec.projector_width:
             column, row = _linears(config, group)
             self.linear_fc1 = column(inputs, spec.projector_width, bias=spec.projector_bias)
-            self.linear_fc2 = row(spec.projector_width, outputs, bias=spec.projector_bias)
+            self.linear_fc2 = row(spec.projector_width, config.hidden_size, bias=spec.projector_bias)
         else:
-            self.linear = WholeLinear(inputs, outputs, dtype=config.params_dtype)
+            self.linear = WholeLinear(inputs, config.hidden_size, dtype=config.params_dtype)
 
     def forward(self, x: Tensor, dropout_keys: Tensor | None) -> Tensor:
         joined = self.spec.merge**2

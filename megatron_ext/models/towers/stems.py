@@ -31,15 +31,14 @@ class Rows(NamedTuple):
 def _patch_rows(spec: TowerSpec, item: Media) -> Rows:
     """Groups of patches that will be merged stay together. Windows of one size are put side by side."""
     slices, height, width = item.grid
-    merge = spec.merge
     joined = spec.merge**2
-    down, across = np.divmod(np.arange(height * width // joined), width // merge)
+    down, across = np.divmod(np.arange(height * width // joined), width // spec.merge)
     reach = spec.window or max(height, width)
     cells = down // reach * width + across // reach
     _, window, sizes = np.unique(cells, return_inverse=True, return_counts=True)
     groups = np.lexsort((window, sizes[window]))
-    within = np.stack(np.divmod(np.arange(joined), merge), 1)
-    coordinates = (merge * np.stack([down, across], 1)[groups, None] + within).reshape(-1, 2)
+    within = np.stack(np.divmod(np.arange(joined), spec.merge), 1)
+    coordinates = (spec.merge * np.stack([down, across], 1)[groups, None] + within).reshape(-1, 2)
     in_slice = groups[:, None] * joined + np.arange(joined)
     order = (np.arange(slices)[:, None, None] * height * width + in_slice).ravel()
     windows = (joined * np.sort(sizes)).tolist() * slices
@@ -61,8 +60,9 @@ def _audio_rows(spec: TowerSpec, item: Media) -> Rows:
     return Rows(order, chunks, chunks, order[: count - count % spec.pool])
 
 
-def _embed_patches(weight: Tensor, item: Media, frames: Tensor) -> Tensor:
+def _patches(spec: TowerSpec, weights: nn.ParameterDict, item: Media, frames: Tensor) -> Tensor:
     """`frames` are [T, H, W, 3] bytes. Patches come slice by slice, those that will be merged side by side."""
+    weight = weights["patch_weight"]
     form = item.format
     slices, height, width = item.grid
     mean, std = to_device(np.array(item.colours, dtype=np.float32), frames.device)
@@ -74,12 +74,8 @@ def _embed_patches(weight: Tensor, item: Media, frames: Tensor) -> Tensor:
     return linear(patches, weight.flatten(1))
 
 
-def _patches(spec: TowerSpec, weights: nn.ParameterDict, item: Media, frames: Tensor) -> Tensor:
-    return _embed_patches(weights["patch_weight"], item, frames)
-
-
 def _clip(spec: TowerSpec, weights: nn.ParameterDict, item: Media, frames: Tensor) -> Tensor:
-    x = torch.cat([weights["class_token"][None], _embed_patches(weights["patch_weight"], item, frames)])
+    x = torch.cat([weights["class_token"][None], _patches(spec, weights, item, frames)])
     norm = weights["norm_weight"], weights["norm_bias"], spec.norm_eps
     return F.layer_norm(x + weights["positions"], (spec.hidden,), *norm)
 
@@ -90,7 +86,7 @@ def _bicubic(old: int, new: int, device: torch.device) -> Tensor:
 
 
 def _dinov2(spec: TowerSpec, weights: nn.ParameterDict, item: Media, frames: Tensor) -> Tensor:
-    x = _embed_patches(weights["patch_weight"], item, frames) + weights["patch_bias"]
+    x = _patches(spec, weights, item, frames) + weights["patch_bias"]
     first = weights["positions"][0, :1]
     grid = weights["positions"][0, 1:]
     if item.grid[1:] != (side := math.isqrt(len(grid)), side):
@@ -108,7 +104,7 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor, stride: int) -> Tensor:
 def _whisper(spec: TowerSpec, weights: nn.ParameterDict, item: Media, mel: Tensor) -> Tensor:
     """`mel` is [frames, bins]. Convolutions and positions start afresh in each chunk."""
     frames = len(mel)
-    chunk = min(2 * spec.window, len(mel))
+    chunk = min(2 * spec.window, frames)
     x = F.pad(mel, (0, 0, 0, -frames % chunk)).unflatten(0, (-1, chunk)).to(weights["conv1_weight"].dtype)
     real = torch.arange(len(x) * chunk, device=x.device).view(-1, chunk, 1) < frames
     x = _convolve(x, weights["conv1_weight"], weights["conv1_bias"], 1) * real

@@ -27,23 +27,20 @@ class Memory:
         return sum(astuple(self))
 
 
+@dataclass
 class _Rank:
     """One pipeline rank of a layout, with its pipeline full of microbatches of `load`."""
 
-    def __init__(
-        self, work: Workload, layout: Layout, stages: tuple[range, ...], rank: int, load: Load
-    ) -> None:
-        self.work = work
-        self.spec = work.spec
-        self.layout = layout
-        self.load = load
-        self.rank = rank
-        self.chunks = stages[rank :: layout.pp]
-        self.passes = passes(work.spec, work.trained)
-        self.trained_names = {weight.name for weight in work.trained}
-        self.by_token = layout.tp if layout.sequence_parallel else 1
-        self.vocab_size = -(-self.spec.decoder.vocab_size // layout.tp)
-        self.trains_vocabulary = any(weight.role == "vocabulary" for weight in work.trained)
+    work: Workload
+    layout: Layout
+    rank: int
+    chunks: tuple[range, ...]  # the units of each of its virtual stages
+    load: Load
+
+    def __post_init__(self) -> None:
+        self.spec = self.work.spec
+        self.passes = passes(self.spec, self.work.trained)
+        self.trained_names = {weight.name for weight in self.work.trained}
 
     def _local_shape(self, weight: Weight) -> tuple[int, ...]:
         return weight.local_shape(getattr(self.layout, weight.placement.shards))
@@ -66,9 +63,9 @@ class _Rank:
 
     def _decoder_layer(self, unit: int) -> tuple[float, float]:
         """Elements of the layer's input, and of all that it keeps for backward."""
-        d = self.spec.decoder
-        block = d.blocks[self.spec.units[unit].layer]
-        own = d.hidden / self.by_token  # a sequence-parallel layer keeps its shard, and gathers it again
+        block = self.spec.decoder.blocks[self.spec.units[unit].layer]
+        # A sequence-parallel layer keeps its shard, and gathers it again.
+        own = self.spec.decoder.hidden / (self.layout.tp if self.layout.sequence_parallel else 1)
         inner = sum(sublayer.saved_size(self.layout.tp) for sublayer in block.sublayers.values())
         kept = 2 * own + inner + self._linear_inputs(unit, own)
         return own * self.load.tokens, kept * self.load.tokens
@@ -94,21 +91,22 @@ class _Rank:
 
     def _in_flight(self) -> int:
         """Forward passes of one chunk that wait for their backward, under megatron-core's schedules."""
-        pp = self.layout.pp
         virtual = self.layout.virtual_stages
-        later = pp - 1 - self.rank
-        return 1 + (later if virtual == 1 else 2 * later + (virtual - 1) * pp)
+        later = self.layout.pp - 1 - self.rank
+        return 1 + (later if virtual == 1 else 2 * later + (virtual - 1) * self.layout.pp)
 
     def _head(self) -> float:
         hidden = self.spec.decoder.hidden
-        load = self.load
+        vocab_size = -(-self.spec.decoder.vocab_size // self.layout.tp)
         size = self.work.element_bytes
-        rows = min(tile_rows(self.vocab_size, self.work.hardware), load.targets)
+        rows = min(tile_rows(vocab_size, self.work.hardware), self.load.targets)
         row_bytes = rows * size
-        if (buffers := self.work.objective.head_buffers) and self.trains_vocabulary:
-            held = load.longest_answers <= rows + hidden  # a pair's tiles, in place of the buffers
-            row_bytes = max(rows, load.longest_answers) * size if held else row_bytes + 4 * hidden * buffers
-        return row_bytes * self.vocab_size + load.targets * hidden * (4 + 3 * size)
+        trains_head = any(weight.role == "vocabulary" for weight in self.work.trained)
+        if (buffers := self.work.objective.head_buffers) and trains_head:
+            longest = self.load.longest_answers
+            held = longest <= rows + hidden  # a pair's tiles, in place of the buffers
+            row_bytes = max(rows, longest) * size if held else row_bytes + 4 * hidden * buffers
+        return row_bytes * vocab_size + self.load.targets * hidden * (4 + 3 * size)
 
     def memory(self) -> Memory:
         work = self.work
@@ -132,4 +130,4 @@ class _Rank:
 
 def rank_memories(work: Workload, layout: Layout, stages: tuple[range, ...], load: Load) -> list[Memory]:
     """For each pipeline rank, with the pipeline full of microbatches as large as `load`."""
-    return [_Rank(work, layout, stages, rank, load).memory() for rank in range(layout.pp)]
+    return [_Rank(work, layout, rank, stages[rank :: layout.pp], load).memory() for rank in range(layout.pp)]

@@ -47,11 +47,10 @@ class Estimate:
 
     @property
     def options(self) -> dict[str, int | bool]:
-        layout = self.layout
         return {
-            "tp": layout.tp,
-            "pp": layout.pp,
-            "sequence_parallel": layout.sequence_parallel,
+            "tp": self.layout.tp,
+            "pp": self.layout.pp,
+            "sequence_parallel": self.layout.sequence_parallel,
             "recompute": self.recompute,
         }
 
@@ -88,9 +87,8 @@ def search(work: Workload, gpus: int, gpus_per_node: int, fixed: set[str]) -> It
 
     divisors = [n for n in range(1, gpus + 1) if gpus % n == 0]
     in_node = [n for n in divisors if min(gpus, gpus_per_node) % n == 0]
-    for tp, pp, recompute in product(
-        choices("tp", in_node), choices("pp", divisors), choices("recompute", [False, True])
-    ):
+    grid = product(choices("tp", in_node), choices("pp", divisors), choices("recompute", [False, True]))
+    for tp, pp, recompute in grid:
         sequence_parallel = choices("sequence_parallel", [tp > 1])[0]
         changes = {"tp": tp, "pp": pp, "recompute": recompute, "sequence_parallel": sequence_parallel}
         variant = work.varied(work.options.model_copy(update=changes))
@@ -106,15 +104,14 @@ def train_flags(options: Mapping[str, object]) -> list[str]:
 
 def memory_advice(job: Job, device: torch.device, default_tokens: int) -> str:
     """For a rank that ran out of memory."""
-    layout = job.layout
     work = Workload.of(job, default_tokens)
     gpu_bytes = job.hardware.total_bytes(device)
     gpus_per_node = int(os.environ["LOCAL_WORLD_SIZE"])
-    now = estimate(work, layout).memory
+    now = estimate(work, job.layout).memory
     parts = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in vars(now).items())
     lines = [f"This layout needs about {now.total / 1e9:.1f} GB on its fullest rank ({parts})."]
     free = work.varied(work.options.model_copy(update={"pipeline_cuts": None, "virtual_stages": 1}))
-    others = search(free, layout.ranks, gpus_per_node, set())
+    others = search(free, job.layout.ranks, gpus_per_node, set())
     smaller = [other for other in others if other.memory.total < 0.95 * now.total]
     if fitting := [candidate for candidate in smaller if candidate.fits(gpu_bytes)]:
         best = min(fitting, key=lambda candidate: candidate.relative_time)

@@ -45,8 +45,7 @@ def largest_budget(job: Job, pp_rank: int, free_bytes: float) -> int:
 def micro_batch_tokens(job: Job, groups: Groups) -> int:
     """The default budget of a microbatch, the same on every rank."""
     hardware = job.hardware
-    options = job.options
-    if options.micro_batch_size or options.micro_batch_tokens or not hardware.has_own_memory:
+    if job.options.micro_batch_size or job.options.micro_batch_tokens or not hardware.has_own_memory:
         return hardware.micro_batch_tokens
     hardware.barrier()  # ranks that share a GPU have all allocated by then
     budget = int(groups.least(largest_budget(job, groups.pp.rank(), hardware.free_bytes(groups.device))))

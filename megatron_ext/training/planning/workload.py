@@ -72,17 +72,9 @@ class Workload:
 
     @classmethod
     def of(cls, job: Job, default_tokens: int) -> "Workload":
-        return cls(
-            job.options,
-            job.objective,
-            job.spec,
-            job.lora,
-            job.trained_weights,
-            job.data.train,
-            job.dtype,
-            job.hardware,
-            default_tokens,
-        )
+        model = job.spec, job.lora, job.trained_weights
+        data = job.data.train
+        return cls(job.options, job.objective, *model, data, job.dtype, job.hardware, default_tokens)
 
     def varied(self, options: JobOptions, default_tokens: int | None = None) -> "Workload":
         """With other layout options or another budget, keeping what has been read from the data."""
