@@ -131,6 +131,15 @@ def poisoned_token(number, token):
     wrap(head.FusedHead, "train_tokens", train_tokens)
 
 
+def bad_step(number, step):
+    def differentiate(real, self, current, batch):
+        if current == step:
+            raise trainer.NotFinite("planted")
+        return real(self, current, batch)
+
+    wrap(trainer.Trainer, "differentiate", differentiate)
+
+
 def wrong_tp_sum(number):
     wrap(SharedInput, "start_sum", lambda real, self, term: real(self, term * 1.01))
 

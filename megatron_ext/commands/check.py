@@ -56,10 +56,9 @@ def _operations(
     for results in zip(*(report["errors"] for report in reports), strict=True):
         errors = [float(result["error"]) for result in results]
         worst = errors.index(max(errors))
-        name = results[worst]["name"]
-        dtype = results[worst]["dtype"]
-        detail = f"device {worst} {results[worst]['failure']}".strip()
-        findings.append(Finding(name, dtype, errors[worst], LIMITS[dtype], detail))
+        found = results[worst]
+        detail = f"device {worst} {found['failure']}".strip()
+        findings.append(Finding(found["name"], found["dtype"], errors[worst], LIMITS[found["dtype"]], detail))
     timings = [Timing(**timing) for timing in reports[0]["timings"]]
     return facts | {"Kernels": reports[0]["kernels"]}, findings, timings
 
@@ -110,10 +109,8 @@ def _training(hardware: Hardware, ranks: int, folder: Path) -> list[Finding]:
         else:
             peer = "Transformers"
             comparisons = against_transformers(job, range(1, STEPS + 1), own)
-        findings += [
-            Finding(f"{name} against {peer}: {c.quantity}", dtype, c.error, c.limit, c.where)
-            for c in comparisons
-        ]
+        for c in comparisons:
+            findings.append(Finding(f"{name} against {peer}: {c.quantity}", dtype, c.error, c.limit, c.where))
     return findings
 
 

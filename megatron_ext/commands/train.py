@@ -12,10 +12,10 @@ from megatron_ext.parallel.launch.rendezvous import (
     refuse_unjoined_copies,
     restarts_own_run,
 )
-from megatron_ext.training import wandb_log
 from megatron_ext.training.callbacks.user import check_callback
 from megatron_ext.training.generation import check_fits, write_samples
 from megatron_ext.training.job import Job, prepare_job
+from megatron_ext.training.logs import check_wandb_login
 from megatron_ext.training.output import Output
 from megatron_ext.training.report import write_report
 from megatron_ext.training.resuming import began_under_first_rules, resumable_steps
@@ -38,7 +38,7 @@ def _prepare(
             note_refusal()
             raise
         if options.wandb:
-            wandb_log.check_login(options.timeout)
+            check_wandb_login(options.timeout)
     for code in options.callback or ():
         check_callback(code)
     job = prepare_job(options, first_rules=began_under_first_rules(output))
@@ -73,9 +73,8 @@ def train(config: str | Path | None = None, **options: object) -> Path:
     if restarts_own_run():
         settings = settings.model_copy(update={"resume": True})
     with ExitStack() as held:
-        job, _, _ = run_ranks(
-            RANK_ENTRY, partial(_prepare, settings, output, held), settings.timeout, settings.tp
-        )
+        prepare = partial(_prepare, settings, output, held)
+        job, _, _ = run_ranks(RANK_ENTRY, prepare, settings.timeout, settings.tp)
         if settings.sample_prompts and is_first_process():
             with signals.stopping_at_once("while answering the sample prompts; the model is written"):
                 write_samples(job, output.folder)

@@ -1,6 +1,7 @@
 """The `verify` command."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -23,6 +24,8 @@ _BYTES_PER_PARAMETER = 24  # an oracle's weights, gradients and moments, and roo
 
 @dataclass(frozen=True)
 class Verdict:
+    """The result of `verify`. `str()` gives the table."""
+
     comparisons: tuple[Comparison, ...]
     scope: str  # what was compared
 
@@ -43,9 +46,8 @@ def _layers_that_fit(job: Job) -> int:
     memory = memory_bytes() // (1 if job.dtype == "fp32" else 2)  # half precision takes a second oracle
     decoder = job.spec.decoder
     rest = job.spec.size - decoder.layers * decoder.layer_matmul_size
-    return max(
-        job.layout.stages, 2, (memory // 2 // _BYTES_PER_PARAMETER - rest) // decoder.layer_matmul_size
-    )
+    fitting = (memory // 2 // _BYTES_PER_PARAMETER - rest) // decoder.layer_matmul_size
+    return max(job.layout.stages, 2, fitting)
 
 
 def _prepare(options: VerifyOptions, folder: Path) -> tuple[int, tuple[Job, range, Path]]:
@@ -74,13 +76,6 @@ def _prepare(options: VerifyOptions, folder: Path) -> tuple[int, tuple[Job, rang
     return job.layout.ranks, (job, steps, folder)
 
 
-def _verdict(job: Job, steps: range, folder: Path) -> Verdict:
-    scope = (
-        f"{job.options.task}, {job.layout}, {job.dtype}, {job.spec.decoder.layers} layers, {len(steps)} steps"
-    )
-    return Verdict(against_transformers(job, steps, folder), scope)
-
-
 def verify(config: str | Path | None = None, **options: object) -> Verdict | None:
     """Compares a job's first steps with plain Transformers. Takes the options of `train`.
 
@@ -90,7 +85,9 @@ def verify(config: str | Path | None = None, **options: object) -> Verdict | Non
     refuse_unjoined_copies("verify")
     with TemporaryDirectory(prefix="megatron-ext-verify-") as scratch:
         folder = Path(scratch)
-        job, steps, _ = run_ranks(
-            RANK_ENTRY, lambda: _prepare(settings, folder), settings.timeout, settings.tp
-        )
-        return _verdict(job, steps, folder) if (folder / "figures.json").exists() else None
+        prepare = partial(_prepare, settings, folder)
+        job, steps, _ = run_ranks(RANK_ENTRY, prepare, settings.timeout, settings.tp)
+        if not (folder / "figures.json").exists():
+            return None
+        scope = f"{settings.task}, {job.layout}, {job.dtype}, {job.spec.decoder.layers} layers"
+        return Verdict(against_transformers(job, steps, folder), f"{scope}, {len(steps)} steps")

@@ -69,12 +69,11 @@ class Objective(ABC):
 
     def signature(self) -> dict[str, str | float]:
         """Settings that a resumed run must share. Checkpoints store these keys, so they must never change."""
-        options = self.options
         return {
-            "--loss": str(options.loss),
-            "--beta": options.beta or 0.1,
-            "--label-smoothing": options.label_smoothing,
-            "--simpo-margin": options.simpo_margin,
-            "--sft-weight": options.sft_weight,
-            "--loss-average": options.loss_average,
+            "--loss": str(self.options.loss),
+            "--beta": self.options.beta or 0.1,
+            "--label-smoothing": self.options.label_smoothing,
+            "--simpo-margin": self.options.simpo_margin,
+            "--sft-weight": self.options.sft_weight,
+            "--loss-average": self.options.loss_average,
         }

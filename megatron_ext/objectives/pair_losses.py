@@ -28,10 +28,8 @@ class Pairs:
     def of(cls, sums: Tensor, constants: Tensor, beta: float) -> "Pairs":
         """`sums` is [pairs, 2], and `constants` is [pairs, 4]: the reference's sums, then the lengths."""
         chosen, rejected = sums.unbind(1)
-        reference_chosen, reference_rejected, chosen_length, rejected_length = constants.unbind(1)
-        return cls(
-            chosen, rejected, reference_chosen, reference_rejected, chosen_length, rejected_length, beta
-        )
+        reference_chosen, reference_rejected, *lengths = constants.unbind(1)
+        return cls(chosen, rejected, reference_chosen, reference_rejected, lengths[0], lengths[1], beta)
 
     @property
     def chosen_log_ratio(self) -> Tensor:
@@ -115,9 +113,8 @@ def _udpo(pairs: Pairs, options: LossOptions) -> Tensor:
 
 
 def _apo_zero(pairs: Pairs, _: LossOptions) -> Tensor:
-    return (-pairs.beta * pairs.chosen_log_ratio).sigmoid() + (
-        pairs.beta * pairs.rejected_log_ratio
-    ).sigmoid()
+    rejected = pairs.beta * pairs.rejected_log_ratio
+    return (-pairs.beta * pairs.chosen_log_ratio).sigmoid() + rejected.sigmoid()
 
 
 def _apo_down(pairs: Pairs, _: LossOptions) -> Tensor:
@@ -125,9 +122,8 @@ def _apo_down(pairs: Pairs, _: LossOptions) -> Tensor:
 
 
 def _bco_pair(pairs: Pairs, _: LossOptions) -> Tensor:
-    return -logsigmoid(pairs.beta * pairs.chosen_log_ratio) - logsigmoid(
-        -pairs.beta * pairs.rejected_log_ratio
-    )
+    rejected = pairs.beta * pairs.rejected_log_ratio
+    return -logsigmoid(pairs.beta * pairs.chosen_log_ratio) - logsigmoid(-rejected)
 
 
 def _nca_pair(pairs: Pairs, _: LossOptions) -> Tensor:

@@ -46,10 +46,9 @@ class Preference(Objective):
         self.needs_reference = self.loss.needs_reference
         self.only_through = None if self.sft_weight else self.loss.only_through
         self.head_buffers = 1 if self.only_through else 2
-        # A user's function is known by what it computes, so its file may move or be tidied.
-        self.loss_name = (
-            choice if isinstance(choice, str) else f"function {UserLoss(choice).check(self.beta)}"
-        )
+        self.loss_name = str(choice)
+        if isinstance(function := self.loss.function, UserLoss):  # known by what it computes, not by its file
+            self.loss_name = f"function {function.check(self.beta)}"
 
     def _losses(self, sums: Tensor, constants: Tensor, batch: GlobalBatch) -> Tensor:
         pairs = Pairs.of(sums, constants, self.beta)

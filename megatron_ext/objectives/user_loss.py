@@ -3,10 +3,11 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from megatron_ext.objectives.pair_losses import Pairs
 from megatron_ext.options.job import LossOptions
@@ -30,11 +31,16 @@ _TRIAL_PAIRS = (
 @cache
 def _load(code: UserCode) -> tuple[Callable[..., object], tuple[str, ...]]:
     """The function, and the keywords that it takes."""
-    function = code.load()
+    function: Any = code.load()
     if not callable(function) or inspect.isclass(function):
-        raise code.refusal(function, f"{code.name} is not a function, which --loss needs")
+        raise code.refusal(function, f"{code.name} is not a function; name one, or an object that is called")
+    if isinstance(function, partial) and (bound := sorted(function.keywords.keys() & KEYWORDS)):
+        raise code.refusal(function, f"the run sets {bound[0]}, so the partial's would be ignored; remove it")
+    is_module = isinstance(function, nn.Module)
+    if is_module and any(weight.requires_grad for weight in function.parameters()):
+        raise code.refusal(function, f"{code.name} has parameters, which would not be trained; freeze them")
     try:
-        signature = inspect.signature(function)
+        signature = inspect.signature(function.forward if is_module else function)
         takes_all = any(p.kind == p.VAR_KEYWORD for p in signature.parameters.values())
         keywords = tuple(name for name in KEYWORDS if takes_all or name in signature.parameters)
         signature.bind(**dict.fromkeys(keywords))
@@ -56,15 +62,11 @@ class UserLoss:
         function, keywords = _load(self.code)
         given = {name: getattr(pairs, name) for name in keywords}
         # Copies, so that `chosen -= reference_chosen` is allowed and changes nothing of ours.
-        copies = {
-            name: value.clone() if isinstance(value, Tensor) else value for name, value in given.items()
-        }
+        copies = {name: value.clone() for name, value in given.items() if isinstance(value, Tensor)}
         with self.code.blamed(failure):
-            losses = function(**copies)
+            losses = function(**given | copies)
         if not isinstance(losses, Tensor) or losses.shape != pairs.chosen.shape:
-            found = (
-                f"shape {list(losses.shape)}" if isinstance(losses, Tensor) else f"a {type(losses).__name__}"
-            )
+            found = f"shape {list(losses.shape)}" if torch.is_tensor(losses) else f"a {type(losses).__name__}"
             problem = f"returns {found} for {len(pairs.chosen)} pairs; return a tensor with one loss for each"
             raise failure(str(self._refusal(f"{problem}, and no mean")))
         return losses.double()
@@ -79,9 +81,8 @@ class UserLoss:
         with torch.enable_grad():
             losses = self._losses(Pairs.of(policy, table[:, 2:], beta), InputError)
             if not losses.requires_grad:
-                raise self._refusal(
-                    "has no gradient; compute it from chosen and rejected with torch operations"
-                )
+                advice = "compute it from chosen and rejected with torch operations"
+                raise self._refusal(f"has no gradient; {advice}")
             with self.code.blamed(InputError):
                 (gradient,) = torch.autograd.grad(losses.sum(), policy, materialize_grads=True)
         return torch.column_stack([losses.detach(), gradient])

@@ -16,7 +16,7 @@ from megatron_ext.data.shards.indexed import REBUILD
 from megatron_ext.options.job import JobOptions
 from megatron_ext.parallel.layout import Layout
 from megatron_ext.parallel.together import together
-from megatron_ext.training.step_plan import FILLER, divide, fewest_microbatches, plan_step
+from megatron_ext.training.step_plan import FILLER, divide, plan_step
 from megatron_ext.util import progress
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.stamps import Stamps
@@ -86,10 +86,6 @@ class Batcher:
             for (_, own), futures in zip(wanted, coming, strict=True):
                 own.inputs.extend(future.result() for future in futures)
                 progress.tick()
-
-    @property
-    def fewest_microbatches(self) -> int:
-        return fewest_microbatches(self.layout)
 
     def each(self, dataset: Dataset, steps: Iterable[Ints]) -> Iterator[Batch]:
         """Builds the next batch in a thread while the caller runs this one. All ranks get any rank's `InputError`."""

@@ -51,7 +51,6 @@ def _boxes(tensors: list[tuple[str, Binding, Tensor]]) -> Iterator[tuple[str, Sh
 def save_checkpoint(engine: Engine, output: Output, step: int, metrics: Metrics) -> None:
     """If a disk fails any rank, all get the `OSError`, and the draft is removed."""
     status.enter("saving")
-    job = engine.job
     final = output.checkpoint(step)
     rank = dist.get_rank()
     draft = final.with_name(f".{final.name}.partial")
@@ -63,11 +62,13 @@ def save_checkpoint(engine: Engine, output: Output, step: int, metrics: Metrics)
 
     def complete(blocks: list[Block]) -> None:
         write_index(draft, blocks, {"iteration": step})
-        counters = engine.optimizer.counters()
-        write_state(draft, {"step": step, "course": resume_signature(job), "metrics": metrics, **counters})
-        job.description.write(draft)
+        course = resume_signature(engine.job)
+        write_state(
+            draft, {"step": step, "course": course, "metrics": metrics, **engine.optimizer.counters()}
+        )
+        engine.job.description.write(draft)
         publish(draft, final)
-        output.prune(job.options.keep_checkpoints)
+        output.prune(engine.job.options.keep_checkpoints)
 
     try:
         blocks = [block for written in together(write) for block in written]

@@ -48,9 +48,8 @@ class Engine:
         precision = PrecisionSettings(DTYPES[job.dtype], options.transformer_engine, options.fp8)
         self.job = job
         self.groups = groups
-        self.model = Model(
-            job.spec, groups, job.stage_layers, precision, job.lora, job.frozen, options.recompute
-        )
+        layers = job.stage_layers
+        self.model = Model(job.spec, groups, layers, precision, job.lora, job.frozen, options.recompute)
         self.pissa_start = load_initial(self.model, job.weights, job.adapter, options.seed)
         job.check_model_unchanged()
         self.optimizer = Optimizer(self.model, options)
@@ -93,7 +92,6 @@ class Engine:
 
         Nothing here waits for a GPU.
         """
-        model = self.model
         device = self.groups.device
         lora = self.job.lora
         dropout_seed = (self.job.options.seed, step) if whole and lora and lora.dropout else None
@@ -125,14 +123,14 @@ class Engine:
         for chunk in self.optimizer.chunks:
             chunk.train(whole is not None)
         status.enter(phase)
-        join_factors(model.adapters.values())
+        join_factors(self.model.adapters.values())
         run_schedule(
             self.groups,
-            model.config,
+            self.model.config,
             self.optimizer.chunks,
             forward,
             len(batch.microbatches),
-            lambda index, stage: model.boundary_shape(batch.microbatches[index], stage),
+            lambda index, stage: self.model.boundary_shape(batch.microbatches[index], stage),
             train=whole is not None,
         )
         return sums

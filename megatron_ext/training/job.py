@@ -37,17 +37,8 @@ from megatron_ext.util.run_files import RUN_RECORD
 from megatron_ext.util.stamps import Stamps
 
 # Paths, which may differ between nodes. What they hold is compared instead.
-_BY_CONTENT = {
-    "model",
-    "data",
-    "eval_data",
-    "adapter",
-    "output",
-    "chat_template",
-    "media_folder",
-    "loss",
-    "callback",
-}
+_BY_CONTENT = {"model", "data", "eval_data", "adapter", "output", "chat_template", "media_folder"}
+_USER_CODE = {"loss", "callback"}
 _PER_NODE = {"nproc", "threads", "workers", "resume"}
 
 
@@ -90,16 +81,15 @@ class Job:
     def identity(self) -> dict[str, object]:
         """What all ranks must have in common."""
         held_out = self.data.held_out
+        packages = ("megatron-core", "torch", "transformers")
         return {
-            **{
-                f"the version of {name}": version(name) for name in ("megatron-core", "torch", "transformers")
-            },
+            **{f"the version of {name}": version(name) for name in packages},
             "the version of megatron-ext": __version__,
             "the device": self.hardware.name,
             "the model's fingerprint": self.model_digest,
             "the data's fingerprint": self.data.train.fingerprint,
             "the held-out data's fingerprint": held_out.fingerprint if held_out else None,
-            **self.options.model_dump(exclude=_BY_CONTENT | _PER_NODE),
+            **self.options.model_dump(exclude=_BY_CONTENT | _USER_CODE | _PER_NODE),
             "loss": self.objective.signature()["--loss"],
             "the number of callbacks": len(self.options.callback or ()),
             "dtype": self.dtype,
@@ -114,12 +104,10 @@ def check_layout(options: JobOptions, spec: ModelSpec, ranks: int) -> Layout:
             f"--tp {options.tp} x --pp {options.pp} needs a multiple of {replica} ranks, not {ranks}; "
             "change one of them or --nproc"
         )
-    layout = Layout(
-        options.tp, options.pp, ranks // replica, options.virtual_stages, options.sequence_parallel
-    )
-    batch = options.global_batch_size
+    dp = ranks // replica
+    layout = Layout(options.tp, options.pp, dp, options.virtual_stages, options.sequence_parallel)
     micro = options.micro_batch_size or 1
-    if batch < layout.dp * micro:
+    if (batch := options.global_batch_size) < layout.dp * micro:
         raise InputError(
             f"--global-batch-size {batch} cannot give each of {layout.dp} DP replicas a microbatch of {micro}; "
             f"raise it to {layout.dp * micro} or more, or lower --micro-batch-size or --nproc"

@@ -1,11 +1,12 @@
-"""`metrics.jsonl` and TensorBoard's event files. A full disk delays their lines, and does not end the run."""
+"""`metrics.jsonl`, TensorBoard and Weights & Biases. A full disk or a fault in one does not end a run."""
 
 import json
 import os
 import socket
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from megatron_ext.util import progress
+from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import atomic
 
 Metrics = dict[str, Any]
@@ -40,9 +42,8 @@ class Log:
                     os.fsync(file.fileno())
         except OSError as error:
             if not self._warned:
-                progress.warn(
-                    f"cannot write {self.path}: {error.strerror}. Make room before the next checkpoint"
-                )
+                advice = "Make room before the next checkpoint"
+                progress.warn(f"cannot write {self.path}: {error.strerror}. {advice}")
             self._warned = True
 
 
@@ -78,3 +79,35 @@ def cut_back(path: Path, first_step: int) -> None:
     """Keeps the steps before `first_step`."""
     with atomic(path) as draft, draft.open("w") as file:
         file.writelines(json.dumps(step) + "\n" for step in recorded_steps(path) if step["step"] < first_step)
+
+
+def check_wandb_login(timeout: float) -> None:
+    if not find_spec("wandb"):
+        raise InputError("--wandb needs the wandb package; install the `wandb` extra, or drop the option")
+    if os.environ.get("WANDB_MODE") in ("offline", "dryrun", "disabled"):
+        return
+    import wandb
+
+    try:
+        wandb.login(verify=True, timeout=int(timeout) or 1)  # on a terminal, it asks for a missing key
+    except wandb.Error as error:
+        cause = str(error).strip().splitlines()[0].rstrip(".")
+        raise InputError(
+            f"--wandb cannot log in ({cause}); run `wandb login`, set WANDB_API_KEY, or set WANDB_MODE=offline"
+        ) from None
+
+
+@contextmanager
+def wandb_page(project: str, run_id: str, folder: Path, config: dict[str, Any]) -> Iterator[Any]:
+    """Yields the run, or None if it cannot be opened."""
+    import wandb
+
+    try:
+        run = wandb.init(project=project, id=run_id, resume="allow", dir=folder, config=config)
+    except (wandb.Error, OSError) as error:
+        progress.warn(f"going on without Weights & Biases: {error}")
+        yield None
+        return
+    with run:
+        run.define_metric("*", step_metric="step")
+        yield run

@@ -22,6 +22,8 @@ _EXIT_SECONDS = 3.0  # a run that was just killed takes a moment to go
 
 @dataclass(frozen=True)
 class Output:
+    """Owns the names of a run's files, its lock, and the removal of what is stale."""
+
     folder: Path
 
     @property

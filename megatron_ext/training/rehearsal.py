@@ -1,6 +1,7 @@
 """Runs a run's largest microbatch first, so that too little memory shows at once."""
 
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
@@ -24,9 +25,7 @@ def _largest_microbatch(engine: Engine, steps: range) -> Ints:
         lengths = job.data.train.lengths(indices)
         if number < _STEPS_SEARCHED or lengths.max() > tokens:
             shares = divide(lengths, job.options, job.layout, engine.batch.default_tokens)
-            slots = max(
-                (slots for share in shares for slots in share), key=lambda slots: lengths[slots].sum()
-            )
+            slots = max(chain(*shares), key=lambda slots: lengths[slots].sum())
             if lengths[slots].sum() > tokens:
                 largest = indices[slots]
                 tokens = lengths[slots].sum()
@@ -35,8 +34,7 @@ def _largest_microbatch(engine: Engine, steps: range) -> Ints:
 
 def rehearse(engine: Engine, steps: range) -> None:
     """As many microbatches deep as the pipeline holds. The result is discarded."""
-    job = engine.job
     largest = _largest_microbatch(engine, steps)
     unshared = replace(engine.batch, share_prefixes=False)  # a later microbatch may share less
-    batch = unshared(job.data.train, largest, [np.arange(len(largest))] * job.layout.pp)
+    batch = unshared(engine.job.data.train, largest, [np.arange(len(largest))] * engine.job.layout.pp)
     engine.accumulate(batch, GlobalBatch(batch.answer_lengths), 0)

@@ -79,10 +79,9 @@ def _check_continues(job: Job, output: Output, state: TrainingState) -> None:
     if changes:
         advice = "Restore that, or choose another --output"
         if DATA in changes:
-            cause = "If the files are the same, this release corrects how they are read. " * (
-                state.format == 1
-            )
-            advice += f". {cause}To go on with the samples as they are now, add --allow-changed-data"
+            cause = "If the files are the same, this release corrects how they are read. "
+            advice += f". {cause}" if state.format == 1 else ". "
+            advice += "To go on with the samples as they are now, add --allow-changed-data"
         raise InputError(f"cannot resume {path}: {'; '.join(changes.values())}. {advice}")
     if state.step > job.schedule.steps:
         raise InputError(f"{path} is past this run's {job.schedule.steps} steps; raise --steps or --epochs")

@@ -34,10 +34,8 @@ def resolved_options(job: Job) -> dict[str, object]:
         resolved |= {"lora_alpha": lora.alpha, "lora_targets": list(lora.targets)}
     if job.spec.towers and not job.adapter:
         resolved |= {name: tuning for tuning in get_args(Tuning) for name in options.components(tuning)}
-    given = {
-        name: str(value) if isinstance(value, Path) else value for name, value in options.model_dump().items()
-    }
-    return given | resolved
+    given = options.model_dump()
+    return {key: str(value) if isinstance(value, Path) else value for key, value in given.items()} | resolved
 
 
 def _run_id(job: Job, output: Output) -> str:

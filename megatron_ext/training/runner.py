@@ -17,9 +17,8 @@ from megatron_ext.selfcheck.comparison import refuse_wrong_kernels
 from megatron_ext.training.callbacks.base import Callbacks, Run
 from megatron_ext.training.callbacks.checkpointing import Checkpointer, SignalStop
 from megatron_ext.training.callbacks.evaluation import Evaluator, needs_evaluation
-from megatron_ext.training.callbacks.profiling import Profiler
 from megatron_ext.training.callbacks.recording import recording
-from megatron_ext.training.callbacks.speed import SpeedMonitor
+from megatron_ext.training.callbacks.speed import Profiler, SpeedMonitor
 from megatron_ext.training.callbacks.user import CallbackFailed, UserCallbacks
 from megatron_ext.training.checkpoints import load_newest_sound
 from megatron_ext.training.job import Job
@@ -38,7 +37,7 @@ _SHORT_RUN = 10  # steps; such a run meets its largest microbatch soon enough wi
 
 
 def _unfinished(job: Job, output: Output, saved: Metrics | None) -> Metrics | None:
-    """The checkpoint's figures, if its run ended before recording them or before the evaluation that was due."""
+    """The checkpoint's metrics, if its run ended before recording them or before the evaluation that was due."""
     if saved is None:
         return None
     recorded = [metrics for metrics in recorded_steps(output.metrics) if metrics["step"] == saved["step"]]
@@ -63,11 +62,10 @@ def _writing_in(output: Output) -> Iterator[None]:
 
 
 def _score_references(trainer: Trainer, output: Output) -> Metrics:
-    job = trainer.job
     began = time.perf_counter()
-    shared = [] if job.options.fp8 else [cache_folder() / "reference"]  # FP8 scores depend on the batching
+    shared = [] if trainer.job.options.fp8 else [cache_folder() / "reference"]  # FP8's depend on batching
     trainer.score_references([*shared, output.folder / "reference"])
-    return {"reference_seconds": time.perf_counter() - began} if job.objective.needs_reference else {}
+    return {"reference_seconds": time.perf_counter() - began} if trainer.job.objective.needs_reference else {}
 
 
 def _resume(trainer: Trainer, output: Output, resumable: list[int]) -> tuple[int, Metrics | None]:
@@ -103,7 +101,7 @@ def _train(trainer: Trainer, output: Output, resumable: list[int], able: list[in
         # Saving comes before evaluation, so that neither a fault nor a deadline there can cost the checkpoint.
         members += [Checkpointer(trainer, saver), Evaluator(trainer)]
         if job.options.callback:
-            members.append(UserCallbacks(job.options.callback))
+            members.append(UserCallbacks(job.options.callback, run))
         if dist.get_rank() == 0:
             members.append(stack.enter_context(recording(job, run, run_id, done if unfinished else done + 1)))
         members.append(SignalStop(saver))

@@ -16,11 +16,12 @@ from megatron_ext.parallel import status
 from megatron_ext.parallel.together import on_rank_zero, together
 from megatron_ext.training.batches import Batch
 from megatron_ext.training.callbacks.base import Callbacks
+from megatron_ext.training.callbacks.user import CallbackFailed
 from megatron_ext.training.checkpoints import save_checkpoint
 from megatron_ext.training.engine import Engine
 from megatron_ext.training.logs import Metrics
 from megatron_ext.training.output import Output
-from megatron_ext.training.step_plan import FILLER
+from megatron_ext.training.step_plan import FILLER, fewest_microbatches
 from megatron_ext.util import progress
 from megatron_ext.util.digests import file_digest
 from megatron_ext.util.hub import commit_of, hub_name
@@ -90,7 +91,7 @@ class Saver:
         phase = "checking the weights"
         status.enter(phase)
         smallest = sorted(self._batch.microbatches, key=lambda own: (own.slots[0] == FILLER, own.tokens.size))
-        fewest = smallest[: engine.batch.fewest_microbatches]
+        fewest = smallest[: fewest_microbatches(self.job.layout)]
         scores = engine.score(replace(self._batch, microbatches=fewest, lookahead=None), phase).sums
         if not engine.groups.holds_everywhere(engine.optimizer.is_finite() and bool(scores.isfinite().all())):
             raise status.AgreedStop(
@@ -103,7 +104,9 @@ class Saver:
         if self.saved_step != self.step:
             self.refuse_diverged()
             run = self.callbacks.run
-            run.step = self.step  # after a failure, the step under way was not applied
+            if run.step != self.step:  # the step under way failed, and was not applied
+                run.step = self.step
+                run.metrics = self._metrics
             self.callbacks.emit("on_save_begin")
             save_checkpoint(self.engine, self.output, self.step, self._metrics)
             self.saved_step = self.step
@@ -126,7 +129,11 @@ class Saver:
         """Before a run fails: saves if it can, even with --save-every 0, and leaves the failure to be told."""
         if len(self.able) == dist.get_world_size():
             with suppress(OSError, status.AgreedStop):
-                self._save()
+                try:
+                    self._save()
+                except CallbackFailed as error:  # it is not called again
+                    progress.warn(str(error))
+                    self._save()
 
     def _describe_model(self, folder: Path) -> None:
         self.job.description.write(folder)
@@ -143,11 +150,9 @@ class Saver:
         if job.lora:
             name = hub_name(job.options.model)
             commit = commit_of(job.folder)
-            base = (
-                (name.repository, commit)
-                if name and commit and not name.subfolder
-                else (str(job.folder), None)
-            )
+            base: tuple[str, str | None] = (str(job.folder), None)
+            if name and commit and not name.subfolder:
+                base = (name.repository, commit)
             start = self.engine.pissa_start
             export_adapter(model, folder / "adapter", job.description, job.weights, base, start)
         if job.options.merge_lora:

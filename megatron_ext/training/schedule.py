@@ -27,9 +27,8 @@ class Schedule:
 
     @property
     def steps(self) -> int:
-        return self.options.steps or max(
-            1, math.ceil(round((self.options.epochs or 1) * self.steps_per_epoch, 6))
-        )
+        exact = round((self.options.epochs or 1) * self.steps_per_epoch, 6)
+        return self.options.steps or max(1, math.ceil(exact))
 
     @property
     def eval_every(self) -> int:
@@ -40,16 +39,14 @@ class Schedule:
         epoch, position = divmod(step - 1, self.steps_per_epoch)
         start = position * options.global_batch_size
         stop = min(start + options.global_batch_size, self.samples)
-        return (
-            _shuffled(self.samples, options.seed, epoch)[start:stop]
-            if options.shuffle
-            else np.arange(start, stop)
-        )
+        if options.shuffle:
+            return _shuffled(self.samples, options.seed, epoch)[start:stop]
+        return np.arange(start, stop)
 
     def lr(self, step: int) -> float:
         """The first step after warm-up has the peak rate, and the last is one step short of the floor."""
         options = self.options
-        warmup = self.options.warmup_steps
+        warmup = options.warmup_steps
         peak = OBJECTIVES[options.task].peak_lr(options)
         if step <= warmup:
             return peak * step / warmup

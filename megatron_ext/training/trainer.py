@@ -21,7 +21,7 @@ from megatron_ext.util import progress
 
 
 class NotFinite(status.AgreedStop):
-    """Some rows of a step are, which need not mean that the model has diverged."""
+    """Some rows of a step have no finite loss or gradient. The model need not have diverged."""
 
 
 class Trainer:
@@ -83,9 +83,8 @@ class Trainer:
             if self.steps:
                 self.reference = score_reference(self.engine, data.train, self._reference_batches(), folders)
             if data.held_out is not None:
-                self.held_out_reference = score_reference(
-                    self.engine, data.held_out, self._held_out_batches(), folders
-                )
+                batches = self._held_out_batches()
+                self.held_out_reference = score_reference(self.engine, data.held_out, batches, folders)
 
     def batches(self) -> Iterator[tuple[int, Batch]]:
         built = self.engine.batch.each(self.job.data.train, map(self.job.schedule.indices, self.steps))

@@ -1,6 +1,8 @@
 """A user's own function or class, which this run's flags, YAML file or call named. No stored file ever does."""
 
 import inspect
+import io
+import marshal
 import os
 import pickle
 import sys
@@ -11,11 +13,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 
 from megatron_ext.util.errors import InputError
 
 _LARGEST_FILE = 1 << 20  # bytes
+_running: set[str] = set()  # the files whose top level has not yet ended
 
 
 @cache
@@ -26,9 +29,11 @@ def _run_file(path: str, source: bytes) -> ModuleType:
     sys.modules[module.__name__] = module  # dataclasses look their module up
     folder = str(Path(path).parent)
     sys.path.append(folder)  # last, so that a neighbour called random.py replaces nothing
+    _running.add(path)
     try:
         exec(compile(source, path, "exec"), vars(module))
     finally:
+        _running.remove(path)
         sys.path.reverse()
         sys.path.remove(folder)
         sys.path.reverse()
@@ -47,12 +52,28 @@ def _place(value: object) -> tuple[str, int | None]:
     definition = _definition(value)
     members = vars(definition).values() if inspect.isclass(definition) else [definition]
     for member in members:
-        if code := getattr(member, "__code__", None):
+        code = getattr(member, "__code__", None)
+        # Not the methods that a decorator or `dataclass` wrote.
+        if code and (member is definition or code.co_qualname == getattr(member, "__qualname__", "")):
             return code.co_filename, code.co_firstlineno
     return getattr(inspect.getmodule(definition), "__file__", None) or "your code", None
 
 
-@dataclass(frozen=True)
+def _pickled(value: object) -> bytes:
+    import cloudpickle  # ranks do not run the caller's script, so its definitions must travel by value
+
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, part: object) -> object:
+            if isinstance(part, CodeType):  # cloudpickle would drop its file's name, which errors need
+                return marshal.loads, (marshal.dumps(part),)
+            return super().reducer_override(part)
+
+    stream = io.BytesIO()
+    Pickler(stream).dump(value)
+    return stream.getvalue()
+
+
+@dataclass(frozen=True, eq=False)
 class UserCode:
     """Code as bytes, taken when the options are read. Every rank runs these, whatever becomes of the file."""
 
@@ -60,6 +81,10 @@ class UserCode:
     name: str
     content: bytes = field(repr=False)  # the file's text, or a pickle of an object from the caller
     is_pickle: bool
+    original: object = field(default=None, repr=False)  # that object, in the caller's process
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return UserCode, (self.file, self.name, self.content, self.is_pickle)
 
     @classmethod
     def from_file(cls, reference: str) -> "UserCode":
@@ -68,6 +93,10 @@ class UserCode:
         if not file.endswith(".py") or not name.isidentifier():
             raise InputError("name a Python file and something in it, as FILE.py:NAME")
         path = Path(file).expanduser().absolute()
+        if str(path) in _running:
+            raise InputError(
+                'reading this file starts the run again; put that under if __name__ == "__main__"'
+            )
         try:
             with path.open("rb") as stream:
                 source = stream.read(_LARGEST_FILE + 1)
@@ -79,21 +108,24 @@ class UserCode:
 
     @classmethod
     def from_object(cls, value: object) -> "UserCode":
-        import cloudpickle  # ranks do not run the caller's script, so its definitions must travel by value
-
         try:
-            content = cloudpickle.dumps(value)
+            content = _pickled(value)
         except Exception as error:  # an object's own methods can raise anything
             raise InputError(
                 f"it cannot be sent to the ranks ({error}); open files and connections only once it is called"
             ) from None
-        return cls(_place(value)[0], getattr(_definition(value), "__name__", ""), content, is_pickle=True)
+        name = getattr(_definition(value), "__name__", "")
+        return cls(_place(value)[0], name, content, is_pickle=True, original=value)
 
     def __str__(self) -> str:
         return f"{self.file}:{self.name}"
 
     def load(self) -> object:
         with self.blamed(InputError):
+            if (
+                self.original is not None
+            ):  # unpickling would tie the caller's classes to copies of their globals
+                return self.original
             if self.is_pickle:
                 return pickle.loads(self.content)
             names = vars(_run_file(self.file, self.content))

@@ -22,8 +22,7 @@ from megatron_ext.objectives.base import GlobalBatch
 from megatron_ext.options.job import JobOptions
 from megatron_ext.training.job import Job
 from megatron_ext.util.errors import InputError
-from megatron_ext.verification.inputs import MediaInputs
-from megatron_ext.verification.positions import misplaces_video, video_positions
+from megatron_ext.verification.inputs import MediaInputs, misplaces_video, video_positions
 
 _FEATURES = {"pixel_values", "pixel_values_videos", "input_features"}
 
@@ -84,23 +83,18 @@ class Scores(NamedTuple):
 class Oracle:
     """Trains the job's first steps on a CPU, in fp32 or as mixed precision does: with fp32 master weights."""
 
-    def __init__(
-        self, job: Job, start: TensorSource, steps: range, dtype: torch.dtype = torch.float32
-    ) -> None:
+    def __init__(self, job: Job, start: TensorSource, steps: range, dtype: str = "fp32") -> None:
         self.job = job
-        self.dtype = dtype
-        self.loss_scale = 2.0**16 if dtype == torch.float16 else 1.0
+        self.dtype = DTYPES[dtype]
+        self.loss_scale = 2.0**16 if dtype == "fp16" else 1.0
         self.media_inputs = MediaInputs(job.folder)
         self.corrected_positions = False
         self.norm = 0.0
-        model = load_transformers(job.spec, job.weights, rounded_to=DTYPES[job.dtype])
-        self.model = model
+        self.model = load_transformers(job.spec, job.weights, rounded_to=DTYPES[job.dtype])
         if job.lora:
-            _add_peft_layers(model, job)
-        parts = (part for weight in job.trained_weights for part in weight.parts)
-        self._parameters = {
-            part.name: self.model.get_parameter(_path(job, part.loaded_name)) for part in parts
-        }
+            _add_peft_layers(self.model, job)
+        paths = {p.name: _path(job, p.loaded_name) for weight in job.trained_weights for p in weight.parts}
+        self._parameters = {name: self.model.get_parameter(path) for name, path in paths.items()}
         trained = set(self._parameters.values())
         # Whatever Transformers or PEFT would train must train here too, unless the job says otherwise.
         assert job.spec.towers or trained >= {p for p in self.model.parameters() if p.requires_grad}
@@ -109,7 +103,7 @@ class Oracle:
         # In fp32 a master shares its parameter's memory.
         self.masters = {name: parameter.detach() for name, parameter in self._parameters.items()}
         for parameter in self.model.parameters():  # buffers, such as rotary frequencies, stay in fp32
-            parameter.data = parameter.data.to(dtype)
+            parameter.data = parameter.data.to(self.dtype)
             parameter.requires_grad_(parameter in trained)
         self.adamw = _adamw(list(self.masters.values()), job.options)
         used = {int(i) for step in steps for i in job.schedule.indices(step) if job.objective.needs_reference}
@@ -133,9 +127,8 @@ class Oracle:
     def _backward(self, indices: list[int]) -> Scores:
         samples = [self.job.data.train[index] for index in indices]
         lengths = np.array([[answer.trained.sum() for answer in answers_of(sample)] for sample in samples])
-        batch = GlobalBatch(
-            lengths, np.array([self.reference[i] for i in indices]) if self.reference else None
-        )
+        reference = np.array([self.reference[index] for index in indices]) if self.reference else None
+        batch = GlobalBatch(lengths, reference)
         gradients = [torch.zeros_like(master) for master in self.masters.values()]
         scored = []
         for slot, sample in enumerate(samples):
@@ -170,7 +163,7 @@ class Oracle:
 
     @contextmanager
     def at(self, weights: TensorSource) -> Iterator[None]:
-        """Lends the model other values of its trained weights, and leaves it their gradients."""
+        """Gives the model other values of its trained weights, and leaves it their gradients."""
         own = {name: master.clone() for name, master in self.masters.items()}
         for name, master in self.masters.items():
             master.copy_(weights.read(name))

@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from megatron_ext.checkpoint.containers.safetensors_files import Safetensors
-from megatron_ext.checkpoint.tensors import DTYPES
 from megatron_ext.training.job import Job
 from megatron_ext.util import progress
 from megatron_ext.util.files import read_json
+from megatron_ext.verification.inputs import FIXED_IN
 from megatron_ext.verification.oracle import Oracle, Scores, total_norm
-from megatron_ext.verification.positions import FIXED_IN
 
 _FP32_LIMITS = {
     "loss": 1e-4,
@@ -88,17 +87,13 @@ class _Recording:
             self.errors.add_number(quantity, step, self.figures["steps"][step - 1][quantity] - true, true)
 
     def comparisons(self, limits: Mapping[str, float]) -> tuple[Comparison, ...]:
-        worst = {
-            quantity: self.errors.worst(quantity) for quantity in limits if quantity in self.errors.found
-        }
+        rows = []
+        for quantity, limit in limits.items():
+            if quantity in self.errors.found:
+                error, where = self.errors.worst(quantity)
+                rows.append(Comparison(quantity, error, limit, where))
         unequal = self.figures["unequal copies"]
-        return (
-            *(
-                Comparison(quantity, error, limits[quantity], where)
-                for quantity, (error, where) in worst.items()
-            ),
-            Comparison("unequal copies", len(unequal), 0, ", ".join(unequal[:3])),
-        )
+        return (*rows, Comparison("unequal copies", len(unequal), 0, ", ".join(unequal[:3])))
 
 
 class _HalfPeer:
@@ -138,7 +133,7 @@ def against_transformers(job: Job, steps: range, folder: Path) -> tuple[Comparis
     ours = _Recording(folder)
     assert len(ours.figures["steps"]) == len(steps)
     true = Oracle(job, ours.start, steps)
-    peer = None if job.dtype == "fp32" else _HalfPeer(Oracle(job, ours.start, steps, DTYPES[job.dtype]))
+    peer = None if job.dtype == "fp32" else _HalfPeer(Oracle(job, ours.start, steps, job.dtype))
     # Some mistakes cancel while the policy equals its reference, so the last step's gradients are compared too.
     compared = {steps[-1]: ("later gradients", ours.last_gradients), 1: ("gradients", ours.gradients)}
 
@@ -182,7 +177,6 @@ def against_run(folder: Path, true_folder: Path) -> tuple[Comparison, ...]:
         ours.expect_figures(step, figures)
     gradients = {name: true.gradients.read(name) for name in true.gradients.shapes}
     ours.errors.add_gradients("gradients", ours.gradients.read, gradients)
-    ours.errors.add_updates(
-        ours.start.read, ours.end.read, {name: true.end.read(name) for name in true.end.shapes}
-    )
+    weights = {name: true.end.read(name) for name in true.end.shapes}
+    ours.errors.add_updates(ours.start.read, ours.end.read, weights)
     return ours.comparisons(_FP32_LIMITS)

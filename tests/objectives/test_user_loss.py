@@ -1,16 +1,19 @@
 """`--loss FILE.py:FUNCTION`, and a function given from Python."""
 
 import json
+import pickle
 import re
 import shutil
 from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 
 from megatron_ext import InputError, RunError, plan, train, verify
 from megatron_ext.cli.main import main
 from megatron_ext.options.base import flags
+from megatron_ext.util.user_code import UserCode
 from tests import ranks, tiny
 from tests.conftest import read_metrics
 from tests.objectives.test_preference import objective
@@ -85,6 +88,7 @@ REFUSALS = {
     "import no_such_package": ":4: ModuleNotFoundError",
     "import sys\nsys.exit(0)": ":5: SystemExit",
     "def los(chosen, **_):\n    return chosen": " does not define loss; it has los",
+    "import megatron_ext\nmegatron_ext.train(loss=__file__ + ':loss')": "(?s):5: .*starts the run again",
     "loss = 3": ": loss is not a function",
     "def loss(policy_chosen_logps, **_):\n    return 0": ":4: missing .*policy_chosen_logps.*keywords chosen, ",
     "def loss(chosen, **_):\n    x = 1\n    return logsigmoid(chosen, x, x)": ":6: TypeError",
@@ -127,6 +131,37 @@ def test_a_faulty_function_is_refused_at_its_line_before_anything_is_read(writte
 def test_a_wrong_choice_is_refused(options, message):
     with pytest.raises(InputError, match=message):
         objective(**options)
+
+
+def test_an_object_may_be_a_loss_unless_a_part_of_it_would_be_ignored():
+    class Scaled(torch.nn.Module):
+        def forward(self, chosen, beta):
+            return -beta * chosen
+
+    module = Scaled()
+    plain = objective(loss=lambda chosen, beta: -beta * chosen)
+    assert objective(loss=module).signature() == plain.signature()
+    with pytest.raises(InputError, match=r"test_user_loss\.py:\d+: the run sets beta"):
+        objective(loss=partial(module.forward, beta=0.5))
+    module.weight = torch.nn.Parameter(torch.ones(()))
+    with pytest.raises(InputError, match="has parameters, which would not be trained"):
+        objective(loss=module)
+
+
+def test_a_class_still_sees_its_globals_after_a_run_has_read_it(monkeypatch):
+    class Loss:
+        def __call__(self, chosen):
+            return -len(HEADER) * chosen
+
+    first = objective(loss=Loss()).signature()
+    monkeypatch.setitem(globals(), "HEADER", "changed")
+    assert objective(loss=Loss()).signature() != first
+
+
+def test_a_rank_knows_the_file_and_line_of_a_function_from_python():
+    sent = pickle.loads(pickle.dumps(UserCode.from_object(lambda: 1 / 0)))
+    with pytest.raises(RunError, match=r"test_user_loss\.py:\d+: ZeroDivisionError"), sent.blamed(RunError):
+        sent.load()()
 
 
 def test_a_failure_in_training_names_the_line(job, written, tmp_path):

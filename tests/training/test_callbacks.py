@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from megatron_ext import Callback, RunError, train
+from megatron_ext import Callback, InputError, RunError, train
 from megatron_ext.cli.main import main
 from megatron_ext.options.base import flags
-from tests import oracles
+from tests import oracles, ranks
 from tests.conftest import read_metrics
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "extending" / "plateau.py"
@@ -33,10 +33,13 @@ def test_events_come_once_and_in_order_and_a_callback_stops_the_run(job, tmp_pat
         def __init__(self, step):
             self.step = step
 
+        def on_train_begin(self, run):
+            self.run = run
+
         def on_step_end(self, run):
             run.metrics["seen"] = len(run.history())
-            if run.step == self.step:
-                run.stop()
+            if self.run.step == self.step:
+                self.run.stop()
 
     (tmp_path / "logger.py").write_text(LOGGER)
     options = job(pp=2, eval_split=0.2, eval_every=2, save_every=2, lr_schedule="constant")
@@ -78,6 +81,18 @@ def test_a_failure_names_its_line_and_saves_and_the_example_remembers_across_the
     assert [step["best_eval_loss"] for step in steps] == [min(losses[: n + 1]) for n in range(len(steps))]
 
 
+def test_a_faulty_callback_does_not_cost_the_save_before_a_failure(job, tmp_path, monkeypatch):
+    class Faulty:
+        def on_save_begin(self, run):
+            (run.output / "seen").write_text(f"{run.step} {run.metrics['step']}")
+            run.should_stop = True
+
+    ranks.plant(monkeypatch, "bad_step", step=3)
+    with pytest.raises(RunError, match=r"planted\. --resume goes on from step 2"):
+        train(**job(steps=4, callback=Faulty), output=tmp_path / "run")
+    assert (tmp_path / "run" / "seen").read_text() == "2 2"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("statement", ["run.metrics['loss'] = 0", "run.metrics['note'] = 'text'"])
 def test_only_new_numbers_may_be_added(job, tmp_path, statement):
@@ -85,6 +100,14 @@ def test_only_new_numbers_may_be_added(job, tmp_path, statement):
     with pytest.raises(RunError, match=r"own\.py: .*add only new names, with numbers"):
         train(**job(callback=f"{tmp_path / 'own.py'}:Own"), output=tmp_path / "run")
     assert read_metrics(tmp_path / "run")[0]["loss"] > 1
+
+
+def test_an_instance_that_overrides_nothing_is_refused(tmp_path):
+    class Misspelt(Callback):
+        def step_end(self, run): ...
+
+    with pytest.raises(InputError, match=r"test_callbacks\.py:\d+: Misspelt is no callback"):
+        train(task="sft", model="no/model", data="none", output=tmp_path / "run", callback=Misspelt())
 
 
 REFUSALS = {

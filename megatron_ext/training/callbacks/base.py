@@ -56,12 +56,12 @@ class Callback:
 EVENTS = tuple(name for name in vars(Callback) if name.startswith("on_"))
 
 
+@dataclass
 class Callbacks:
     """A run's callbacks, in the order in which they hear of each event."""
 
-    def __init__(self, run: Run) -> None:
-        self.run = run
-        self.members: list[Callback] = []
+    run: Run
+    members: list[Callback] = field(default_factory=list)
 
     def emit(self, event: str) -> None:
         for callback in self.members:

@@ -4,6 +4,7 @@ from megatron_ext.parallel import status
 from megatron_ext.training.callbacks.base import Callback, Run
 from megatron_ext.training.saving import Saver
 from megatron_ext.training.trainer import Trainer
+from megatron_ext.util import progress
 
 
 class Checkpointer(Callback):
@@ -23,9 +24,11 @@ class Checkpointer(Callback):
             self.saver.save()
 
     def on_train_end(self, run: Run) -> None:
-        if 0 < run.step < run.total_steps:  # a callback stopped it
-            self.trainer.check_updated(run.step)
-            self.saver.save()
+        if run.step < run.total_steps:
+            progress.say(f"A callback ended training after {run.step:,} of {run.total_steps:,} steps")
+            if run.step:
+                self.trainer.check_updated(run.step)
+                self.saver.save()
 
 
 class SignalStop(Callback):
@@ -36,8 +39,9 @@ class SignalStop(Callback):
 
     def on_step_end(self, run: Run) -> None:
         keeps_checkpoints = self.saver.job.options.save_every
+        is_last = run.stopping or run.step == run.total_steps
         # With no checkpoints, the export after the last step is the only way to save.
-        if run.interrupted and (keeps_checkpoints or run.step < run.total_steps):
+        if run.interrupted and (keeps_checkpoints or not is_last):
             self.saver.save()
             kept = "saved; continue with --resume" if keeps_checkpoints else "not saved (--save-every 0)"
             raise status.AgreedStop(f"stopped by a signal after step {run.step}, which is {kept}")

@@ -1,4 +1,4 @@
-"""Where a step's figures go: `metrics.jsonl`, TensorBoard, Weights & Biases and the terminal."""
+"""Where a step's metrics go: `metrics.jsonl`, TensorBoard, Weights & Biases and the terminal."""
 
 import json
 import math
@@ -6,16 +6,18 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from datetime import timedelta
+from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from rich.live import Live
 from rich.text import Text
 
-from megatron_ext.training import wandb_log
 from megatron_ext.training.callbacks.base import Callback, Run
 from megatron_ext.training.job import Job
-from megatron_ext.training.logs import Events, Log, Metrics
+from megatron_ext.training.logs import Events, Log, Metrics, wandb_page
 from megatron_ext.training.output import Output
 from megatron_ext.training.report import write_report
 from megatron_ext.training.run_record import resolved_options
@@ -35,31 +37,29 @@ _SECONDS_BETWEEN_LOG_LINES = 2.0
 
 
 def progress_line(metrics: Metrics, steps: int, seconds_left: float) -> str:
-    figures = [
-        f"{name} {metrics[name]:{form}}" for name, form in _SHOWN.items() if metrics.get(name) is not None
-    ]
+    figures = [f"{key} {metrics[key]:{form}}" for key, form in _SHOWN.items() if metrics.get(key) is not None]
     pace = f"{metrics['tokens_per_second']:,.0f} tokens/s", f"{timedelta(seconds=round(seconds_left))} left"
     return "  ".join([f"step {metrics['step']}/{steps}", *figures, *pace])
 
 
+@dataclass
 class Recorder(Callback):
     """Logs each step, on rank 0. It follows every callback that adds metrics."""
 
-    def __init__(self, lines: Log, events: Events, wandb: Any, live: Live | None) -> None:
-        self.lines = lines
-        self.events = events
-        self.wandb = wandb
-        self.live = live
-        self.recent: deque[float] = deque(maxlen=50)
-        self.last_line = -math.inf
-        self.last_step = 0
+    lines: Log
+    events: Events
+    wandb: Any  # the run's page, if it has one
+    live: Live | None  # the line that a terminal redraws
+    recent_seconds: deque[float] = field(default_factory=lambda: deque(maxlen=50))
+    last_line: float = -math.inf  # when it was printed
+    last_step: int = 0
 
     def on_save_begin(self, run: Run) -> None:
-        self.flush(to_disk=True)  # the checkpoint holds only its own step's figures
+        self.flush(to_disk=True)  # the checkpoint holds only its own step's metrics
 
     def on_step_end(self, run: Run) -> None:
         metrics = run.metrics
-        if not metrics or metrics["step"] == self.last_step:
+        if "seconds" not in metrics or metrics["step"] == self.last_step:  # unfinished, or logged already
             return
         step = self.last_step = metrics["step"]
         known = {name: value for name, value in metrics.items() if value is not None and math.isfinite(value)}
@@ -69,10 +69,8 @@ class Recorder(Callback):
         if self.wandb:
             self.wandb.log(known)
 
-        self.recent.append(metrics["seconds"])
-        line = progress_line(
-            metrics, run.total_steps, (run.total_steps - step) * sum(self.recent) / len(self.recent)
-        )
+        self.recent_seconds.append(metrics["seconds"])
+        line = progress_line(metrics, run.total_steps, (run.total_steps - step) * fmean(self.recent_seconds))
         due = time.monotonic() - self.last_line > _SECONDS_BETWEEN_LOG_LINES and not self.live
         if due or "eval_loss" in metrics or step == run.total_steps or run.stopping:
             self.last_line = time.monotonic()
@@ -85,24 +83,23 @@ class Recorder(Callback):
         self.events.log.flush()
 
 
-def _report_if_possible(output: Output) -> None:
+def _report_if_possible(folder: Path) -> None:
     with suppress(OSError, ValueError, KeyError):  # a full disk must not hide the error that is being raised
-        write_report(output.folder)
+        write_report(folder)
 
 
 @contextmanager
 def recording(job: Job, run: Run, run_id: str, first_step: int) -> Iterator[Recorder]:
-    output = Output(run.output)
     with ExitStack() as stack:
-        stack.callback(_report_if_possible, output)  # a stopped run has a report too
+        stack.callback(_report_if_possible, run.output)  # a stopped run has a report too
         page = live = None
         if job.options.wandb:
             config = resolved_options(job)
-            page = stack.enter_context(wandb_log.page(job.options.wandb, run_id, output.folder, config))
+            page = stack.enter_context(wandb_page(job.options.wandb, run_id, run.output, config))
         if progress.console.is_terminal:
             live = stack.enter_context(Live(console=progress.console, transient=True, auto_refresh=False))
-        events = Events(output.folder / "tensorboard", first_step)
-        recorder = Recorder(Log(output.metrics), events, page, live)
+        events = Events(run.output / "tensorboard", first_step)
+        recorder = Recorder(Log(Output(run.output).metrics), events, page, live)
         stack.callback(recorder.flush)
         stack.callback(recorder.on_step_end, run)  # a step whose save or evaluation failed is logged too
         yield recorder

@@ -1,6 +1,7 @@
 """`--callback FILE.py:CLASS`. A user's callbacks run on rank 0 alone, so they cannot put the ranks out of step."""
 
 import inspect
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -30,7 +31,7 @@ def check_callback(code: UserCode) -> None:
     """Before launch. Nothing is constructed here, since a constructor may open files."""
     callback = code.load()
     methods = [name for name in dir(callback) if name.startswith("on_") and callable(getattr(callback, name))]
-    own = [name for name in methods if getattr(callback, name) is not getattr(Callback, name, None)]
+    own = [name for name in methods if inspect.getattr_static(callback, name) is not vars(Callback).get(name)]
     if not own:
         raise code.refusal(callback, f"{code.name} is no callback; give it any of {', '.join(EVENTS)}")
     is_class = inspect.isclass(callback)
@@ -57,30 +58,37 @@ def _added_metrics(before: Metrics, after: Metrics) -> Metrics:
     return added
 
 
+def _refuse_other_changes(run: Run, view: Run) -> None:
+    for name, value in vars(view).items():
+        if name not in ("metrics", "stopping") and (name, value) not in vars(run).items():
+            raise AttributeError(f"setting run.{name} has no effect; add to run.metrics, or call run.stop()")
+
+
 class UserCallbacks(Callback):
     """Passes each event on to the user's callbacks, and tells all ranks what they did."""
 
-    def __init__(self, codes: Sequence[UserCode]) -> None:
+    def __init__(self, codes: Sequence[UserCode], run: Run) -> None:
         self.codes = codes
+        self.view = replace(run)  # always this one copy, since a callback may keep it
         self.instances: dict[int, object] = {}  # on rank 0, by place in `codes`
         self.failed = False
 
     def _call_each(self, event: str, run: Run) -> tuple[Metrics, bool]:
         metrics = run.metrics
-        stopping = run.stopping
+        view = self.view
         for place, code in enumerate(self.codes):
+            vars(view).update(vars(run), metrics=dict(metrics), stopping=run.stopping or view.stopping)
             with code.blamed(RunError):
                 if place not in self.instances:
                     loaded = code.load()
                     self.instances[place] = loaded() if inspect.isclass(loaded) else loaded
-                copy = replace(run, metrics=dict(metrics))
-                getattr(self.instances[place], event, lambda _: None)(copy)
-                added = _added_metrics(metrics, copy.metrics)
+                getattr(self.instances[place], event, lambda _: None)(view)
+                _refuse_other_changes(run, view)
+                added = _added_metrics(metrics, view.metrics)
                 if added and event != "on_step_end":
                     raise ValueError(f"metrics added in {event} would not be logged; add them in on_step_end")
             metrics = metrics | added
-            stopping |= bool(copy.stopping)
-        return metrics, stopping
+        return metrics, bool(view.stopping)
 
     def dispatch(self, event: str, run: Run) -> None:
         if self.failed:  # so that it cannot stand in the way of the last save
@@ -91,3 +99,5 @@ class UserCallbacks(Callback):
         except status.AgreedStop as error:
             self.failed = True
             raise CallbackFailed(str(error)) from None
+        finally:
+            sys.stdout.flush()  # a rank that fails is killed, and what was printed would be lost

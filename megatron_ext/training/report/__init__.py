@@ -2,7 +2,6 @@
 
 from array import array
 from datetime import timedelta
-from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -58,13 +57,10 @@ def _plain(value: object) -> str:
     return f"{value:,}" if type(value) is int else str(value)
 
 
-@cache
 def _template() -> Template:
-    environment = Environment(
-        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters["plain"] = _plain
-    return environment.from_string(Path(__file__).with_name("report.html.jinja").read_text("utf-8"))
+    jinja = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    jinja.filters["plain"] = _plain
+    return jinja.from_string(Path(__file__).with_name("report.html.jinja").read_text("utf-8"))
 
 
 def write_report(folder: Path) -> None:
