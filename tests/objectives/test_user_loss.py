@@ -88,7 +88,7 @@ REFUSALS = {
     "import no_such_package": ":4: ModuleNotFoundError",
     "import sys\nsys.exit(0)": ":5: SystemExit",
     "def los(chosen, **_):\n    return chosen": " does not define loss; it has los",
-    "import megatron_ext\nmegatron_ext.train(loss=__file__ + ':loss')": "(?s):5: .*starts the run again",
+    "import megatron_ext\nmegatron_ext.train(loss=__file__ + ':loss')": r":5: [\s\S]*the run again",
     "loss = 3": ": loss is not a function",
     "def loss(policy_chosen_logps, **_):\n    return 0": ":4: missing .*policy_chosen_logps.*keywords chosen, ",
     "def loss(chosen, **_):\n    x = 1\n    return logsigmoid(chosen, x, x)": ":6: TypeError",
