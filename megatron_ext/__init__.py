@@ -9,18 +9,6 @@ from megatron_ext.util.errors import InputError, RunError
 
 __version__ = "0.1.0"
 
-# Each command's options, as MODULE.CLASS. All is loaded on first use, so importing the package imports no torch.
-_COMMANDS = {
-    "preprocess": "data.PreprocessOptions",
-    "inspect": "data.InspectOptions",
-    "train": "job.JobOptions",
-    "plan": "plan.PlanOptions",
-    "demo": "demo.DemoOptions",
-    "verify": "verify.VerifyOptions",
-    "check": "verify.CheckOptions",
-    "convert": "convert.ConvertOptions",
-}
-
 __all__ = [
     "Callback",
     "InputError",
@@ -38,15 +26,14 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
+    """Loads on first use, so that importing the package imports no torch."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name in ("Callback", "Run"):
         return getattr(import_module("megatron_ext.training.callbacks.base"), name)
-    if name not in _COMMANDS:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     import_module("megatron_ext.util.installation").check_built()
     function = getattr(import_module(f"megatron_ext.commands.{name}"), name)
-    module, _, class_name = _COMMANDS[name].partition(".")
-    options = getattr(import_module(f"megatron_ext.options.{module}"), class_name)
-    function.__signature__ = import_module("megatron_ext.options.signatures").with_keywords(function, options)
+    function.__signature__ = import_module("megatron_ext.options.signatures").with_keywords(function)
     return function
 
 

@@ -1,15 +1,22 @@
 """Derives a command's flags from its options model."""
 
 import argparse
-from collections.abc import Collection
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
 from megatron_ext.options.base import Options, flag
+from megatron_ext.options.job import JobOptions
+from megatron_ext.options.signatures import COMMAND_OPTIONS
 
 _METAVARS: dict[object, str] = {int: "N", float: "X"}
+_POSITIONAL = {"files": "FILE", "source": "SRC", "destination": "DST"}
+_USAGE = {
+    "preprocess": "FILE... --task TASK --tokenizer MODEL --output PREFIX ",
+    "inspect": "FILE|PREFIX... ",
+    "convert": "SRC DST --to hf|mcore ",
+}
 
 
 def _plain(annotation: object) -> object:
@@ -31,11 +38,39 @@ def _form(name: str, field: FieldInfo) -> dict[str, Any]:
     return {"metavar": _METAVARS.get(kind, name.rpartition("_")[2].upper())}
 
 
-def add_options(parser: argparse.ArgumentParser, model: type[Options], *, skip: Collection[str] = ()) -> None:
+def _add_positional(parser: argparse.ArgumentParser, model: type[Options]) -> None:
+    if issubclass(model, JobOptions):
+        parser.add_argument(
+            "config", nargs="?", metavar="RUN.yaml", help="A file of these options. Flags override it."
+        )
+    for name, metavar in _POSITIONAL.items():
+        if field := model.model_fields.get(name):
+            parser.add_argument(
+                name, nargs="+" if name == "files" else None, metavar=metavar, help=field.description
+            )
+
+
+def _add_printing(parser: argparse.ArgumentParser, command: str) -> None:
+    """Flags that only choose what is printed, and so are no keywords of the function."""
+    if command == "check":
+        parser.add_argument("--json", action="store_true", help="Print the report as one JSON object.")
+    if command == "inspect":
+        output = parser.add_mutually_exclusive_group()
+        output.add_argument("--json", action="store_true", help="Print every sample as a line of JSON.")
+        output.add_argument(
+            "--samples", type=int, default=3, metavar="N", help="Samples to show. (default: 3)"
+        )
+
+
+def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     """Adds a flag per field, in groups. Flags left out stay out of the result."""
+    model = COMMAND_OPTIONS[command]
+    parser.usage = f"%(prog)s {_USAGE.get(command, '')}[options]"
+    _add_positional(parser, model)
+    _add_printing(parser, command)
     for title, names in model.sections().items():
         group = parser.add_argument_group(title)
-        for name in (name for name in names if name not in skip):
+        for name in (name for name in names if name not in _POSITIONAL):
             field = model.model_fields[name]
             text = " ".join((field.description or "").split()).replace("%", "%%")
             if not field.is_required() and field.default not in (None, False, (), [], {}):

@@ -1,13 +1,14 @@
-"""The `megatron-ext` command. Each subcommand's module has `add_arguments(parser)` and `run(values)`."""
+"""The `megatron-ext` command."""
 
 import argparse
 import os
 import sys
 from collections.abc import Sequence
-from importlib import import_module
 from typing import NoReturn
 
 from megatron_ext import __version__
+from megatron_ext.cli import actions
+from megatron_ext.cli.arguments import add_arguments
 from megatron_ext.util.errors import InputError, RunError
 from megatron_ext.util.installation import check_built
 from megatron_ext.util.terminal import print_error
@@ -35,11 +36,9 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
-        command = commands.add_parser(
-            name, help=summary, description=summary, usage="%(prog)s [options]", allow_abbrev=False
-        )
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name == chosen:
-            import_module(f"megatron_ext.cli.{name}").add_arguments(command)
+            add_arguments(command, name)
     return parser
 
 
@@ -48,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         check_built()
         values = vars(_parser(arguments[0] if arguments else None).parse_args(arguments))
-        import_module(f"megatron_ext.cli.{values.pop('command')}").run(values)
+        getattr(actions, values.pop("command"))(values)
     except (InputError, RunError) as error:
         print_error(f"error: {error}")
         return 2 if isinstance(error, InputError) else 1

@@ -1,4 +1,4 @@
-"""The keywords of a command's function, from its options, for `help()` and for the stub that editors read."""
+"""Each command's options, and from them its function's keywords, for `help()` and for the stub that editors read."""
 
 import inspect
 from collections.abc import Callable
@@ -9,8 +9,24 @@ from typing import Annotated, Literal, Union, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from megatron_ext.options.base import Options
+from megatron_ext.options.convert import ConvertOptions
+from megatron_ext.options.data import InspectOptions, PreprocessOptions
+from megatron_ext.options.demo import DemoOptions
+from megatron_ext.options.job import JobOptions
+from megatron_ext.options.plan import PlanOptions
+from megatron_ext.options.verify import CheckOptions, VerifyOptions
 from megatron_ext.util.user_code import UserCode
 
+COMMAND_OPTIONS: dict[str, type[Options]] = {
+    "preprocess": PreprocessOptions,
+    "inspect": InspectOptions,
+    "train": JobOptions,
+    "convert": ConvertOptions,
+    "verify": VerifyOptions,
+    "check": CheckOptions,
+    "plan": PlanOptions,
+    "demo": DemoOptions,
+}
 _ACCEPTED = {Path: "str | Path", NoneType: "None", UserCode: "str | Callable[..., object] | Callback"}
 
 
@@ -41,8 +57,9 @@ def _keyword(name: str, field: FieldInfo) -> inspect.Parameter:
     )
 
 
-def with_keywords(function: Callable[..., object], options: type[Options]) -> inspect.Signature:
+def with_keywords(function: Callable[..., object]) -> inspect.Signature:
     """The function's signature, with a parameter for each option in place of `**options`."""
+    options = COMMAND_OPTIONS[function.__name__]
     signature = inspect.signature(function)
     named = {name: own for name, own in signature.parameters.items() if own.kind != own.VAR_KEYWORD}
     names = (name for section in options.sections().values() for name in section if name not in named)

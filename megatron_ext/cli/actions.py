@@ -1,0 +1,87 @@
+"""What each subcommand does with its parsed flags: it calls the public function of its name, and prints."""
+
+import json
+import re
+import signal
+import sys
+from typing import Any
+
+import megatron_ext
+from megatron_ext.options.data import InspectOptions
+from megatron_ext.util.errors import InputError, RunError
+from megatron_ext.util.text import printable
+
+# JSON allows these raw: controls that a terminal obeys, and separators that would make one record two.
+_UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+_WROTE = (
+    "Wrote {samples:,} samples to {output}: {tokens:,} tokens, {trained_tokens:,} of them trained; "
+    "{cut:,} cut, {dropped:,} dropped, {skipped:,} skipped."
+)
+
+
+def preprocess(values: dict[str, Any]) -> None:
+    counts = megatron_ext.preprocess(**values)
+    print(printable(_WROTE.format(output=values["output"], **counts)))
+
+
+def inspect(values: dict[str, Any]) -> None:
+    from rich.console import Console
+
+    from megatron_ext.cli.display import describe
+    from megatron_ext.commands.inspect import Inspection
+
+    as_json = values.pop("json")
+    if (count := values.pop("samples")) < 0:
+        raise InputError(f"--samples {count}: it must be 0 or more")
+    if as_json:
+        escaped = (sys.stdout.encoding or "").lower() != "utf-8"
+        for record in megatron_ext.inspect(**values):
+            line = json.dumps(record, ensure_ascii=escaped)
+            print(_UNSAFE_IN_JSON.sub(lambda match: f"\\u{ord(match[0]):04x}", line))
+        sys.stdout.flush()
+        return
+    console = Console(highlight=False, soft_wrap=True)
+    for text in describe(Inspection(InspectOptions.parse(values)), count):
+        console.print(text)
+
+
+def train(values: dict[str, Any]) -> None:
+    from megatron_ext.util import progress
+
+    progress.say(f"Done: {megatron_ext.train(**values)}")
+
+
+def convert(values: dict[str, Any]) -> None:
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the draft is removed
+    try:
+        print(printable(str(megatron_ext.convert(**values))))
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def verify(values: dict[str, Any]) -> None:
+    if verdict := megatron_ext.verify(**values):
+        print(verdict)
+        if not verdict.passed:
+            raise RunError("this layout does not give Transformers' result; do not train with it")
+
+
+def check(values: dict[str, Any]) -> None:
+    as_json = values.pop("json")
+    checkup = megatron_ext.check(**values)
+    print(json.dumps(checkup.as_json(), indent=1) if as_json else checkup)
+    if not checkup.passed:
+        raise RunError("this machine does not compute what it should; report that with the output above")
+
+
+def plan(values: dict[str, Any]) -> None:
+    result = megatron_ext.plan(**values)
+    print(printable(str(result)))
+    if result.command is None:
+        raise InputError(
+            "no layout fits; add GPUs, lower --max-length or --micro-batch-tokens, or use --lora-rank"
+        )
+
+
+def demo(values: dict[str, Any]) -> None:
+    megatron_ext.demo(**values)
