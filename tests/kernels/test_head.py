@@ -17,7 +17,7 @@ HIDDEN, VOCABULARY = 12, 1031
 LENGTHS = np.array([[1, 2], [3, 1], [9, 8], [30, 1], [5, 27]])
 LOSSES = {
     "one gap": (lambda s: -F.logsigmoid(0.1 * (s[:, 0] - s[:, 1]) - 0.3), -np.ones(len(LENGTHS))),
-    "two slopes": (lambda s: -F.logsigmoid(0.1 * (s[:, 0] - s[:, 1])) - 0.05 * s[:, 0], None),
+    "two gradients": (lambda s: -F.logsigmoid(0.1 * (s[:, 0] - s[:, 1])) - 0.05 * s[:, 0], None),
 }
 
 
@@ -69,10 +69,10 @@ def test_tokens(instruction_set, monkeypatch, alignment):
         monkeypatch.setattr(ops, "backend", Reference())
         ops.backend.alignment = alignment
     (hidden, weight, targets), gradient = inputs(), torch.zeros(VOCABULARY, HIDDEN)
-    slopes = torch.randn(len(targets))
-    found = FusedHead(weight, gradient, rows=8).train_tokens(hidden, targets, slopes)
+    gradients = torch.randn(len(targets))
+    found = FusedHead(weight, gradient, rows=8).train_tokens(hidden, targets, gradients)
     assert_near(
-        [*found, gradient], plain(hidden, weight, targets, lambda log_probs: log_probs * slopes), 1e-5
+        [*found, gradient], plain(hidden, weight, targets, lambda log_probs: log_probs * gradients), 1e-5
     )
 
 
@@ -90,9 +90,9 @@ def test_huge_logits_stay_finite_and_nan_stays_nan(instruction_set):
     )
 
 
-@pytest.mark.parametrize(("frozen", "products"), [(False, 3), (True, 2)])
+@pytest.mark.parametrize(("frozen", "matmuls"), [(False, 3), (True, 2)])
 @pytest.mark.parametrize("name", LOSSES)
-def test_no_product_is_wasted_and_no_tensor_is_tokens_by_vocabulary(monkeypatch, name, frozen, products):
+def test_no_matmul_is_wasted_and_no_tensor_is_tokens_by_vocabulary(monkeypatch, name, frozen, matmuls):
     class Count(TorchDispatchMode):
         work = largest = 0
 
@@ -103,12 +103,12 @@ def test_no_product_is_wasted_and_no_tensor_is_tokens_by_vocabulary(monkeypatch,
             self.largest = max(self.largest, result.numel() if isinstance(result, torch.Tensor) else 0)
             return result
 
-    monkeypatch.setattr(matmul, "_backend", lambda _: "torch")
+    monkeypatch.setattr(matmul, "_library", lambda _: "torch")
     hidden, weight, targets = inputs()
     fused = FusedHead(weight, None if frozen else torch.zeros_like(weight), rows=8)
     with Count() as count:
         train_pairs(fused, hidden, targets, name)
-    assert count.work == products * len(targets) * HIDDEN * VOCABULARY
+    assert count.work == matmuls * len(targets) * HIDDEN * VOCABULARY
     assert count.largest == weight.numel()
 
 
