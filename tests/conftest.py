@@ -81,7 +81,14 @@ def fork_server():
 
 
 @pytest.fixture
-def job(tiny_model, tiny_data, fork_server):
+def cached_oracle(monkeypatch):
+    from tests import oracle_cache
+
+    oracle_cache.install(monkeypatch)
+
+
+@pytest.fixture
+def job(tiny_model, tiny_data, fork_server, cached_oracle):
     """`job(task, family, **options)` is the keywords of `train` or `verify` for a tiny job."""
 
     def options(task="sft", family="qwen2", **overrides):

@@ -9,8 +9,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from megatron_ext.checkpoint.adapter_export import export_adapter
-from megatron_ext.checkpoint.export import export_model
+from megatron_ext.checkpoint.export import export_adapter, export_model
 from megatron_ext.checkpoint.formats import peft
 from megatron_ext.parallel import status
 from megatron_ext.parallel.together import on_rank_zero, together

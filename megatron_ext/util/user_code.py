@@ -122,9 +122,8 @@ class UserCode:
 
     def load(self) -> object:
         with self.blamed(InputError):
-            if (
-                self.original is not None
-            ):  # unpickling would tie the caller's classes to copies of their globals
+            # Unpickling would tie the caller's classes to copies of their globals.
+            if self.original is not None:
                 return self.original
             if self.is_pickle:
                 return pickle.loads(self.content)

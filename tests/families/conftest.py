@@ -23,7 +23,7 @@ def data(tmp_path_factory):
 
 
 @pytest.fixture
-def job(model, data, fork_server):
+def job(model, data, fork_server, cached_oracle):
     """`job(task, family, **options)` is the keywords of `train` or `verify` for a tiny job."""
     from tests.families import tiny
 

@@ -79,6 +79,7 @@ def test_a_failure_names_its_line_and_saves_and_the_example_remembers_across_the
     losses = [step["eval_loss"] for step in steps]
     assert len(steps) == losses.index(min(losses)) + 3 < 9
     assert [step["best_eval_loss"] for step in steps] == [min(losses[: n + 1]) for n in range(len(steps))]
+    assert read_metrics(train(**options, callback=example)) == steps  # it stops again, before any step
 
 
 def test_a_faulty_callback_does_not_cost_the_save_before_a_failure(job, tmp_path, monkeypatch):

@@ -206,7 +206,7 @@ def test_inspect_shows_statistics_and_marks_trained_text(cli, small, shards_of, 
 
 def test_reading_data_imports_neither_torch_nor_megatron():
     code = (
-        "import sys, megatron_ext.data.loading, megatron_ext.cli.display, megatron_ext.cli.inspect;"
+        "import sys, megatron_ext.data.loading, megatron_ext.cli.display, megatron_ext.cli.actions;"
         "print({'torch', 'transformers', 'megatron'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

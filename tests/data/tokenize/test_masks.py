@@ -12,6 +12,7 @@ from megatron_ext import InputError
 from megatron_ext.data.tokenize.record_encoder import TemplateEncoder
 from megatron_ext.data.tokenize.tokenizer import load_tokenizer
 from megatron_ext.options.data import EncodingOptions
+from tests.conftest import slow_unless
 from tests.data.helpers import (
     CASES,
     assistant,
@@ -119,7 +120,7 @@ def test_qwen_vocabulary_with_thinking_tools_and_merged_edges(qwen, encode):
     assert targets(samples[0]) == [9454, 151645]
 
 
-@pytest.mark.parametrize("model", ["smollm", "qwen"])
+@pytest.mark.parametrize("model", slow_unless(["smollm", "qwen"], "qwen"))
 @pytest.mark.parametrize(("task", "pattern"), [("sft", "[ag]*.json"), ("dpo", "dpo*.json")])
 def test_real_data_equals_apply_chat_template(request, cli, tmp_path, model, task, pattern):
     paths, model = sorted(shared("real-data").glob(pattern)), request.getfixturevalue(model)

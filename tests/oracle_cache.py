@@ -1,0 +1,44 @@
+"""Many tests ask Transformers the same question for different layouts. This answers each question once."""
+
+import hashlib
+
+import torch
+
+from megatron_ext.verification.oracle import Oracle
+
+LARGEST_MODEL = 2_000_000  # parameters
+answers = {}
+
+
+def question(oracle):
+    """All that a log-prob depends on, but the sample. The weights count by their values."""
+    job = oracle.job
+    values = hashlib.sha256()
+    for name, parameter in oracle.model.named_parameters():
+        values.update(f"{name} {parameter.requires_grad}".encode())
+        values.update(parameter.detach().float().numpy().tobytes())
+    return job.model_digest, job.lora, job.data.train.fingerprint, oracle.dtype, values.hexdigest()
+
+
+def install(monkeypatch):
+    real = Oracle._backward
+
+    def backward(oracle, indices):
+        if oracle.job.spec.size > LARGEST_MODEL:
+            return real(oracle, indices)
+        reference = tuple(oracle.reference[index].tobytes() for index in indices if oracle.reference)
+        loss = tuple(oracle.job.objective.signature().items())
+        key = question(oracle), tuple(indices), reference, loss, oracle.loss_scale
+        if key not in answers:
+            scores = real(oracle, indices)
+            gradients = {name: gradient.clone() for name, gradient in oracle.gradients.items()}
+            answers[key] = scores, gradients, oracle.corrected_positions
+            if len(answers) > 64:
+                del answers[next(iter(answers))]
+        scores, gradients, corrected = answers[key]
+        oracle.corrected_positions |= corrected
+        for name, master in oracle.masters.items():
+            master.grad = torch.clone(gradients[name])  # clipping writes to it
+        return scores
+
+    monkeypatch.setattr(Oracle, "_backward", backward)
