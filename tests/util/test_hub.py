@@ -136,7 +136,7 @@ def test_a_signal_keeps_the_files_under_way_and_starts_no_others(hub):
 RANK = """
 import sys
 from torch.distributed import FileStore
-from megatron_ext import chores, hub
+from megatron_ext.util import chores, hub
 
 chores.store = FileStore(sys.argv[1], 4)
 print(hub.model_folder("org/model"))
