@@ -1,10 +1,12 @@
 """The CUDA branch against Transformers: on the GPUs present, or else on pretend ones with Triton interpreted."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 from megatron_ext import verify
+from megatron_ext.objectives.pair_losses import PAIR_LOSSES
 from tests import ranks, tiny
 from tests.conftest import slow_unless
 
@@ -75,3 +77,18 @@ def test_samples_that_share_system_prompts(job, tmp_path):
 def test_long_answers_in_several_tiles(job, monkeypatch):
     ranks.plant(monkeypatch, "small_tiles")
     assert_parity(job("dpo", "qwen2-tied", tp=2, loss="ipo", global_batch_size=3))
+
+
+@pytest.mark.slow
+def test_a_users_loss_on_long_answers(job, monkeypatch):
+    example = Path(__file__).parents[2] / "examples" / "extending" / "dpop.py"
+    ranks.plant(monkeypatch, "small_tiles")
+    assert_parity(job("dpo", tp=2, loss=f"{example}:dpop", global_batch_size=3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", PAIR_LOSSES)
+def test_loss(job, loss):
+    """With only torch's kernels, since a loss uses none of ours and interpreting them is slow."""
+    smoothing = {"label_smoothing": 0.1} if "label_smoothing" in PAIR_LOSSES[loss].options else {}
+    assert_parity(job("dpo", loss=loss, kernels="torch", global_batch_size=3, lr=1e-4, **smoothing))
