@@ -16,6 +16,7 @@ from megatron_ext.parallel.layout import Layout
 from megatron_ext.util import progress
 from megatron_ext.util.files import JsonObject
 from megatron_ext.util.machine import core_count
+from megatron_ext.util.vector_math import settle_vector_math
 
 _NEVER = timedelta(days=7)  # the watchdog ends a stalled job; a collective's own timeout would only say less
 
@@ -53,6 +54,7 @@ class Groups:
 
 
 def _start(store: dist.Store, rank: int, layout: Layout, hardware: Hardware, threads: int | None) -> Groups:
+    settle_vector_math()
     device = hardware.device(int(os.environ["LOCAL_RANK"]))
     backend = hardware.start(device)
     torch.set_num_threads(threads or max(1, core_count() // int(os.environ["LOCAL_WORLD_SIZE"])))

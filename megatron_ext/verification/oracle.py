@@ -22,6 +22,7 @@ from megatron_ext.objectives.base import GlobalBatch
 from megatron_ext.options.job import JobOptions
 from megatron_ext.training.job import Job
 from megatron_ext.util.errors import InputError
+from megatron_ext.util.vector_math import settle_vector_math
 from megatron_ext.verification.inputs import MediaInputs, misplaces_video, video_positions
 
 _FEATURES = {"pixel_values", "pixel_values_videos", "input_features"}
@@ -84,6 +85,7 @@ class Oracle:
     """Trains the job's first steps on a CPU, in fp32 or as mixed precision does: with fp32 master weights."""
 
     def __init__(self, job: Job, start: TensorSource, steps: range, dtype: str = "fp32") -> None:
+        settle_vector_math()
         self.job = job
         self.dtype = DTYPES[dtype]
         self.loss_scale = 2.0**16 if dtype == "fp16" else 1.0
