@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 from pathlib import Path
 
 import pytest
@@ -92,6 +93,25 @@ def test_a_faulty_callback_does_not_cost_the_save_before_a_failure(job, tmp_path
     with pytest.raises(RunError, match=r"planted\. --resume goes on from step 2"):
         train(**job(steps=4, callback=Faulty), output=tmp_path / "run")
     assert (tmp_path / "run" / "seen").read_text() == "2 2"
+
+
+@pytest.mark.slow
+def test_a_signal_in_the_step_that_stops_a_run_without_checkpoints_still_leaves_its_model(job, tmp_path):
+    class StopUnderSignal(Callback):
+        def on_step_begin(self, run):
+            if run.step == 2:
+                signal.raise_signal(signal.SIGTERM)
+
+        def on_step_end(self, run):
+            run.metrics["interrupted"] = run.interrupted
+            if run.step == 2:
+                run.stop()
+
+    options = job(pp=2, save_every=0, lr_schedule="constant")
+    output = train(**options, steps=9, callback=StopUnderSignal, output=tmp_path / "run")
+    assert [step["interrupted"] for step in read_metrics(output)] == [0, 1]
+    plain = train(**options, steps=2, output=tmp_path / "plain")
+    assert oracles.update_error(oracles.weights(output / "model"), oracles.weights(plain / "model"), {}) == 0
 
 
 @pytest.mark.slow
