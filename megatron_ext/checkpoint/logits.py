@@ -18,7 +18,6 @@ from megatron_ext.models.spec import EMBEDDING, HEAD, DecoderSpec, ModelSpec
 from megatron_ext.util import progress
 from megatron_ext.util.allocator import release_freed_memory
 from megatron_ext.util.configs import trainable_config
-from megatron_ext.util.vector_math import settle_vector_math
 
 Read = Callable[..., Tensor]  # `TensorSource.read`, in fp32
 _TOKENS = 16
@@ -57,7 +56,6 @@ def _within(read: Read, prefix: str) -> Read:
 
 def fused_logits(spec: ModelSpec, parameters: TensorSource, rounded_to: torch.dtype | None) -> Tensor:
     """From megatron-core's parameters, as its `GPTModel` reads them."""
-    settle_vector_math()
     d = spec.decoder
     read = _reader(parameters, rounded_to)
     x = _embedded(read, EMBEDDING, d)
@@ -84,7 +82,6 @@ def transformers_logits(spec: ModelSpec, weights: TensorSource, rounded_to: torc
     """Of the decoder alone, from Hugging Face tensors. Each module holds its weights only while it runs."""
     import transformers
 
-    settle_vector_math()
     d = spec.decoder
     read = _reader(weights, rounded_to)
     with torch.device("meta"):

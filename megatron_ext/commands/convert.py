@@ -27,6 +27,7 @@ from megatron_ext.util.allocator import release_freed_memory
 from megatron_ext.util.errors import InputError, RunError
 from megatron_ext.util.files import atomic, check_room, check_writable
 from megatron_ext.util.hub import TRACKER, model_folder
+from megatron_ext.util.vector_math import settle_vector_math
 
 _LOGIT_TOLERANCE = 1e-3  # of the largest logit; fp32 rounding stays far below, a misplaced tensor far above
 
@@ -125,6 +126,7 @@ def _check_logits(
 ) -> tuple[float, float]:
     """Transformers runs one side; the other runs as megatron-core would, if it is in that format."""
     progress.say("Comparing logits")
+    settle_vector_math()
     if isinstance(source, McoreWeights) and not isinstance(written, McoreWeights):
         before = fused_logits(spec, source.parameters, dtype)
     else:

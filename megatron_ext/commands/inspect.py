@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from megatron_ext.data.batch.datasets import NO_LIMIT, Conversations
-from megatron_ext.data.read.json_rows import JsonObject
 from megatron_ext.data.read.sources import find_sources
 from megatron_ext.data.records.kinds import KINDS
 from megatron_ext.data.records.messages import without_call_ids
@@ -23,6 +22,7 @@ from megatron_ext.data.tokenize.tokenizer import Tokenizer, load_tokenizer
 from megatron_ext.data.unused_options import TEMPLATE_OPTIONS, refuse_ineffective
 from megatron_ext.options.data import InspectOptions, MediaOptions
 from megatron_ext.util.errors import InputError
+from megatron_ext.util.files import JsonObject
 from megatron_ext.util.hub import model_folder
 from megatron_ext.util.machine import allow_many_open_files
 

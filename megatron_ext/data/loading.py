@@ -3,13 +3,12 @@
 import hashlib
 from collections import Counter
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 
 from megatron_ext.data.batch.datasets import NO_LIMIT, Blend, Conversations, Split, Windows, chain
-from megatron_ext.data.read.json_rows import JsonObject
 from megatron_ext.data.read.sources import Source, find_sources, part
 from megatron_ext.data.records.kinds import RecordKind
 from megatron_ext.data.report import ROW_COUNTS
@@ -26,6 +25,7 @@ from megatron_ext.util import chores, progress
 from megatron_ext.util.configs import decoder_setting
 from megatron_ext.util.digests import digest, read_once
 from megatron_ext.util.errors import InputError
+from megatron_ext.util.files import JsonObject
 from megatron_ext.util.machine import allow_many_open_files
 from megatron_ext.util.stamps import Stamps
 
@@ -54,19 +54,20 @@ class EntryLoader:
         self.templates: list[str] = []
         self.counts = Counter[str]()  # of the entry that is being opened
 
-    def _cache_key(self) -> list[object]:
+    @cached_property
+    def _cache_key(self) -> tuple[object, ...]:
         """Every option counts, so that a new one cannot be forgotten. A changed key only costs time."""
         names = EncodingOptions.model_fields.keys() - {"max_length", "overlong", "workers"}
         tokenizer = self.model.tokenizer
         rules = tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map
         settings = self.options.model_dump_json(include=names)
-        return [self.kind.task, settings, digest(rules), self.model.first_rules]
+        return self.kind.task, settings, digest(rules), self.model.first_rules
 
     def _files(self, paths: list[Path]) -> Dataset:
         def build(prefix: Path, inputs: Stamps) -> None:
             self.builder.from_files(paths, check_rows(paths, self.kind, self.uncut), prefix, inputs)
 
-        key = self._cache_key()
+        key = list(self._cache_key)
         # Media paths start from the data's folder, and a skipped row's file may be mended.
         if self.model.media_format:
             state = partial(media_state, paths, self.kind, self.uncut)
@@ -128,7 +129,7 @@ class EntryLoader:
         if self.options.chat_template:  # Pai's shards do not record theirs
             self.templates.append(self.model.tokenizer.get_chat_template())
         build = partial(self.builder.from_pai, [shards])
-        cached = cached_shards(paths, self._cache_key(), build, self.timeout)
+        cached = cached_shards(paths, list(self._cache_key), build, self.timeout)
         return self._ours(cached, str(prefix), built_here=True)
 
     def _checked_text(self, shards: ForeignShards) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 from megatron_ext.util import progress
 from megatron_ext.util.errors import InputError
 
-JsonObject = dict[str, Any]
+JsonObject = dict[str, Any]  # a JSON value of unknown shape is an `object`
 _DEEPEST_JSON = 100
 
 

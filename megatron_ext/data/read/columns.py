@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from megatron_ext.data.read.json_rows import JsonObject
 from megatron_ext.data.report import InvalidRow
 from megatron_ext.util.errors import InputError
+from megatron_ext.util.files import JsonObject
 
 FIELDS = {
     "messages": "messages conversations conversation dialog dialogue chat",

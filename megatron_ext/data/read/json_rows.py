@@ -5,13 +5,11 @@ import re
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from megatron_ext.data._indices import scan_json
 from megatron_ext.data.read.streams import MAX_ROW_BYTES, read_lines, row_too_large
 from megatron_ext.data.report import InvalidRow, row_on_line
 
-JsonObject = dict[str, Any]  # a row, or an object inside one; a value of unknown shape is an `object`
 MAX_NESTING = 100
 
 _GAP = re.compile(rb"(?:[\s,\x1e]|\xef\xbb\xbf)*")  # `cat` leaves byte-order marks between files

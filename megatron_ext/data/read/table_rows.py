@@ -8,10 +8,11 @@ from itertools import islice
 from pathlib import Path
 
 from megatron_ext.data.read.columns import Columns
-from megatron_ext.data.read.json_rows import JsonObject, parse_embedded
+from megatron_ext.data.read.json_rows import parse_embedded
 from megatron_ext.data.read.streams import MAX_ROW_BYTES, read_lines, row_too_large
 from megatron_ext.data.report import InvalidRow, count_of
 from megatron_ext.util.errors import InputError
+from megatron_ext.util.files import JsonObject
 
 Rows = Iterator[tuple[int, JsonObject | InvalidRow]]
 

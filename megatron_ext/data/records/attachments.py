@@ -5,9 +5,9 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from megatron_ext.data.read.json_rows import JsonObject
 from megatron_ext.data.records.parts import MEDIA_KINDS, Message, join_parts, media_in, media_path, parts_of
 from megatron_ext.data.report import InvalidRow, count_of
+from megatron_ext.util.files import JsonObject
 from megatron_ext.util.text import quote
 
 _LONGEST_PATH = 300  # characters; anything longer is likelier the content itself

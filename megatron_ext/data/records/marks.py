@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from math import isnan
 
 from megatron_ext.data.read.columns import Columns, Fields
-from megatron_ext.data.read.json_rows import JsonObject
 from megatron_ext.data.records.parts import MEDIA_KINDS, Record, as_text, text_of
 from megatron_ext.data.records.reasoning import settle_reasoning, thought_in
 from megatron_ext.data.records.tool_calls import tools_of
 from megatron_ext.data.report import InvalidRow, Note, UselessRow
+from megatron_ext.util.files import JsonObject
 from megatron_ext.util.text import quote
 
 _ON_ANY_TURN = ("train", "training", "trainable", "loss_weight")

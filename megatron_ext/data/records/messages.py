@@ -5,12 +5,13 @@ from contextlib import suppress
 from itertools import groupby
 from typing import TypeGuard
 
-from megatron_ext.data.read.json_rows import JsonObject, parse_embedded
+from megatron_ext.data.read.json_rows import parse_embedded
 from megatron_ext.data.records.marks import refuse_trained_context, turn_weight
 from megatron_ext.data.records.parts import Message, Part, as_text, content_of, first_of, part_type
 from megatron_ext.data.records.reasoning import settle_reasoning
 from megatron_ext.data.records.tool_calls import calls_of, result_content, split_call_text
 from megatron_ext.data.report import InvalidRow
+from megatron_ext.util.files import JsonObject
 from megatron_ext.util.text import quote
 
 _ROLES = {

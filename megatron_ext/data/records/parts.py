@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from megatron_ext.data.media.modalities import Kind
-from megatron_ext.data.read.json_rows import Decimal, JsonObject
+from megatron_ext.data.read.json_rows import Decimal
 from megatron_ext.data.report import InvalidRow
+from megatron_ext.util.files import JsonObject
 from megatron_ext.util.text import quote
 
 Record = JsonObject  # a row in the canonical form, as `inspect --json` prints it

@@ -7,7 +7,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from megatron_ext.data.read.columns import Columns
-from megatron_ext.data.read.json_rows import JsonObject, json_rows, parse_values
+from megatron_ext.data.read.json_rows import json_rows, parse_values
 from megatron_ext.data.read.streams import read_blocks
 from megatron_ext.data.read.table_rows import arrow_rows, delimited_rows, is_arrow, text_rows
 from megatron_ext.data.records.dialects import RecordReader
@@ -15,6 +15,7 @@ from megatron_ext.data.records.kinds import CONVERSATION, KINDS, RecordKind
 from megatron_ext.data.records.parts import Record
 from megatron_ext.data.report import InvalidRow, Report, place, row_on_line
 from megatron_ext.options.data import EncodingOptions
+from megatron_ext.util.files import JsonObject
 
 Row = bytes | JsonObject | InvalidRow  # unparsed JSON, a table's row, or what was wrong with either
 

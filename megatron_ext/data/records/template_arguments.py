@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterable
 
 from megatron_ext.data.read.columns import Fields
-from megatron_ext.data.read.json_rows import JsonObject, parse_embedded
+from megatron_ext.data.read.json_rows import parse_embedded
 from megatron_ext.data.report import InvalidRow
 from megatron_ext.util.errors import InputError
+from megatron_ext.util.files import JsonObject
 from megatron_ext.util.text import quote
 
 # These tell Transformers what to render, or how. None is a setting of the template.

@@ -3,9 +3,10 @@
 import json
 import re
 
-from megatron_ext.data.read.json_rows import JsonObject, parse_embedded
+from megatron_ext.data.read.json_rows import parse_embedded
 from megatron_ext.data.records.parts import first_of, is_part
 from megatron_ext.data.report import InvalidRow
+from megatron_ext.util.files import JsonObject
 from megatron_ext.util.text import quote
 
 _THOUGHT_FIRST = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)

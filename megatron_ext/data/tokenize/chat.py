@@ -8,13 +8,13 @@ from itertools import takewhile
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from megatron_ext.data.read.json_rows import JsonObject
 from megatron_ext.data.records.parts import Message
 from megatron_ext.data.records.reasoning import END_THINK
 from megatron_ext.data.report import InvalidRow
 from megatron_ext.data.tokenize.documents import Range
 from megatron_ext.data.tokenize.tokenizer import Tokenizer, encode, special_tokens
 from megatron_ext.util.errors import InputError
+from megatron_ext.util.files import JsonObject
 from megatron_ext.util.text import quote
 
 _CONTROL_SPELLING = re.compile(r"<[|｜][^|｜<>\s]+[|｜]>")

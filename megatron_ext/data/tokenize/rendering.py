@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Literal
 
-from megatron_ext.data.read.json_rows import JsonObject
 from megatron_ext.data.records.parts import Message, is_trained, parts_of
 from megatron_ext.data.records.reasoning import END_THINK, split_thought, thought_in, with_reasoning_inline
 from megatron_ext.data.report import InvalidRow, Note
 from megatron_ext.data.tokenize.chat import Chat, ChatEncoder, Tools
+from megatron_ext.util.files import JsonObject
 
 Piece = Literal["reasoning", "text", "calls"]
 
