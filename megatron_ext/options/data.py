@@ -46,6 +46,14 @@ class EncodingOptions(MediaOptions):
     """Replaces the model's template: chatml, llama3, llava, plain, a Jinja file, or another model's folder."""
     chat_template_kwargs: Annotated[Texts, BeforeValidator(_as_json)] | None = None
     """Variables for the chat template, as NAME=VALUE: for example enable_thinking=false. A row's own come first."""
+    system: str | None = None
+    """The system prompt of each conversation that has none of its own."""
+    add_tokens: Texts | None = None
+    """Special tokens to add to the tokenizer. The embedding grows to hold them."""
+    dataset_info: Path | None = None
+    """LLaMA-Factory's dataset_info.json, or its folder. The data may then be given by the names in it."""
+    max_samples: PositiveInt | None = None
+    """Read only the first rows of each data entry, up to this many. NAME#N does so for one entry."""
     media_folder: Path | None = None
     """Where the paths of images, sounds and videos start (default: the data file's folder)."""
     sep_token: Text | None = None

@@ -9,7 +9,6 @@ from pydantic import (
     BeforeValidator,
     Field,
     NonNegativeFloat,
-    NonNegativeInt,
     PlainSerializer,
     PlainValidator,
     PositiveFloat,
@@ -19,10 +18,12 @@ from pydantic import (
 
 from megatron_ext.options.base import Options, Text, Texts, as_list
 from megatron_ext.options.data import DataOptions
+from megatron_ext.options.layout import LayoutOptions
+from megatron_ext.options.optimization import Fraction, OptimizerOptions
+from megatron_ext.options.saving import SavingOptions
 from megatron_ext.options.yaml_file import read_options_file
 from megatron_ext.util.user_code import UserCode
 
-Fraction = Annotated[float, Field(ge=0, lt=1)]
 Component = Literal["tower", "projector", "decoder"]
 Tuning = Literal["frozen", "full", "lora"]
 LossName = Literal[
@@ -68,80 +69,6 @@ Code = Annotated[UserCode, PlainValidator(_as_code), PlainSerializer(str)]
 Loss = Annotated[LossName | UserCode, PlainValidator(_as_loss), PlainSerializer(str)]
 
 
-class LayoutOptions(Options):
-    """Layout (none of these changes the result)."""
-
-    nproc: PositiveInt | None = None
-    """Ranks to start (default: the GPUs present, or TP x PP on a CPU). Those beyond TP x PP are DP replicas."""
-    tp: PositiveInt = 1
-    """Tensor-parallel size. It must divide the model's KV heads."""
-    pp: PositiveInt = 1
-    """Pipeline-parallel size."""
-    virtual_stages: PositiveInt = 1
-    """Interleaved pipeline stages on each rank."""
-    pipeline_cuts: Texts | None = None
-    """The first layer of each stage after the first, such as 12, vision.16 or audio.8 (default: balanced by cost)."""
-    sequence_parallel: bool = False
-    """Split the activations between TP layers by token."""
-    distributed_optimizer: bool = True
-    """Split optimizer state over the DP replicas."""
-    overlap_grad_reduce: Literal["auto", "on", "off"] = "auto"
-    """Reduce gradients over DP during backward; auto does so on CUDA."""
-    recompute: bool = False
-    """Keep only each layer's input, and compute the layer again in backward."""
-    micro_batch_size: PositiveInt | None = None
-    """Samples or pairs in a microbatch (default: as many as fit --micro-batch-tokens)."""
-    micro_batch_tokens: PositiveInt | None = None
-    """Tokens in a microbatch (default: what a GPU's free memory holds, or 1024 on a CPU; fewer to fill a pipeline)."""
-    batch_form: Literal["packed", "stacked"] = "packed"
-    """One token stream with each prompt once, or padded rows under a mask."""
-    kernels: Literal["auto", "torch"] = "auto"
-    """The fastest kernels that launch here, or only those that come with torch."""
-    threads: PositiveInt | None = None
-    """CPU threads for each rank (default: an equal share of the cores)."""
-
-
-class OptimizerOptions(Options):
-    """Optimization."""
-
-    steps: PositiveInt | None = None
-    """Optimizer steps in the whole run."""
-    epochs: PositiveFloat | None = None
-    """Passes over the data (default: 1, unless --steps is given)."""
-    global_batch_size: PositiveInt = 32
-    """Samples or pairs in a step. An epoch's last step takes what is left."""
-    lr: NonNegativeFloat | None = None
-    """Peak learning rate (default: 1e-5, or 1e-6 for DPO; ten times that with LoRA)."""
-    lr_schedule: Literal["constant", "cosine", "linear"] = "cosine"
-    """How the rate falls after warm-up."""
-    min_lr: NonNegativeFloat = 0.0
-    """The rate that the schedule falls to."""
-    warmup_steps: NonNegativeInt = 0
-    """Steps over which the rate rises to its peak."""
-    weight_decay: NonNegativeFloat = 0.0
-    """AdamW's decay, which spares biases and norms (default: none)."""
-    adam_beta1: Fraction = 0.9
-    """AdamW's first-moment decay."""
-    adam_beta2: Fraction = 0.95
-    """AdamW's second-moment decay."""
-    adam_eps: PositiveFloat = 1e-8
-    """AdamW's epsilon."""
-    clip_grad: NonNegativeFloat = 1.0
-    """Largest gradient norm; 0 turns clipping off."""
-    dtype: Literal["fp32", "bf16", "fp16"] | None = None
-    """Of weights and activations (default: bf16 on CUDA, fp32 on a CPU). Master weights are always fp32."""
-    optimizer: Literal["torch", "apex"] = "torch"
-    """Whose fused AdamW to use."""
-    transformer_engine: bool = False
-    """Use Transformer Engine's linear layers."""
-    fp8: bool = False
-    """Run those layers' matmuls in FP8."""
-    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """Decides the sample order, a new adapter and its dropout (default: 0)."""
-    shuffle: bool = True
-    """Shuffle each epoch."""
-
-
 class LossOptions(Options):
     """Objective."""
 
@@ -157,6 +84,8 @@ class LossOptions(Options):
     """DiscoPOP's temperature."""
     sft_weight: NonNegativeFloat = 0.0
     """Adds this much of the SFT loss on chosen answers."""
+    reference_model: Text | None = None
+    """DPO's reference: a model, adapter or checkpoint with the same vocabulary (default: the starting model)."""
     loss_average: Literal["token", "sample"] = "token"
     """For SFT: weigh every token alike, or every sample as Pai-Megatron-Patch does."""
 
@@ -195,7 +124,9 @@ class ComponentOptions(Options):
     """The language model (default: full, or lora with --lora-rank)."""
 
 
-class JobOptions(DataOptions, OptimizerOptions, LossOptions, LayoutOptions, LoraOptions, ComponentOptions):
+class JobOptions(
+    DataOptions, SavingOptions, OptimizerOptions, LossOptions, LayoutOptions, LoraOptions, ComponentOptions
+):
     """Run."""
 
     task: Literal["sft", "dpo", "pretrain"]
@@ -204,16 +135,8 @@ class JobOptions(DataOptions, OptimizerOptions, LossOptions, LayoutOptions, Lora
     """A model folder or hub name."""
     output: Path | None = None
     """The folder for metrics, checkpoints and the finished model."""
-    eval_every: PositiveInt | None = None
-    """Steps between evaluations on held-out data (default: after each epoch). The last step has one too."""
-    save_every: NonNegativeInt = 500
-    """Steps between checkpoints. The last step has one too; 0 writes none."""
-    keep_checkpoints: PositiveInt = 2
-    """How many of the newest checkpoints stay."""
-    resume: bool = False
-    """Continue from the newest checkpoint in --output, or start if there is none."""
-    allow_changed_data: bool = False
-    """Let --resume go on, at the same step, although the samples are no longer those of the checkpoint."""
+    log_every: PositiveInt | None = None
+    """Steps between progress lines (default: every two seconds). metrics.jsonl always has every step."""
     timeout: PositiveFloat = 600.0
     """Seconds without progress on any rank after which the job is ended with a report."""
     profile: bool = False
@@ -229,15 +152,11 @@ class JobOptions(DataOptions, OptimizerOptions, LossOptions, LayoutOptions, Lora
     def _refuse_ineffective(self) -> Self:
         new_adapter = ("lora_rank", "lora_alpha", "lora_targets", "lora_init", "rslora", "lora_also_train")
         rules = [
-            (self.steps, ("epochs",), "beside --steps"),
-            (self.lr_schedule == "constant", ("min_lr",), "with --lr-schedule constant"),
-            (self.micro_batch_size, ("micro_batch_tokens",), "beside --micro-batch-size"),
-            (self.tp == 1, ("sequence_parallel",), "without --tp above 1"),
-            (self.pp == 1, ("virtual_stages", "pipeline_cuts"), "without --pp above 1"),
-            (not self.transformer_engine, ("fp8",), "without --transformer-engine"),
-            (not (self.eval_data or self.eval_split), ("eval_every",), "without --eval-data or --eval-split"),
-            (not self.resume, ("allow_changed_data",), "without --resume"),
-            (not self.save_every, ("keep_checkpoints",), "with --save-every 0"),
+            (
+                not (self.eval_data or self.eval_split),
+                ("eval_every", "keep_best", "early_stop"),
+                "without --eval-data or --eval-split",
+            ),
             (
                 self.adapter,
                 (*new_adapter, *ComponentOptions.model_fields),
@@ -278,6 +197,9 @@ class JobOptions(DataOptions, OptimizerOptions, LossOptions, LayoutOptions, Lora
             ("steps", "epochs"),
             ("micro_batch_size", "micro_batch_tokens"),
             ("eval_data", "eval_split"),
+            ("warmup_steps", "warmup_ratio"),
+            ("global_batch_size", "gradient_accumulation"),
+            ("resume", "resume_from", "overwrite"),
         ):
             if any(name in overrides for name in pair):  # two ways to say one thing
                 values = {key: value for key, value in values.items() if key not in pair}

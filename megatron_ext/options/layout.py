@@ -1,0 +1,52 @@
+"""Options that say how a job is spread over ranks and microbatches."""
+
+from typing import Literal, Self
+
+from pydantic import PositiveInt, model_validator
+
+from megatron_ext.options.base import Options, Texts
+
+
+class LayoutOptions(Options):
+    """Layout (none of these changes the result)."""
+
+    nproc: PositiveInt | None = None
+    """Ranks to start (default: the GPUs present, or TP x PP on a CPU). Those beyond TP x PP are DP replicas."""
+    tp: PositiveInt = 1
+    """Tensor-parallel size. It must divide the model's KV heads."""
+    pp: PositiveInt = 1
+    """Pipeline-parallel size."""
+    virtual_stages: PositiveInt = 1
+    """Interleaved pipeline stages on each rank."""
+    pipeline_cuts: Texts | None = None
+    """The first layer of each stage after the first, such as 12, vision.16 or audio.8 (default: balanced by cost)."""
+    sequence_parallel: bool = False
+    """Split the activations between TP layers by token."""
+    distributed_optimizer: bool = True
+    """Split optimizer state over the DP replicas."""
+    overlap_grad_reduce: Literal["auto", "on", "off"] = "auto"
+    """Reduce gradients over DP during backward; auto does so on CUDA."""
+    recompute: bool = False
+    """Keep only each layer's input, and compute the layer again in backward (gradient checkpointing)."""
+    recompute_layers: PositiveInt | None = None
+    """Recompute only this many layers of each pipeline stage, and keep the activations of the rest."""
+    micro_batch_size: PositiveInt | None = None
+    """Samples or pairs in a microbatch (default: as many as fit --micro-batch-tokens)."""
+    micro_batch_tokens: PositiveInt | None = None
+    """Tokens in a microbatch (default: what a GPU's free memory holds, or 1024 on a CPU; fewer to fill a pipeline)."""
+    batch_form: Literal["packed", "stacked"] = "packed"
+    """One token stream with each prompt once, or padded rows under a mask."""
+    kernels: Literal["auto", "torch"] = "auto"
+    """The fastest kernels that launch here, or only those that come with torch."""
+    threads: PositiveInt | None = None
+    """CPU threads for each rank (default: an equal share of the cores)."""
+
+    @model_validator(mode="after")
+    def _check_layout(self) -> Self:
+        if self.micro_batch_size:
+            self.refuse_changed("micro_batch_tokens", because="beside --micro-batch-size")
+        if self.tp == 1:
+            self.refuse_changed("sequence_parallel", because="without --tp above 1")
+        if self.pp == 1:
+            self.refuse_changed("virtual_stages", "pipeline_cuts", because="without --pp above 1")
+        return self

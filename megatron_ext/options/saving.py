@@ -1,0 +1,61 @@
+"""Options that say when a run validates and saves, which step it keeps, and where it goes on from."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, WrapValidator, model_validator
+from pydantic_core.core_schema import ValidatorFunctionWrapHandler
+
+from megatron_ext.options.base import Options, flag
+
+
+def _number_or(word: str, least: int) -> WrapValidator:
+    """One message, where pydantic would give one for each member of the union."""
+
+    def validate(value: object, handler: ValidatorFunctionWrapHandler) -> object:
+        try:
+            return handler(value)
+        except ValueError:
+            raise ValueError(f"give a whole number from {least}, or {word}") from None
+
+    return WrapValidator(validate)
+
+
+class SavingOptions(Options):
+    """Validation and checkpoints."""
+
+    eval_every: PositiveInt | None = None
+    """Steps between validations (default: after each epoch). There is one before step 1 and after the last."""
+    keep_best: bool = False
+    """Keep the checkpoint with the lowest validation loss, and export it instead of the last step."""
+    early_stop: PositiveInt | None = None
+    """End the run after this many validations in a row without a lower loss."""
+    save_every: Annotated[NonNegativeInt | Literal["epoch"], _number_or("epoch", 0)] = Field(500, title="N|epoch")
+    """Steps between checkpoints, or one after each epoch. The last step has one too; 0 writes none."""
+    keep_checkpoints: Annotated[PositiveInt | Literal["all"], _number_or("all", 1)] = Field(2, title="N|all")
+    """How many of the newest checkpoints stay."""
+    save_weights_only: bool = False
+    """Leave the optimizer out of checkpoints. They can be evaluated and converted, but not resumed."""
+    resume: bool = False
+    """Continue from the newest checkpoint in --output, or start if there is none."""
+    resume_from: Path | None = Field(None, title="CHECKPOINT")
+    """Continue from this checkpoint, of this run or of another. Later ones in --output are set aside."""
+    allow_changed_data: bool = False
+    """Let a resumed run go on, at the same step, although the samples are no longer those of the checkpoint."""
+    overwrite: bool = False
+    """Replace the run in --output. Its files are deleted once the new run has loaded its model."""
+
+    @model_validator(mode="after")
+    def _check_saving(self) -> Self:
+        starts = [name for name in ("resume", "resume_from", "overwrite") if getattr(self, name)]
+        if len(starts) > 1:
+            raise ValueError(f"{flag(starts[0])} and {flag(starts[1])} contradict each other; keep one")
+        if not self.resumes:
+            self.refuse_changed("allow_changed_data", because="without --resume")
+        if not self.save_every:
+            self.refuse_changed("keep_checkpoints", "save_weights_only", because="with --save-every 0")
+        return self
+
+    @property
+    def resumes(self) -> bool:
+        return self.resume or self.resume_from is not None
