@@ -17,6 +17,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from megatron_ext.util import progress
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import atomic
+from megatron_ext.util.run_files import BASELINE
 
 Metrics = dict[str, Any]
 
@@ -64,19 +65,28 @@ class Events:
         self._add(step=step, summary=Summary(value=scalars))
 
 
-def recorded_steps(path: Path) -> Iterator[Metrics]:
+def _rows(path: Path) -> Iterator[Metrics]:
     """Passes over lines that are cut short or damaged."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         for line in file:
             with suppress(ValueError, KeyError, TypeError, RecursionError):
                 metrics = json.loads(line)
                 numbers = all(isinstance(value, int | float | None) for value in dict(metrics).values())
-                if numbers and line.endswith(b"\n") and metrics["step"] > 0:
+                if numbers and line.endswith(b"\n") and metrics["step"] >= 0:
                     yield metrics
+
+
+def recorded_steps(path: Path, first: int = 1) -> Iterator[Metrics]:
+    """The rows of `metrics.jsonl` from step `first` on. Step 0 is the validation before training."""
+    if first == 0:
+        yield from (row for row in _rows(path.with_name(BASELINE)) if row["step"] == 0)
+    yield from (row for row in _rows(path) if row["step"] >= max(first, 1))
 
 
 def cut_back(path: Path, first_step: int) -> None:
     """Keeps the steps before `first_step`."""
+    if first_step == 0:
+        path.with_name(BASELINE).unlink(missing_ok=True)
     with atomic(path) as draft, draft.open("w") as file:
         file.writelines(json.dumps(step) + "\n" for step in recorded_steps(path) if step["step"] < first_step)
 

@@ -9,13 +9,14 @@ from megatron_ext import __version__
 from megatron_ext.options.job import Tuning
 from megatron_ext.training.job import Job
 from megatron_ext.training.output import Output
+from megatron_ext.util import progress
 from megatron_ext.util.digests import digest
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import read_json, write_json
 from megatron_ext.util.hub import commit_of
 from megatron_ext.util.run_files import RUN_RECORD
 
-FORMAT = 2  # which added `id` and `model_commit`
+FORMAT = 3  # 2 added `id` and `model_commit`, and 3 `exported_step`
 
 
 def resolved_options(job: Job) -> dict[str, object]:
@@ -65,3 +66,12 @@ def write_run_record(job: Job, output: Output, *, resuming: bool) -> str:
     write_json(output.folder / RUN_RECORD, record)
     output.metrics.touch()
     return run_id
+
+
+def note_export(output: Output, step: int) -> None:
+    """Records whose weights are in `model/` or `adapter/`. That also marks the run as finished."""
+    path = output.folder / RUN_RECORD
+    try:
+        write_json(path, read_json(path) | {"exported_step": step})
+    except (OSError, InputError) as error:  # the model is written, so the run has succeeded
+        progress.warn(f"cannot record the exported step in {path}: {error}")

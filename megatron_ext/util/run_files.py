@@ -7,8 +7,10 @@ from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import read_json
 
 RUN_RECORD = "run.json"
+BASELINE = "baseline.json"
+TRAIN_LOG = "train.log"
 RESULTS = ("metrics.jsonl", "checkpoints", "model", "adapter")  # what another run would replace
-_OTHERS = (RUN_RECORD, "samples.json", "profile", "reference", "tensorboard", "wandb")
+_OTHERS = (RUN_RECORD, BASELINE, TRAIN_LOG, "samples.json", "profile", "reference", "tensorboard", "wandb")
 EARLIER_MODEL = "model-before-step-"  # and the step
 _LARGEST_RECORD = 1 << 24  # bytes; a larger run.json is somebody's data
 

@@ -22,6 +22,8 @@ from megatron_ext.training.output import Output
 from megatron_ext.training.report import write_report
 from megatron_ext.training.run_record import resolved_options
 from megatron_ext.util import progress
+from megatron_ext.util.files import atomic
+from megatron_ext.util.run_files import BASELINE
 
 _SHOWN = {
     "loss": ".4f",
@@ -36,10 +38,16 @@ _SHOWN = {
 _SECONDS_BETWEEN_LOG_LINES = 2.0
 
 
-def progress_line(metrics: Metrics, steps: int, seconds_left: float) -> str:
-    figures = [f"{key} {metrics[key]:{form}}" for key, form in _SHOWN.items() if metrics.get(key) is not None]
-    pace = f"{metrics['tokens_per_second']:,.0f} tokens/s", f"{timedelta(seconds=round(seconds_left))} left"
-    return "  ".join([f"step {metrics['step']}/{steps}", *figures, *pace])
+def progress_line(metrics: Metrics, steps: int, seconds_left: float | None) -> str:
+    parts = [f"step {metrics['step']}/{steps}"]
+    parts += [f"{key} {metrics[key]:{form}}" for key, form in _SHOWN.items() if metrics.get(key) is not None]
+    for key, value in metrics.items():
+        if key.startswith("eval_loss/") and value is not None:
+            parts.append(f"{key} {value:.4f}")
+    if seconds_left is not None:
+        parts.append(f"{metrics['tokens_per_second']:,.0f} tokens/s")
+        parts.append(f"{timedelta(seconds=round(seconds_left))} left")
+    return "  ".join(parts)
 
 
 @dataclass
@@ -50,9 +58,37 @@ class Recorder(Callback):
     events: Events
     wandb: Any  # the run's page, if it has one
     live: Live | None  # the line that a terminal redraws
+    total_steps: int
     recent_seconds: deque[float] = field(default_factory=lambda: deque(maxlen=50))
     last_line: float = -math.inf  # when it was printed
     last_step: int = 0
+
+    def record(self, metrics: Metrics) -> None:
+        """Step 0 is the validation before training. It has its own file, so that line N stays step N."""
+        known = {name: value for name, value in metrics.items() if value is not None and math.isfinite(value)}
+        line = json.dumps(dict.fromkeys(metrics) | known).encode() + b"\n"  # JSON has no NaN
+        if metrics["step"] == 0:
+            self._write_baseline(line)
+            progress.say(progress_line(metrics, self.total_steps, None))
+        else:
+            self.lines.write(line)
+        scalars = {name: value for name, value in known.items() if name != "step"}
+        self.events.add_scalars(metrics["step"], scalars)
+        self.flush()
+        if self.wandb:
+            self.wandb.log(known)
+
+    def _write_baseline(self, line: bytes) -> None:
+        path = self.lines.path.with_name(BASELINE)
+        try:
+            with atomic(path) as draft:
+                draft.write_bytes(line)
+        except OSError as error:
+            progress.warn(f"cannot write {path}: {error.strerror}. Make room before the next checkpoint")
+
+    def on_train_begin(self, run: Run) -> None:
+        if run.metrics.get("step") == 0:
+            self.record(run.metrics)
 
     def on_save_begin(self, run: Run) -> None:
         self.flush(to_disk=True)  # the checkpoint holds only its own step's metrics
@@ -62,12 +98,7 @@ class Recorder(Callback):
         if "seconds" not in metrics or metrics["step"] == self.last_step:  # unfinished, or logged already
             return
         step = self.last_step = metrics["step"]
-        known = {name: value for name, value in metrics.items() if value is not None and math.isfinite(value)}
-        self.lines.write(json.dumps(dict.fromkeys(metrics) | known).encode() + b"\n")  # JSON has no NaN
-        self.events.add_scalars(step, {name: value for name, value in known.items() if name != "step"})
-        self.flush()
-        if self.wandb:
-            self.wandb.log(known)
+        self.record(metrics)
 
         self.recent_seconds.append(metrics["seconds"])
         line = progress_line(metrics, run.total_steps, (run.total_steps - step) * fmean(self.recent_seconds))
@@ -99,7 +130,7 @@ def recording(job: Job, run: Run, run_id: str, first_step: int) -> Iterator[Reco
         if progress.console.is_terminal:
             live = stack.enter_context(Live(console=progress.console, transient=True, auto_refresh=False))
         events = Events(run.output / "tensorboard", first_step)
-        recorder = Recorder(Log(Output(run.output).metrics), events, page, live)
+        recorder = Recorder(Log(Output(run.output).metrics), events, page, live, run.total_steps)
         stack.callback(recorder.flush)
         stack.callback(recorder.on_step_end, run)  # a step whose save or evaluation failed is logged too
         yield recorder
