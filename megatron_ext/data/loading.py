@@ -178,6 +178,9 @@ class TrainingData:
     summary: JsonObject  # for run.json
     stamps: Stamps  # of the files that the datasets map
     first_rules: bool
+    # Each entry's name and count of samples, in the order in which the dataset chains them.
+    sources: tuple[tuple[str, int], ...] = ()  # of `train`; empty if it is a blend
+    held_out_sources: tuple[tuple[str, int], ...] = ()
 
     @property
     def chat_template(self) -> str | None:
@@ -204,6 +207,10 @@ def _split(entries: list[Dataset], options: DataOptions, fraction: float, seed: 
         [Split(entry, seed, count, is_held_out) for entry, count in zip(entries, held, strict=True)]
         for is_held_out in (False, True)
     ]
+
+
+def _sizes(names: list[str], entries: list[Dataset]) -> tuple[tuple[str, int], ...]:
+    return tuple((name, len(entry)) for name, entry in zip(names, entries, strict=True) if len(entry))
 
 
 def prepare_data(
@@ -251,4 +258,14 @@ def prepare_data(
     stop_ids = tuple(dict.fromkeys(loader.stop_ids))
     use = model.tokenizer_use(next(iter(loader.templates), None), next(iter(stop_ids), None))
     evaluated = chain(held_out) if held_out else None
-    return TrainingData(train, evaluated, stop_ids, use, summary, loader.stamps, model.first_rules)
+    return TrainingData(
+        train,
+        evaluated,
+        stop_ids,
+        use,
+        summary,
+        loader.stamps,
+        model.first_rules,
+        sources=() if options.data_weights else _sizes(options.data, entries),
+        held_out_sources=_sizes(options.eval_data or options.data, held_out) if held_out else (),
+    )

@@ -30,7 +30,9 @@ class SavingOptions(Options):
     """Keep the checkpoint with the lowest validation loss, and export it instead of the last step."""
     early_stop: PositiveInt | None = None
     """End the run after this many validations in a row without a lower loss."""
-    save_every: Annotated[NonNegativeInt | Literal["epoch"], _number_or("epoch", 0)] = Field(500, title="N|epoch")
+    save_every: Annotated[NonNegativeInt | Literal["epoch"], _number_or("epoch", 0)] = Field(
+        500, title="N|epoch"
+    )
     """Steps between checkpoints, or one after each epoch. The last step has one too; 0 writes none."""
     keep_checkpoints: Annotated[PositiveInt | Literal["all"], _number_or("all", 1)] = Field(2, title="N|all")
     """How many of the newest checkpoints stay."""
