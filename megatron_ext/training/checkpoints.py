@@ -1,6 +1,6 @@
 """Checkpoints that resume at any layout: whole tensors under Hugging Face names, in `torch_dist` form."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -33,8 +33,9 @@ from megatron_ext.util.files import publish, remove
 def _own_tensors(engine: Engine) -> list[tuple[str, Binding, Tensor]]:
     """What this rank writes. Replicas take turns, so that all of them share the writing."""
     own = []
+    kinds = ["weight"] if engine.job.options.save_weights_only else list(PREFIXES)
     for number, binding in enumerate(binding for binding in engine.model.trained if binding.primary):
-        for kind in PREFIXES:
+        for kind in kinds:
             whole = engine.optimizer.whole(binding, kind)
             if number % binding.replicas.size() == binding.replicas.rank():
                 own.append((kind, binding, whole.cpu() if engine.optimizer.sharded else whole))
@@ -48,7 +49,13 @@ def _boxes(tensors: list[tuple[str, Binding, Tensor]]) -> Iterator[tuple[str, Sh
             yield PREFIXES[kind] + piece.part.name, piece.part.shape, offsets, piece.read(local)
 
 
-def save_checkpoint(engine: Engine, output: Output, step: int, metrics: Metrics) -> None:
+def save_checkpoint(
+    engine: Engine,
+    output: Output,
+    step: int,
+    metrics: Metrics,
+    validation: Sequence[tuple[int, float | None]] | None = None,
+) -> None:
     """If a disk fails any rank, all get the `OSError`, and the draft is removed."""
     status.enter("saving")
     final = output.checkpoint(step)
@@ -62,13 +69,16 @@ def save_checkpoint(engine: Engine, output: Output, step: int, metrics: Metrics)
 
     def complete(blocks: list[Block]) -> None:
         write_index(draft, blocks, {"iteration": step})
-        course = resume_signature(engine.job)
-        write_state(
-            draft, {"step": step, "course": course, "metrics": metrics, **engine.optimizer.counters()}
-        )
+        fields = {
+            "step": step,
+            "course": resume_signature(engine.job),
+            "metrics": metrics,
+            "weights_only": engine.job.options.save_weights_only,
+            "validation": validation or [],
+        }
+        write_state(draft, fields | engine.optimizer.counters())
         engine.job.description.write(draft)
         publish(draft, final)
-        output.prune(engine.job.options.keep_checkpoints)
 
     try:
         blocks = [block for written in together(write) for block in written]
@@ -79,12 +89,14 @@ def save_checkpoint(engine: Engine, output: Output, step: int, metrics: Metrics)
         raise
 
 
-def _load(engine: Engine, folder: Path) -> TrainingState:
+def _load(engine: Engine, folder: Path, kinds: Sequence[str]) -> TrainingState:
     """Replicas take turns to read, and pass on what they read, so the job reads each byte once."""
     status.enter("loading")
     opened = []
     together(lambda: opened.append(open_checkpoint(folder)))
     state, source = opened[0]
+    if state.weights_only and len(kinds) > 1:
+        raise status.AgreedRefusal(f"{folder} was saved with --save-weights-only, so it cannot be resumed")
     problems: list[InputError] = []
 
     def read(binding: Binding, kind: str) -> Tensor:
@@ -101,7 +113,7 @@ def _load(engine: Engine, folder: Path) -> TrainingState:
         return values
 
     for replicas, copied in by_replicas(engine.model.trained).items():
-        wanted = list(product(copied, PREFIXES))
+        wanted = list(product(copied, kinds))
         for first in range(0, len(wanted), replicas.size()):
             turns = wanted[first : first + replicas.size()]
             own = {n: read(*turn) for n, turn in enumerate(turns) if n == replicas.rank()}
@@ -117,6 +129,17 @@ def _load(engine: Engine, folder: Path) -> TrainingState:
             raise problems[0]
 
     together(report)
+    return state
+
+
+def load_weights(engine: Engine, folder: Path) -> None:
+    """Only the trained weights; the optimizer's moments and counters stay. All ranks call it, and get any refusal."""
+    _load(engine, folder, ["weight"])
+
+
+def load_checkpoint(engine: Engine, folder: Path) -> TrainingState:
+    """The trained weights and the optimizer. All ranks call it, and get any refusal."""
+    state = _load(engine, folder, list(PREFIXES))
     engine.optimizer.restore_counters(state.model_dump())
     return state
 
@@ -125,7 +148,7 @@ def load_newest_sound(engine: Engine, output: Output, steps: list[int]) -> Train
     """Each attempt overwrites all that the one before it loaded."""
     for step in steps:
         try:
-            state = _load(engine, output.checkpoint(step))
+            state = load_checkpoint(engine, output.checkpoint(step))
         except status.AgreedRefusal as error:
             damage = pass_over(error)
         else:

@@ -109,6 +109,7 @@ class Saver:
             self.callbacks.emit("on_save_begin")
             save_checkpoint(self.engine, self.output, self.step, self._metrics)
             self.saved_step = self.step
+            on_rank_zero(lambda: self.output.prune(self.job.options.keep_checkpoints))
             run.checkpoint = self.output.checkpoint(self.step)
             self.callbacks.emit("on_save_end")
 

@@ -10,7 +10,7 @@ from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import JsonObject, read_json, write_json
 from megatron_ext.util.hub import TRAINING_STATE
 
-FORMAT = 2  # which added the checksums and the step's metrics
+FORMAT = 3  # 2 added the checksums and the step's metrics, and 3 the fields after those
 # A tensor is stored under its Hugging Face name, after the prefix for what it holds.
 PREFIXES = {"weight": "", "exp_avg": "optimizer.exp_avg.", "exp_avg_sq": "optimizer.exp_avg_sq."}
 
@@ -35,6 +35,8 @@ class TrainingState(BaseModel):
     loss_scaler: LossScaler | None
     metrics: JsonObject | None = None
     index_checksum: str | None = None  # each block has a checksum of its own, inside its archive
+    weights_only: bool = False  # without the optimizer's moments, so it cannot be resumed
+    validation: list[tuple[int, float | None]] = []  # each step that was validated so far, with its loss
 
 
 def write_state(folder: Path, fields: JsonObject) -> None:
