@@ -1,17 +1,18 @@
 """Runs a global batch through the sharded model. A step ends in one collective, which all ranks share."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from megatron_ext.checkpoint.initial import load_initial
 from megatron_ext.checkpoint.tensors import DTYPES
 from megatron_ext.data.media.modalities import Ints
-from megatron_ext.kernels import ops
 from megatron_ext.kernels.head import FusedHead, answer_sums
 from megatron_ext.models.lora import join_factors
 from megatron_ext.models.model import Model
@@ -27,6 +28,9 @@ from megatron_ext.training.optimizer import Optimizer
 from megatron_ext.training.planning.sizing import micro_batch_tokens
 from megatron_ext.training.step_plan import FILLER
 
+# (head, hidden states, targets, slots) -> the targets' log-probs, and the gradient of the hidden states
+TrainHead = Callable[[FusedHead, Tensor, Tensor, Ints], tuple[Tensor, Tensor]]
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -38,12 +42,11 @@ class Outcome:
     peak_bytes: int  # of the fullest rank
 
 
-class Engine:
-    """One rank's share of the model and the optimizer, and the passes of a global batch through them."""
+class Scorer:
+    """One rank's share of the model, and the passes of a global batch through it. It holds no gradients."""
 
     def __init__(self, job: Job, groups: Groups) -> None:
         options = job.options
-        ops.select(groups.device, groups.holds_everywhere, only_torch=options.kernels == "torch")
         status.enter("loading")
         precision = PrecisionSettings(DTYPES[job.dtype], options.transformer_engine, options.fp8)
         self.job = job
@@ -52,7 +55,7 @@ class Engine:
         self.model = Model(job.spec, groups, layers, precision, job.lora, job.frozen, options.recompute)
         self.pissa_start = load_initial(self.model, job.weights, job.adapter, options.seed)
         job.check_model_unchanged()
-        self.optimizer = Optimizer(self.model, options)
+        self.chunks = self._prepare_chunks()  # first, since microbatches are sized from the memory left
         self.batch = Batcher(
             options,
             job.layout,
@@ -65,54 +68,38 @@ class Engine:
             share_prefixes=not (job.lora and job.lora.dropout),  # each sample's dropout is its own
         )
 
+    def _prepare_chunks(self) -> Sequence[nn.Module]:
+        """The stages, as the pipeline schedule runs them."""
+        return self.model.stages
+
     @torch.no_grad()
     def score(self, batch: Batch, phase: str) -> Outcome:
-        return self._share(batch, self._run(batch, phase, None, 0), None)
+        return self._share(batch, self._run(batch, phase), None)
 
-    def differentiate(self, batch: Batch, whole: GlobalBatch, step: int) -> Outcome:
-        """Leaves the gradients in the optimizer."""
-        sums = self.accumulate(batch, whole, step)
-        status.enter("gradient reduction")
-        squared_norm = self.optimizer.squared_norm() if self.optimizer.collect_gradients() else None
-        return self._share(batch, sums, squared_norm)
-
-    def accumulate(self, batch: Batch, whole: GlobalBatch, step: int) -> Tensor:
-        self.optimizer.zero_grad()
-        return self._run(batch, "forward", whole, step)
-
-    def _train_head(
-        self, head: FusedHead, hidden: Tensor, targets: Tensor, slots: Ints, whole: GlobalBatch
-    ) -> tuple[Tensor, Tensor]:
-        if slots[0] == FILLER:  # it is no sample, so the loss must not see it
-            return hidden.new_zeros(len(targets)), torch.zeros_like(hidden)
-        return self.job.objective.train(head, hidden, targets, slots, whole, self.optimizer.loss_scale)
-
-    def _run(self, batch: Batch, phase: str, whole: GlobalBatch | None, step: int) -> Tensor:
-        """Returns sums for this replica's samples, on the last stage. It trains if `whole` is given.
+    def _run(self, batch: Batch, phase: str, train_head: TrainHead | None = None, step: int = 0) -> Tensor:
+        """Returns sums for this replica's samples, on the last stage. It trains if `train_head` is given.
 
         Nothing here waits for a GPU.
         """
         device = self.groups.device
         lora = self.job.lora
-        dropout_seed = (self.job.options.seed, step) if whole and lora and lora.dropout else None
+        dropout_seed = (self.job.options.seed, step) if train_head and lora and lora.dropout else None
         sums = torch.zeros(batch.answer_lengths.shape, dtype=torch.float64, device=device)
         no_count = torch.zeros((), dtype=torch.int)
 
-        def forward(
-            indices: Iterator[int], chunk: mcore.DistributedDataParallel
-        ) -> tuple[Tensor, Callable[[Tensor], object]]:
+        def forward(indices: Iterator[int], chunk: Any) -> tuple[Tensor, Callable[[Tensor], object]]:
             index = next(indices)
             microbatch = batch.microbatches[index]
-            stage = chunk.module
+            stage = chunk.module if isinstance(chunk, mcore.DistributedDataParallel) else chunk
             status.enter(phase, index + 1)
             output = chunk(microbatch, dropout_seed)
             if stage.post_process:
                 slots = microbatch.slots
                 targets = to_device(microbatch.targets, device)
-                if whole is None:
+                if train_head is None:
                     log_probs = stage.head().log_probs(output, targets)
                 else:
-                    log_probs, gradient = self._train_head(stage.head(), output, targets, slots, whole)
+                    log_probs, gradient = train_head(stage.head(), output, targets, slots)
                     output = stage.backward_root(output, gradient)
                 if slots[0] != FILLER:
                     sums[to_device(slots, device)] = answer_sums(log_probs, microbatch.answer_lengths)
@@ -120,18 +107,18 @@ class Engine:
                 output.register_hook(lambda _: status.enter("backward", index + 1))
             return output, lambda root: (root, no_count, None)
 
-        for chunk in self.optimizer.chunks:
-            chunk.train(whole is not None)
+        for chunk in self.chunks:
+            chunk.train(train_head is not None)
         status.enter(phase)
         join_factors(self.model.adapters.values())
         run_schedule(
             self.groups,
             self.model.config,
-            self.optimizer.chunks,
+            self.chunks,
             forward,
             len(batch.microbatches),
             lambda index, stage: self.model.boundary_shape(batch.microbatches[index], stage),
-            train=whole is not None,
+            train=train_head is not None,
         )
         return sums
 
@@ -153,3 +140,31 @@ class Engine:
             batch.lookahead.failed_anywhere = bool(facts[2])
         norm = None if squared_norm is None else facts[0].sqrt().item()
         return Outcome(everyone.view(sums.shape), norm, bool(facts[1]), int(facts[3:].max()))
+
+
+class Engine(Scorer):
+    """A scorer with an optimizer, which can also train."""
+
+    optimizer: Optimizer
+
+    def _prepare_chunks(self) -> Sequence[nn.Module]:
+        self.optimizer = Optimizer(self.model, self.job.options)
+        return self.optimizer.chunks
+
+    def differentiate(self, batch: Batch, whole: GlobalBatch, step: int) -> Outcome:
+        """Leaves the gradients in the optimizer."""
+        sums = self.accumulate(batch, whole, step)
+        status.enter("gradient reduction")
+        squared_norm = self.optimizer.squared_norm() if self.optimizer.collect_gradients() else None
+        return self._share(batch, sums, squared_norm)
+
+    def accumulate(self, batch: Batch, whole: GlobalBatch, step: int) -> Tensor:
+        self.optimizer.zero_grad()
+        return self._run(batch, "forward", partial(self._train_head, whole), step)
+
+    def _train_head(
+        self, whole: GlobalBatch, head: FusedHead, hidden: Tensor, targets: Tensor, slots: Ints
+    ) -> tuple[Tensor, Tensor]:
+        if slots[0] == FILLER:  # it is no sample, so the loss must not see it
+            return hidden.new_zeros(len(targets)), torch.zeros_like(hidden)
+        return self.job.objective.train(head, hidden, targets, slots, whole, self.optimizer.loss_scale)

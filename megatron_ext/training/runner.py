@@ -7,13 +7,10 @@ from contextlib import ExitStack, contextmanager
 import torch
 import torch.distributed as dist
 
-from megatron_ext.kernels import ops
 from megatron_ext.parallel import status
 from megatron_ext.parallel.groups import Groups, joined_groups
 from megatron_ext.parallel.launch.ranks import Rank
 from megatron_ext.parallel.together import on_rank_zero
-from megatron_ext.selfcheck.cases import Sizes, cases_of
-from megatron_ext.selfcheck.comparison import refuse_wrong_kernels
 from megatron_ext.training.callbacks.base import Callbacks, Run
 from megatron_ext.training.callbacks.checkpointing import Checkpointer, SignalStop
 from megatron_ext.training.callbacks.evaluation import Evaluator, needs_evaluation
@@ -22,6 +19,7 @@ from megatron_ext.training.callbacks.speed import Profiler, SpeedMonitor
 from megatron_ext.training.callbacks.user import CallbackFailed, UserCallbacks
 from megatron_ext.training.checkpoints import load_newest_sound
 from megatron_ext.training.job import Job
+from megatron_ext.training.kernel_choice import check_kernels
 from megatron_ext.training.logs import Metrics, cut_back, recorded_steps
 from megatron_ext.training.output import Output
 from megatron_ext.training.planning.search import memory_advice
@@ -30,7 +28,6 @@ from megatron_ext.training.room import check_output_room
 from megatron_ext.training.run_record import write_run_record
 from megatron_ext.training.saving import Saver, ranks_that_see
 from megatron_ext.training.trainer import NotFinite, Trainer
-from megatron_ext.util import progress
 from megatron_ext.util.files import cache_folder
 
 _SHORT_RUN = 10  # steps; such a run meets its largest microbatch soon enough without a rehearsal
@@ -122,15 +119,6 @@ def _memory_advice(job: Job, groups: Groups, default_tokens: int) -> Iterator[No
         raise
 
 
-def _check_kernels(job: Job, groups: Groups) -> None:
-    """A GPU's kernels are compiled and chosen on the user's machine, so no test of ours has run these very ones."""
-    if job.hardware.compiles_kernels:
-        status.enter("checking kernels")
-        sizes = Sizes.of(job.spec.decoder, job.layout.tp, groups.tp.rank(), job.lora)
-        refuse_wrong_kernels(cases_of(job.spec, job.lora), sizes, job.hardware, groups.device, job.dtype)
-        progress.say(f"Kernels match their references: {ops.backend.description}")
-
-
 def train_rank(job: Job, output: Output, resumable: list[int], rank: Rank) -> None:
     """Goes on from the first sound checkpoint among rank 0's `resumable` steps, if it has any."""
     options = job.options
@@ -142,5 +130,5 @@ def train_rank(job: Job, output: Output, resumable: list[int], rank: Rank) -> No
         with _memory_advice(job, groups, job.hardware.micro_batch_tokens):
             trainer = Trainer(job, groups, range(min(resumable, default=0) + 1, job.schedule.steps + 1))
         with _memory_advice(job, groups, trainer.engine.batch.default_tokens):
-            _check_kernels(job, groups)
+            check_kernels(job, groups)
             _train(trainer, output, resumable, able, run_id)

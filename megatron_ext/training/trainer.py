@@ -15,6 +15,7 @@ from megatron_ext.training.batches import Batch
 from megatron_ext.training.callbacks.base import Callbacks
 from megatron_ext.training.engine import Engine, Outcome
 from megatron_ext.training.job import Job
+from megatron_ext.training.kernel_choice import select_kernels
 from megatron_ext.training.logs import Metrics
 from megatron_ext.training.reference import Table, score_reference
 from megatron_ext.util import progress
@@ -30,6 +31,7 @@ class Trainer:
     def __init__(self, job: Job, groups: Groups, steps: range) -> None:
         self.job = job
         self.steps = steps
+        select_kernels(job, groups)
         self.engine = Engine(job, groups)
         self.reference: Table | None = None
         self.held_out_reference: Table | None = None

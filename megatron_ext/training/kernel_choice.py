@@ -1,0 +1,22 @@
+"""Chooses a job's kernels on each rank, and checks them before they compute anything that is kept."""
+
+from megatron_ext.kernels import ops
+from megatron_ext.parallel import status
+from megatron_ext.parallel.groups import Groups
+from megatron_ext.selfcheck.cases import Sizes, cases_of
+from megatron_ext.selfcheck.comparison import refuse_wrong_kernels
+from megatron_ext.training.job import Job
+from megatron_ext.util import progress
+
+
+def select_kernels(job: Job, groups: Groups) -> None:
+    ops.select(groups.device, groups.holds_everywhere, only_torch=job.options.kernels == "torch")
+
+
+def check_kernels(job: Job, groups: Groups) -> None:
+    """A GPU's kernels are compiled and chosen on the user's machine, so no test of ours has run these very ones."""
+    if job.hardware.compiles_kernels:
+        status.enter("checking kernels")
+        sizes = Sizes.of(job.spec.decoder, job.layout.tp, groups.tp.rank(), job.lora)
+        refuse_wrong_kernels(cases_of(job.spec, job.lora), sizes, job.hardware, groups.device, job.dtype)
+        progress.say(f"Kernels match their references: {ops.backend.description}")
