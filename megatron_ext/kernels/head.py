@@ -31,6 +31,11 @@ def answer_sums(log_probs: Tensor, lengths: NDArray[np.int64]) -> Tensor:
     return ops.backend.segment_sums(log_probs.double(), runs).view(lengths.shape)
 
 
+def answer_tallies(log_probs: Tensor, hits: Tensor, lengths: NDArray[np.int64]) -> Tensor:
+    """[2, *lengths.shape]: each answer's log-prob, then its count of hits."""
+    return answer_sums(torch.cat([log_probs, hits]), np.stack([lengths, lengths]))
+
+
 def _aligned_blocks(vocab_size: int) -> list[slice]:
     """A vocabulary of awkward size is multiplied in two blocks, so that all but its last few rows go fast."""
     bulk = vocab_size - vocab_size % ops.backend.alignment
@@ -81,7 +86,7 @@ class FusedHead:
     """`weight` holds this rank's real vocabulary rows, from `first_id` on.
 
     Training adds the weight's gradient to the fp32 `weight_gradient` (None for a frozen head), and returns
-    the log-probs and this rank's term of the hidden gradient.
+    the log-probs and this rank's term of the hidden gradient. A head serves one microbatch.
     """
 
     def __init__(
@@ -98,6 +103,11 @@ class FusedHead:
         self.first_id = first_id
         self.group = group if group is not None and group.size() > 1 else None
         self.rows = rows  # in a tile; must be equal on all ranks of `group`
+        self._hits: list[Tensor] = []  # of each tile so far
+
+    def hits(self) -> Tensor:
+        """For each target that this head has scored, in order: whether no other token had a higher logit."""
+        return torch.cat(self._hits)
 
     @torch.no_grad()
     def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
@@ -193,7 +203,9 @@ class FusedHead:
         tops, sums, picked = everyone.unbind(-1)
         top = tops.amax(0)
         log_total = (sums * (tops - top).exp()).sum(0).log()
-        log_probs = picked.sum(0) - top - log_total
+        below_top = picked.sum(0) - top
+        self._hits.append(below_top == 0)
+        log_probs = below_top - log_total
         here = (column >= 0) & (column < len(self.weight))
         scale = (stats[:, 0] - top - log_total).exp()
         miss = -log_probs.expm1() * here

@@ -58,10 +58,13 @@ class Objective(ABC):
     ) -> tuple[Tensor, Tensor]:
         """Has the head form the gradients of `scale` times `losses`. Returns log-probs and the hidden gradient."""
 
-    def metrics(self, sums: Tensor, batch: GlobalBatch) -> dict[str, float]:
-        """Of a whole step, or of all held-out data."""
+    def metrics(self, sums: Tensor, batch: GlobalBatch, hits: Tensor | None = None) -> dict[str, float]:
+        """Of a whole step, or of all validation data. `hits` counts each answer's most likely tokens."""
         with torch.no_grad():
-            return {"loss": self.losses(sums, np.arange(len(sums)), batch).sum().item()}
+            metrics = {"loss": self.losses(sums, np.arange(len(sums)), batch).sum().item()}
+        if hits is not None:  # of a pair, only the chosen answer counts
+            metrics["token_accuracy"] = hits[:, 0].sum().item() / int(batch.lengths[:, 0].sum())
+        return metrics
 
     def resolved_options(self) -> dict[str, float]:
         """The defaults that it chose, for `run.json`."""

@@ -11,10 +11,9 @@ from megatron_ext.objectives.base import GlobalBatch, Objective
 from megatron_ext.parallel.hardware import to_device
 
 
-class SupervisedTuning(Objective):
+class Likelihood(Objective):
     """A mean over the step's trained tokens, or over its samples' own means."""
 
-    record_kind = CONVERSATION
     own_options = ("loss_average",)
 
     def _token_weights(self, slots: Ints, batch: GlobalBatch) -> NDArray[np.float64]:
@@ -33,7 +32,16 @@ class SupervisedTuning(Objective):
         return head.train_tokens(hidden, targets, -scale * to_device(weights, hidden.device))
 
 
-class Pretraining(SupervisedTuning):
-    """The same loss, on windows of plain text."""
+class SupervisedTuning(Likelihood):
+    """On the answers of conversations."""
+
+    record_kind = CONVERSATION
+
+    def metrics(self, sums: Tensor, batch: GlobalBatch, hits: Tensor | None = None) -> dict[str, float]:
+        return super().metrics(sums, batch, hits) | {"answer_length": float(batch.lengths.mean())}
+
+
+class Pretraining(Likelihood):
+    """On windows of plain text."""
 
     record_kind = TEXT

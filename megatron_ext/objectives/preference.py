@@ -81,15 +81,24 @@ class Preference(Objective):
         lengths = batch.lengths[slots]
         return head.train_pairs(hidden, targets, lengths, gradient, self.gradient_ratios(lengths))
 
-    def metrics(self, sums: Tensor, batch: GlobalBatch) -> dict[str, float]:
+    def metrics(self, sums: Tensor, batch: GlobalBatch, hits: Tensor | None = None) -> dict[str, float]:
         scores = sums.numpy() / batch.lengths if batch.reference is None else sums.numpy() - batch.reference
         chosen, rejected = (self.beta * scores).T
-        return super().metrics(sums, batch) | {
+        log_probs = sums.mean(0).tolist()
+        lengths = batch.lengths.mean(0).tolist()
+        metrics = super().metrics(sums, batch, hits) | {
             "chosen_reward": float(chosen.mean()),
             "rejected_reward": float(rejected.mean()),
             "margin": float((chosen - rejected).mean()),
             "accuracy": float((chosen > rejected).mean()),
+            "chosen_log_prob": log_probs[0],
+            "rejected_log_prob": log_probs[1],
+            "chosen_length": lengths[0],
+            "rejected_length": lengths[1],
         }
+        if self.sft_weight:
+            metrics["sft_loss"] = -log_probs[0] / lengths[0]  # before its weight
+        return metrics
 
     def resolved_options(self) -> dict[str, float]:
         return super().resolved_options() | {"beta": self.beta}

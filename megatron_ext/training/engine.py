@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from megatron_ext.checkpoint.initial import load_initial
 from megatron_ext.checkpoint.tensors import DTYPES
 from megatron_ext.data.media.modalities import Ints
-from megatron_ext.kernels.head import FusedHead, answer_sums
+from megatron_ext.kernels.head import FusedHead, answer_tallies
 from megatron_ext.models.lora import join_factors
 from megatron_ext.models.model import Model
 from megatron_ext.models.stage import PrecisionSettings
@@ -37,6 +37,7 @@ class Outcome:
     """The same on every rank, so that all take the same decision."""
 
     sums: Tensor  # [samples, 1 or 2]: each answer's log-prob, fp64 on the CPU
+    hits: Tensor  # like `sums`: how many of each answer's tokens were the model's most likely
     gradient_norm: float | None  # None without gradients, or if fp16 overflowed
     stop_requested: bool
     peak_bytes: int  # of the fullest rank
@@ -77,14 +78,14 @@ class Scorer:
         return self._share(batch, self._run(batch, phase), None)
 
     def _run(self, batch: Batch, phase: str, train_head: TrainHead | None = None, step: int = 0) -> Tensor:
-        """Returns sums for this replica's samples, on the last stage. It trains if `train_head` is given.
+        """Returns `answer_tallies` of this replica's samples, on the last stage. It trains given `train_head`.
 
         Nothing here waits for a GPU.
         """
         device = self.groups.device
         lora = self.job.lora
         dropout_seed = (self.job.options.seed, step) if train_head and lora and lora.dropout else None
-        sums = torch.zeros(batch.answer_lengths.shape, dtype=torch.float64, device=device)
+        tallies = torch.zeros(2, *batch.answer_lengths.shape, dtype=torch.float64, device=device)
         no_count = torch.zeros((), dtype=torch.int)
 
         def forward(indices: Iterator[int], chunk: Any) -> tuple[Tensor, Callable[[Tensor], object]]:
@@ -96,13 +97,15 @@ class Scorer:
             if stage.post_process:
                 slots = microbatch.slots
                 targets = to_device(microbatch.targets, device)
+                head = stage.head()
                 if train_head is None:
-                    log_probs = stage.head().log_probs(output, targets)
+                    log_probs = head.log_probs(output, targets)
                 else:
-                    log_probs, gradient = train_head(stage.head(), output, targets, slots)
+                    log_probs, gradient = train_head(head, output, targets, slots)
                     output = stage.backward_root(output, gradient)
                 if slots[0] != FILLER:
-                    sums[to_device(slots, device)] = answer_sums(log_probs, microbatch.answer_lengths)
+                    own = answer_tallies(log_probs, head.hits(), microbatch.answer_lengths)
+                    tallies[:, to_device(slots, device)] = own
             if output.requires_grad:
                 output.register_hook(lambda _: status.enter("backward", index + 1))
             return output, lambda root: (root, no_count, None)
@@ -120,26 +123,29 @@ class Scorer:
             lambda index, stage: self.model.boundary_shape(batch.microbatches[index], stage),
             train=train_head is not None,
         )
-        return sums
+        return tallies
 
-    def _share(self, batch: Batch, sums: Tensor, squared_norm: Tensor | None) -> Outcome:
+    def _share(self, batch: Batch, tallies: Tensor, squared_norm: Tensor | None) -> Outcome:
         groups = self.groups
         # The squared norm, the stop flag, whether the next batch is unreadable, and each rank's peak.
         own = np.zeros(3 + groups.layout.ranks)
         own[2] = batch.lookahead is not None and batch.lookahead.failed()
         own[1] = status.current.stop_requested
         own[3 + dist.get_rank()] = groups.hardware.peak_bytes(groups.device)
-        counted = sums if groups.tp.rank() == 0 else torch.zeros_like(sums)  # TP ranks all have the same
+        counted = (
+            tallies if groups.tp.rank() == 0 else torch.zeros_like(tallies)
+        )  # TP ranks all have the same
         message = torch.cat([to_device(own, groups.device), counted.flatten()])
         if squared_norm is not None:
             message[0] = squared_norm
         dist.all_reduce(message)
         status.mark()
-        facts, everyone = message.cpu().split([len(own), sums.numel()])
+        facts, everyone = message.cpu().split([len(own), tallies.numel()])
         if batch.lookahead:
             batch.lookahead.failed_anywhere = bool(facts[2])
         norm = None if squared_norm is None else facts[0].sqrt().item()
-        return Outcome(everyone.view(sums.shape), norm, bool(facts[1]), int(facts[3:].max()))
+        sums, hits = everyone.view(tallies.shape)
+        return Outcome(sums, hits, norm, bool(facts[1]), int(facts[3:].max()))
 
 
 class Engine(Scorer):
@@ -153,10 +159,10 @@ class Engine(Scorer):
 
     def differentiate(self, batch: Batch, whole: GlobalBatch, step: int) -> Outcome:
         """Leaves the gradients in the optimizer."""
-        sums = self.accumulate(batch, whole, step)
+        tallies = self.accumulate(batch, whole, step)
         status.enter("gradient reduction")
         squared_norm = self.optimizer.squared_norm() if self.optimizer.collect_gradients() else None
-        return self._share(batch, sums, squared_norm)
+        return self._share(batch, tallies, squared_norm)
 
     def accumulate(self, batch: Batch, whole: GlobalBatch, step: int) -> Tensor:
         self.optimizer.zero_grad()

@@ -111,7 +111,7 @@ class Trainer:
                 f"step {step}: the {what} is not finite. Its rows: {batch.locate(bad if bad.any() else ~bad)}. "
                 "The step was not applied. Check those rows, lower --lr, or use a wider --dtype"
             )
-        return outcome, self.job.objective.metrics(outcome.sums, whole)
+        return outcome, self.job.objective.metrics(outcome.sums, whole, outcome.hits)
 
     def update(self, step: int, outcome: Outcome) -> None:
         status.enter("optimizer step")
@@ -132,13 +132,15 @@ class Trainer:
         """The training objective, with all of the held-out data as one batch. Empty if a signal cuts it short."""
         assert self.job.data.held_out is not None
         sums = []
+        hits = []
         lengths = []
         for batch in self.engine.batch.each(self.job.data.held_out, self._held_out_batches()):
             outcome = self.engine.score(batch, "evaluation")
             if outcome.stop_requested:
                 return {}
             sums.append(outcome.sums)
+            hits.append(outcome.hits)
             lengths.append(batch.answer_lengths)
         whole = GlobalBatch(np.concatenate(lengths), self.held_out_reference)
-        metrics = self.job.objective.metrics(torch.cat(sums), whole)
+        metrics = self.job.objective.metrics(torch.cat(sums), whole, torch.cat(hits))
         return {f"eval_{name}": value for name, value in metrics.items()}

@@ -32,7 +32,8 @@ def test_dpo_follows_a_hand_written_loop_with_a_live_reference(job, tmp_path):
     model, reference = oracles.load(folder), oracles.pair_sums(oracles.load(folder), folder, data).detach()
     adamw = torch.optim.AdamW(model.parameters(), lr=5e-4, betas=(0.9, 0.95), weight_decay=0)
     for step in steps:
-        chosen, rejected = (0.1 * (oracles.pair_sums(model, folder, data) - reference)).unbind(1)
+        sums = oracles.pair_sums(model, folder, data)
+        chosen, rejected = (0.1 * (sums - reference)).unbind(1)
         loss = -F.logsigmoid(chosen - rejected).mean()
         adamw.zero_grad()
         loss.backward()
@@ -42,6 +43,9 @@ def test_dpo_follows_a_hand_written_loop_with_a_live_reference(job, tmp_path):
         )
         assert step["margin"] == pytest.approx((chosen - rejected).mean().item(), abs=1e-4)
         assert step["accuracy"] == (chosen > rejected).double().mean()
+        assert [step["chosen_log_prob"], step["rejected_log_prob"]] == pytest.approx(
+            sums.mean(0).tolist(), rel=1e-4
+        )
         adamw.step()
 
 

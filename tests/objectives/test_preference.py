@@ -140,7 +140,7 @@ def test_sft_is_a_mean_over_tokens_or_over_samples(sums):
     means = {"token": sums.sum() / lengths.sum(), "sample": (sums / torch.from_numpy(lengths)).mean()}
     for average, mean in means.items():
         found = objective("sft", loss_average=average).metrics(sums, GlobalBatch(lengths))
-        assert found == {"loss": pytest.approx(-mean.item())}
+        assert found == pytest.approx({"loss": -mean.item(), "answer_length": lengths.mean()})
 
 
 @pytest.mark.parametrize("name", PAIR_LOSSES)

@@ -29,6 +29,7 @@ _SHOWN = {
     "loss": ".4f",
     "margin": ".3f",
     "accuracy": ".2f",
+    "token_accuracy": ".3f",
     "grad_norm": ".3g",
     "lr": ".2e",
     "eval_loss": ".4f",
@@ -65,6 +66,7 @@ class Recorder(Callback):
 
     def record(self, metrics: Metrics) -> None:
         """Step 0 is the validation before training. It has its own file, so that line N stays step N."""
+        metrics = metrics | {"time": metrics.get("time", time.time())}
         known = {name: value for name, value in metrics.items() if value is not None and math.isfinite(value)}
         line = json.dumps(dict.fromkeys(metrics) | known).encode() + b"\n"  # JSON has no NaN
         if metrics["step"] == 0:
@@ -72,7 +74,7 @@ class Recorder(Callback):
             progress.say(progress_line(metrics, self.total_steps, None))
         else:
             self.lines.write(line)
-        scalars = {name: value for name, value in known.items() if name != "step"}
+        scalars = {name: value for name, value in known.items() if name not in ("step", "time")}
         self.events.add_scalars(metrics["step"], scalars)
         self.flush()
         if self.wandb:

@@ -82,6 +82,7 @@ class SpeedMonitor(Callback):
             "seconds": seconds,
             "tokens_per_second": tokens / seconds,
             "mfu": step_flops(job, batch, self.context) / seconds / (self.rank_flops * job.layout.ranks),
+            "time": time.time(),
             **self.start_up,
         }
         self.start_up = {}

@@ -1,6 +1,7 @@
 """`--callback FILE.py:CLASS`. A user's callbacks run on rank 0 alone, so they cannot put the ranks out of step."""
 
 import inspect
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,6 +14,11 @@ from megatron_ext.training.logs import Metrics
 from megatron_ext.util.errors import RunError
 from megatron_ext.util.text import quote
 from megatron_ext.util.user_code import UserCode
+
+# Callbacks could use these names before we did, so theirs replace ours.
+_REPLACEABLE = re.compile(
+    r"time|(eval_)?(token_accuracy|sft_loss|answer_length|(chosen|rejected)_(log_prob|length))|eval_\w+/.+"
+)
 
 
 class CallbackFailed(status.AgreedStop):
@@ -49,9 +55,12 @@ def check_callback(code: UserCode) -> None:
 def _added_metrics(before: Metrics, after: Metrics) -> Metrics:
     added = {}
     for name, value in after.items():
-        if name not in before and isinstance(name, str) and hasattr(value, "__float__"):
+        if name in before and (value is before[name] or value == before[name]):
+            continue
+        is_free = isinstance(name, str) and (name not in before or _REPLACEABLE.fullmatch(name))
+        if is_free and hasattr(value, "__float__"):
             added[name] = float(value)
-        elif name not in before or (value is not before[name] and value != before[name]):
+        else:
             raise ValueError(
                 f"run.metrics[{quote(name)}] is set to {quote(value)}; add only new names, with numbers"
             )
