@@ -15,6 +15,8 @@ from megatron_ext.training.datasets import load_data
 from megatron_ext.training.job import check_layout, resolve_lora
 from megatron_ext.training.planning.search import USABLE, Estimate, search, train_flags
 from megatron_ext.training.planning.workload import FullLength, Workload
+from megatron_ext.training.schedule import Schedule, check_own_rates, with_global_batch
+from megatron_ext.util import progress
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.hub import model_folder
 
@@ -28,12 +30,13 @@ class Plan:
     command: str | None
 
     def _row(self, estimate: Estimate) -> dict[str, object]:
+        share = estimate.recomputed_share
         sizes = vars(estimate.memory) | {"total": estimate.memory.total}
         return {
             "TP": estimate.layout.tp,
             "PP": estimate.layout.pp,
             "DP": estimate.layout.dp,
-            "recompute": "yes" if estimate.recompute else "no",
+            "recompute": {0.0: "no", 1.0: "yes"}.get(share, f"{share:.0%}"),
             **{name: f"{size / 1e9:.1f}" for name, size in sizes.items()},
             "bubble": f"{estimate.bubble:.0%}",
             "fits": "yes" if estimate.fits(self.gpu_bytes) else "no",
@@ -56,11 +59,13 @@ def read_workload(options: PlanOptions, hardware: Hardware) -> Workload:
     dataset: Dataset
     if options.data:
         dataset = load_data(options, objective.record_kind, spec, folder).train
+        Schedule(options, len(dataset)).check()
     elif options.max_length:
         dataset = FullLength(options.max_length, objective.record_kind.answers > 1, options.global_batch_size)
     else:
         raise InputError("plan needs lengths; give --data, or --max-length for the worst case")
     trained = trained_weights(spec, lora, options.components("frozen"))
+    check_own_rates(options, spec, trained)
     dtype = options.dtype or "bf16"
     return Workload(
         options, objective, spec, lora, trained, dataset, dtype, hardware, hardware.micro_batch_tokens
@@ -80,6 +85,15 @@ def _command(options: PlanOptions, best: Estimate) -> str:
     return f"torchrun {nodes} -m megatron_ext train {shlex.join(train_flags(values | {'nproc': None}))}"
 
 
+def _with_one_batch_size(options: PlanOptions, gpus: int) -> PlanOptions:
+    """The size that `train` would give these very options, so that every layout listed trains the same."""
+    if not options.gradient_accumulation:
+        return options
+    options = with_global_batch(options, gpus)
+    progress.say("Every layout below keeps that size, so the command gives it as --global-batch-size")
+    return options.model_copy(update={"gradient_accumulation": None})
+
+
 def plan(config: str | Path | None = None, **options: object) -> Plan:
     """Lists a job's legal layouts on a cluster. Takes the options of `train`, and reads no weights."""
     settings = PlanOptions.load(config, options)
@@ -93,6 +107,7 @@ def plan(config: str | Path | None = None, **options: object) -> Plan:
         )
     own = here.total_bytes(here.device(0)) if present else 80e9
     gpu_bytes = settings.gpu_memory * 1e9 if settings.gpu_memory else own
+    settings = _with_one_batch_size(settings, gpus)
     work = read_workload(settings, Cuda())
     found = list(search(work, gpus, settings.gpus_per_node, settings.model_fields_set))
     if not found:

@@ -51,11 +51,13 @@ class Model:
     lora: LoraSpec | None = None
     frozen: Collection[Component] = ()
     recompute: bool = False
+    recompute_layers: int | None = None  # of each stage, in place of all that `recompute` asks for
 
     def __post_init__(self) -> None:
         groups = self.groups
         self.dtype = self.precision.dtype
-        self.config = transformer_config(self.spec.decoder, groups, self.precision, self.recompute)
+        recomputed = self.recompute_layers or (self.spec.decoder.layers if self.recompute else 0)
+        self.config = transformer_config(self.spec.decoder, groups, self.precision, recomputed)
         self.token_multiple = token_multiple(self.config)
         indices = range(groups.pp.rank(), groups.layout.stages, groups.layout.pp)
         stages = (Stage(self.config, self.spec, groups, n, self.stage_layers[n]) for n in indices)

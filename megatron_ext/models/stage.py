@@ -43,11 +43,16 @@ class PrecisionSettings:
 
 
 def transformer_config(
-    decoder: DecoderSpec, groups: Groups, precision: PrecisionSettings, recompute: bool
+    decoder: DecoderSpec, groups: Groups, precision: PrecisionSettings, recomputed_layers: int
 ) -> TransformerConfig:
     layout = groups.layout
     dtype = precision.dtype
-    each_layer = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    # "block" recomputes the first layers of each stage, one at a time.
+    recomputation = {
+        "recompute_granularity": "full",
+        "recompute_method": "block",
+        "recompute_num_layers": recomputed_layers,
+    }
     return TransformerConfig(
         # Stages are given their own layer counts; this number only has to pass a divisibility check.
         num_layers=decoder.layers + -decoder.layers % layout.stages,
@@ -76,7 +81,7 @@ def transformer_config(
         batch_p2p_comm=layout.virtual_stages == 1,  # batched sends cross at PP2 with virtual stages
         batch_p2p_sync=False,
         **{name: value for own in decoder.sublayers for name, value in own.config_fields().items()},
-        **(each_layer if recompute else {}),
+        **(recomputation if recomputed_layers else {}),
     )
 
 

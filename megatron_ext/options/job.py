@@ -198,6 +198,7 @@ class JobOptions(
             ("micro_batch_size", "micro_batch_tokens"),
             ("eval_data", "eval_split"),
             ("warmup_steps", "warmup_ratio"),
+            ("decay_steps", "decay_ratio"),
             ("global_batch_size", "gradient_accumulation"),
             ("resume", "resume_from", "overwrite"),
         ):

@@ -29,7 +29,7 @@ class LayoutOptions(Options):
     recompute: bool = False
     """Keep only each layer's input, and compute the layer again in backward (gradient checkpointing)."""
     recompute_layers: PositiveInt | None = None
-    """Recompute only this many layers of each pipeline stage, and keep the activations of the rest."""
+    """Recompute only the first N decoder layers of each pipeline stage. It implies --recompute."""
     micro_batch_size: PositiveInt | None = None
     """Samples or pairs in a microbatch (default: as many as fit --micro-batch-tokens)."""
     micro_batch_tokens: PositiveInt | None = None
@@ -40,6 +40,10 @@ class LayoutOptions(Options):
     """The fastest kernels that launch here, or only those that come with torch."""
     threads: PositiveInt | None = None
     """CPU threads for each rank (default: an equal share of the cores)."""
+
+    @property
+    def recomputes(self) -> bool:
+        return self.recompute or self.recompute_layers is not None
 
     @model_validator(mode="after")
     def _check_layout(self) -> Self:

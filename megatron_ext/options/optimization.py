@@ -1,10 +1,20 @@
 """Options of the optimizer and its schedule."""
 
+from contextlib import suppress
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
-from megatron_ext.options.base import Options
+from megatron_ext.options.base import Options, flag
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
@@ -19,21 +29,25 @@ class OptimizerOptions(Options):
     global_batch_size: PositiveInt = 32
     """Samples or pairs in a step. An epoch's last step takes what is left."""
     gradient_accumulation: PositiveInt | None = None
-    """Sets the global batch size to this x --micro-batch-size x the DP replicas."""
+    """Sets the global batch size to this x --micro-batch-size x the DP replicas, so it depends on the layout."""
     lr: NonNegativeFloat | None = None
     """Peak learning rate (default: 1e-5, or 1e-6 for DPO; ten times that with LoRA)."""
     tower_lr: NonNegativeFloat | None = None
     """The peak learning rate of the vision and audio encoders (default: --lr)."""
     projector_lr: NonNegativeFloat | None = None
     """The peak learning rate of the projector (default: --lr)."""
-    lr_schedule: Literal["constant", "cosine", "linear"] = "cosine"
-    """How the rate falls after warm-up."""
+    lr_schedule: Literal["constant", "cosine", "linear", "wsd"] = "cosine"
+    """How the learning rate falls after warm-up. wsd holds the peak, and falls along a cosine at the end."""
     min_lr: NonNegativeFloat = 0.0
-    """The rate that the schedule falls to."""
+    """The learning rate that the schedule falls to."""
     warmup_steps: NonNegativeInt = 0
-    """Steps over which the rate rises to its peak."""
+    """Steps over which the learning rate rises to its peak."""
     warmup_ratio: Annotated[float, Field(ge=0, le=1)] | None = None
     """The warm-up as a share of the run's steps, rounded up."""
+    decay_steps: PositiveInt | None = None
+    """For wsd: the last steps of the run, over which the learning rate falls."""
+    decay_ratio: Annotated[float, Field(gt=0, le=1)] | None = None
+    """For wsd: those steps as a share of the run, rounded up (default: 0.1)."""
     weight_decay: NonNegativeFloat = 0.0
     """AdamW's decay, which spares biases and norms (default: none)."""
     adam_beta1: Fraction = 0.9
@@ -57,10 +71,32 @@ class OptimizerOptions(Options):
     shuffle: bool = True
     """Shuffle each epoch."""
 
+    @field_validator("warmup_steps", "decay_steps", mode="before")
+    @classmethod
+    def _refuse_a_share(cls, steps: object, info: ValidationInfo) -> object:
+        share = 0.0
+        if isinstance(steps, str | float):
+            with suppress(ValueError):
+                share = float(steps)
+        if 0 < share < 1:
+            ratio = flag(str(info.field_name).replace("steps", "ratio"))
+            raise ValueError(f"it counts whole steps; for a share of the run, use {ratio} {steps}")
+        return steps
+
     @model_validator(mode="after")
     def _check_optimization(self) -> Self:
         if self.steps:
             self.refuse_changed("epochs", because="beside --steps")
+        if self.gradient_accumulation and self.given("global_batch_size"):
+            raise ValueError(
+                "--gradient-accumulation and --global-batch-size both set the samples in a step; remove one"
+            )
+        if self.warmup_steps:
+            self.refuse("warmup_ratio", because="beside --warmup-steps")
+        if self.lr_schedule != "wsd":
+            self.refuse("decay_steps", "decay_ratio", because="without --lr-schedule wsd")
+        if self.decay_steps:
+            self.refuse("decay_ratio", because="beside --decay-steps")
         if self.lr_schedule == "constant":
             self.refuse_changed("min_lr", because="with --lr-schedule constant")
         if not self.transformer_engine:

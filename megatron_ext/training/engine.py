@@ -53,7 +53,16 @@ class Scorer:
         self.job = job
         self.groups = groups
         layers = job.stage_layers
-        self.model = Model(job.spec, groups, layers, precision, job.lora, job.frozen, options.recompute)
+        self.model = Model(
+            job.spec,
+            groups,
+            layers,
+            precision,
+            job.lora,
+            job.frozen,
+            options.recompute,
+            options.recompute_layers,
+        )
         self.pissa_start = load_initial(self.model, job.weights, job.adapter, options.seed)
         job.check_model_unchanged()
         self.chunks = self._prepare_chunks()  # first, since microbatches are sized from the memory left

@@ -28,7 +28,7 @@ from megatron_ext.parallel.launch.rendezvous import torchrun_ranks
 from megatron_ext.parallel.layout import Layout
 from megatron_ext.training.costs import unit_costs
 from megatron_ext.training.datasets import load_data
-from megatron_ext.training.schedule import Schedule
+from megatron_ext.training.schedule import Schedule, check_own_rates, with_global_batch
 from megatron_ext.util import progress
 from megatron_ext.util.digests import digest, file_digests, files_digest
 from megatron_ext.util.errors import InputError
@@ -38,6 +38,7 @@ from megatron_ext.util.stamps import Stamps
 
 # Paths, which may differ between nodes. What they hold is compared instead.
 _BY_CONTENT = {"model", "data", "eval_data", "adapter", "output", "chat_template", "media_folder"}
+_BY_CONTENT |= {"reference_model", "resume_from", "dataset_info"}
 _USER_CODE = {"loss", "callback"}
 _PER_NODE = {"nproc", "threads", "workers", "resume"}
 
@@ -204,6 +205,7 @@ def prepare_job(options: JobOptions, hardware: Hardware | None = None, *, first_
     objective = objective_for(options)
     spec = read_model(model_folder(options.model, weights=False))
     ranks, hardware = _ranks(options, hardware or detect())
+    options = with_global_batch(options, ranks)
     layout = check_layout(options, spec, ranks)
     dtype = options.dtype or hardware.default_dtype()
     hardware.check_options(options, dtype)
@@ -217,10 +219,12 @@ def prepare_job(options: JobOptions, hardware: Hardware | None = None, *, first_
         _refuse_applied_twice(folder, adapter)
     files = [*weights.files, *(adapter.files if adapter else [])]
     stamps = Stamps(files)
+    trained = trained_weights(spec, lora, options.components("frozen"))
+    check_own_rates(options, spec, trained)
     adapter_folder = adapter.files[0].parent if adapter else None
     data = load_data(options, objective.record_kind, spec, folder, adapter_folder, first_rules=first_rules)
     _check_lengths(spec, data)
-    trained = trained_weights(spec, lora, options.components("frozen"))
+    Schedule(options, len(data.train)).check()
     _check_training(options, spec, trained, data)
     costs = unit_costs(spec, trained, data.train)
     job = Job(

@@ -1,5 +1,6 @@
 """megatron-core's DDP and mixed-precision optimizer over a model, with its state reachable by weight."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from megatron_ext.models.lora import sum_whole_factors
 from megatron_ext.models.model import Binding, Model
 from megatron_ext.options.job import JobOptions
 from megatron_ext.parallel import mcore
+from megatron_ext.training.schedule import rate_option
 from megatron_ext.util.files import JsonObject
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -48,6 +50,16 @@ def _wrap(model: Model, options: JobOptions, sharded: bool) -> list[mcore.Distri
     return chunks
 
 
+def _split_by_rate(groups: list[dict[str, Any]], rates: Mapping[Tensor, str]) -> list[dict[str, Any]]:
+    """megatron-core's parameter groups, with one for each learning rate in `rates`, which is by master weight."""
+    names = sorted({"lr", *rates.values()})
+    return [
+        group | {"rate": name, "params": [master for master in group["params"] if rates[master] == name]}
+        for group in groups
+        for name in names
+    ]
+
+
 def _fused_adamw(groups: list[dict[str, Any]], options: JobOptions) -> torch.optim.Optimizer:
     """Replaces megatron-core's choice, which depends on what is installed and is unfused without it."""
     empty = [{"params": [], "weight_decay": options.weight_decay * group["wd_mult"]} for group in groups]
@@ -60,6 +72,7 @@ def _fused_adamw(groups: list[dict[str, Any]], options: JobOptions) -> torch.opt
         adamw = torch.optim.AdamW(empty, betas=betas, eps=options.adam_eps, fused=True)
     for ours, theirs in zip(adamw.param_groups, groups, strict=True):
         ours["params"] = theirs["params"]  # afterwards, as the constructor refuses shards that are views
+        ours["rate"] = theirs["rate"]
     return adamw
 
 
@@ -82,10 +95,13 @@ class Optimizer:
         )
         chain = mcore.get_megatron_optimizer(config, self.chunks, use_gloo_process_groups=False)
         (self._mixed,) = chain.chained_optimizers
-        self._adamw = self._mixed.optimizer = _fused_adamw(self._mixed.optimizer.param_groups, options)
         self._scaler: Any = getattr(self._mixed, "grad_scaler", None)
         found = {binding: mcore.optimizer_shard(self._mixed, binding.parameter) for binding in model.trained}
         self._shards = {binding: _Shard(*shard) for binding, shard in found.items() if shard}
+        # Only now, since `optimizer_shard` finds a master weight by its place in megatron-core's groups.
+        rates = {shard.master: rate_option(options, b.weight.component) for b, shard in self._shards.items()}
+        groups = _split_by_rate(self._mixed.optimizer.param_groups, rates)
+        self._adamw = self._mixed.optimizer = _fused_adamw(groups, options)
         for shard in self._shards.values():  # now, so that too little memory shows before the first step
             self._adamw.state[shard.master] = {name: torch.zeros_like(shard.master) for name in MOMENTS}
         self._count_updates(0)
@@ -138,10 +154,11 @@ class Optimizer:
             gradients = [shard.master.grad for shard in self._shards.values()]
             torch._foreach_div_([gradient for gradient in gradients if gradient is not None], excess)
 
-    def step(self, lr: float, gradient_norm: float) -> None:
+    def step(self, rates: Mapping[str, float], gradient_norm: float) -> None:
+        """Takes `Schedule.learning_rates`."""
         self._clip(gradient_norm)
         for group in self._adamw.param_groups:
-            group["lr"] = lr
+            group["lr"] = rates[group["rate"]]
         self._mixed.step_with_ready_grads()
         self.updates += 1
 

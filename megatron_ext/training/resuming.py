@@ -78,6 +78,11 @@ def _check_continues(job: Job, output: Output, state: TrainingState) -> None:
         progress.warn(f"the samples differ from those of {path}, so some may be skipped or seen twice")
     if changes:
         advice = "Restore that, or choose another --output"
+        if "--global-batch-size" in changes and job.options.gradient_accumulation:
+            advice = (
+                "--gradient-accumulation makes the batch size follow the layout; give --global-batch-size "
+                f"{state.course['--global-batch-size']} in its place, or choose another --output"
+            )
         if DATA in changes:
             cause = "If the files are the same, this release corrects how they are read. "
             advice += f". {cause}" if state.format == 1 else ". "

@@ -57,7 +57,7 @@ class Trainer:
                 "step": step,
                 **losses,
                 "grad_norm": outcome.gradient_norm,
-                "lr": self.job.schedule.lr(step),
+                **self.job.schedule.learning_rates(step),
                 "epoch": step / self.job.schedule.steps_per_epoch,
                 "peak_memory_mb": outcome.peak_bytes / 2**20,
             }
@@ -116,7 +116,7 @@ class Trainer:
     def update(self, step: int, outcome: Outcome) -> None:
         status.enter("optimizer step")
         if outcome.gradient_norm is not None:
-            self.engine.optimizer.step(self.job.schedule.lr(step), outcome.gradient_norm)
+            self.engine.optimizer.step(self.job.schedule.learning_rates(step), outcome.gradient_norm)
 
     def check_updated(self, steps: int) -> None:
         """After the last step. fp16 skips each step whose gradients overflow, and halves its loss scale."""

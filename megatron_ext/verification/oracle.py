@@ -62,10 +62,17 @@ def _path(job: Job, loaded_name: str) -> str:
     return re.sub(r"\.lora_[AB]\.", r"\g<0>default.", name)
 
 
-def _adamw(weights: list[Tensor], options: JobOptions) -> torch.optim.AdamW:
+def _adamw(masters: dict[str, Tensor], job: Job) -> torch.optim.AdamW:
+    """With a parameter group for each tensor."""
+    options = job.options
     groups = [
-        {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": options.weight_decay},
-        {"params": [weight for weight in weights if weight.ndim == 1], "weight_decay": 0.0},
+        {
+            "params": [masters[part.name]],
+            "weight_decay": options.weight_decay if masters[part.name].ndim > 1 else 0.0,
+            "component": weight.component,
+        }
+        for weight in job.trained_weights
+        for part in weight.parts
     ]
     return torch.optim.AdamW(groups, betas=(options.adam_beta1, options.adam_beta2), eps=options.adam_eps)
 
@@ -107,7 +114,7 @@ class Oracle:
         for parameter in self.model.parameters():  # buffers, such as rotary frequencies, stay in fp32
             parameter.data = parameter.data.to(self.dtype)
             parameter.requires_grad_(parameter in trained)
-        self.adamw = _adamw(list(self.masters.values()), job.options)
+        self.adamw = _adamw(self.masters, job)
         used = {int(i) for step in steps for i in job.schedule.indices(step) if job.objective.needs_reference}
         with torch.no_grad():
             self.reference = {index: self._log_probs(job.data.train[index]).numpy() for index in used}
@@ -176,6 +183,7 @@ class Oracle:
     def update(self, step: int) -> None:
         if clip := self.job.options.clip_grad:
             torch.nn.utils.clip_grads_with_norm_(self.masters.values(), clip, torch.tensor(self.norm))
+        rates = self.job.schedule.learning_rates(step)
         for group in self.adamw.param_groups:
-            group["lr"] = self.job.schedule.lr(step)
+            group["lr"] = rates.get(f"{group['component']}_lr", rates["lr"])
         self.adamw.step()

@@ -63,8 +63,12 @@ def test_omni(job, name, task):
 
 @pytest.mark.parametrize("task", ["sft", "dpo"])
 def test_a_replica_that_sees_only_text(job, tmp_path, task):
-    """Each step has one row with every modality and one with none, so one replica never runs a tower."""
-    options = job(task, "thinker", nproc=2, global_batch_size=2, tower="full")
+    """Each step has one row with every modality and one with none, so one replica never runs a tower.
+
+    The distributed optimizer's shards cut across three learning rates.
+    """
+    own_rates = {"tower_lr": 2e-4, "projector_lr": 3e-3, "min_lr": 1e-4}
+    options = job(task, "thinker", nproc=2, global_batch_size=2, tower="full", **own_rates)
     rows = options["data"].read_text().splitlines()
     options["data"] = tiny.write_rows(
         options["data"].with_name("halves.jsonl"), (json.loads(rows[index]) for index in (4, 0, 9, 5, 4, 10))

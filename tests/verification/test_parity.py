@@ -101,7 +101,9 @@ def test_variant(job, name):
     assert_parity(job(**VARIANTS[name]))
 
 
-@pytest.mark.parametrize("lora", [{}, {"lora_rank": 4, "recompute": True}], ids=["full", "LoRA"])
+@pytest.mark.parametrize(
+    "lora", [{"recompute_layers": 1}, {"lora_rank": 4, "recompute": True}], ids=["full", "LoRA"]
+)
 def test_samples_that_share_system_prompts(job, tmp_path, lora):
     systems = [[], *([{"role": "system", "content": f"{word} the lamp " * 4}] for word in ("north", "quiet"))]
     rows = [{"messages": systems[n % 3] + row["messages"]} for n, row in enumerate(tiny.rows("sft", 24))]

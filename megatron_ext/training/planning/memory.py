@@ -84,7 +84,9 @@ class _Rank:
         for unit in units:
             tower = towers.get(self.spec.units[unit].stack)
             entering, saved = self._tower_block(unit, tower) if tower else self._decoder_layer(unit)
-            recomputed = self.work.options.recompute
+            recomputed = unit in self.work.recomputed(units)
+            if self.work.options.recomputes and not recomputed:
+                working -= saved  # backward frees this layer before it recomputes an earlier one
             kept += 0 if self.passes[unit] == 1 else entering if recomputed else saved
             working = max(working, saved * (1.5 if recomputed else 0.5))
         return kept, working

@@ -29,6 +29,7 @@ _RECOMPUTE_COST = 1 / 3
 class Estimate:
     layout: Layout
     recompute: bool
+    recomputed_share: float  # of the model's layers
     ranks: list[Memory]  # by pipeline rank
     bubble: float  # the share of the ranks' time that is spent waiting, on the pipeline or on other replicas
 
@@ -39,7 +40,8 @@ class Estimate:
 
     @property
     def relative_time(self) -> float:
-        overhead = (1 + _TP_COST_PER_DOUBLING * log2(self.layout.tp)) * (1 + _RECOMPUTE_COST * self.recompute)
+        overhead = 1 + _TP_COST_PER_DOUBLING * log2(self.layout.tp)
+        overhead *= 1 + _RECOMPUTE_COST * self.recomputed_share
         return overhead / (1 - self.bubble)
 
     def fits(self, gpu_bytes: float) -> bool:
@@ -76,7 +78,8 @@ def estimate(work: Workload, layout: Layout) -> Estimate:
             busy += sum(costs) * sum(sizes)
         elapsed += max(times) * layout.pp * layout.dp
     ranks = rank_memories(work, layout, stages, work.load(largest))
-    return Estimate(layout, work.options.recompute, ranks, max(0.0, 1 - busy / elapsed))
+    recomputed = sum(len(work.recomputed(units)) for units in stages) / len(work.spec.units)
+    return Estimate(layout, work.options.recomputes, recomputed, ranks, max(0.0, 1 - busy / elapsed))
 
 
 def search(work: Workload, gpus: int, gpus_per_node: int, fixed: set[str]) -> Iterator[Estimate]:
@@ -87,7 +90,8 @@ def search(work: Workload, gpus: int, gpus_per_node: int, fixed: set[str]) -> It
 
     divisors = [n for n in range(1, gpus + 1) if gpus % n == 0]
     in_node = [n for n in divisors if min(gpus, gpus_per_node) % n == 0]
-    grid = product(choices("tp", in_node), choices("pp", divisors), choices("recompute", [False, True]))
+    recomputing = [True] if work.options.recompute_layers else choices("recompute", [False, True])
+    grid = product(choices("tp", in_node), choices("pp", divisors), recomputing)
     for tp, pp, recompute in grid:
         sequence_parallel = choices("sequence_parallel", [tp > 1])[0]
         changes = {"tp": tp, "pp": pp, "recompute": recompute, "sequence_parallel": sequence_parallel}
@@ -110,12 +114,18 @@ def memory_advice(job: Job, device: torch.device, default_tokens: int) -> str:
     now = estimate(work, job.layout).memory
     parts = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in vars(now).items())
     lines = [f"This layout needs about {now.total / 1e9:.1f} GB on its fullest rank ({parts})."]
-    free = work.varied(work.options.model_copy(update={"pipeline_cuts": None, "virtual_stages": 1}))
+    defaults = {"pipeline_cuts": None, "virtual_stages": 1, "recompute_layers": None}
+    free = work.varied(work.options.model_copy(update=defaults))
     others = search(free, job.layout.ranks, gpus_per_node, set())
     smaller = [other for other in others if other.memory.total < 0.95 * now.total]
     if fitting := [candidate for candidate in smaller if candidate.fits(gpu_bytes)]:
         best = min(fitting, key=lambda candidate: candidate.relative_time)
         words = " ".join(train_flags(best.options))
+        if job.options.recompute_layers:
+            words += " (without --recompute-layers)"
+        if job.options.gradient_accumulation and best.layout.dp != job.layout.dp:
+            size = job.options.global_batch_size
+            words += f" (with --global-batch-size {size} in place of --gradient-accumulation)"
         lines.append(f"On the same ranks, {words} needs about {best.memory.total / 1e9:.1f} GB.")
     lines.append(
         "A lower --micro-batch-tokens or --max-length, --recompute and --lora-rank all save memory; "

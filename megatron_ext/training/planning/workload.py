@@ -108,6 +108,13 @@ class Workload:
             steps.append(np.r_[steps[0][1:], self.dataset.lengths(np.arange(len(self.dataset))).argmax()])
         return steps
 
+    def recomputed(self, units: range) -> range:
+        """Those of a stage's units that are recomputed: its towers' blocks, and its first decoder layers."""
+        if (limit := self.options.recompute_layers) is None:
+            return units if self.options.recompute else units[:0]
+        spared = max(0, len(self.spec.layers_in(units, "decoder")) - limit)
+        return units[: len(units) - spared]
+
     def shares(self, layout: Layout) -> list[list[list[Ints]]]:
         """[step][replica][microbatch] indices into the dataset, as training will divide them."""
         found = []
