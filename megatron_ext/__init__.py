@@ -20,6 +20,7 @@ __all__ = [
     "inspect",
     "plan",
     "preprocess",
+    "report",
     "train",
     "verify",
 ]

@@ -51,6 +51,10 @@ def train(values: dict[str, Any]) -> None:
     progress.say(f"Done: {megatron_ext.train(**values)}")
 
 
+def report(values: dict[str, Any]) -> None:
+    print(printable(str(megatron_ext.report(**values))))
+
+
 def convert(values: dict[str, Any]) -> None:
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the draft is removed
     try:

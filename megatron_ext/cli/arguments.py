@@ -11,10 +11,11 @@ from megatron_ext.options.job import JobOptions
 from megatron_ext.options.signatures import COMMAND_OPTIONS
 
 _METAVARS: dict[object, str] = {int: "N", float: "X"}
-_POSITIONAL = {"files": "FILE", "source": "SRC", "destination": "DST"}
+_POSITIONAL = {"files": "FILE", "source": "SRC", "destination": "DST", "run": "RUN"}
 _USAGE = {
     "preprocess": "FILE... --task TASK --tokenizer MODEL --output PREFIX ",
     "inspect": "FILE|PREFIX... ",
+    "report": "RUN ",
     "convert": "SRC DST --to hf|mcore ",
 }
 

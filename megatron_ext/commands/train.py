@@ -17,10 +17,12 @@ from megatron_ext.training.generation import check_fits, write_samples
 from megatron_ext.training.job import Job, prepare_job
 from megatron_ext.training.logs import check_wandb_login
 from megatron_ext.training.output import Output
-from megatron_ext.training.report import write_report
+from megatron_ext.training.report import final_report
 from megatron_ext.training.resuming import began_under_first_rules, resumable_steps
 from megatron_ext.training.room import check_output_room
-from megatron_ext.util import progress, signals
+from megatron_ext.training.run_log import logging_to
+from megatron_ext.training.trainable import describe_trainable
+from megatron_ext.util import log_file, progress, signals
 from megatron_ext.util.errors import InputError
 
 RANK_ENTRY = "megatron_ext.training.runner:train_rank"
@@ -49,6 +51,7 @@ def _prepare(
         f"{options.task.upper()} of {options.model} ({job.spec.size / 1e6:,.1f}M parameters) in {job.dtype} at "
         f"{job.layout}: {summary['samples']:,} {unit}, {summary['tokens']:,} tokens, {job.schedule.steps:,} steps"
     )
+    progress.say(describe_trainable(job))
     resumable = []
     if is_first_process():
         if output.holds_a_run():
@@ -56,9 +59,12 @@ def _prepare(
         if options.resume:
             resumable = resumable_steps(job, output)
         check_output_room(job, output, resumable)
+        held.enter_context(final_report(output.folder))
+        held.enter_context(logging_to(output.folder))
     return job.layout.ranks, (job, output, resumable)
 
 
+@log_file.collecting()
 def train(config: str | Path | None = None, **options: object) -> Path:
     """Fine-tunes a model and returns the output folder. Keywords are the command's flags, over a YAML file.
 
@@ -78,5 +84,4 @@ def train(config: str | Path | None = None, **options: object) -> Path:
         if settings.sample_prompts and is_first_process():
             with signals.stopping_at_once("while answering the sample prompts; the model is written"):
                 write_samples(job, output.folder)
-                write_report(output.folder)
     return output.folder

@@ -14,6 +14,7 @@ from megatron_ext.options.data import InspectOptions, PreprocessOptions
 from megatron_ext.options.demo import DemoOptions
 from megatron_ext.options.job import JobOptions
 from megatron_ext.options.plan import PlanOptions
+from megatron_ext.options.report import ReportOptions
 from megatron_ext.options.verify import CheckOptions, VerifyOptions
 from megatron_ext.util.user_code import UserCode
 
@@ -21,6 +22,7 @@ COMMAND_OPTIONS: dict[str, type[Options]] = {
     "preprocess": PreprocessOptions,
     "inspect": InspectOptions,
     "train": JobOptions,
+    "report": ReportOptions,
     "convert": ConvertOptions,
     "verify": VerifyOptions,
     "check": CheckOptions,

@@ -9,14 +9,13 @@ from megatron_ext import __version__
 from megatron_ext.options.job import Tuning
 from megatron_ext.training.job import Job
 from megatron_ext.training.output import Output
+from megatron_ext.training.trainable import parameter_counts
 from megatron_ext.util import progress
 from megatron_ext.util.digests import digest
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import read_json, write_json
 from megatron_ext.util.hub import commit_of
-from megatron_ext.util.run_files import RUN_RECORD
-
-FORMAT = 3  # 2 added `id` and `model_commit`, and 3 `exported_step`
+from megatron_ext.util.run_files import RUN_RECORD, RUN_RECORD_FORMAT
 
 
 def resolved_options(job: Job) -> dict[str, object]:
@@ -53,13 +52,16 @@ def _run_id(job: Job, output: Output) -> str:
 def write_run_record(job: Job, output: Output, *, resuming: bool) -> str:
     """Returns the run's id."""
     run_id = _run_id(job, output) if resuming else secrets.token_hex(8)
+    trained, total = parameter_counts(job)
     record = {
-        "format": FORMAT,
+        "format": RUN_RECORD_FORMAT,
         "version": __version__,
         "id": run_id,
         "model_commit": commit_of(job.folder),
         "layout": str(job.layout),
         "steps": job.schedule.steps,
+        "parameters": total,
+        "trained_parameters": trained,
         "options": resolved_options(job),
         "data": job.data.summary,
     }

@@ -28,7 +28,9 @@ from megatron_ext.training.room import check_output_room
 from megatron_ext.training.run_record import write_run_record
 from megatron_ext.training.saving import Saver, ranks_that_see
 from megatron_ext.training.trainer import NotFinite, Trainer
+from megatron_ext.util import log_file
 from megatron_ext.util.files import cache_folder
+from megatron_ext.util.run_files import TRAIN_LOG
 
 _SHORT_RUN = 10  # steps; such a run meets its largest microbatch soon enough without a rehearsal
 
@@ -122,6 +124,7 @@ def _memory_advice(job: Job, groups: Groups, default_tokens: int) -> Iterator[No
 def train_rank(job: Job, output: Output, resumable: list[int], rank: Rank) -> None:
     """Goes on from the first sound checkpoint among rank 0's `resumable` steps, if it has any."""
     options = job.options
+    log_file.join(output.folder / TRAIN_LOG)
     with joined_groups(rank, job.layout, job.hardware, job.identity(), options.threads) as groups:
         resumable = on_rank_zero(lambda: resumable)
         with _writing_in(output):

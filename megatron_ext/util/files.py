@@ -107,7 +107,7 @@ def check_writable(folder: Path, name: str) -> None:
         )
 
 
-def _size(count: float) -> str:
+def size_text(count: float) -> str:
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
 
 
@@ -116,7 +116,7 @@ def check_room(folder: Path, needed: float, advice: str = "make room") -> None:
     usage = shutil.disk_usage(nearest_existing(folder))
     if usage.total and usage.free < needed:  # some network file systems report no size at all
         raise InputError(
-            f"{folder} needs {_size(needed)}, and its disk has {_size(usage.free)} free; {advice}"
+            f"{folder} needs {size_text(needed)}, and its disk has {size_text(usage.free)} free; {advice}"
         )
 
 

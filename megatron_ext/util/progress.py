@@ -1,4 +1,4 @@
-"""Messages and progress for a person. All of it goes to standard error."""
+"""Messages and progress for a person. All of it goes to standard error, and messages to a run's log too."""
 
 import threading
 import time
@@ -9,6 +9,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from megatron_ext.util import log_file
 from megatron_ext.util.terminal import ErrorStream
 from megatron_ext.util.text import printable
 
@@ -29,12 +30,14 @@ def ticks() -> int:
     return _ticks
 
 
-def say(message: str) -> None:
-    console.print(printable(message))
+def say(message: str, style: str | None = None) -> None:
+    console.print(printable(message), style=style)
+    if not console.quiet:
+        log_file.note(message)
 
 
 def warn(message: str) -> None:
-    console.print(f"warning: {printable(message)}", style="yellow")
+    say(f"warning: {message}", "yellow")
 
 
 @contextmanager

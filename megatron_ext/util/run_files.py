@@ -7,6 +7,7 @@ from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import read_json
 
 RUN_RECORD = "run.json"
+RUN_RECORD_FORMAT = 3  # 2 added `id` and `model_commit`; 3 the parameter counts and `exported_step`
 BASELINE = "baseline.json"
 TRAIN_LOG = "train.log"
 RESULTS = ("metrics.jsonl", "checkpoints", "model", "adapter")  # what another run would replace

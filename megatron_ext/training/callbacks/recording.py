@@ -1,11 +1,11 @@
-"""Where a step's metrics go: `metrics.jsonl`, TensorBoard, Weights & Biases and the terminal."""
+"""Where a step's metrics go: `metrics.jsonl`, TensorBoard, Weights & Biases, the terminal and the report."""
 
 import json
 import math
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
@@ -19,9 +19,10 @@ from megatron_ext.training.callbacks.base import Callback, Run
 from megatron_ext.training.job import Job
 from megatron_ext.training.logs import Events, Log, Metrics, wandb_page
 from megatron_ext.training.output import Output
-from megatron_ext.training.report import write_report
+from megatron_ext.training.report import REFRESH_SECONDS, report_if_possible
+from megatron_ext.training.run_log import error_text, forget_earlier_attempts
 from megatron_ext.training.run_record import resolved_options
-from megatron_ext.util import progress
+from megatron_ext.util import log_file, progress
 from megatron_ext.util.files import atomic
 from megatron_ext.util.run_files import BASELINE
 
@@ -37,6 +38,7 @@ _SHOWN = {
     "eval_accuracy": ".2f",
 }
 _SECONDS_BETWEEN_LOG_LINES = 2.0
+_REPORT_SHARE = 0.002  # of a run's time, at most
 
 
 def progress_line(metrics: Metrics, steps: int, seconds_left: float | None) -> str:
@@ -60,9 +62,11 @@ class Recorder(Callback):
     wandb: Any  # the run's page, if it has one
     live: Live | None  # the line that a terminal redraws
     total_steps: int
+    log_every: int | None
     recent_seconds: deque[float] = field(default_factory=lambda: deque(maxlen=50))
     last_line: float = -math.inf  # when it was printed
     last_step: int = 0
+    next_report: float = -math.inf
 
     def record(self, metrics: Metrics) -> None:
         """Step 0 is the validation before training. It has its own file, so that line N stays step N."""
@@ -101,30 +105,54 @@ class Recorder(Callback):
             return
         step = self.last_step = metrics["step"]
         self.record(metrics)
+        self._show(run)
+        if step < run.total_steps and time.monotonic() > self.next_report:
+            self._refresh_report(run.output)
 
+    def _show(self, run: Run) -> None:
+        metrics = run.metrics
+        step = metrics["step"]
         self.recent_seconds.append(metrics["seconds"])
         line = progress_line(metrics, run.total_steps, (run.total_steps - step) * fmean(self.recent_seconds))
-        due = time.monotonic() - self.last_line > _SECONDS_BETWEEN_LOG_LINES and not self.live
-        if due or "eval_loss" in metrics or step == run.total_steps or run.stopping:
+        asked_for = self.log_every is not None and step % self.log_every == 0
+        notable = asked_for or "eval_loss" in metrics or step == run.total_steps or run.stopping
+        timely = self.log_every is None and time.monotonic() - self.last_line > _SECONDS_BETWEEN_LOG_LINES
+        if notable or timely:
             self.last_line = time.monotonic()
-            progress.say(line)
+            if notable or not self.live:
+                progress.say(line)
+            else:  # the terminal has it in the line that is redrawn
+                log_file.note(line)
         if self.live:
             self.live.update(Text(line), refresh=True)
+
+    def _refresh_report(self, folder: Path) -> None:
+        """The page takes longer as the run grows, so it is then written less often."""
+        began = time.monotonic()
+        report_if_possible(folder, running=True)
+        self.next_report = began + max(REFRESH_SECONDS, (time.monotonic() - began) / _REPORT_SHARE)
 
     def flush(self, *, to_disk: bool = False) -> None:
         self.lines.flush(to_disk=to_disk)
         self.events.log.flush()
 
 
-def _report_if_possible(folder: Path) -> None:
-    with suppress(OSError, ValueError, KeyError):  # a full disk must not hide the error that is being raised
-        write_report(folder)
+@contextmanager
+def _reporting(folder: Path) -> Iterator[None]:
+    """Under torchrun, a rank that fails never returns to `train`, so this page is the last."""
+    try:
+        yield
+    except BaseException as error:
+        report_if_possible(folder, running=False, error=error_text(error))
+        raise
 
 
 @contextmanager
 def recording(job: Job, run: Run, run_id: str, first_step: int) -> Iterator[Recorder]:
     with ExitStack() as stack:
-        stack.callback(_report_if_possible, run.output)  # a stopped run has a report too
+        stack.enter_context(_reporting(run.output))
+        if job.options.overwrite:
+            forget_earlier_attempts(run.output)
         page = live = None
         if job.options.wandb:
             config = resolved_options(job)
@@ -132,7 +160,9 @@ def recording(job: Job, run: Run, run_id: str, first_step: int) -> Iterator[Reco
         if progress.console.is_terminal:
             live = stack.enter_context(Live(console=progress.console, transient=True, auto_refresh=False))
         events = Events(run.output / "tensorboard", first_step)
-        recorder = Recorder(Log(Output(run.output).metrics), events, page, live, run.total_steps)
+        recorder = Recorder(
+            Log(Output(run.output).metrics), events, page, live, run.total_steps, job.options.log_every
+        )
         stack.callback(recorder.flush)
         stack.callback(recorder.on_step_end, run)  # a step whose save or evaluation failed is logged too
         yield recorder

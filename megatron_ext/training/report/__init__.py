@@ -1,81 +1,109 @@
-"""`report.html`: one self-contained page, made from the files in an output folder."""
+"""`report.html`: one self-contained page, made from the files in an output folder. Nothing here imports torch."""
 
-from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 
-import numpy as np
 from jinja2 import Environment, StrictUndefined, Template
 
-from megatron_ext.training.logs import recorded_steps
-from megatron_ext.training.report.charts import Curve, chart
-from megatron_ext.util.files import atomic, read_json
-from megatron_ext.util.run_files import RUN_RECORD
+from megatron_ext.training.report.charts import chart
+from megatron_ext.training.report.choice import Choice
+from megatron_ext.training.report.curves import Curves, chart_curves, read_curves
+from megatron_ext.training.report.record import Record, read_record
+from megatron_ext.training.report.settings import applying_options, data_counts
+from megatron_ext.training.report.state import State, read_state
+from megatron_ext.util.errors import InputError
+from megatron_ext.util.files import atomic, read_json, size_text
+from megatron_ext.util.text import printable
 
-# Title, then each curve's metric and label.
-_CHARTS = {
-    "Loss": {"loss": "training", "eval_loss": "held out"},
-    "Rewards": {"chosen_reward": "chosen", "rejected_reward": "rejected"},
-    "Preference accuracy": {"accuracy": "training", "eval_accuracy": "held out"},
-    "Tokens per second": {"tokens_per_second": ""},
-    "Gradient norm": {"grad_norm": ""},
-    "Learning rate": {"lr": ""},
-}
+REFRESH_SECONDS = 30  # of a live run's page, in the browser and on the disk
+_RECENT_STEPS = 50  # whose pace gives the time left
 
 
-def _read_curves(path: Path) -> dict[str, Curve]:
-    """Line by line into flat arrays, since a long run has many."""
-    wanted = ["seconds", "tokens", "peak_memory_mb", *(name for names in _CHARTS.values() for name in names)]
-    columns = {name: array("d") for name in wanted}
-    for step in recorded_steps(path):
-        for name, column in columns.items():
-            if step.get(name) is not None:
-                column.extend((step["step"], step[name]))
-    return {name: np.asarray(column).reshape(-1, 2) for name, column in columns.items() if column}
+def _duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
 
 
-def _headline(curves: dict[str, Curve], planned: int) -> dict[str, str]:
-    if not {"loss", "seconds", "tokens", "peak_memory_mb"} <= curves.keys():
-        return {"Steps": f"0 of {planned:,}"}
+def _headline(record: Record, curves: Curves, state: State, choice: Choice, step: int) -> dict[str, str]:
     values = {name: curve[:, 1] for name, curve in curves.items()}
-    seconds = values["seconds"].sum()
-    return {
-        "Steps": f"{curves['seconds'][-1, 0]:,.0f} of {planned:,}",
-        "Loss": f"{values['loss'][0]:.3f} → {values['loss'][-1]:.3f}",
-        **({"Held-out loss": f"{values['eval_loss'][-1]:.3f}"} if "eval_loss" in values else {}),
-        "Tokens per second": f"{values['tokens'].sum() / seconds:,.0f}",
-        "Time in steps": str(timedelta(seconds=round(seconds))),
-        "Peak memory of a rank": f"{values['peak_memory_mb'].max() / 1024:.1f} GiB",
-    }
+    figures = {"Steps": f"{step:,} of {record.steps:,}"}
+    for name, title in (("loss", "Loss"), ("eval_loss", "Validation loss")):
+        if name in values:
+            first = f"{values[name][0]:.3f} → " if len(values[name]) > 1 else ""
+            figures[title] = f"{first}{values[name][-1]:.3f}"
+    if choice.best is not None:
+        figures["Best step"] = f"{choice.best:,} ({choice.losses[choice.best]:.3f})"
+    if {"seconds", "tokens", "peak_memory_mb"} <= values.keys() and (seconds := values["seconds"].sum()) > 0:
+        figures["Tokens per second"] = f"{values['tokens'].sum() / seconds:,.0f}"
+        if state.name == "running":
+            pace = values["seconds"][-_RECENT_STEPS:].mean()
+            figures["Time left in steps"] = _duration(max(0, record.steps - step) * pace)
+        else:
+            figures["Time in steps"] = _duration(seconds)
+        figures["Peak memory of a rank"] = f"{values['peak_memory_mb'].max() / 1024:.1f} GiB"
+    return figures
 
 
 def _plain(value: object) -> str:
     if isinstance(value, dict):
         return ": ".join(map(_plain, value.values()))
     if isinstance(value, list):
-        return ", ".join(map(_plain, value))
-    return f"{value:,}" if type(value) is int else str(value)
+        return "\n".join(map(_plain, value))
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return f"{value:,}" if isinstance(value, int) else printable(str(value))
 
 
+@cache
 def _template() -> Template:
     jinja = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    jinja.filters["plain"] = _plain
+    jinja.filters |= {"plain": _plain, "size": size_text, "loss": "{:.4f}".format}
     return jinja.from_string(Path(__file__).with_name("report.html.jinja").read_text("utf-8"))
 
 
-def write_report(folder: Path) -> None:
-    run = read_json(folder / RUN_RECORD)
-    samples = folder / "samples.json"
-    curves = _read_curves(folder / "metrics.jsonl")
-    drawn = {
-        title: {label: curves[name] for name, label in names.items() if name in curves}
-        for title, names in _CHARTS.items()
-    }
+def _samples(folder: Path) -> list[object]:
+    with suppress(InputError):  # most runs have none
+        return list(read_json(folder / "samples.json").get("samples", []))
+    return []
+
+
+def write_report(folder: Path, *, running: bool, error: str | None = None) -> Path:
+    """`error` is the one that is ending the run, if the log does not have it yet."""
+    record = read_record(folder)
+    curves = read_curves(folder / "metrics.jsonl")
+    last_step = int(curves["step"][-1, 0]) if curves else 0
+    state = read_state(folder, record, last_step, running=running, error=error)
+    choice = Choice(folder, curves)
+    on_pairs = record.options.get("beta") is not None or "margin" in curves  # format 1 left beta unresolved
     page = _template().render(
-        run=run,
-        headline=_headline(curves, run["steps"]),
-        charts={title: chart(lines) for title, lines in drawn.items() if lines},
-        samples=read_json(samples)["samples"] if samples.exists() else [],
+        run=record,
+        state=state,
+        choice=choice,
+        refresh_seconds=REFRESH_SECONDS,
+        headline=_headline(record, curves, state, choice, last_step),
+        charts={title: chart(lines, choice.best) for title, lines in chart_curves(curves).items()},
+        samples=_samples(folder),
+        data=data_counts(record),
+        options=applying_options(record, on_pairs=on_pairs),
     )
-    with atomic(folder / "report.html") as draft:
+    path = folder / "report.html"
+    with atomic(path) as draft:
         draft.write_text(page, encoding="utf-8", errors="replace")
+    return path
+
+
+def report_if_possible(folder: Path, *, running: bool, error: str | None = None) -> None:
+    """For the run itself. A full disk or a damaged file must not end it, nor hide the error that does."""
+    with suppress(OSError, ValueError, ArithmeticError):
+        write_report(folder, running=running, error=error)
+
+
+@contextmanager
+def final_report(folder: Path) -> Iterator[None]:
+    """Writes the page once the block has ended, in whatever way."""
+    try:
+        yield
+    finally:
+        report_if_possible(folder, running=False)

@@ -22,6 +22,7 @@ class Chart:
     curves: dict[str, list[Point]]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
+    best: float | None  # where the best step is
     edges: tuple[int, int, int, int] = (LEFT, RIGHT, TOP, BOTTOM)
 
 
@@ -43,7 +44,7 @@ def _label(value: float) -> str:
     return f"{value:.4g}"
 
 
-def chart(curves: dict[str, Curve]) -> Chart:
+def chart(curves: dict[str, Curve], best_step: int | None) -> Chart:
     drawn = {
         label: np.array([run.mean(0) for run in np.array_split(points, min(len(points), _MOST_POINTS))])
         for label, points in curves.items()
@@ -62,4 +63,5 @@ def chart(curves: dict[str, Curve]) -> Chart:
         {label: [(x(step), y(value)) for step, value in points] for label, points in drawn.items()},
         [(x(tick), _label(tick)) for tick in xs],
         [(y(tick), _label(tick)) for tick in ys],
+        None if best_step is None else x(best_step),
     )

@@ -1,0 +1,26 @@
+"""The `report` command."""
+
+from pathlib import Path
+
+from megatron_ext.options.report import ReportOptions
+from megatron_ext.training.report import write_report
+from megatron_ext.training.report.state import is_running
+from megatron_ext.util.errors import InputError
+from megatron_ext.util.run_files import RUN_RECORD
+
+
+def report(run: str | Path) -> Path:
+    """Writes `report.html` in the output folder of a live or finished run, and returns the page's path."""
+    folder = ReportOptions.parse({"run": run}).run.expanduser().absolute()
+    try:
+        running = is_running(folder)
+        if (folder / RUN_RECORD).is_file():
+            return write_report(folder, running=running)
+    except OSError as error:
+        raise InputError(
+            f"cannot write the report of {folder}: {error.strerror}; mend that, or report on a copy of the run"
+        ) from None
+    if running:
+        raise InputError(f"the run in {folder} is still preparing its data; try again once it has started")
+    around = next((parent for parent in folder.parents[:2] if (parent / RUN_RECORD).is_file()), None)
+    raise InputError(f"{folder} has no {RUN_RECORD}; give {around or 'the --output folder of a run'}")

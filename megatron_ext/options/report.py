@@ -1,0 +1,12 @@
+"""Options of `report`."""
+
+from pathlib import Path
+
+from megatron_ext.options.base import Options
+
+
+class ReportOptions(Options):
+    """Report."""
+
+    run: Path
+    """The --output folder of a run, which may still be training."""
