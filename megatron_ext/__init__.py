@@ -17,6 +17,7 @@ __all__ = [
     "check",
     "convert",
     "demo",
+    "evaluate",
     "inspect",
     "plan",
     "preprocess",

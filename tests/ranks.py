@@ -317,7 +317,7 @@ def trace_memory(number, folder):
         peak = peak_of(event for event in allocations(profile) if abs(event[2]) not in mapped)
         Path(folder, f"{number}.peak").write_text(str(peak))
 
-    saving.Saver.export = finish
+    runner.export = finish
     profile.start()
 
 

@@ -51,6 +51,16 @@ def train(values: dict[str, Any]) -> None:
     progress.say(f"Done: {megatron_ext.train(**values)}")
 
 
+def evaluate(values: dict[str, Any]) -> None:
+    from megatron_ext.cli.metrics_table import metrics_table
+    from megatron_ext.parallel.launch.rendezvous import is_first_process
+
+    as_json = values.pop("json")
+    metrics = megatron_ext.evaluate(**values)
+    if is_first_process():
+        print(json.dumps(metrics, indent=1) if as_json else metrics_table(metrics))
+
+
 def report(values: dict[str, Any]) -> None:
     print(printable(str(megatron_ext.report(**values))))
 

@@ -18,6 +18,7 @@ _COMMANDS = {
     "preprocess": "turn data files into token shards",
     "inspect": "show what a data file or shards will train on",
     "train": "fine-tune a model with SFT or DPO",
+    "evaluate": "score a model, adapter or checkpoint on data, without training",
     "report": "write the report page of a live or finished run",
     "convert": "move weights between Hugging Face and megatron-core formats",
     "verify": "check a model, data and layout against plain Transformers",

@@ -21,7 +21,7 @@ def demo(**options: object) -> Path:
     settings = DemoOptions.parse(options)
     folder = settings.output or next(path for n in count(1) if not (path := Path(f"runs/demo-{n}")).exists())
     for task in _DATA:
-        Output(folder / task).check(resume=False)
+        Output(folder / task).check(may_hold_a_run=False)
     sft: dict[str, Any]
     dpo: dict[str, Any]
     if settings.offline:

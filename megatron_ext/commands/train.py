@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 from megatron_ext.options.job import JobOptions
@@ -17,15 +18,61 @@ from megatron_ext.training.generation import check_fits, write_samples
 from megatron_ext.training.job import Job, prepare_job
 from megatron_ext.training.logs import check_wandb_login
 from megatron_ext.training.output import Output
+from megatron_ext.training.reference_model import with_reference
 from megatron_ext.training.report import final_report
-from megatron_ext.training.resuming import began_under_first_rules, resumable_steps
+from megatron_ext.training.resuming import (
+    began_under_first_rules,
+    check_is_checkpoint,
+    chosen_checkpoint,
+    chosen_step,
+    resumable_steps,
+)
 from megatron_ext.training.room import check_output_room
 from megatron_ext.training.run_log import logging_to
 from megatron_ext.training.trainable import describe_trainable
 from megatron_ext.util import log_file, progress, signals
 from megatron_ext.util.errors import InputError
+from megatron_ext.util.hub import iteration_folders
 
 RANK_ENTRY = "megatron_ext.training.runner:train_rank"
+
+
+def _check_output(options: JobOptions, output: Output) -> None:
+    if (chosen := chosen_checkpoint(options)) is None:
+        output.check(
+            options.resume or options.overwrite, "add --resume to continue it or --overwrite to replace it"
+        )
+        return
+    check_is_checkpoint(chosen)
+    is_own = chosen.parent == (output.folder / "checkpoints").resolve()
+    if is_own and chosen not in iteration_folders(chosen.parent).values():
+        raise InputError(f"{chosen} was set aside from this run; to go on from it, choose another --output")
+    output.check(is_own or options.resume, "use --resume in place of --resume-from to continue it")
+
+
+def _refuse_deleting_inputs(job: Job, output: Output) -> None:
+    options = job.options
+    models = [job, job.reference] if job.reference else [job]
+    inputs = [path for own in models for path in (own.folder, *own.weights.files)]
+    inputs += job.adapter.files if job.adapter else []
+    inputs += map(Path, [*options.data, *(options.eval_data or ())])
+    for deleted, path in product(output.overwritten(), inputs):
+        if path.resolve().is_relative_to(deleted.resolve()):
+            raise InputError(
+                f"--overwrite would delete {path}, which this run reads; choose another --output"
+            )
+
+
+def _starting_steps(job: Job, output: Output) -> list[int]:
+    """Clears the way in the output folder, and returns the steps that the run may go on from, the newest first."""
+    if output.holds_a_run():
+        output.clear_leftovers()
+        if job.options.overwrite:
+            _refuse_deleting_inputs(job, output)
+            output.delete_run()
+    if chosen := chosen_checkpoint(job.options):
+        return [chosen_step(job, chosen)]
+    return resumable_steps(job, output) if job.options.resume else []
 
 
 def _prepare(
@@ -33,9 +80,11 @@ def _prepare(
 ) -> tuple[int, tuple[Job, Output, list[int]]]:
     """Only the first process looks at the output folder, whose lock it puts in `held`."""
     if is_first_process():
+        if not options.resume and (options.overwrite or options.resume_from):
+            note_refusal()  # until the folder is taken over, it holds checkpoints that a restart must not resume
         try:
             held.enter_context(output.locked(options.timeout))
-            output.check(options.resume)
+            _check_output(options, output)
         except InputError:
             note_refusal()
             raise
@@ -43,7 +92,7 @@ def _prepare(
             check_wandb_login(options.timeout)
     for code in options.callback or ():
         check_callback(code)
-    job = prepare_job(options, first_rules=began_under_first_rules(output))
+    job = with_reference(prepare_job(options, first_rules=began_under_first_rules(options, output)))
     check_fits(job)
     summary = job.data.summary
     unit = job.objective.record_kind.unit
@@ -54,10 +103,7 @@ def _prepare(
     progress.say(describe_trainable(job))
     resumable = []
     if is_first_process():
-        if output.holds_a_run():
-            output.clear_leftovers()
-        if options.resume:
-            resumable = resumable_steps(job, output)
+        resumable = _starting_steps(job, output)
         check_output_room(job, output, resumable)
         held.enter_context(final_report(output.folder))
         held.enter_context(logging_to(output.folder))
@@ -77,7 +123,8 @@ def train(config: str | Path | None = None, **options: object) -> Path:
     refuse_unjoined_copies("train")
     output = Output(settings.output.expanduser().absolute())
     if restarts_own_run():
-        settings = settings.model_copy(update={"resume": True})
+        chosen = None if output.saved_steps() else settings.resume_from
+        settings = settings.model_copy(update={"resume": True, "overwrite": False, "resume_from": chosen})
     with ExitStack() as held:
         prepare = partial(_prepare, settings, output, held)
         job, _, _ = run_ranks(RANK_ENTRY, prepare, settings.timeout, settings.tp)

@@ -11,6 +11,7 @@ from megatron_ext.options.verify import STEPS, VerifyOptions
 from megatron_ext.parallel.launch.ranks import run_ranks
 from megatron_ext.parallel.launch.rendezvous import refuse_unjoined_copies
 from megatron_ext.training.job import Job, prepare_job
+from megatron_ext.training.reference_model import with_reference
 from megatron_ext.util import progress
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.machine import memory_bytes
@@ -50,9 +51,17 @@ def _layers_that_fit(job: Job) -> int:
     return max(job.layout.stages, 2, fitting)
 
 
+def _shortened(job: Job, layers: int) -> Job:
+    spec = first_layers(job.spec, min(layers, job.spec.decoder.layers))
+    stages = job.stage_layers
+    if stages[-1].start >= len(spec.units):  # the job's own cuts stay if they can
+        stages = stage_layers([1] * len(spec.units), job.layout.stages, units=spec.units)
+    return replace(job, spec=spec, stage_layers=(*stages[:-1], range(stages[-1].start, len(spec.units))))
+
+
 def _prepare(options: VerifyOptions, folder: Path) -> tuple[int, tuple[Job, range, Path]]:
     check_installed(options)
-    job = prepare_job(options.model_copy(update={"dtype": options.dtype or "fp32"}))
+    job = with_reference(prepare_job(options.model_copy(update={"dtype": options.dtype or "fp32"})))
     if job.lora and job.lora.dropout:
         progress.say("LoRA dropout is off here, since PEFT would draw other masks")
         job = replace(job, lora=replace(job.lora, dropout=0.0))
@@ -63,11 +72,7 @@ def _prepare(options: VerifyOptions, folder: Path) -> tuple[int, tuple[Job, rang
     if layers < whole:
         reason = "" if options.layers else ", since the whole model would not fit one process here"
         progress.say(f"Comparing only the first {layers} of {whole} layers{reason}")
-        spec = first_layers(job.spec, layers)
-        stages = job.stage_layers
-        if stages[-1].start >= len(spec.units):  # the job's own cuts stay if they can
-            stages = stage_layers([1] * len(spec.units), job.layout.stages, units=spec.units)
-        job = replace(job, spec=spec, stage_layers=(*stages[:-1], range(stages[-1].start, len(spec.units))))
+        job = replace(_shortened(job, layers), reference=job.reference and _shortened(job.reference, layers))
     steps = range(1, (min(STEPS, job.schedule.steps) if options.steps else STEPS) + 1)
     if job.schedule.steps < len(steps):
         job = replace(job, options=job.options.model_copy(update={"steps": len(steps)}))

@@ -29,7 +29,7 @@ class Preference(Objective):
     """Owns the choice of `--loss`, its normalisation over the step, and the rewards that are logged."""
 
     record_kind = PAIR
-    own_options = ("loss", "beta", "sft_weight", *_LOSS_OPTIONS)
+    own_options = ("loss", "beta", "sft_weight", "reference_model", *_LOSS_OPTIONS)
     default_lr = 1e-6
     inherits_dropout = False  # it would pull the policy off its reference
 
@@ -39,6 +39,8 @@ class Preference(Objective):
         self.loss = PAIR_LOSSES[choice] if isinstance(choice, str) else PairLoss(UserLoss(choice))
         unread = (name for name in _LOSS_OPTIONS if name not in self.loss.options)
         options.refuse_changed(*unread, because=f"with --loss {choice}")
+        if not self.loss.needs_reference:
+            options.refuse("reference_model", because=f"with --loss {choice}, which needs no reference")
         if self.loss.needs_smoothing and not options.label_smoothing:
             raise InputError(f"--loss {choice} needs --label-smoothing above 0; its paper uses 0.001")
         self.beta = options.beta or self.loss.default_beta

@@ -45,7 +45,7 @@ class SavingOptions(Options):
     allow_changed_data: bool = False
     """Let a resumed run go on, at the same step, although the samples are no longer those of the checkpoint."""
     overwrite: bool = False
-    """Replace the run in --output. Its files are deleted once the new run has loaded its model."""
+    """Replace the run in --output. Its files are deleted once the new run's model and data have been checked."""
 
     @model_validator(mode="after")
     def _check_saving(self) -> Self:
@@ -55,8 +55,18 @@ class SavingOptions(Options):
         if not self.resumes:
             self.refuse_changed("allow_changed_data", because="without --resume")
         if not self.save_every:
-            self.refuse_changed("keep_checkpoints", "save_weights_only", because="with --save-every 0")
+            self.refuse_changed("keep_checkpoints", because="with --save-every 0")
+        if not self.saves:
+            self.refuse_changed("save_weights_only", because="with --save-every 0")
         return self
+
+    def save_interval(self, steps_per_epoch: int) -> int:
+        """In steps; 0 for none."""
+        return steps_per_epoch if self.save_every == "epoch" else self.save_every
+
+    @property
+    def saves(self) -> bool:
+        return bool(self.save_every or self.keep_best)
 
     @property
     def resumes(self) -> bool:

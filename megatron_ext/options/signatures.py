@@ -12,6 +12,7 @@ from megatron_ext.options.base import Options
 from megatron_ext.options.convert import ConvertOptions
 from megatron_ext.options.data import InspectOptions, PreprocessOptions
 from megatron_ext.options.demo import DemoOptions
+from megatron_ext.options.evaluate import EvaluateOptions
 from megatron_ext.options.job import JobOptions
 from megatron_ext.options.plan import PlanOptions
 from megatron_ext.options.report import ReportOptions
@@ -22,6 +23,7 @@ COMMAND_OPTIONS: dict[str, type[Options]] = {
     "preprocess": PreprocessOptions,
     "inspect": InspectOptions,
     "train": JobOptions,
+    "evaluate": EvaluateOptions,
     "report": ReportOptions,
     "convert": ConvertOptions,
     "verify": VerifyOptions,

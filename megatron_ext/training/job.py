@@ -40,7 +40,7 @@ from megatron_ext.util.stamps import Stamps
 _BY_CONTENT = {"model", "data", "eval_data", "adapter", "output", "chat_template", "media_folder"}
 _BY_CONTENT |= {"reference_model", "resume_from", "dataset_info"}
 _USER_CODE = {"loss", "callback"}
-_PER_NODE = {"nproc", "threads", "workers", "resume"}
+_PER_NODE = {"nproc", "threads", "workers", "resume", "overwrite"}
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,7 @@ class Job:
     stage_layers: tuple[range, ...]  # of `spec.units`
     dtype: str
     hardware: Hardware
+    reference: "Job | None" = None  # the same job on --reference-model, which only scores
 
     @property
     def frozen(self) -> tuple[Component, ...]:
@@ -88,6 +89,7 @@ class Job:
             "the version of megatron-ext": __version__,
             "the device": self.hardware.name,
             "the model's fingerprint": self.model_digest,
+            "the reference model's fingerprint": self.reference and self.reference.model_digest,
             "the data's fingerprint": self.data.train.fingerprint,
             "the held-out data's fingerprint": held_out.fingerprint if held_out else None,
             **self.options.model_dump(exclude=_BY_CONTENT | _USER_CODE | _PER_NODE),

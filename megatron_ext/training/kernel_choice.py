@@ -17,6 +17,10 @@ def check_kernels(job: Job, groups: Groups) -> None:
     """A GPU's kernels are compiled and chosen on the user's machine, so no test of ours has run these very ones."""
     if job.hardware.compiles_kernels:
         status.enter("checking kernels")
-        sizes = Sizes.of(job.spec.decoder, job.layout.tp, groups.tp.rank(), job.lora)
-        refuse_wrong_kernels(cases_of(job.spec, job.lora), sizes, job.hardware, groups.device, job.dtype)
+        models = [job]
+        if job.reference and job.reference.spec.decoder != job.spec.decoder:
+            models.append(job.reference)
+        for own in models:
+            sizes = Sizes.of(own.spec.decoder, job.layout.tp, groups.tp.rank(), own.lora)
+            refuse_wrong_kernels(cases_of(own.spec, own.lora), sizes, job.hardware, groups.device, job.dtype)
         progress.say(f"Kernels match their references: {ops.backend.description}")

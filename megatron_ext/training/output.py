@@ -8,12 +8,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count, takewhile
 from pathlib import Path
+from typing import Literal
 
 from megatron_ext.util import progress
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import check_writable, remove
 from megatron_ext.util.hub import TRAINING_STATE, iteration_folders, iteration_name
-from megatron_ext.util.run_files import EARLIER_MODEL, RESULTS, RUN_RECORD
+from megatron_ext.util.run_files import EARLIER_MODEL, REPLACED, RESULTS, RUN_RECORD
 
 _DRAFTS = (".*.partial", "checkpoints/.*.partial", "reference/.*.partial")
 _LOCK_POLL_SECONDS = 0.1
@@ -91,17 +92,15 @@ class Output:
     def holds_a_run(self) -> bool:
         return (self.folder / RUN_RECORD).exists() or any(self.folder.glob(f"checkpoints/*/{TRAINING_STATE}"))
 
-    def check(self, resume: bool) -> None:
+    def check(self, may_hold_a_run: bool, advice: str = "add --resume to continue it") -> None:
         check_writable(self.folder, f"--output {self.folder}")
         found = [path for name in RESULTS if (path := self.folder / name).exists()]
         if found and not self.holds_a_run():
             raise InputError(
                 f"{self.folder} holds {found[0].name}, which a run would replace; choose another --output"
             )
-        if not resume and any(path.is_dir() or path.stat().st_size for path in found):
-            raise InputError(
-                f"{self.folder} already holds a run; add --resume to continue it, or choose another --output"
-            )
+        if not may_hold_a_run and any(path.is_dir() or path.stat().st_size for path in found):
+            raise InputError(f"{self.folder} already holds a run; {advice}, or choose another --output")
 
     def clear_leftovers(self) -> None:
         """Of a run that was killed. A folder that was being replaced gets its name back."""
@@ -113,11 +112,22 @@ class Output:
             for leftover in self.folder.glob(pattern):
                 remove(leftover)
 
-    def set_aside_later_than(self, step: int) -> None:
-        """A run goes on from `step` only if the later checkpoints are damaged. They are kept for the user."""
-        for damaged in (self.checkpoint(later) for later in self.saved_steps() if later > step):
-            kept = damaged.rename(damaged.with_name(f"damaged-{time.time_ns()}-{damaged.name}"))
-            progress.warn(f"going back to step {step}; the damaged checkpoint is now {kept}")
+    def overwritten(self) -> list[Path]:
+        """What --overwrite deletes. Reference scores go by content, so they stay useful."""
+        found = [self.folder / name for name in REPLACED] + list(self.folder.glob(f"{EARLIER_MODEL}*"))
+        return [path for path in found if path.exists()]
+
+    def delete_run(self) -> None:
+        if paths := self.overwritten():
+            progress.say(f"Deleting the earlier run in {self.folder} (--overwrite)")
+        for path in paths:
+            remove(path.rename(path.with_name(f".{path.name}.partial")))  # never half of it under its name
+
+    def set_aside_later_than(self, step: int, label: Literal["damaged", "superseded"]) -> None:
+        """So that --resume does not take them for this run's. They are kept for the user."""
+        for later in [self.checkpoint(number) for number in self.saved_steps() if number > step]:
+            kept = later.rename(later.with_name(f"{label}-{time.time_ns()}-{later.name}"))
+            progress.warn(f"going back to step {step}; the {label} checkpoint is now {kept}")
 
     def retire_results(self, next_step: int, *, will_write_model: bool) -> None:
         """A run that is extended must not leave its earlier results looking like its final ones."""
@@ -128,7 +138,7 @@ class Output:
             (self.folder / "model").rename(kept)
             progress.warn(f"--no-merge-lora writes no new model, so the earlier one is now {kept}")
 
-    def prune(self, keep: int) -> None:
-        for old in map(self.checkpoint, self.saved_steps()[:-keep]):
+    def prune(self, steps: list[int]) -> None:
+        for old in filter(Path.exists, map(self.checkpoint, steps)):  # the user may have moved one away
             # Never half a checkpoint under its name.
             remove(old.rename(old.with_name(f".{old.name}.replaced")))

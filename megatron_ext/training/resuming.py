@@ -10,13 +10,19 @@ from megatron_ext.checkpoint.formats.training_state import (
     open_checkpoint,
     read_state,
 )
+from megatron_ext.options.job import JobOptions
+from megatron_ext.training.best_step import ValidationHistory
 from megatron_ext.training.job import Job
+from megatron_ext.training.logs import recorded_steps
 from megatron_ext.training.output import Output
 from megatron_ext.util import progress
 from megatron_ext.util.errors import InputError, RunError
-from megatron_ext.util.hub import TRAINING_STATE
+from megatron_ext.util.hub import TRAINING_STATE, iteration_folders
 
 DATA = "--data (by content)"
+_VALIDATION = "the validation data (by content)"
+_REFERENCE = "--reference-model (by content)"
+_OWN_REFERENCE = "the starting model"
 _FIRST_RULES = "data read as by the first release"
 
 
@@ -38,6 +44,10 @@ def resume_signature(job: Job) -> dict[str, object]:
         "--model (by content)": job.model_digest,
         DATA: job.data.train.fingerprint,
     }
+    if job.objective.needs_reference:
+        signature[_REFERENCE] = job.reference.model_digest if job.reference else _OWN_REFERENCE
+    if job.data.held_out is not None:
+        signature[_VALIDATION] = job.data.held_out.fingerprint
     if job.data.first_rules:
         signature[_FIRST_RULES] = True
     if lora := job.lora:
@@ -54,30 +64,59 @@ def resume_signature(job: Job) -> dict[str, object]:
     return signature
 
 
-def began_under_first_rules(output: Output) -> bool:
+def chosen_checkpoint(options: JobOptions) -> Path | None:
+    return options.resume_from and options.resume_from.expanduser().resolve()
+
+
+def began_under_first_rules(options: JobOptions, output: Output) -> bool:
     """A run keeps the reading of videos and tokenizers that it began with, so that its samples stay the same."""
-    for step in reversed(output.saved_steps()):
+    folders = [output.checkpoint(step) for step in reversed(output.saved_steps()) if options.resume]
+    for folder in [chosen] if (chosen := chosen_checkpoint(options)) else folders:
         with suppress(InputError):
-            state = read_state(output.checkpoint(step))
+            state = read_state(folder)
             return state.format == 1 or _FIRST_RULES in state.course
     return False
 
 
 def _changes(job: Job, state: TrainingState) -> dict[str, str]:
+    """Those that stand in the way of resuming, and a change of the training data even if it is allowed."""
+    options = job.options
     now = resume_signature(job)
-    then = state.course
+    then = {_REFERENCE: _OWN_REFERENCE} | state.course  # older checkpoints knew no other
+    if options.allow_changed_data or not (options.keep_best or options.early_stop):
+        then.pop(_VALIDATION, None)
     changed = [key for key in then if now.get(key, then[key]) != then[key]]
     return {key: f"{key} was {then[key]} and is now {now[key]}" for key in changed}
 
 
-def _check_continues(job: Job, output: Output, state: TrainingState) -> None:
-    path = output.checkpoint(state.step)
+def validation_so_far(job: Job, output: Output, state: TrainingState) -> ValidationHistory:
+    """A checkpoint may be written before its own step's validation, which the log then has."""
+    history = ValidationHistory()
+    now = resume_signature(job).get(_VALIDATION)
+    if now is None or state.course.get(_VALIDATION, now) != now:  # losses on other data do not compare
+        return history
+    history.losses |= dict(state.validation)
+    first = state.step if _VALIDATION in state.course else 0  # an older checkpoint stores none
+    for metrics in recorded_steps(output.metrics, first):
+        if metrics["step"] <= state.step and "eval_loss" in metrics:
+            history.add(metrics["step"], metrics["eval_loss"])
+    return history
+
+
+def _check_continues(job: Job, path: Path, state: TrainingState) -> None:
+    if state.weights_only:
+        raise InputError(
+            f"cannot resume {path}: it was saved with --save-weights-only, so it has no optimizer state. Give it "
+            "as --model with another --output, or choose a whole checkpoint with --resume-from"
+        )
     changes = _changes(job, state)
     if job.options.allow_changed_data and DATA in changes:
         del changes[DATA]
         progress.warn(f"the samples differ from those of {path}, so some may be skipped or seen twice")
     if changes:
         advice = "Restore that, or choose another --output"
+        if job.options.resume_from:
+            advice = "Restore that, or start a new run with this checkpoint as --model"
         if "--global-batch-size" in changes and job.options.gradient_accumulation:
             advice = (
                 "--gradient-accumulation makes the batch size follow the layout; give --global-batch-size "
@@ -87,9 +126,29 @@ def _check_continues(job: Job, output: Output, state: TrainingState) -> None:
             cause = "If the files are the same, this release corrects how they are read. "
             advice += f". {cause}" if state.format == 1 else ". "
             advice += "To go on with the samples as they are now, add --allow-changed-data"
+        elif _VALIDATION in changes:
+            advice += ". To look for the best step anew from here, add --allow-changed-data"
         raise InputError(f"cannot resume {path}: {'; '.join(changes.values())}. {advice}")
     if state.step > job.schedule.steps:
         raise InputError(f"{path} is past this run's {job.schedule.steps} steps; raise --steps or --epochs")
+
+
+def check_is_checkpoint(folder: Path) -> None:
+    if not (folder / TRAINING_STATE).is_file():
+        nearby = (iteration_folders(root) for root in (folder, folder / "checkpoints", folder.parent))
+        choices = ", ".join(map(str, list(next(filter(None, nearby), {}).values())[-5:]))
+        advice = (
+            f"choose one of {choices}" if choices else "name a folder such as RUN/checkpoints/iter_0000500"
+        )
+        raise InputError(f"--resume-from {folder} is not a checkpoint of train; {advice}")
+
+
+def chosen_step(job: Job, folder: Path) -> int:
+    """Of --resume-from. No other checkpoint stands in for it if it is damaged."""
+    check_readable(folder)
+    state, _ = open_checkpoint(folder)
+    _check_continues(job, folder, state)
+    return state.step
 
 
 def pass_over(error: Exception) -> str:
@@ -135,8 +194,9 @@ def resumable_steps(job: Job, output: Output) -> list[int]:
             damage = pass_over(error)
         else:
             if not steps:
-                _check_continues(job, output, state)
-            if not _changes(job, state).keys() - ({DATA} if job.options.allow_changed_data else set()):
+                _check_continues(job, output.checkpoint(step), state)
+            allowed = {DATA} if job.options.allow_changed_data else set()
+            if not state.weights_only and _changes(job, state).keys() <= allowed:
                 steps.append(step)
     if not steps and damage:
         raise InputError(none_is_sound(output, damage))

@@ -7,7 +7,6 @@ from megatron_ext.training.job import Job
 from megatron_ext.training.output import Output
 from megatron_ext.util.files import check_room
 
-_CHECKPOINT_BYTES = 12  # for each trained parameter: its fp32 weight and two moments
 _BLOCK_BYTES = 1600  # that torch's archive adds to each tensor, and the index to that
 
 
@@ -25,25 +24,42 @@ def _export_bytes(job: Job) -> int:
     return model * job.options.merge_lora + adapter
 
 
+def _saves_left(job: Job, done: int) -> int:
+    """At most."""
+    schedule = job.schedule
+    intervals = [
+        job.options.save_interval(schedule.steps_per_epoch),
+        job.options.keep_best * schedule.eval_every,
+    ]
+    if done >= schedule.steps or not any(intervals):
+        return 0
+    last = schedule.steps - 1  # the very last step is saved in any case, and counted once
+    return 1 + sum(last // every - done // every for every in set(intervals) if every)
+
+
 def needed_bytes(job: Job, done: int, existing: int) -> int:
     """The most that the folder will grow by. `existing` checkpoints are there, and are pruned in their turn."""
     options = job.options
-    steps = job.schedule.steps
     described = job.description.size
-    saves = 0
-    if options.save_every and done < steps:
-        saves = -(-steps // options.save_every) - done // options.save_every
-    blocks = 3 * sum(len(weight.parts) for weight in job.trained_weights)
-    each = _CHECKPOINT_BYTES * sum(weight.size for weight in job.trained_weights)
-    each += blocks * _BLOCK_BYTES + described
+    saves = _saves_left(job, done)
+    copies = 1 if options.save_weights_only else 3  # in fp32: each trained weight, and its two moments
+    blocks = sum(len(weight.parts) for weight in job.trained_weights)
+    each = (
+        copies * (4 * sum(weight.size for weight in job.trained_weights) + blocks * _BLOCK_BYTES) + described
+    )
+    if options.keep_checkpoints == "all":
+        room = saves
+    else:
+        room = (options.keep_checkpoints if options.save_every else 0) + options.keep_best - existing
     # An old checkpoint goes only once a new one is whole.
-    while_saving = max(min(saves, options.keep_checkpoints + 1 - existing), min(saves, 1))
-    at_the_end = min(saves, options.keep_checkpoints - existing) if saves else 0
+    while_saving = max(min(saves, room + 1), min(saves, 1))
+    at_the_end = min(saves, room) if saves else 0
     return max(while_saving * each, at_the_end * each + _export_bytes(job) + described)
 
 
 def check_output_room(job: Job, output: Output, resumable: list[int]) -> None:
-    needed = needed_bytes(job, max(resumable, default=0), len(resumable))
-    keeps_several = job.options.save_every and job.options.keep_checkpoints > 1
+    done = max(resumable, default=0)
+    needed = needed_bytes(job, done, sum(step <= done for step in output.saved_steps()))
+    keeps_several = job.options.save_every and job.options.keep_checkpoints != 1
     fewer = ", lower --keep-checkpoints" if keeps_several else ""
     check_room(output.folder, needed, f"make room{fewer}, or choose another --output")

@@ -3,17 +3,17 @@
 import os
 import secrets
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 import torch.distributed as dist
 
-from megatron_ext.checkpoint.export import export_adapter, export_model
-from megatron_ext.checkpoint.formats import peft
 from megatron_ext.parallel import status
 from megatron_ext.parallel.together import on_rank_zero, together
 from megatron_ext.training.batches import Batch
+from megatron_ext.training.best_step import ValidationHistory
 from megatron_ext.training.callbacks.base import Callbacks
 from megatron_ext.training.callbacks.user import CallbackFailed
 from megatron_ext.training.checkpoints import save_checkpoint
@@ -22,8 +22,6 @@ from megatron_ext.training.logs import Metrics
 from megatron_ext.training.output import Output
 from megatron_ext.training.step_plan import FILLER, fewest_microbatches
 from megatron_ext.util import progress
-from megatron_ext.util.digests import file_digest
-from megatron_ext.util.hub import commit_of, hub_name
 
 _SHARING_SECONDS = 60.0  # a network file system can take this long to show a new file
 
@@ -61,15 +59,27 @@ def ranks_that_see(output: Output, timeout: float, *, all_must: bool) -> list[in
 
 
 class Saver:
-    """Writes checkpoints and the finished model, but never weights that have diverged."""
+    """Writes and prunes checkpoints, but never saves weights that have diverged."""
 
-    def __init__(self, engine: Engine, output: Output, callbacks: Callbacks, able: list[int]) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        output: Output,
+        callbacks: Callbacks,
+        able: list[int],
+        history: ValidationHistory,
+    ) -> None:
         self.engine = engine
         self.job = engine.job
         self.output = output
         self.able = able  # the ranks that see the output folder
         self.callbacks = callbacks
-        self.step = self.saved_step = self._sound_step = callbacks.run.step
+        self.history = history
+        self.kept = on_rank_zero(
+            output.saved_steps
+        )  # the steps that have a checkpoint here, the oldest first
+        self.step = self._sound_step = callbacks.run.step
+        self.holds_last_step = True  # until the model is given the weights of an earlier one
         self._batch: Batch | None = None
         self._metrics: Metrics = {}
 
@@ -80,7 +90,17 @@ class Saver:
 
     @property
     def what_is_kept(self) -> str:
-        return f"--resume goes on from step {self.saved_step}" if self.saved_step else "Nothing is saved yet"
+        if not self.kept:
+            return "Nothing is saved yet"
+        if self.job.options.save_weights_only:
+            return f"The weights of step {self.kept[-1]} are saved"
+        return f"--resume goes on from step {self.kept[-1]}"
+
+    @property
+    def stalled(self) -> bool:
+        """Whether --early-stop has waited long enough."""
+        patience = self.job.options.early_stop
+        return patience is not None and self.history.since_best() >= patience
 
     def refuse_diverged(self) -> None:
         """Huge weights can be finite and still overflow the model, so a microbatch is run through it too."""
@@ -99,74 +119,66 @@ class Saver:
             )
         self._sound_step = self.step
 
+    def _prune(self) -> None:
+        options = self.job.options
+        count = options.keep_checkpoints
+        if options.keep_best and not options.save_every:
+            count = 1
+        staying = self.kept if count == "all" else self.kept[-count:]
+        best = self.history.best(self.kept) if options.keep_best else None
+        if old := [step for step in self.kept if step not in staying and step != best]:
+            self.kept = [step for step in self.kept if step not in old]
+            on_rank_zero(lambda: self.output.prune(old))
+
     def _save(self) -> None:
-        if self.saved_step != self.step:
+        if self.step and self.step not in self.kept:
             self.refuse_diverged()
             run = self.callbacks.run
             if run.step != self.step:  # the step under way failed, and was not applied
                 run.step = self.step
                 run.metrics = self._metrics
             self.callbacks.emit("on_save_begin")
-            save_checkpoint(self.engine, self.output, self.step, self._metrics)
-            self.saved_step = self.step
-            on_rank_zero(lambda: self.output.prune(self.job.options.keep_checkpoints))
+            save_checkpoint(
+                self.engine, self.output, self.step, self._metrics, list(self.history.losses.items())
+            )
+            self.kept.append(self.step)
+            self._prune()
             run.checkpoint = self.output.checkpoint(self.step)
+            what = "the weights" if self.job.options.save_weights_only else "a checkpoint"
+            progress.say(f"Saved {what} of step {self.step:,} in {run.checkpoint}")
             self.callbacks.emit("on_save_end")
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            kept = "Earlier checkpoints are intact" if self.kept else "No step is saved"
+            again = "" if self.job.options.save_weights_only else " with --resume"
+            raise status.AgreedStop(
+                f"could not write a checkpoint in {self.output.checkpoint(self.step).parent}: {error.strerror}. "
+                f"{kept}; make room and run again{again}"
+            ) from None
 
     def save(self) -> None:
         """Unless this step is saved already, or the run keeps no checkpoints."""
-        try:
-            if self.job.options.save_every:
+        if self.job.options.save_every:
+            with self._writing():
                 self._save()
-        except OSError as error:
-            kept = "Earlier checkpoints are intact" if self.saved_step else "No step is saved"
-            raise status.AgreedStop(
-                f"could not write a checkpoint in {self.output.checkpoint(self.step).parent}: {error.strerror}. "
-                f"{kept}; make room and run again with --resume"
-            ) from None
+
+    def keep_if_best(self) -> None:
+        """After a validation. It saves even with --save-every 0, and lets the best step so far go."""
+        if self.job.options.keep_best and self.history.best([*self.kept, self.step]) == self.step:
+            with self._writing():
+                self._save()
+                self._prune()
 
     def rescue(self) -> None:
         """Before a run fails: saves if it can, even with --save-every 0, and leaves the failure to be told."""
-        if len(self.able) == dist.get_world_size():
+        if self.holds_last_step and len(self.able) == dist.get_world_size():
             with suppress(OSError, status.AgreedStop):
                 try:
                     self._save()
                 except CallbackFailed as error:  # it is not called again
                     progress.warn(str(error))
                     self._save()
-
-    def _describe_model(self, folder: Path) -> None:
-        self.job.description.write(folder)
-        if self.job.lora:  # so that a later run does not apply the adapter a second time
-            adapter = self.output.folder / "adapter" / f"{peft.STEM}.safetensors"
-            (folder / peft.MERGED_MARK).write_text(file_digest(adapter) + "\n")
-
-    def _export(self) -> None:
-        job = self.job
-        model = self.engine.model
-        folder = self.output.folder
-        if any(map(job.spec.carries, job.weights.shapes)):  # those tensors are read only now
-            together(job.check_model_unchanged)
-        if job.lora:
-            name = hub_name(job.options.model)
-            commit = commit_of(job.folder)
-            base: tuple[str, str | None] = (str(job.folder), None)
-            if name and commit and not name.subfolder:
-                base = (name.repository, commit)
-            start = self.engine.pissa_start
-            export_adapter(model, folder / "adapter", job.description, job.weights, base, start)
-        if job.options.merge_lora:
-            export_model(model, folder / "model", self._describe_model, job.weights, self.able)
-
-    def export(self) -> None:
-        self.refuse_diverged()
-        status.enter("export")
-        try:
-            self._export()
-        except (OSError, status.AgreedStop) as error:
-            self.rescue()
-            cause = error.strerror if isinstance(error, OSError) else error
-            again = ". Mend that, and --resume will write it" * (self.saved_step == self.step)
-            raise status.AgreedStop(
-                f"could not write the finished model in {self.output.folder}: {cause}{again}"
-            ) from None

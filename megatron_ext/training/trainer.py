@@ -4,9 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
-import torch
-
 from megatron_ext.data.media.modalities import Ints
 from megatron_ext.objectives.base import GlobalBatch
 from megatron_ext.parallel import status
@@ -15,9 +12,9 @@ from megatron_ext.training.batches import Batch
 from megatron_ext.training.callbacks.base import Callbacks
 from megatron_ext.training.engine import Engine, Outcome
 from megatron_ext.training.job import Job
-from megatron_ext.training.kernel_choice import select_kernels
 from megatron_ext.training.logs import Metrics
-from megatron_ext.training.reference import Table, score_reference
+from megatron_ext.training.reference import References
+from megatron_ext.training.validation import as_validation, score_dataset, summarise
 from megatron_ext.util import progress
 
 
@@ -28,13 +25,13 @@ class NotFinite(status.AgreedStop):
 class Trainer:
     """Feeds the engine the job's batches, step by step. All else that a run does is a callback."""
 
-    def __init__(self, job: Job, groups: Groups, steps: range) -> None:
+    def __init__(self, job: Job, groups: Groups, steps: range, score_folders: Sequence[Path] = ()) -> None:
+        """The caller must then let `references` score the starting model, before anything changes it."""
         self.job = job
         self.steps = steps
-        select_kernels(job, groups)
+        self.references = References(job, groups, self._reference_batches(), score_folders)
+        self.references.score_separate_model()
         self.engine = Engine(job, groups)
-        self.reference: Table | None = None
-        self.held_out_reference: Table | None = None
         self.last_batch: Batch | None = None  # of the last step that was applied
 
     def fit(self, callbacks: Callbacks, unfinished: Metrics | None = None) -> None:
@@ -65,28 +62,14 @@ class Trainer:
             callbacks.emit("on_step_end")
         callbacks.emit("on_train_end")
 
-    def _held_out_batches(self) -> list[Ints]:
-        size = self.job.options.global_batch_size
-        count = len(self.job.data.held_out or ())
-        return [np.arange(start, min(start + size, count)) for start in range(0, count, size)]
-
-    def _reference_batches(self) -> Iterator[Ints]:
+    def _reference_batches(self) -> list[Ints]:
         """Always batches of the first epoch, so that scores made again after a loss have the same bits."""
+        if not (self.steps and self.job.objective.needs_reference):
+            return []
         schedule = self.job.schedule
         whole_epoch = schedule.steps > schedule.steps_per_epoch
-        return map(schedule.indices, range(1, schedule.steps_per_epoch + 1) if whole_epoch else self.steps)
-
-    def score_references(self, folders: Sequence[Path]) -> None:
-        """Must come before any update or checkpoint is applied."""
-        if not self.job.objective.needs_reference:
-            return
-        data = self.job.data
-        with self.engine.model.skipping_zero_adapters():
-            if self.steps:
-                self.reference = score_reference(self.engine, data.train, self._reference_batches(), folders)
-            if data.held_out is not None:
-                batches = self._held_out_batches()
-                self.held_out_reference = score_reference(self.engine, data.held_out, batches, folders)
+        steps = range(1, schedule.steps_per_epoch + 1) if whole_epoch else self.steps
+        return list(map(schedule.indices, steps))
 
     def batches(self) -> Iterator[tuple[int, Batch]]:
         built = self.engine.batch.each(self.job.data.train, map(self.job.schedule.indices, self.steps))
@@ -96,8 +79,8 @@ class Trainer:
             yield step, next(built)
 
     def differentiate(self, step: int, batch: Batch) -> tuple[Outcome, dict[str, float]]:
-        reference = None if self.reference is None else self.reference[batch.indices]
-        whole = GlobalBatch(batch.answer_lengths, reference)
+        table = self.references.train
+        whole = GlobalBatch(batch.answer_lengths, None if table is None else table[batch.indices])
         outcome = self.engine.differentiate(batch, whole, step)
         bad = ~outcome.sums.isfinite().all(1).numpy()
         if bad.all() and len(bad) > 1 and self.engine.optimizer.updates:
@@ -129,18 +112,8 @@ class Trainer:
             progress.warn(f"fp16 overflowed in {steps - updates:,} of {steps:,} steps, which were skipped")
 
     def evaluate(self) -> dict[str, float]:
-        """The training objective, with all of the held-out data as one batch. Empty if a signal cuts it short."""
-        assert self.job.data.held_out is not None
-        sums = []
-        hits = []
-        lengths = []
-        for batch in self.engine.batch.each(self.job.data.held_out, self._held_out_batches()):
-            outcome = self.engine.score(batch, "evaluation")
-            if outcome.stop_requested:
-                return {}
-            sums.append(outcome.sums)
-            hits.append(outcome.hits)
-            lengths.append(batch.answer_lengths)
-        whole = GlobalBatch(np.concatenate(lengths), self.held_out_reference)
-        metrics = self.job.objective.metrics(torch.cat(sums), whole, torch.cat(hits))
-        return {f"eval_{name}": value for name, value in metrics.items()}
+        """The training objective, with all of the validation data as one batch. Empty if a signal cuts it short."""
+        data = self.job.data
+        assert data.held_out is not None
+        scores = score_dataset(self.engine, data.held_out, self.references.held_out)
+        return as_validation(summarise(self.job.objective, scores, data.held_out_sources)) if scores else {}

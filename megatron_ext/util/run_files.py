@@ -11,7 +11,8 @@ RUN_RECORD_FORMAT = 3  # 2 added `id` and `model_commit`; 3 the parameter counts
 BASELINE = "baseline.json"
 TRAIN_LOG = "train.log"
 RESULTS = ("metrics.jsonl", "checkpoints", "model", "adapter")  # what another run would replace
-_OTHERS = (RUN_RECORD, BASELINE, TRAIN_LOG, "samples.json", "profile", "reference", "tensorboard", "wandb")
+REPLACED = (*RESULTS, BASELINE, "report.html", "samples.json", "profile", "tensorboard")  # by --overwrite
+_OTHERS = (RUN_RECORD, TRAIN_LOG, "reference", "wandb")
 EARLIER_MODEL = "model-before-step-"  # and the step
 _LARGEST_RECORD = 1 << 24  # bytes; a larger run.json is somebody's data
 
@@ -31,4 +32,4 @@ def is_written_by_run(path: Path, run: Path) -> bool:
     if not path.is_relative_to(run):
         return False
     name = path.relative_to(run).parts[0]
-    return name in RESULTS + _OTHERS or name.startswith(EARLIER_MODEL)
+    return name in REPLACED + _OTHERS or name.startswith(EARLIER_MODEL)

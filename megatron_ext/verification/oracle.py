@@ -116,8 +116,9 @@ class Oracle:
             parameter.requires_grad_(parameter in trained)
         self.adamw = _adamw(self.masters, job)
         used = {int(i) for step in steps for i in job.schedule.indices(step) if job.objective.needs_reference}
+        scorer = Oracle(job.reference, start, range(0), dtype) if job.reference else self
         with torch.no_grad():
-            self.reference = {index: self._log_probs(job.data.train[index]).numpy() for index in used}
+            self.reference = {index: scorer._log_probs(job.data.train[index]).numpy() for index in used}
 
     def _log_prob(self, sample: Sample) -> Tensor:
         inputs = self.media_inputs(sample)

@@ -20,6 +20,7 @@ from megatron_ext.selfcheck.cases import CASES, Sizes
 from megatron_ext.selfcheck.comparison import operation_error, operation_seconds
 from megatron_ext.training.engine import Engine
 from megatron_ext.training.job import Job
+from megatron_ext.training.kernel_choice import select_kernels
 from megatron_ext.training.trainer import Trainer
 from megatron_ext.util.errors import RunError
 from megatron_ext.util.files import JsonObject, write_json
@@ -57,10 +58,11 @@ def _unequal_copies(engine: Engine) -> list[str]:
 def probe_rank(job: Job, steps: range, folder: Path, rank: Rank) -> None:
     """Real training steps, with their tensors written down by rank 0."""
     with joined_groups(rank, job.layout, job.hardware, job.identity(), job.options.threads) as groups:
-        trainer = Trainer(job, groups, steps)
+        select_kernels(job, groups)
+        trainer = Trainer(job, groups, steps)  # with no stored scores, which would leave its own unchecked
         engine = trainer.engine
         figures = []
-        trainer.score_references([])  # stored scores would leave this layout's own unchecked
+        trainer.references.score_starting_model(engine)
         _record(engine, folder, "start", "weight")
         for step, batch in trainer.batches():
             if step == steps[-1]:

@@ -12,14 +12,14 @@ import torch
 from megatron_ext.kernels.cpu.backend import CpuBackend
 from megatron_ext.kernels.cuda import selection, swiglu
 from megatron_ext.parallel import mcore, status
-from megatron_ext.training import engine, runner, saving, trainer
+from megatron_ext.training import engine, runner, trainer
 from megatron_ext.verification import probe
 from tests.pretend_gpu import driver, marks, stand_ins
 from tests.ranks import fault, wrap
 
 
 def skip_kernel_check(number):
-    runner._check_kernels = lambda *_: None
+    runner.check_kernels = lambda *_: None
 
 
 def count(number, folder):
@@ -58,8 +58,8 @@ def compiled_forms(number, folder):
         Path(folder, f"{number}.json").write_text(json.dumps(forms, default=str))
         real(*arguments)
 
-    wrap(runner, "_check_kernels", check)
-    wrap(saving.Saver, "export", export)
+    wrap(runner, "check_kernels", check)
+    wrap(runner, "export", export)
 
 
 def wrong_kernel(number, rank=0):

@@ -14,7 +14,7 @@ from megatron_ext import train
 from megatron_ext.checkpoint import export
 from megatron_ext.checkpoint.containers import safetensors_files
 from megatron_ext.options.base import flags
-from megatron_ext.training import job, runner, saving
+from megatron_ext.training import job, runner
 from tests import tiny
 from tests.ranks import wrap
 from tests.scripts.helpers import free_port
@@ -52,7 +52,7 @@ def count_as_a_rank(options):
     wrap(runner, "load_newest_sound", reading("checkpoint read"))
     wrap(safetensors_files.Safetensors, "read", mapping)
     wrap(export, "write_file", writing)
-    wrap(saving.Saver, "export", connected)
+    wrap(runner, "export", connected)
     output = train(**options)
     (output / f"counts-{os.environ['RANK']}.json").write_text(json.dumps(counts))
 

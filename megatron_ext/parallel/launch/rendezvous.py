@@ -38,6 +38,13 @@ def note_refusal() -> None:
             mark.touch()
 
 
+def note_takeover() -> None:
+    """From here on, what the output folder holds is this job's own."""
+    if mark := _refusal_mark():
+        with suppress(OSError):
+            mark.unlink()
+
+
 def restarts_own_run() -> bool:
     """torchrun also restarts a job that was refused its output folder, which must not take the folder then."""
     mark = _refusal_mark()

@@ -16,7 +16,8 @@ class Checkpointer(Callback):
 
     def on_step_end(self, run: Run) -> None:
         self.saver.finished(run.step, self.trainer.last_batch, dict(run.metrics))
-        every = self.trainer.job.options.save_every
+        job = self.trainer.job
+        every = job.options.save_interval(job.schedule.steps_per_epoch)
         is_last = run.step == run.total_steps
         if is_last:
             self.trainer.check_updated(run.step)
@@ -25,7 +26,10 @@ class Checkpointer(Callback):
 
     def on_train_end(self, run: Run) -> None:
         if run.step < run.total_steps:
-            progress.say(f"A callback ended training after {run.step:,} of {run.total_steps:,} steps")
+            cause = "A callback"
+            if self.saver.stalled:
+                cause = f"--early-stop {self.saver.job.options.early_stop}"
+            progress.say(f"{cause} ended training after {run.step:,} of {run.total_steps:,} steps")
             if run.step:
                 self.trainer.check_updated(run.step)
                 self.saver.save()
@@ -44,4 +48,6 @@ class SignalStop(Callback):
         if run.interrupted and (keeps_checkpoints or not is_last):
             self.saver.save()
             kept = "saved; continue with --resume" if keeps_checkpoints else "not saved (--save-every 0)"
+            if keeps_checkpoints and self.saver.job.options.save_weights_only:
+                kept = "saved as weights alone"
             raise status.AgreedStop(f"stopped by a signal after step {run.step}, which is {kept}")

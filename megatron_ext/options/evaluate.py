@@ -1,0 +1,28 @@
+"""Options of `evaluate`."""
+
+from typing import Any
+
+from pydantic import model_validator
+
+from megatron_ext.options.job import ComponentOptions, JobOptions, LoraOptions
+from megatron_ext.options.optimization import OptimizerOptions
+from megatron_ext.options.saving import SavingOptions
+
+# They cannot change a score. Leaving them out lets a run's own YAML file serve, with --model or --adapter on top.
+_ONLY_FOR_TRAINING = {
+    *SavingOptions.model_fields,
+    *ComponentOptions.model_fields,
+    *LoraOptions.model_fields.keys() - {"adapter"},
+    *OptimizerOptions.model_fields.keys()
+    - {"dtype", "seed", "global_batch_size", "transformer_engine", "fp8"},
+    "data_weights",
+}
+
+
+class EvaluateOptions(JobOptions):
+    """Evaluation (it scores each sample of --data once and writes nothing; options of training alone are unused)."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _leave_out_training(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in values.items() if name not in _ONLY_FOR_TRAINING}

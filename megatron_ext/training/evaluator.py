@@ -1,0 +1,58 @@
+"""What each rank of `evaluate` does: it scores the data, with no gradient buffers and no optimizer."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from megatron_ext.data.samples import Dataset
+from megatron_ext.parallel import status
+from megatron_ext.parallel.groups import joined_groups
+from megatron_ext.parallel.launch.ranks import Rank
+from megatron_ext.training.engine import Scorer
+from megatron_ext.training.job import Job
+from megatron_ext.training.kernel_choice import check_kernels, select_kernels
+from megatron_ext.training.reference import References, Table, in_order, shared_folders
+from megatron_ext.training.validation import Scores, as_validation, score_dataset, summarise
+from megatron_ext.util import progress
+from megatron_ext.util.files import write_json
+
+
+def _score(scorer: Scorer, dataset: Dataset, reference: Table | None) -> Scores:
+    with progress.track("Evaluating", len(dataset)) as advance:
+        scores = score_dataset(scorer, dataset, reference, advance)
+    if scores is None:
+        raise status.AgreedStop("stopped by a signal")
+    if bad := np.flatnonzero(~scores.sums.isfinite().all(1).numpy()).tolist():
+        raise status.AgreedStop(
+            f"the model gives no finite log-prob for {dataset.locate(bad[0])} ({len(bad):,} samples in all); "
+            "check its weights, or use a wider --dtype"
+        )
+    if scorer.job.objective.needs_reference and reference is None:  # the model is its own reference
+        return replace(scores, reference=scores.sums.numpy())
+    return scores
+
+
+def _metrics(scorer: Scorer, references: References) -> dict[str, float]:
+    job = scorer.job
+    data = job.data
+    scores = _score(scorer, data.train, references.train)
+    if data.held_out is None:
+        return summarise(job.objective, scores, data.sources)
+    held_out = _score(scorer, data.held_out, references.held_out)
+    entries = data.sources
+    if job.options.eval_split:  # those samples are part of --data too
+        scores = Scores.joined([scores, held_out])
+        entries += data.held_out_sources
+    validation = summarise(job.objective, held_out, data.held_out_sources)
+    return summarise(job.objective, scores, entries) | as_validation(validation)
+
+
+def evaluate_rank(job: Job, folder: Path, rank: Rank) -> None:
+    """Every rank writes the metrics, since under torchrun each is a caller with a folder of its own."""
+    with joined_groups(rank, job.layout, job.hardware, job.identity(), job.options.threads) as groups:
+        select_kernels(job, groups)
+        check_kernels(job, groups)
+        references = References(job, groups, in_order(job, job.data.train), shared_folders(job))
+        references.score_separate_model()
+        write_json(folder / f"{rank.number}.json", _metrics(Scorer(job, groups), references))

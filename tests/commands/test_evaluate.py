@@ -1,0 +1,153 @@
+"""`evaluate` and `--reference-model`, against plain Transformers."""
+
+import json
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+
+from megatron_ext import InputError, evaluate, train, verify
+from megatron_ext.cli.main import main
+from megatron_ext.cli.metrics_table import metrics_table
+from megatron_ext.options.base import flags
+from tests import oracles, ranks, tiny
+from tests.conftest import read_metrics
+
+
+@pytest.fixture(scope="module")
+def other_model(tmp_path_factory):
+    """The tiny models' vocabulary, with other weights, another family and fewer layers."""
+    return tiny.write_model(tmp_path_factory.mktemp("other"), "qwen3", seed=1, num_hidden_layers=3)
+
+
+@torch.no_grad()
+def pair_metrics(policy, reference, folder, *files):
+    ours, theirs = (torch.cat([oracles.pair_sums(m, folder, f) for f in files]) for m in (policy, reference))
+    chosen, rejected = (0.1 * (ours - theirs)).T
+    return {
+        "loss": -F.logsigmoid(chosen - rejected).mean().item(),
+        "margin": (chosen - rejected).mean().item(),
+        "chosen_reward": chosen.mean().item(),
+        "accuracy": (chosen > rejected).double().mean().item(),
+        "rejected_log_prob": ours[:, 1].mean().item(),
+    }
+
+
+def assert_has(found, expected, form="{}"):
+    assert {name: found[form.format(name)] for name in expected} == pytest.approx(expected, rel=1e-4)
+
+
+def test_matches_transformers_at_pp2(job, tiny_data, other_model, capfd):
+    files = [tiny_data("dpo"), tiny_data("dpo", 5, seed=1)]
+    options = job("dpo", pp=2, data=files, eval_split=0.25, reference_model=other_model)
+    assert main(["evaluate", *flags(options), "--json"]) == 0
+    found = json.loads(capfd.readouterr().out)
+
+    models = oracles.load(options["model"]), oracles.load(other_model), options["model"]
+    assert_has(found, pair_metrics(*models, *files))  # the split takes nothing from --data
+    for file in files:
+        assert_has(found, pair_metrics(*models, file), f"{{}}/{file}")
+    assert found["eval_loss"] != found["loss"]
+
+
+@pytest.mark.slow
+def test_sft_of_a_checkpoint_an_adapter_and_a_model(job, tmp_path):
+    data = tiny.write_data(tmp_path / "one.jsonl", "sft", 6, seed=3)
+    options = job(lora_rank=4, lr=1e-2, steps=2, eval_data=data)
+    run = train(**options, output=tmp_path / "run")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options["model"])
+    # Each answer of a conversation, after the turns before it.
+    turns = [json.loads(line)["messages"] for line in data.read_text().splitlines()]
+    answers = [(own[:n], own[n : n + 1]) for own in turns for n in range(1, len(own), 2)]
+
+    def loss(model):
+        with torch.no_grad():
+            return -torch.cat([oracles.answer_log_probs(model, tokenizer, *a) for a in answers]).mean().item()
+
+    expected = loss(oracles.load(options["model"], run / "adapter"))
+    assert read_metrics(run)[-1]["eval_loss"] == pytest.approx(expected, rel=1e-4)
+    baseline = json.loads((run / "baseline.json").read_text())
+    assert baseline["eval_loss"] == pytest.approx(loss(oracles.load(options["model"])), rel=1e-4)
+    # The run's own options serve, although --adapter rules out --lora-rank in training.
+    scored = options | {"data": data, "eval_data": None}
+    for choice in (
+        {"adapter": run / "adapter", "pp": 2, "nproc": 2},
+        {"model": run / "adapter"},
+        {"model": run / "checkpoints" / "iter_0000002", "tp": 2, "nproc": 2},
+    ):
+        assert evaluate(**scored | choice)["loss"] == pytest.approx(expected, rel=1e-4), choice
+
+
+@pytest.mark.slow
+def test_reference_model_has_parity_at_tp2(job, other_model):
+    verdict = verify(**job("dpo", tp=2, reference_model=other_model))
+    assert verdict.passed, verdict
+
+
+def count_models(number, path):
+    """Notes how many models this rank holds as it builds each."""
+    import gc
+
+    from megatron_ext.models.model import Model
+
+    def build(real, self):
+        with open(path, "a") as file:
+            print(sum(type(item) is Model for item in gc.get_objects()), file=file)
+        real(self)
+
+    ranks.wrap(Model, "__post_init__", build)
+
+
+@pytest.mark.slow
+def test_reference_model_is_scored_once_and_freed(job, other_model, tmp_path, monkeypatch):
+    counts = tmp_path / "counts"
+    ranks.plant(monkeypatch, f"{__name__}:count_models", path=str(counts))
+    options = job("dpo", reference_model=other_model, global_batch_size=19, lora_rank=2, lora_init="pissa")
+    run = train(**options, output=tmp_path / "run")
+    assert counts.read_text().split() == ["1", "1"]
+    policy, reference = oracles.load(options["model"]), oracles.load(other_model)
+    assert_has(read_metrics(run)[0], pair_metrics(policy, reference, options["model"], options["data"]))
+
+    train(**options, output=run, resume=True, steps=2)
+    assert len(counts.read_text().split()) == 3  # the policy alone
+    with pytest.raises(InputError, match=r"--reference-model .* is now the starting model"):
+        train(**options | {"reference_model": None}, output=run, resume=True, steps=3)
+
+    # An adapter's reference is its base model. A model alone has only itself.
+    trained = oracles.load(options["model"], run / "adapter")
+    found = evaluate(**job("dpo", adapter=run / "adapter"))
+    assert found["loss"] == pytest.approx(
+        pair_metrics(trained, policy, options["model"], options["data"])["loss"], rel=1e-4
+    )
+    assert evaluate(**job("dpo"))["loss"] == pytest.approx(math.log(2))
+
+
+def test_refusals(job, other_model, tmp_path):
+    stranger = tiny.write_model(tmp_path / "stranger", num_hidden_layers=1)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(stranger)
+    tokenizer.add_tokens(["<new>"])
+    tokenizer.save_pretrained(stranger)
+    for options, message in [
+        (job("dpo", reference_model=stranger), "--reference-model .*stranger: its vocabulary is not"),
+        (job("dpo", reference_model=other_model, pp=4), "--reference-model .* only 3 layers"),
+        (job("dpo", reference_model=other_model, loss="simpo"), "no effect with --loss simpo"),
+        (job(reference_model=other_model), "no effect with --task sft"),
+        (job(evl_data="x"), "evl_data"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            evaluate(**options)
+
+
+def test_table():
+    metrics = {"loss": 1.0, "loss/a/b\x1b.jsonl": 2.0, "eval_loss": 3.0}
+    lines = [" ".join(line.split()) for line in metrics_table(metrics).splitlines()]
+    assert lines[:2] + lines[3:] == [
+        "all data",
+        "loss 1.0000",
+        "loss 2.0000",
+        "validation: all data",
+        "loss 3.0000",
+    ]
+    assert lines[2].startswith("a/b") and "\x1b" not in lines[2]
