@@ -27,7 +27,7 @@ def _plain(annotation: object) -> object:
     return annotation
 
 
-def _form(name: str, field: FieldInfo) -> dict[str, Any]:
+def flag_form(name: str, field: FieldInfo) -> dict[str, Any]:
     """The keywords of `add_argument` that follow from a field's type. A field's title is its metavar."""
     kind = _plain(field.annotation)
     if kind is bool:
@@ -36,7 +36,7 @@ def _form(name: str, field: FieldInfo) -> dict[str, Any]:
         return {"metavar": field.title or "|".join(get_args(kind))}
     if get_origin(kind) in (list, tuple):
         return {"nargs": "+", "action": "extend", "metavar": field.title or name.upper()}
-    return {"metavar": _METAVARS.get(kind, name.rpartition("_")[2].upper())}
+    return {"metavar": field.title or _METAVARS.get(kind, name.rpartition("_")[2].upper())}
 
 
 def _add_positional(parser: argparse.ArgumentParser, model: type[Options]) -> None:
@@ -78,4 +78,4 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
             text = " ".join((field.description or "").split()).replace("%", "%%")
             if not field.is_required() and field.default not in (None, False, (), [], {}):
                 text += f" (default: {field.default})"
-            group.add_argument(flag(name), default=argparse.SUPPRESS, help=text, **_form(name, field))
+            group.add_argument(flag(name), default=argparse.SUPPRESS, help=text, **flag_form(name, field))

@@ -4,15 +4,16 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from megatron_ext import __version__
 from megatron_ext.cli import actions
 from megatron_ext.cli.arguments import add_arguments
+from megatron_ext.cli.spellings import respell
 from megatron_ext.util.errors import InputError, RunError
 from megatron_ext.util.installation import check_built
 from megatron_ext.util.terminal import print_error
-from megatron_ext.util.text import printable
+from megatron_ext.util.text import printable, quote
 
 _COMMANDS = {
     "preprocess": "turn data files into token shards",
@@ -44,11 +45,22 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
     return parser
 
 
+def parse(arguments: Sequence[str]) -> dict[str, Any]:
+    """The command, and the keywords for its function."""
+    command = arguments[0] if arguments else None
+    ours, others = respell(arguments)
+    values = vars(_parser(command).parse_args(ours))
+    for name in others:
+        if isinstance(values.get(name), str | list):
+            raise InputError(f"{quote(name)} is given twice; keep one")
+    return values | others
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         check_built()
-        values = vars(_parser(arguments[0] if arguments else None).parse_args(arguments))
+        values = parse(arguments)
         getattr(actions, values.pop("command"))(values)
     except (InputError, RunError) as error:
         print_error(f"error: {error}")

@@ -2,17 +2,18 @@
 
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
 from typing import Annotated, Literal, Self, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError
 from pydantic_core import ErrorDetails
 
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.text import quote
 
 _PROBLEMS_LISTED = 20
+_TYPO_LIKENESS = 0.82  # below this, names that only share a word would pass for typos
 
 
 def _as_text(value: object) -> object:
@@ -52,6 +53,14 @@ def flags(options: Mapping[str, object]) -> list[str]:
     return words
 
 
+def unknown_option(name: str, known: Collection[str]) -> str:
+    """Suggests the names that it is the start of, or else the one that it is a typo of."""
+    longer = [option for option in known if option.startswith(f"{name}_")][:2]
+    close = longer or get_close_matches(name, known, n=1, cutoff=_TYPO_LIKENESS)
+    hint = f"did you mean {' or '.join(map(repr, close))}?" if close else "see --help"
+    return f"unknown option {quote(name)}; {hint}"
+
+
 def _choices(annotation: object) -> set[str]:
     """The words that a field of this type is limited to, if it is."""
     if get_origin(annotation) is Literal:
@@ -73,6 +82,11 @@ class Options(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True
     )
+    _lenient: frozenset[str] = PrivateAttr(frozenset())
+
+    def model_post_init(self, context: object) -> None:
+        if isinstance(context, frozenset):
+            self._lenient = context
 
     @classmethod
     def sections(cls) -> dict[str, list[str]]:
@@ -86,13 +100,14 @@ class Options(BaseModel):
         return sections
 
     @classmethod
-    def parse(cls, values: Mapping[str, object]) -> Self:
+    def parse(cls, values: Mapping[str, object], lenient: Iterable[str] = ()) -> Self:
+        """`lenient` fields came from another tool, which takes them where they have no effect. So do we."""
         given = dict(values)
         for name in given.keys() & cls.model_fields.keys():
             if choices := _choices(cls.model_fields[name].annotation):
                 given[name] = _as_chosen(given[name], choices)
         try:
-            return cls.model_validate(given)
+            return cls.model_validate(given, context=frozenset(lenient))
         except ValidationError as error:
             problems = error.errors()[:_PROBLEMS_LISTED]
             raise InputError("\n".join(map(cls._explain, problems))) from None
@@ -106,10 +121,7 @@ class Options(BaseModel):
         if problem["type"] == "missing":
             return f"{flag(field)} is required"
         if problem["type"] == "extra_forbidden":
-            close = get_close_matches(field, cls.model_fields, n=1)
-            return f"unknown option {quote(field)}; " + (
-                f"did you mean {close[0]!r}?" if close else "see --help"
-            )
+            return unknown_option(field, cls.model_fields)
         return f"{flag(field)} {quote(problem['input'])}: {message[0].lower()}{message[1:]}"
 
     def given(self, *fields: str) -> list[str]:
@@ -117,7 +129,10 @@ class Options(BaseModel):
         return [name for name in fields if name in self.model_fields_set and getattr(self, name) is not None]
 
     def refuse(self, *fields: str, because: str) -> None:
-        """Refuses options that the chosen path would ignore."""
+        """Refuses options that the chosen path would ignore. Lenient ones go back to their defaults instead."""
+        for name in self._lenient.intersection(self.given(*fields)):
+            vars(self)[name] = type(self).model_fields[name].default
+            self.model_fields_set.discard(name)
         if given := self.given(*fields):
             raise InputError(f"{flag(given[0])} has no effect {because}; remove it")
 

@@ -18,6 +18,7 @@ from pydantic import (
 
 from megatron_ext.options.base import Options, Text, Texts, as_list
 from megatron_ext.options.data import DataOptions
+from megatron_ext.options.foreign.reading import is_foreign, load_foreign
 from megatron_ext.options.layout import LayoutOptions
 from megatron_ext.options.optimization import Fraction, OptimizerOptions
 from megatron_ext.options.saving import SavingOptions
@@ -193,6 +194,8 @@ class JobOptions(
     def load(cls, config: str | Path | None, overrides: Mapping[str, object]) -> Self:
         """Options from a YAML file, if there is one, with `overrides` on top."""
         values = read_options_file(Path(config)) if config else {}
+        if is_foreign(values, overrides):
+            return load_foreign(cls, values, overrides)
         for pair in (
             ("steps", "epochs"),
             ("micro_batch_size", "micro_batch_tokens"),

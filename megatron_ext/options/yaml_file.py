@@ -63,8 +63,10 @@ def read_options_file(path: Path) -> dict[str, Any]:
         with path.open("rb") as file:
             text = file.read(_LARGEST_FILE + 1)
     except OSError as error:
+        if path.suffix.lower() in (".yaml", ".yml", ".json") or path.exists():
+            raise InputError(f"{path}: {error.strerror}; give a YAML file of options") from None
         raise InputError(
-            f"{path}: {error.strerror}; the one bare argument is a YAML file of options"
+            f"unexpected argument {quote(str(path))}: it is no file of options, and follows no flag that takes it"
         ) from None
     if len(text) > _LARGEST_FILE:
         raise InputError(f"{path} is over 1 MiB, too large for a file of options; give data with --data")

@@ -1,0 +1,4 @@
+"""Reads the options of LLaMA-Factory, ms-swift and TRL as ours.
+
+`keys`, `unread` and `tools` are the table. `rules` has its vocabulary, and `reading` and `combining` apply it.
+"""

@@ -1,0 +1,136 @@
+"""From the settings of single keys to our options: the tool's defaults, then keys that only count together."""
+
+import os
+from collections.abc import Iterable
+
+from megatron_ext.options.foreign.rules import Settings, plain
+from megatron_ext.options.foreign.tools import Tool
+from megatron_ext.options.saving import SavingOptions
+
+# Ways to say one thing. Given in one place, one replaces the others from a weaker place. Where the other
+# tools take two at once, the first counts.
+ALTERNATIVES = (
+    ("steps", "epochs"),
+    ("micro_batch_size", "micro_batch_tokens"),
+    ("eval_data", "eval_split"),
+    ("warmup_steps", "warmup_ratio"),
+    ("decay_steps", "decay_ratio"),
+    ("global_batch_size", "gradient_accumulation"),
+    ("resume_from", "resume", "overwrite"),
+    ("dtype", "fallback_dtype"),
+    ("save_when", "save_every"),
+    ("eval_by_epoch", "eval_every"),
+    ("tower", "freeze_tower"),
+    ("projector", "freeze_projector"),
+    ("decoder", "freeze_decoder"),
+)
+LORA_SETTINGS = (
+    "lora_rank",
+    "lora_alpha",
+    "lora_dropout",
+    "lora_targets",
+    "lora_init",
+    "rslora",
+    "lora_also_train",
+)
+
+
+def asks(setting: str, value: object) -> bool:
+    """Whether it rules out its alternatives. `resume: false` leaves them open."""
+    return value is not None and (value is not False or setting.startswith("freeze_"))
+
+
+def rivals(setting: str) -> tuple[str, ...]:
+    """The setting and its alternatives."""
+    return next((group for group in ALTERNATIVES if setting in group), (setting,))
+
+
+def defaults_for(settings: Settings, tool: Tool) -> Settings:
+    """A setting of None was given, and asks for our default."""
+    found: Settings = {}
+    for condition, values in tool.defaults:
+        known = found | settings
+        if all(plain(known.get(name)) == value for name, value in condition.items()):
+            for name, value in values.items():
+                if name not in known and not any(asks(rival, known.get(rival)) for rival in rivals(name)):
+                    found[name] = value
+    return found
+
+
+class Combination:
+    """Replaces, in `values`, each setting that is no option of ours. `weak` ones may be dropped."""
+
+    def __init__(self, values: Settings, weak: Iterable[str], tool: Tool) -> None:
+        self.values = values
+        self.weak = set(weak)
+        self.tool = tool
+        self.sources: dict[str, str] = {}  # for each option made here, the setting that it came from
+
+    def run(self) -> None:
+        for group in ALTERNATIVES:
+            asked = [name for name in group if asks(name, self.values.get(name))]
+            self._drop(*asked[1:])
+        self._tuning()
+        self._objective()
+        self._schedule_and_layout()
+        self._saving_and_logging()
+
+    def _drop(self, *names: str) -> None:
+        for name in self.weak.intersection(names):
+            self.values.pop(name, None)
+
+    def _make(self, option: str, value: object, source: str) -> None:
+        if option not in self.values:
+            self.values[option] = value
+            self.sources[option] = source
+            self.weak.add(option)
+
+    def _tuning(self) -> None:
+        values = self.values
+        if values.pop("tuning", None) == "full":
+            self._drop(*LORA_SETTINGS)
+        with_lora = "lora_rank" in values or "adapter" in values
+        trained = "lora" if with_lora else "full"
+        ours = {"tower": "frozen", "projector": "frozen" if with_lora else "full", "decoder": trained}
+        if values.pop("projector_takes_no_lora", False):
+            values.pop("freeze_projector", None)
+        for part, usual in ours.items():
+            if (frozen := values.pop(f"freeze_{part}", None)) is not None:
+                wanted = "frozen" if frozen else trained
+                if wanted != usual:
+                    self._make(part, wanted, f"freeze_{part}")
+            if values.get(part, usual) == "frozen":
+                self._drop(f"{part}_lr")
+
+    def _objective(self) -> None:
+        values = self.values
+        if values.pop("no_dropout", False):
+            self._drop("lora_dropout")
+        if values.pop("base_is_reference", False) and "adapter" in values and "model" in values:
+            self._make("reference_model", values["model"], "base_is_reference")
+        if values.pop("sigmoid_is_unsmoothed", False) and values.get("loss", "sigmoid") == "sigmoid":
+            self._drop("label_smoothing")
+        if values.pop("thinking", True) is False:
+            self._make("chat_template_kwargs", ["enable_thinking=false"], "thinking")
+
+    def _schedule_and_layout(self) -> None:
+        values = self.values
+        if values.pop("no_warmup", False) and values.get("lr_schedule") == "constant":
+            self._drop("warmup_steps", "warmup_ratio")
+        if "fallback_dtype" in values:
+            self._make("dtype", values.pop("fallback_dtype"), "fallback_dtype")
+        layers = values.pop("layer_count", None)
+        if values.pop("some_layers", False) and layers and values.get("recompute"):
+            self._make("recompute_layers", layers, "layer_count")
+
+    def _saving_and_logging(self) -> None:
+        values = self.values
+        if "save_when" in values:
+            self._make("save_every", values.pop("save_when"), "save_when")
+        by_epoch = values.pop("eval_by_epoch", False)
+        steps = values.get("save_every", SavingOptions.model_fields["save_every"].default)
+        if values.pop("eval_at_saves", False) and not by_epoch and steps not in (0, "epoch"):
+            self._make("eval_every", steps, "eval_at_saves")
+        project = values.pop("project", None) or os.environ.get("WANDB_PROJECT") or self.tool.wandb_project
+        if values.pop("to_wandb", False):
+            self._make("wandb", project, "to_wandb")

@@ -1,0 +1,218 @@
+"""Reads a file and flags that hold another tool's keys, and says in one line how."""
+
+import os
+import shlex
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from megatron_ext.options.base import Options, flag, flags, unknown_option
+from megatron_ext.options.foreign.combining import LORA_SETTINGS, Combination, asks, defaults_for, rivals
+from megatron_ext.options.foreign.keys import READ, SHARED
+from megatron_ext.options.foreign.rules import NoEquivalent, Rule, Settings, plain
+from megatron_ext.options.foreign.tools import MIXED, TASK_SIGNS, USUAL_TASK, Tool, recognise
+from megatron_ext.options.foreign.unread import UNREAD
+from megatron_ext.util.errors import InputError
+from megatron_ext.util.text import quote
+
+T = TypeVar("T", bound=Options)
+KEYS: dict[str, Rule] = UNREAD | READ
+_PROBLEMS_LISTED = 40
+_LONGEST_VALUE = 200
+
+
+def is_foreign(*layers: Mapping[str, object]) -> bool:
+    """Whether any key, or the value of a key that we share, is another tool's."""
+    for key, value in (item for layer in layers for item in layer.items()):
+        if key in KEYS or key.removeprefix("no_") in KEYS:
+            return True
+        if key == "dtype" and value in ("bfloat16", "float16", "float32"):
+            return True
+    return False
+
+
+@dataclass
+class _Reading:
+    """What the keys have said so far."""
+
+    model: type[Options]
+    tool: Tool
+    settings: Settings = field(default_factory=dict)
+    keys: dict[str, str] = field(default_factory=dict)  # for each setting, the key that gave it
+    theirs: set[str] = field(default_factory=set)  # the keys that were read by the table
+    ignored: list[str] = field(default_factory=list)
+    differences: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    conditions: list[tuple[Callable[[Settings], bool], str]] = field(default_factory=list)  # with the problem
+
+    def _rule(self, key: str) -> Rule | None:
+        if key in SHARED and self.tool is MIXED and key != "dtype":
+            return None
+        return self.tool.keys.get(key) or SHARED.get(key) or KEYS.get(key)
+
+    def _settings_of(self, key: str, value: object) -> Settings:
+        if (rule := self._rule(key)) is None:
+            if key in self.model.model_fields:
+                return {key: value}
+            self.problems.append(unknown_option(key, [*self.model.model_fields, *KEYS]))
+            return {}
+        self.theirs.add(key)
+        if value is None:
+            return {key: None} if key in self.model.model_fields else {}
+        try:
+            found = rule(value)
+        except NoEquivalent as way:
+            self.problems.append(f"{key} {quote(value)}: {way}")
+            return {}
+        if "provided" in found:
+            holds, otherwise = found.pop("provided")
+            self.conditions.append((holds, f"{key} {quote(value)}: {otherwise}"))
+        if how := found.pop("differs", None):
+            self.differences.append(how)
+        elif not found:
+            self.ignored.append(key)
+        return found
+
+    def _disagree(self, key: str, setting: str, value: object, other: str, other_value: object) -> bool:
+        """Whether two keys in one place, which gave these settings, say different things."""
+        if setting == other or ("dtype" in rivals(setting) and value == other_value):
+            return None not in (value, other_value) and plain(value) != plain(other_value)
+        # The tools have an order for their own alternatives, but none between theirs and ours.
+        one_is_ours = len({key, self.keys[other]} & self.theirs) == 1
+        return one_is_ours and asks(setting, value) and asks(other, other_value)
+
+    def _conflict(self, layer: Mapping[str, object], first: str, second: str) -> None:
+        self.problems.append(
+            f"{first} {quote(layer[first])} and {second} {quote(layer[second])} say different things; keep one"
+        )
+
+    def _override_tuning(self, layer: Mapping[str, object], here: Settings) -> None:
+        """A rank among the flags turns a full run into LoRA, and `full` among them does the reverse."""
+        if here.get("tuning") != "full":
+            if here.get("lora_rank") and self.settings:
+                self.settings["tuning"] = "lora"
+            return
+        for name in (*LORA_SETTINGS, "adapter"):
+            self.settings.pop(name, None)
+        if here.get("adapter"):
+            self._conflict(layer, self.keys["tuning"], self.keys["adapter"])
+        elif here.get("lora_rank") and self.keys["lora_rank"] not in self.theirs:
+            self._conflict(layer, self.keys["tuning"], "lora_rank")
+
+    def add(self, layer: Mapping[str, object]) -> None:
+        """A file's keys, or the flags that override them."""
+        here: Settings = {}
+        for key, given in layer.items():
+            for setting, value in self._settings_of(key, given).items():
+                for other in (name for name in rivals(setting) if name in here):
+                    if self._disagree(key, setting, value, other, here[other]):
+                        self._conflict(layer, self.keys[other], key)
+                if value is not None or setting not in here:
+                    here[setting] = value
+                    self.keys[setting] = key
+        for setting in (name for name, value in here.items() if asks(name, value)):
+            for rival in rivals(setting):
+                self.settings.pop(rival, None)
+        self._override_tuning(layer, here)
+        self.settings |= here
+
+    def settle_task(self) -> bool:
+        """ms-swift and TRL name the task in the command, not in an option. Says whether it was inferred."""
+        inferred = self.settings.get("task") is None and self.tool is not MIXED
+        if inferred:
+            signs = (task for name, task in TASK_SIGNS.items() if self.settings.get(name))
+            self.settings["task"] = next(signs, USUAL_TASK)
+        return inferred
+
+
+def _without_negations(layer: Mapping[str, object]) -> dict[str, object]:
+    """Transformers reads `--no_KEY` as `--KEY false`."""
+    found: dict[str, object] = {}
+    for key, value in layer.items():
+        if value is True and key not in KEYS and key.removeprefix("no_") in KEYS:
+            found[key.removeprefix("no_")] = False
+        else:
+            found[key] = value
+    return found
+
+
+def _as_flags(options: Options, names: list[str]) -> str:
+    def shown(value: object) -> object:
+        return value if len(str(value)) <= _LONGEST_VALUE else "..."
+
+    fields = type(options).model_fields
+    values = {name: getattr(options, name) for name in names}
+    kept = {name: shown(v) for name, v in values.items() if v is not False or fields[name].default}
+    return shlex.join(flags(kept))
+
+
+def _parse(model: type[T], combination: Combination, reading: _Reading) -> T:
+    """Raises every problem at once. Our own checks name the key that the user wrote."""
+    problems = reading.problems
+    try:
+        options = model.parse(combination.values, lenient=combination.weak)
+    except InputError as error:
+        for line in str(error).splitlines():
+            for name, key in reading.keys.items():
+                if key != name and line.startswith(flag(name) + " "):
+                    problems.append(f"{key}, read as {line}")
+                    break
+            else:
+                if not reading.problems:  # otherwise it may only follow from a refused key
+                    raise
+    else:
+        if not problems:
+            return options
+    listed = problems[:_PROBLEMS_LISTED] + ["and more"] * (len(problems) > _PROBLEMS_LISTED)
+    raise InputError("\n  ".join([f"these {reading.tool.name} options cannot be used as they are:", *listed]))
+
+
+def read_foreign(
+    model: type[T], file: Mapping[str, object], overrides: Mapping[str, object]
+) -> tuple[T, str]:
+    """The options, and the line that says how they were read."""
+    overrides = _without_negations(overrides)
+    reading = _Reading(model, recognise(file) or recognise({*file, *overrides}) or MIXED)
+    reading.add({key: value for key, value in file.items() if key not in overrides})
+    reading.add(overrides)
+    inferred = reading.settle_task()
+    reading.problems += [problem for holds, problem in reading.conditions if not holds(reading.settings)]
+    defaults = defaults_for(reading.settings, reading.tool)
+    if not {reading.keys.get("data"), reading.keys.get("eval_data")} & reading.theirs:
+        defaults.pop("dataset_info", None)
+
+    values = {name: value for name, value in (defaults | reading.settings).items() if value is not None}
+    if how := values.pop("differs", None):
+        reading.differences.append(how)
+    if (template := values.pop("template", None)) and "chat_template" not in values:
+        reading.differences.insert(0, f"the model's own chat template is used, not {quote(template)}")
+    read = {name for name, key in reading.keys.items() if key in reading.theirs and name in reading.settings}
+    combination = Combination(values, read | defaults.keys(), reading.tool)
+    combination.run()
+    options = _parse(model, combination, reading)
+
+    used = [name for name in model.model_fields if name in options.model_fields_set]
+    sources = {name: combination.sources.get(name, name) for name in used}
+    dropped = [reading.keys[name] for name in read if name in model.model_fields and name not in used]
+    parts = {
+        f"Read {reading.tool.name} options as": _as_flags(options, [n for n in used if sources[n] in read]),
+        "Inferred:": f"--task {reading.settings['task']} (add --task for another)" if inferred else "",
+        "Its defaults:": _as_flags(options, [name for name in used if sources[name] in defaults]),
+        "Ignored:": ", ".join(sorted({*reading.ignored, *dropped})),
+        "Differs:": "; ".join(dict.fromkeys(reading.differences)),
+    }
+    heading, *rest = parts
+    sentences = [
+        f"{heading} {parts[heading] or 'ours'}",
+        *(f"{name} {parts[name]}" for name in rest if parts[name]),
+    ]
+    return options, " | ".join(sentences)
+
+
+def load_foreign(model: type[T], file: Mapping[str, object], overrides: Mapping[str, object]) -> T:
+    from megatron_ext.util import progress  # it imports rich, which `--help` does without
+
+    options, line = read_foreign(model, file, overrides)
+    if os.environ.get("RANK", "0") == "0":
+        progress.say(line)
+    return options

@@ -1,0 +1,124 @@
+"""How each tool is recognised, what it assumes for a key that is absent, and where it gives a key its own sense."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from megatron_ext.options.foreign.rules import NoEquivalent, Rule, Settings, mapping, only
+
+# A default's condition: the settings that it depends on, each with the value that it must have.
+Defaults = list[tuple[Settings, Settings]]
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    defaults: Defaults = field(default_factory=list)  # only those unlike ours; the first to set one wins
+    keys: dict[str, Rule] = field(default_factory=dict)
+    wandb_project: str = "huggingface"
+
+
+def _swift_columns(value: object) -> Settings:
+    """Theirs go from column to field."""
+    if not isinstance(value, dict) and "{" not in str(value):
+        return {"columns": value}
+    fields = {"query": "prompt", "rejected_response": "rejected"}
+    fields |= {f"{medium}s": medium for medium in ("image", "audio", "video")}
+    return {"columns": [f"{fields.get(str(name), name)}={column}" for column, name in mapping(value).items()]}
+
+
+def _swift_system(value: object) -> Settings:
+    if str(value).endswith(".txt"):
+        raise NoEquivalent('give the text itself, as in --system "$(cat FILE.txt)"')
+    return {"system": str(value).replace("\\n", "\n")}
+
+
+_LORA = {"tuning": "lora", "adapter": None}
+_PAIRS = {"task": "dpo"}
+_ALWAYS: Settings = {}
+_FP8 = {"fp8": only(False, way="remove it, and pass --transformer-engine --fp8 as flags")}
+
+_TRAINER: Defaults = [
+    (_PAIRS, {"no_dropout": True}),
+    (_ALWAYS, {"epochs": 3, "micro_batch_size": 8, "gradient_accumulation": 1, "lr_schedule": "linear"}),
+    (_ALWAYS, {"adam_beta2": 0.999, "seed": 42, "keep_checkpoints": "all", "recompute": True}),
+]
+_SWIFT: Defaults = [
+    ({"tuning": "lora"}, {"lr": 1e-4}),
+    (_LORA, {"lora_rank": 8, "lora_alpha": 32, "lora_dropout": 0.05}),
+    ({"loss": "simpo"}, {"simpo_margin": 1, "sft_weight": 1}),
+    (_PAIRS, {"base_is_reference": True}),
+    ({"task": "pretrain"}, {"differs": "texts are joined, and split into windows of --max-length"}),
+    (_ALWAYS, {"lr": 1e-5, "weight_decay": 0.1, "micro_batch_size": 1, "global_batch_size": 16, "seed": 42}),
+    (
+        _ALWAYS,
+        {"overlong": "drop", "keep_checkpoints": "all", "freeze_projector": True, "eval_at_saves": True},
+    ),
+]
+_SWIFT_KEYS: dict[str, Rule] = {"columns": _swift_columns, "system": _swift_system}
+
+LLAMA_FACTORY = Tool(
+    "LLaMA-Factory",
+    [
+        (_ALWAYS, {"tuning": "lora", "lr": 5e-5, "max_length": 2048, "dataset_info": "data", "resume": True}),
+        (_ALWAYS, {"freeze_projector": True, "max_pixels": 768 * 768, "max_frames": 128}),
+        (_LORA, {"lora_rank": 8}),
+        ({"tuning": "lora"}, {"projector_takes_no_lora": True}),
+        ({"loss": "simpo"}, {"beta": 0.1}),
+        (_PAIRS, {"base_is_reference": True}),
+        ({"lr_schedule": "wsd"}, {"decay_ratio": 2 / 3}),
+        *_TRAINER,
+    ],
+    _FP8,
+    wandb_project="llamafactory",
+)
+SWIFT = Tool(
+    "ms-swift",
+    [(_ALWAYS, {"tuning": "lora", "epochs": 3, "recompute": True}), (_PAIRS, {"no_dropout": True}), *_SWIFT],
+    _SWIFT_KEYS,
+    wandb_project="ms-swift",
+)
+MEGATRON_SWIFT = Tool(
+    "Megatron-SWIFT", [(_ALWAYS, {"tuning": "full"}), *_SWIFT], _SWIFT_KEYS, wandb_project="megatron-swift"
+)
+TRL = Tool(
+    "TRL",
+    [
+        (_ALWAYS, {"tuning": "full", "max_length": 1024, "freeze_tower": False}),
+        (
+            _LORA,
+            {"lora_rank": 16, "lora_alpha": 32, "lora_dropout": 0.05, "lora_targets": ["q_proj", "v_proj"]},
+        ),
+        (_PAIRS, {"lr": 1e-6, "sigmoid_is_unsmoothed": True}),
+        ({"task": "sft"}, {"differs": "only answers are trained, as with assistant_only_loss"}),
+        (_ALWAYS, {"lr": 2e-5}),
+        *_TRAINER,
+    ],
+    {"lora_rank": lambda value: {"lora_rank": value, "tuning": "lora"}},  # ours, so it needs no `use_peft`
+)
+# Single keys of theirs in a run of ours. Our defaults stand.
+MIXED = Tool("other tools'", [(_LORA, {"lora_rank": 8})])
+
+# Without a task, any of these settings says that the run is one on pairs.
+TASK_SIGNS = dict.fromkeys(("beta", "loss", "sft_weight", "reference_model", "label_smoothing"), "dpo")
+USUAL_TASK = "sft"
+
+_MEGATRON_SIGNS = {"micro_batch_size", "global_batch_size", "lr", "train_iters", "tensor_model_parallel_size"}
+_TRAINER_SIGNS = {"per_device_train_batch_size", "gradient_accumulation_steps", "learning_rate"}
+
+
+def recognise(keys: Collection[str]) -> Tool | None:
+    """The tool that a file or a command line was written for, if its keys leave no doubt."""
+
+    def has(*names: str) -> bool:
+        return any(name in keys for name in names)
+
+    if has("task") and has("data", "output"):
+        return MIXED
+    if has("stage", "finetuning_type") or (has("model_name_or_path") and has("dataset")):
+        return LLAMA_FACTORY
+    if has("dataset_name", "use_peft"):
+        return TRL
+    unnamed_swift = has("model", "mcore_model") and has("dataset") and not has("output")
+    if has("tuner_type", "train_type", "rlhf_type") or unnamed_swift:
+        return MEGATRON_SWIFT if has(*_MEGATRON_SIGNS) and not has(*_TRAINER_SIGNS) else SWIFT
+    return None
