@@ -16,6 +16,7 @@ from megatron_ext.cli.main import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SAMPLES = "megatron_ext/demonstration"
 FILES = {"chats.jsonl": "sft", "domain.jsonl": "sft", "general/chats.jsonl": "sft", "pairs.jsonl": "dpo"}
 
 
@@ -32,11 +33,12 @@ def runnable(page):
 @pytest.mark.parametrize("page", list(filter(runnable, PAGES)), ids=lambda page: page.stem)
 def test_commands(page, job, tiny_model, tiny_data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in set(re.findall(r"\bQwen/[\w.-]+\w", page.read_text())):
+    for name in set(re.findall(r"\b(?:Qwen|HuggingFaceTB)/[\w.-]+\w", page.read_text())):
         shutil.copytree(tiny_model(), name)
     for name, task in FILES.items():
         Path(name).parent.mkdir(exist_ok=True)
         shutil.copy(tiny_data(task), name)
+    shutil.copytree(ROOT / SAMPLES, SAMPLES)
     if "run/checkpoints" in page.read_text():
         train(**job(steps=1), output="run")
 

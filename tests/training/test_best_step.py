@@ -128,7 +128,7 @@ def test_going_back_and_starting_again(overfitting, tmp_path):
     assert saved(run) == [4, 8, 12, 16] and same_weights(run, first)
 
     branch = train(**options, resume_from=eighth, output=tmp_path / "branch", save_weights_only=True)
-    assert same_weights(branch, first) and saved(branch) == [12, 16]
+    assert same_weights(branch, first) and saved(branch) == [8, 12, 16]
     sizes = [sum(f.stat().st_size for f in own.glob("checkpoints/*16/*.distcp")) for own in (branch, run)]
     assert sizes[1] == pytest.approx(3 * sizes[0], rel=0.01)
     with pytest.raises(InputError, match="saved with --save-weights-only"):
