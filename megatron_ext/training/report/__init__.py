@@ -1,5 +1,6 @@
 """`report.html`: one self-contained page, made from the files in an output folder. Nothing here imports torch."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -56,26 +57,31 @@ def _plain(value: object) -> str:
     return f"{value:,}" if isinstance(value, int) else printable(str(value))
 
 
+def _loss(value: float) -> str:
+    return f"{value:.4f}" if math.isfinite(value) else "not finite"
+
+
 @cache
 def _template() -> Template:
     jinja = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    jinja.filters |= {"plain": _plain, "size": size_text, "loss": "{:.4f}".format}
+    jinja.filters |= {"plain": _plain, "size": size_text, "loss": _loss}
     return jinja.from_string(Path(__file__).with_name("report.html.jinja").read_text("utf-8"))
 
 
 def _samples(folder: Path) -> list[object]:
     with suppress(InputError):  # most runs have none
-        return list(read_json(folder / "samples.json").get("samples", []))
+        if isinstance(samples := read_json(folder / "samples.json").get("samples"), list):
+            return samples
     return []
 
 
 def write_report(folder: Path, *, running: bool, error: str | None = None) -> Path:
     """`error` is the one that is ending the run, if the log does not have it yet."""
     record = read_record(folder)
-    curves = read_curves(folder / "metrics.jsonl")
+    curves, diverged = read_curves(folder / "metrics.jsonl")
     last_step = int(curves["step"][-1, 0]) if curves else 0
     state = read_state(folder, record, last_step, running=running, error=error)
-    choice = Choice(folder, curves)
+    choice = Choice(folder, curves, diverged)
     on_pairs = record.options.get("beta") is not None or "margin" in curves  # format 1 left beta unresolved
     page = _template().render(
         run=record,

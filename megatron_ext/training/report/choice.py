@@ -1,5 +1,6 @@
 """Which step is the best by validation loss, and which checkpoints are left to choose from."""
 
+import math
 import shlex
 from collections.abc import Iterator
 from contextlib import suppress
@@ -30,11 +31,12 @@ def _checkpoints(folder: Path) -> Iterator[Checkpoint]:
 class Choice:
     """The validated steps of a run. Of two with the same loss, the earlier is the better."""
 
-    def __init__(self, folder: Path, curves: Curves) -> None:
+    def __init__(self, folder: Path, curves: Curves, diverged: list[int]) -> None:
         self.folder = folder
         self.losses = {int(step): float(loss) for step, loss in curves.get("eval_loss", ())}
         self.starting_loss = self.losses.pop(0, None)
         self.best = min(self.losses, key=self.losses.__getitem__, default=None)
+        self.losses |= dict.fromkeys(filter(None, diverged), math.inf)
         self.latest = max(self.losses, default=None)
         self.checkpoints = list(_checkpoints(folder))
 
@@ -47,5 +49,5 @@ class Choice:
         return best
 
     def export_command(self, checkpoint: Checkpoint) -> str:
-        destination = self.folder / f"model-step-{checkpoint.step}"
+        destination = self.folder / "best"
         return shlex.join(["megatron-ext", "convert", str(checkpoint.folder), str(destination), "--to", "hf"])

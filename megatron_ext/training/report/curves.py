@@ -43,15 +43,18 @@ _NOT_DRAWN = {
 _MOST_OTHER_CHARTS = 12
 
 
-def read_curves(path: Path) -> Curves:
-    """Line by line into flat arrays, since a long run has many."""
+def read_curves(path: Path) -> tuple[Curves, list[int]]:
+    """Line by line into flat arrays, since a long run has many. Also the steps whose validation loss is not finite."""
+    diverged = []
     columns = defaultdict[str, "array[float]"](lambda: array("d"))
     for row in recorded_steps(path, first=0):
         progress.tick()
         for name, value in row.items():
             if value is not None and math.isfinite(value):
                 columns[name].extend((row["step"], value))
-    return {name: np.asarray(column).reshape(-1, 2) for name, column in columns.items()}
+            elif name == "eval_loss":
+                diverged.append(int(row["step"]))
+    return {name: np.asarray(column).reshape(-1, 2) for name, column in columns.items()}, diverged
 
 
 def _by_file(curves: Curves, metric: str) -> Curves:

@@ -1,0 +1,205 @@
+"""`report`, on folders that earlier releases wrote and on ones written here. No rank starts."""
+
+import html
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from megatron_ext import InputError, report
+from megatron_ext.cli.main import main
+from megatron_ext.options.job import JobOptions
+from megatron_ext.training.output import Output
+from megatron_ext.training.run_log import logging_to
+from megatron_ext.util import progress
+from megatron_ext.util.errors import RunError
+from tests.conftest import PINNED
+
+
+def section(page, name):
+    """Its text, or None."""
+    found = re.search(rf'<(section|p|div)[^>]* id="{name}">(.*?)^</\1>', page, re.S | re.M)
+    return found and " ".join(html.unescape(re.sub("<[^>]+>", " ", found[2])).split())
+
+
+def listed_flags(page):
+    return set(re.findall(r"<th>(--[\w-]+)</th>", page))
+
+
+@pytest.fixture
+def run(tmp_path):
+    """`run(losses, kept)` is a folder whose step N has validation loss `losses[N]`."""
+
+    def write(losses=(), kept=(), record=(), data=(), **options):
+        folder = tmp_path / "a run"
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        given = JobOptions.parse({"task": "sft", "model": "m", "data": "d", **options}).model_dump(
+            mode="json"
+        )
+        stored = {"format": 3, "version": "0.1.0", "layout": "TP1 x PP1 x DP1", "steps": 4, "options": given}
+        (folder / "run.json").write_text(json.dumps(stored | {"data": dict(data)} | dict(record)))
+        for step, loss in enumerate(losses):
+            row = {"step": step, "eval_loss": loss, "eval_loss/<b>.jsonl": 1.0, "eval_loss/math": 2.0}
+            with (folder / ("metrics.jsonl" if step else "baseline.json")).open("a") as file:
+                print(json.dumps(row | ({"loss": 1 / step, "own": step} if step else {})), file=file)
+        for step in kept:
+            (checkpoint := Output(folder).checkpoint(step)).mkdir(parents=True)
+            (checkpoint / "training.json").write_text(json.dumps({"weights_only": step == 2}))
+            (checkpoint / "weights").write_bytes(bytes(step * 100_000))
+        return folder
+
+    return write
+
+
+OVERFIT = (9.0, 5.0, 4.0, 6.0, 7.0)
+
+
+def test_an_overfit_run_gives_the_command_that_exports_its_best_step(run):
+    folder = run(OVERFIT, kept=(2, 4), record={"exported_step": 4})
+    page = report(folder).read_text()
+    notice, _, command = section(page, "choice").partition(" This exports it: ")
+    assert "The last step is not the best one" in notice and "lowest at step 2, with 4.0000" in notice
+    assert shlex.split(command)[:3] == ["megatron-ext", "convert", str(Output(folder).checkpoint(2))]
+    assert section(page, "checkpoints").endswith(
+        "2 best 0.2 MB 4.0000 weights only 4 0.4 MB 7.0000 weights and optimizer"
+    )
+    charts = section(page, "charts")
+    assert "Loss by validation file ● <b>.jsonl ● math" in charts and " own " in charts
+    assert "<b>" not in page and section(page, "baseline") is None
+
+
+@pytest.mark.parametrize(
+    ("losses", "kept", "exported", "said", "exports"),
+    [
+        (OVERFIT, (3, 4), 4, "Step 2 has no checkpoint", "iter_0000003"),
+        (OVERFIT, (4,), 4, "Step 2 has no checkpoint", None),
+        (OVERFIT, (2, 4), 2, "The best step is the one that was exported", None),
+        (OVERFIT, (2,), None, "At step 4 it was 7.0000", "iter_0000002"),
+        ((9.0, 5.0, 4.0, None), (2,), None, "At step 3 it was not finite", "iter_0000002"),
+    ],
+)
+def test_the_notice_says_what_can_still_be_done(run, losses, kept, exported, said, exports):
+    notice = section(report(run(losses, kept, {"exported_step": exported})).read_text(), "choice")
+    assert said in notice
+    assert re.findall(r"iter_\d+", notice) == ([exports] if exports else [])
+
+
+def test_a_run_that_only_got_worse_says_so(run):
+    page = report(run((1.0, 3.0, 2.0))).read_text()
+    assert section(page, "choice") is None
+    assert "1.0000 before step 1, and 2.0000 at best" in section(page, "baseline")
+
+
+def test_states_and_warnings(run):
+    folder = run(OVERFIT)
+
+    def state():
+        page = report(folder).read_text()
+        assert ('http-equiv="refresh"' in page) == ("● Running" in page)
+        return section(page, "state").split()[1], section(page, "error")
+
+    assert state() == ("Stopped", None)
+    for error, name in (
+        ("rank 1 died\nits stack", "Failed"),
+        ("stopped by a signal after step 4", "Stopped"),
+    ):
+        with Output(folder).locked(1), pytest.raises(RunError), logging_to(folder):
+            progress.warn("3 rows are <b>truncated")
+            assert state() == ("Running", None)
+            raise RunError(error)
+        assert state() == (name, "How the run ended " + " ".join(error.split()))
+    assert section(report(folder).read_text(), "warnings") == "Warnings 3 rows are <b>truncated (2 times)"
+    with logging_to(folder):  # a later attempt, which ends without a word
+        pass
+    assert state() == ("Stopped", None)
+
+
+def test_reports_never_refuse_a_starting_run(run):
+    folder = run()
+    done = threading.Event()
+    pages = []
+
+    def keep_reporting():
+        while not done.is_set():
+            pages.append(report(folder))
+
+    (thread := threading.Thread(target=keep_reporting)).start()
+    try:
+        while len(pages) < 20 and thread.is_alive():
+            with Output(folder).locked(1):
+                pass
+    finally:
+        done.set()
+        thread.join()
+    assert len(pages) >= 20
+
+
+def test_only_the_options_that_apply_are_listed(run):
+    def listed(**options):
+        return listed_flags(report(run(**options)).read_text())
+
+    plain = listed()
+    assert {"--task", "--loss-average", "--save-every", "--adam-beta2"} <= plain
+    assert not plain & {
+        "--loss",
+        "--simpo-margin",
+        "--merge-lora",
+        "--video-fps",
+        "--virtual-stages",
+        "--fp8",
+    }
+    assert listed(task="dpo", beta=0.1) ^ plain == {"--loss", "--beta", "--loss-average"}
+    assert listed(task="dpo", beta=2, loss="simpo") - plain == {"--loss", "--beta", "--simpo-margin"}
+    assert listed(lora_rank=4) - plain == {"--lora-rank", "--lora-init", "--merge-lora"}
+    assert listed(data={"media_items": 3}) - plain == {"--video-fps", "--max-frames", "--max-audio-seconds"}
+    assert listed(recompute=True, shuffle=False) - plain == {"--recompute"}
+
+
+@pytest.mark.parametrize("name", ["run_v1/output", "media_run_v1/output", "curves/lora", "curves/blend"])
+def test_runs_of_earlier_releases(name, tmp_path):
+    folder = shutil.copytree(PINNED / name, tmp_path / "run")
+    record = json.loads((folder / "run.json").read_text())
+    page = report(folder).read_text()
+    assert (
+        ("--loss" in listed_flags(page)) == ("Reward margin" in page) == (record["options"]["task"] == "dpo")
+    )
+    assert ("--video-fps" in listed_flags(page)) == ("media" in name)
+    assert "weights and optimizer" in section(page, "checkpoints")
+    assert "● Stopped" in page  # their models were not kept
+    (folder / "model").mkdir()
+    is_complete = len((folder / "metrics.jsonl").read_text().splitlines()) == record["steps"]
+    assert ("● Finished" in report(folder).read_text()) == is_complete
+
+
+def test_damage_and_wrong_folders(run, tmp_path, capsys):
+    folder = run(OVERFIT, kept=(2, 4))
+    with (folder / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 5, "loss": NaN}\n[]\n{"step": 6, "lo')
+    (Output(folder).checkpoint(2) / "training.json").write_text("{")
+    (folder / "samples.json").write_text('{"samples": 3}')
+    (folder / "train.log").write_bytes(b"\xff\x00")
+    page = report(folder).read_text()
+    assert "5 of 4" in page and "iter_0000002" not in page
+
+    assert main(["report", str(Output(folder).checkpoint(4))]) == 2
+    assert f"has no run.json; give {folder}" in capsys.readouterr().err
+    with pytest.raises(InputError, match="give the --output folder of a run"):
+        report(tmp_path / "nothing")
+    with Output(tmp_path / "new").locked(1), pytest.raises(InputError, match="still preparing"):
+        report(tmp_path / "new")
+    for record, message in (({"format": 99}, "upgrade megatron-ext"), ({"options": []}, "is damaged")):
+        with pytest.raises(InputError, match=message):
+            report(run(record=record))
+
+
+def test_the_command_needs_no_torch(run):
+    script = "import sys; from megatron_ext.cli.main import main; sys.exit(main() or 'torch' in sys.modules)"
+    folder = run(OVERFIT)
+    done = subprocess.run([sys.executable, "-c", script, "report", folder], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, f"{folder / 'report.html'}\n"), done.stderr
