@@ -152,6 +152,7 @@ def describe(inspection: Inspection, count: int) -> Iterator[Text]:
         with tempfile.TemporaryDirectory() as folder:
             prefix = Path(folder, "data")
             given = options.model_dump(exclude_unset=True) | {"task": inspection.kind.task, "output": prefix}
-            for line in build_shards(PreprocessOptions.parse(given), inspection.sources).warnings:
+            for line in build_shards(PreprocessOptions.parse(given), inspection.entries).warnings:
                 progress.warn(line)
-            yield from _describe_shards(inspection, Shards(prefix), ", ".join(options.files), count)
+            names = ", ".join(entry.name for entry in inspection.entries)
+            yield from _describe_shards(inspection, Shards(prefix), names, count)

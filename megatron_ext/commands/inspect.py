@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from megatron_ext.data.batch.datasets import NO_LIMIT, Conversations
-from megatron_ext.data.read.sources import find_sources
+from megatron_ext.data.read.entries import find_entries
 from megatron_ext.data.records.kinds import KINDS
 from megatron_ext.data.records.messages import without_call_ids
 from megatron_ext.data.records.parts import TURN_KEYS, Record
 from megatron_ext.data.records.reading import detect_kind, read_batches, records_in
 from megatron_ext.data.report import Report, place
 from megatron_ext.data.samples import Pair, Sample
-from megatron_ext.data.shards.building import check_rows
+from megatron_ext.data.shards.building import check_rows, warn_if_not_as_wanted
 from megatron_ext.data.shards.pai import ForeignShards
 from megatron_ext.data.shards.storage import Shards, is_ours
 from megatron_ext.data.tokenize.documents import as_sample, within_limit
@@ -33,22 +33,24 @@ class Inspection:
     def __init__(self, options: InspectOptions) -> None:
         allow_many_open_files()
         self.options = options
-        self.sources = find_sources(options.files)
-        self.paths = [source.path for source in self.sources]
-        self.of_shards = self.sources[0].is_shards
-        if any(source.is_shards != self.of_shards for source in self.sources):
+        self.entries = find_entries(options.files, options)
+        self.paths = [path for entry in self.entries for path in entry.paths]
+        self.of_shards = self.entries[0].is_shards
+        if any(entry.is_shards != self.of_shards for entry in self.entries):
             raise InputError("the inputs mix data files and shards; inspect them apart")
+        if self.of_shards and any(entry.limit for entry in self.entries):
+            raise InputError("shards are inspected whole; remove --max-samples or the #N")
         self.shards = [self._open(path) for path in self.paths] if self.of_shards else []
         if options.task:
             self.kind = KINDS[options.task]
         else:
-            self.kind = self.shards[0].kind if self.shards else detect_kind(self.paths[0], options)
+            self.kind = self.shards[0].kind if self.shards else detect_kind(self.entries[0], options)
         for shards in self.shards:
             if shards.kind != self.kind:
                 raise InputError(
                     f"{shards.prefix} holds {shards.kind.task} data, not {self.kind.task}; inspect it as that"
                 )
-        refuse_ineffective(options, self.kind, self.sources)
+        refuse_ineffective(options, self.kind, self.entries)
         if self.of_shards:
             options.refuse("chat_template", because="on shards, which are already tokenized")
 
@@ -71,11 +73,12 @@ class Inspection:
         """Each data file row's place and canonical record. Yields nothing from a file that is refused."""
         tokenizing = "max_length", *TEMPLATE_OPTIONS, *MediaOptions.model_fields
         self.options.refuse(*tokenizing, because="on untokenized records")
-        check_rows(self.paths, self.kind, self.options)
+        check_rows(self.entries, self.kind, self.options)
+        warn_if_not_as_wanted(self.entries, self.kind, self.options)
         reader = self.kind.reader(self.options)
         report = Report()
         kept = 0
-        for batch in read_batches(self.paths, reader.columns):
+        for batch in read_batches(self.entries, reader):
             for line, record in records_in(batch, reader, report):
                 kept += 1
                 turns = {key: list(map(without_call_ids, record[key])) for key in TURN_KEYS if key in record}

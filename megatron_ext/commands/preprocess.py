@@ -2,9 +2,10 @@
 
 import os
 
-from megatron_ext.data.read.sources import Source, find_sources, part
+from megatron_ext.data.read.entries import Entry, find_entries
+from megatron_ext.data.read.sources import part
 from megatron_ext.data.records.kinds import KINDS
-from megatron_ext.data.shards.building import ShardBuilder, check_rows
+from megatron_ext.data.shards.building import ShardBuilder, check_rows, warn_if_not_as_wanted
 from megatron_ext.data.shards.pai import ForeignShards
 from megatron_ext.data.shards.storage import Manifest, drafts_folder, is_ours
 from megatron_ext.data.tokenize.model import TargetModel
@@ -19,8 +20,8 @@ from megatron_ext.util.machine import allow_many_open_files
 from megatron_ext.util.stamps import Stamps
 
 
-def _check(options: PreprocessOptions, sources: list[Source]) -> None:
-    refuse_ineffective(options, KINDS[options.task], sources)
+def _check(options: PreprocessOptions, entries: list[Entry]) -> None:
+    refuse_ineffective(options, KINDS[options.task], entries)
     output = options.output
     if output.name in ("", "..") or os.path.isdir(output):
         raise InputError(
@@ -29,22 +30,25 @@ def _check(options: PreprocessOptions, sources: list[Source]) -> None:
     taken = any(os.path.exists(part(output, suffix)) for suffix in (".bin", ".idx"))
     if taken and not is_ours(output) and not os.path.isdir(drafts_folder(output)):  # a killed run's are ours
         raise InputError(f"{output}.bin or .idx exists and is not from preprocess; choose another --output")
-    if len({source.is_shards for source in sources}) > 1:
+    if len({entry.is_shards for entry in entries}) > 1:
         raise InputError("the inputs mix data files and shards; preprocess them apart, and give `train` both")
+    if entries[0].is_shards and any(entry.limit for entry in entries):
+        raise InputError("shards are rewritten whole; give --max-samples or NAME#N to `train` instead")
 
 
-def build_shards(options: PreprocessOptions, sources: list[Source]) -> Manifest:
+def build_shards(options: PreprocessOptions, entries: list[Entry]) -> Manifest:
     kind = KINDS[options.task]
-    paths = [source.path for source in sources]
-    from_shards = sources[0].is_shards
+    paths = [path for entry in entries for path in entry.paths]
+    from_shards = entries[0].is_shards
     inputs = Stamps([part(path, s) for path in paths for s in (".bin", ".idx")] if from_shards else paths)
-    rows = 0 if from_shards else check_rows(paths, kind, options)  # before the slow imports
+    rows = 0 if from_shards else check_rows(entries, kind, options)  # before the slow imports
     folder = model_folder(options.tokenizer, weights=False)
     form = read_media_format(folder, options)
     model = TargetModel(folder, form, decoder_setting(folder, "vocab_size"), options.chat_template)
     builder = ShardBuilder(options, kind, model)
     if not from_shards:
-        return builder.from_files(paths, rows, options.output, inputs)
+        warn_if_not_as_wanted(entries, kind, options)
+        return builder.from_files(entries, rows, options.output, inputs)
     options.refuse("chat_template", because="on shards, which are already tokenized")
     foreign = []
     for path in paths:
@@ -60,9 +64,9 @@ def preprocess(files: object = None, **keywords: object) -> dict[str, int]:
     options = PreprocessOptions.parse(keywords if files is None else {"files": files, **keywords})
     options = options.model_copy(update={"output": options.output.expanduser()})
     allow_many_open_files()
-    sources = find_sources(options.files)
-    _check(options, sources)
-    manifest = build_shards(options, sources)
+    entries = find_entries(options.files, options)
+    _check(options, entries)
+    manifest = build_shards(options, entries)
     for line in manifest.warnings:
         progress.warn(line)
     return manifest.counts

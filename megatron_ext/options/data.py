@@ -46,14 +46,15 @@ class EncodingOptions(MediaOptions):
     """Replaces the model's template: chatml, llama3, llava, plain, a Jinja file, or another model's folder."""
     chat_template_kwargs: Annotated[Texts, BeforeValidator(_as_json)] | None = None
     """Variables for the chat template, as NAME=VALUE: for example enable_thinking=false. A row's own come first."""
-    system: str | None = None
-    """The system prompt of each conversation that has none of its own."""
+    system: Annotated[str, Field(min_length=1)] | None = None
+    """The system prompt of each conversation or pair that has none of its own."""
     add_tokens: Texts | None = None
     """Special tokens to add to the tokenizer. The embedding grows to hold them."""
     dataset_info: Path | None = None
     """LLaMA-Factory's dataset_info.json, or its folder. The data may then be given by the names in it."""
     max_samples: PositiveInt | None = None
-    """Read only the first rows of each data entry, up to this many. NAME#N does so for one entry."""
+    """Read at most this many of the first rows of each data entry, validation data included.
+    An entry written as NAME#N gives its first N rows, and is repeated if it has fewer."""
     media_folder: Path | None = None
     """Where the paths of images, sounds and videos start (default: the data file's folder)."""
     sep_token: Text | None = None
@@ -87,9 +88,16 @@ class DataOptions(EncodingOptions):
     data_weights: Annotated[list[PositiveFloat], BeforeValidator(as_list)] | None = None
     """Each --data entry's share of an epoch's samples (default: every sample once)."""
     eval_data: Texts | None = None
-    """Held-out data, in any form that --data takes."""
-    eval_split: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """The fraction of --data to hold out, chosen by --seed."""
+    """Validation data, in any form that --data takes."""
+    eval_split: PositiveFloat | None = None
+    """Take validation data out of --data, chosen by --seed: a fraction below 1, or a number of samples."""
+
+    @field_validator("eval_split")
+    @classmethod
+    def _check_eval_split(cls, size: float | None) -> float | None:
+        if size is not None and size > 1 and size % 1:
+            raise ValueError("give a fraction below 1, or a whole number of samples")
+        return size
 
     @model_validator(mode="after")
     def _check_sources(self) -> Self:

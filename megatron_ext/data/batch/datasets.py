@@ -44,6 +44,7 @@ class Conversations(_Recipe):
     max_length: int = NO_LIMIT
     overlong: Overlong = "cut"
     media_format: MediaFormat | None = None  # the model's, for its rules
+    documents: int | None = None  # only this many of the first are used
 
     @cached_property
     def _shards(self) -> Shards:
@@ -61,6 +62,8 @@ class Conversations(_Recipe):
             tokens, fits = _indices.measure(shards.index, self.max_length)
         except ValueError as error:
             raise InputError(f"{self.prefix}.idx {error}; {REBUILD}") from None
+        tokens = tokens[: self.documents]
+        fits = fits[: self.documents]
 
         def count(kind: Kind, cause: str, documents: NDArray[np.int64]) -> None:
             if len(documents):
@@ -69,7 +72,8 @@ class Conversations(_Recipe):
 
         if shards.media:  # a cut stops short of an item that it would divide
             documents, starts = shards.media.straddling(self.max_length)
-            tokens[documents] = np.minimum(tokens[documents], starts)
+            used = documents < len(tokens)
+            tokens[documents[used]] = np.minimum(tokens[documents[used]], starts[used])
         long = np.flatnonzero(fits != _FITS)
         if len(long) and self.overlong == "error":
             length = max(len(side.ids) for side in answers_of(shards.sample(long[0])))
@@ -97,7 +101,8 @@ class Conversations(_Recipe):
 
     @property
     def fingerprint(self) -> str:
-        return digest([self.content_digest, [self.max_length, self.overlong] if self.report.counts else None])
+        limit = [self.max_length, self.overlong] if self.report.counts else None
+        return digest([self.content_digest, limit, *filter(None, [self.documents])])
 
     def __len__(self) -> int:
         return len(self._fitted[0])
@@ -121,15 +126,19 @@ class Windows(_Recipe):
     content_digest: str
     length: int
     name: str
+    documents: int | None = None  # only this many of the first are used
 
     @cached_property
     def _windows(self) -> NDArray[np.integer]:
-        tokens = IndexedTokens(self.prefix).tokens
+        stored = IndexedTokens(self.prefix)
+        tokens = stored.tokens
+        if self.documents:
+            tokens = tokens[: stored.lengths[: stored.boundaries[self.documents]].sum(dtype=np.int64)]
         return tokens[: len(tokens) - len(tokens) % self.length].reshape(-1, self.length)
 
     @property
     def fingerprint(self) -> str:
-        return digest([self.content_digest, self.length])
+        return digest([self.content_digest, self.length, *filter(None, [self.documents])])
 
     def __len__(self) -> int:
         return len(self._windows)

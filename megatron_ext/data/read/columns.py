@@ -1,6 +1,6 @@
 """Which column of a row plays which part."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from megatron_ext.data.report import InvalidRow
 from megatron_ext.util.errors import InputError
@@ -99,6 +99,14 @@ class Columns:
             self._overridden.add("messages")
         elif "messages" in named:
             self._overridden.add("prompt")
+
+    @classmethod
+    def named(cls, names: Mapping[str, str]) -> "Columns":
+        """From each field's column."""
+        columns = cls()
+        columns.chosen = {_plain(column): field for field, column in names.items()}
+        columns._overridden = set(names)
+        return columns
 
     def known_fields(self, names: Iterable[str]) -> set[str]:
         """Those of a header or an object which show that it is one of rows."""

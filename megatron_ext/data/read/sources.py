@@ -18,6 +18,10 @@ _SHARD_NAME = re.compile(r"\.(bin|idx|lines|media|manifest\.json)$")
 _NOT_DATA = re.compile(r"(dataset_infos?|dataset_dict|state)\.json|(readme|license|requirements)\.txt", re.I)
 
 
+class NoSuchData(InputError):
+    """Nothing on this machine has the name."""
+
+
 @dataclass(frozen=True)
 class Source:
     path: Path  # a data file, or the prefix of shards
@@ -59,7 +63,7 @@ def _expand(name: str) -> list[Source]:
         raise InputError(f"{name} is a pipe or device, and data is read more than once; save it to a file")
     matches = [path] if path.is_dir() else sorted(map(Path, glob.glob(str(path), recursive=True)))
     if not matches:
-        raise InputError(f"{name}: no such file, folder or shard prefix")
+        raise NoSuchData(f"{name}: no such file, folder or shard prefix")
     files = [file for match in matches for file in (_in_folder(match) if match.is_dir() else [match])]
     sources = list(dict.fromkeys(map(_source, files)))
     if not sources:

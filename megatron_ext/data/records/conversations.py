@@ -64,6 +64,8 @@ class ConversationReader(RecordReader):
         if is_undesirable(fields, note):
             raise UselessRow("the answer is labelled as undesirable; --columns label= would keep it")
         if record is None:
+            if self.options.system:
+                raise InvalidRow("--system has no effect on a row of plain text; remove the option")
             return _text_record(as_text(fields.get("text"), fields.name("text")))
         return self._completed(record, fields, folder, note)
 

@@ -45,9 +45,9 @@ def is_lone_answer(fields: Fields) -> bool:
 class RecordReader(ABC):
     """Turns rows into one kind of record. It owns the column names, and the steps that the kinds share."""
 
-    def __init__(self, options: EncodingOptions) -> None:
+    def __init__(self, options: EncodingOptions, columns: Columns | None = None) -> None:
         self.options = options
-        self.columns = Columns(options.columns or ())
+        self.columns = columns or Columns(options.columns or ())
 
     @abstractmethod
     def _read(self, fields: Fields, folder: Path, note: Note) -> Record:
@@ -87,12 +87,15 @@ class RecordReader(ABC):
         return self._read(fields, folder, note)
 
     def _completed(self, record: Record, fields: Fields, folder: Path, note: Note) -> Record:
-        """A record of turns, with the row's reasoning, media, tools and template arguments."""
+        """A record of turns, with the row's reasoning, media, tools and template arguments, and --system."""
         if "reasoning" in fields:
             add_reasoning(record, fields, self.columns, note)
         media = {kind: fields.get(kind) for kind in MEDIA_KINDS if kind in fields.names}
         turns = [message for turns in record.values() for message in turns]
         attach_media(turns, media, folder)
+        if self.options.system and not any(turn["role"] == "system" for turn in turns):
+            opening = record["messages" if "messages" in record else "prompt"]
+            opening.insert(0, {"role": "system", "content": self.options.system})
         if "tools" in fields and (tools := tools_of(fields.get("tools"))):
             record["tools"] = tools
         if arguments := row_arguments(fields):

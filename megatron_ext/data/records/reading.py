@@ -1,5 +1,7 @@
 """From data files to canonical records, in batches that any process can finish."""
 
+import hashlib
+import pickle
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -7,7 +9,9 @@ from itertools import chain, islice
 from pathlib import Path
 
 from megatron_ext.data.read.columns import Columns
+from megatron_ext.data.read.entries import Entry
 from megatron_ext.data.read.json_rows import json_rows, parse_values
+from megatron_ext.data.read.row_format import RowFormat
 from megatron_ext.data.read.streams import read_blocks
 from megatron_ext.data.read.table_rows import arrow_rows, delimited_rows, is_arrow, text_rows
 from megatron_ext.data.records.dialects import RecordReader
@@ -15,9 +19,11 @@ from megatron_ext.data.records.kinds import CONVERSATION, KINDS, RecordKind
 from megatron_ext.data.records.parts import Record
 from megatron_ext.data.report import InvalidRow, Report, place, row_on_line
 from megatron_ext.options.data import EncodingOptions
+from megatron_ext.util import progress
 from megatron_ext.util.files import JsonObject
 
-Row = bytes | JsonObject | InvalidRow  # unparsed JSON, a table's row, or what was wrong with either
+# Unparsed JSON, a table's row, what was wrong with either, or the first of several rows that were read as one.
+Row = bytes | JsonObject | InvalidRow | list[object]
 
 _BATCH_ROWS = 512
 _BATCH_BYTES = 1 << 19
@@ -27,6 +33,8 @@ _BATCH_BYTES = 1 << 19
 class Batch:
     path: Path
     rows: list[tuple[int, Row]]  # with the line that each starts on
+    folder: Path  # where media paths start
+    row_format: RowFormat | None
 
 
 def read_rows(path: Path, columns: Columns) -> Iterator[tuple[int, Row]]:
@@ -44,22 +52,8 @@ def read_rows(path: Path, columns: Columns) -> Iterator[tuple[int, Row]]:
     return read(head, chain([head], blocks), path, columns)
 
 
-def read_batches(paths: Iterable[Path], columns: Columns) -> Iterator[Batch]:
-    for path in paths:
-        rows = []
-        size = 0
-        for line, row in read_rows(path, columns):
-            rows.append((line, row))
-            if isinstance(row, bytes):
-                size += len(row)
-            elif isinstance(row, dict):
-                size += sum(len(value) for value in row.values() if isinstance(value, str))
-            if len(rows) == _BATCH_ROWS or size >= _BATCH_BYTES:
-                yield Batch(path, rows)
-                rows = []
-                size = 0
-        if rows:
-            yield Batch(path, rows)
+def _reader_for(row_format: RowFormat | None, reader: RecordReader) -> RecordReader:
+    return type(reader)(reader.options, row_format.columns) if row_format else reader
 
 
 def _parsed(row: Row, reader: RecordReader) -> list[object]:
@@ -67,12 +61,77 @@ def _parsed(row: Row, reader: RecordReader) -> list[object]:
         raise row
     if isinstance(row, dict):
         return [row]
+    if isinstance(row, list):
+        return row
     return [inner for value in parse_values(row) for inner in reader.rows_in(value)]
+
+
+def _files_of(entry: Entry, reader: RecordReader) -> Iterator[tuple[Path, Iterator[tuple[int, Row]]]]:
+    """Each file with its rows. Nothing after the entry's limit is read."""
+    left = entry.limit
+
+    def first(rows: Iterator[tuple[int, Row]]) -> Iterator[tuple[int, Row]]:
+        nonlocal left
+        assert left is not None
+        for line, row in rows:
+            values: list[object] = [row]
+            with suppress(InvalidRow):
+                values = _parsed(row, reader)
+            yield line, row if len(values) <= left else values[:left]
+            left = max(0, left - len(values))
+            if not left:
+                return
+
+    for path in entry.paths:
+        if left == 0:
+            return
+        rows = read_rows(path, reader.columns)
+        yield path, rows if left is None else first(rows)
+
+
+def _grouped(rows: Iterator[tuple[int, Row]]) -> Iterator[list[tuple[int, Row]]]:
+    group = []
+    size = 0
+    for line, row in rows:
+        group.append((line, row))
+        if isinstance(row, bytes):
+            size += len(row)
+        elif isinstance(row, dict):
+            size += sum(len(value) for value in row.values() if isinstance(value, str))
+        if len(group) == _BATCH_ROWS or size >= _BATCH_BYTES:
+            yield group
+            group = []
+            size = 0
+    if group:
+        yield group
+
+
+def read_batches(entries: Iterable[Entry], reader: RecordReader) -> Iterator[Batch]:
+    for entry in entries:
+        for path, rows in _files_of(entry, _reader_for(entry.row_format, reader)):
+            folder = reader.options.media_folder or entry.media_folder or path.parent
+            for group in _grouped(rows):
+                yield Batch(path, group, folder, entry.row_format)
+
+
+def rows_digest(entry: Entry, reader: RecordReader) -> str:
+    """Of the rows that are read, so that a capped file need not be hashed whole."""
+    content = hashlib.sha256()
+    for batch in read_batches([entry], reader):
+        content.update(pickle.dumps((str(batch.path), batch.rows)))
+        progress.tick()
+    return content.hexdigest()
+
+
+def count_rows(entry: Entry, reader: RecordReader) -> int:
+    report = Report()
+    good = sum(1 for batch in read_batches([entry], reader) for _ in records_in(batch, reader, report))
+    return good + report.total("invalid") + report.total("dropped")
 
 
 def records_in(batch: Batch, reader: RecordReader, report: Report) -> Iterator[tuple[int, Record]]:
     """Each good row's line and record. The other rows go to `report`."""
-    folder = reader.options.media_folder or batch.path.parent
+    reader = _reader_for(batch.row_format, reader)
     for line, row in batch.rows:
         values: list[object] = []
         with report.row(place(batch.path, line)):
@@ -80,13 +139,17 @@ def records_in(batch: Batch, reader: RecordReader, report: Report) -> Iterator[t
         for number, value in enumerate(values, 1):
             own = row_on_line(line, number)
             with report.row(place(batch.path, own)) as note:
-                yield own, reader.record(value, folder, note)
+                if batch.row_format:
+                    value = batch.row_format.apply(value, batch.folder, note)
+                yield own, reader.record(value, batch.folder, note)
 
 
-def detect_kind(path: Path, options: EncodingOptions) -> RecordKind:
-    """The kind that the first recognisable row suggests."""
+def detect_kind(entry: Entry, options: EncodingOptions) -> RecordKind:
+    """The kind that dataset_info.json states, or else that the first recognisable row suggests."""
+    if entry.row_format:
+        return KINDS[entry.row_format.task]
     reader = CONVERSATION.reader(options)
-    for _, row in islice(read_rows(path, reader.columns), 100):
+    for _, row in islice(read_rows(entry.paths[0], reader.columns), 100):
         with suppress(InvalidRow):
             if task := next(filter(None, map(reader.suggested_task, _parsed(row, reader))), None):
                 return KINDS[task]

@@ -4,15 +4,16 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
+from megatron_ext.data.read.entries import Entry
 from megatron_ext.data.records.dialects import RecordReader
 from megatron_ext.data.records.kinds import RecordKind
 from megatron_ext.data.records.parts import media_parts
-from megatron_ext.data.records.reading import Batch, read_batches, records_in
-from megatron_ext.data.report import Report, place
+from megatron_ext.data.records.reading import Batch, count_rows, read_batches, records_in
+from megatron_ext.data.report import Report, count_of, place
 from megatron_ext.data.shards.pai import ForeignShards
 from megatron_ext.data.shards.storage import Chunk, Manifest, ShardWriter, writing_shards
 from megatron_ext.data.tokenize.documents import TRAINED, Document, within_limit
@@ -31,40 +32,65 @@ _PAI_ROWS = 256
 _NO_STOP = "no answer ends in a special token; were these shards made with this model's tokenizer?"
 
 
-def _check_batch(reader: RecordReader, batch: Batch) -> tuple[int, Report, set[str]]:
+def _check_batch(reader: RecordReader, batch: Batch) -> tuple[int, Report, set[tuple[str, str]]]:
+    """Also gives the named columns that were met, each with the entry of dataset_info.json that named it."""
     report = Report()
     for _ in records_in(batch, reader, report):
         pass
-    return len(batch.rows), report, reader.columns.met
+    owner = batch.row_format.name if batch.row_format else ""
+    met = (batch.row_format or reader).columns.met
+    return len(batch.rows), report, {(owner, column) for column in met}
 
 
-def check_rows(paths: list[Path], kind: RecordKind, options: EncodingOptions) -> int:
+def _check_columns(entry: Entry, reader: RecordReader, met: set[tuple[str, str]]) -> None:
+    described = entry.row_format
+    if described and not described.spelled_out:
+        return
+    for column, field in (described or reader).columns.chosen.items():
+        if (described.name if described else "", column) in met:
+            continue
+        naming = f"{described.name} names `{column}`" if described else f"--columns {field}={column}"
+        if entry.limit is None:
+            raise InputError(f"{naming}: no row of {entry.paths[0]} has that column; check its spelling")
+        progress.warn(f"{naming}: none of the rows that are read has that column; check its spelling")
+
+
+def check_rows(entries: list[Entry], kind: RecordKind, options: EncodingOptions) -> int:
     """Counts the rows and refuses malformed ones, in a small part of the time that tokenizing takes."""
     reader = kind.reader(options)
     report = Report()
     rows = 0
-    batches = read_batches(paths, reader.columns)
+    met: set[tuple[str, str]] = set()
+    batches = read_batches(entries, reader)
     with progress.track("Checking rows") as advance:
-        for count, found, met in map_in_order(partial(_check_batch, reader), batches, options.workers):
+        for count, found, own in map_in_order(partial(_check_batch, reader), batches, options.workers):
             rows += count
             report.merge(found)
-            reader.columns.met.update(met)
+            met |= own
             advance(count)
-    for column, field in reader.columns.chosen.items():
-        if column not in reader.columns.met and rows > report.total("invalid"):
-            raise InputError(
-                f"--columns {field}={column}: no row of {paths[0]} has that column; check its spelling"
-            )
+    if rows > report.total("invalid"):
+        for entry in entries:
+            _check_columns(entry, reader, met)
     if not options.skip_invalid:
         report.refuse_invalid()
     return rows
+
+
+def warn_if_not_as_wanted(entries: list[Entry], kind: RecordKind, options: EncodingOptions) -> None:
+    """For the commands that use each row once."""
+    for entry in entries:
+        if entry.wanted and (rows := count_rows(entry, kind.reader(options))) != entry.wanted:
+            progress.warn(
+                f"each of the {count_of(rows, 'row')} of {entry.name} is used once here; only training on the "
+                f"entry itself draws or repeats them to make {entry.wanted:,}"
+            )
 
 
 def _encode_batch(reader: RecordReader, encoder: Encoder, batch: Batch) -> Chunk:
     chunk = Chunk(str(batch.path), rows_read=len(batch.rows))
     for line, record in records_in(batch, reader, chunk.report):
         with chunk.report.row(where := place(batch.path, line)) as note:
-            document = encoder.document(record, batch.path.parent, note)
+            document = encoder.document(record, batch.folder, note)
             chunk.add(within_limit(document, reader.options, chunk.report, where), line)
     return chunk
 
@@ -73,16 +99,16 @@ def _divided(batches: Iterable[Batch]) -> Iterator[Batch]:
     """Decoding media takes far longer than tokenizing, so workers get fewer rows at a time."""
     for batch in batches:
         for start in range(0, len(batch.rows), _MEDIA_ROWS):
-            yield Batch(batch.path, batch.rows[start : start + _MEDIA_ROWS])
+            yield replace(batch, rows=batch.rows[start : start + _MEDIA_ROWS])
 
 
-def media_state(paths: list[Path], kind: RecordKind, options: EncodingOptions) -> str:
+def media_state(entry: Entry, kind: RecordKind, options: EncodingOptions) -> str:
     """Changes when any media file that the rows name appears, goes or is written to."""
     reader = kind.reader(options)
     state = hashlib.sha256()
-    for batch in read_batches(paths, reader.columns):
+    for batch in read_batches([entry], reader):
         for _, record in records_in(batch, reader, Report()):
-            for _, path in media_parts(record, options.media_folder or batch.path.parent):
+            for _, path in media_parts(record, batch.folder):
                 state.update(json.dumps([str(path), path.stat().st_size, path.stat().st_ctime_ns]).encode())
         progress.tick()
     return state.hexdigest()
@@ -132,7 +158,7 @@ class ShardBuilder:
             return MediaEncoder(tokenizer, form, self.options, self.model.processor_bos_ids())
         return TemplateEncoder(tokenizer, self.options)
 
-    def from_files(self, paths: list[Path], rows: int, prefix: Path, inputs: Stamps) -> Manifest:
+    def from_files(self, entries: list[Entry], rows: int, prefix: Path, inputs: Stamps) -> Manifest:
         """`rows` comes from `check_rows`."""
         tokenizer = self.model.tokenizer
         encoder = self._encoder
@@ -141,14 +167,14 @@ class ShardBuilder:
         self.model.check_embedded(max(encoder.own_ids), user)
         largest_possible_id = max(*encoder.own_ids, *tokenizer.backend_tokenizer.get_vocab().values())
         with writing_shards(prefix, largest_possible_id) as writer:
-            batches = read_batches(paths, reader.columns)
+            batches = read_batches(entries, reader)
             batches = _divided(batches) if encoder.takes_media else batches
             chunks = map_in_order(partial(_encode_batch, reader, encoder), batches, self.options.workers)
             report = _fill(writer, chunks, "Tokenizing", rows)
             if not self.options.skip_invalid:
                 report.refuse_invalid()
             self.model.check_embedded(writer.largest_id, "the data")
-            _check_complete(writer, report, paths, inputs)
+            _check_complete(writer, report, [path for entry in entries for path in entry.paths], inputs)
             return writer.publish(
                 report, self.kind, tokenizer, [encoder.stop_id], encoder.separator, encoder.chat_template
             )

@@ -78,12 +78,16 @@ def _wait_for(lock: FileLock, shown: Path, name: Path, timeout: float) -> None:
 
 
 def cached_shards(
-    paths: list[Path], settings: list[object], build: Callable[[Path, Stamps], object], timeout: float
+    paths: list[Path],
+    settings: list[object],
+    build: Callable[[Path, Stamps], object],
+    timeout: float,
+    content: Callable[[list[Path]], str] = files_digest,
 ) -> Shards:
     """Calls `build(prefix, stamps of paths)` unless sound shards are there. One process builds, and any others wait."""
     stamps = Stamps(paths)
     # The names are part of the key because messages about a row quote them.
-    key = digest([__version__, FORMAT_VERSION, settings, list(map(str, paths)), files_digest(paths)])
+    key = digest([__version__, FORMAT_VERSION, settings, list(map(str, paths)), content(paths)])
     prefix = cache_folder().absolute() / "shards" / key / "data"
     if shards := _sound(prefix):
         return shards

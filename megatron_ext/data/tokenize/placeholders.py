@@ -115,7 +115,7 @@ class MediaEncoder(TemplateEncoder):
         turns = {key: list(map(_without_paths, record[key])) for key in TURN_KEYS if key in record}
         _check_tags([turn for side in turns.values() for turn in side if turn["role"] == "user"], note)
         media = []
-        for kind, path in media_parts(record, self._options.media_folder or folder):
+        for kind, path in media_parts(record, folder):
             parent = path.parent.resolve() if ".." in path.parts else path.parent  # it may step out of a link
             item, notes = self._measured(kind, os.path.abspath(parent / path.name))
             media.append(item)

@@ -47,7 +47,7 @@ class Encoder(ABC):
 
     @abstractmethod
     def document(self, record: Record, folder: Path, note: Note) -> Document:
-        """Raises `InvalidRow` or `UselessRow`. `folder` holds the data file."""
+        """Raises `InvalidRow` or `UselessRow`. Media paths start in `folder`."""
 
 
 class TextEncoder(Encoder):

@@ -1,0 +1,210 @@
+"""Opens one data entry at a time as a dataset, tokenizing its files into the cache if need be."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from functools import cached_property, partial
+from pathlib import Path
+
+from megatron_ext.data.batch.datasets import NO_LIMIT, Conversations, Windows, chain
+from megatron_ext.data.read.entries import Entry
+from megatron_ext.data.read.sources import part
+from megatron_ext.data.records.kinds import RecordKind
+from megatron_ext.data.records.reading import rows_digest
+from megatron_ext.data.report import ROW_COUNTS
+from megatron_ext.data.samples import Dataset
+from megatron_ext.data.shards.building import ShardBuilder, check_rows, media_state
+from megatron_ext.data.shards.cache import cached_shards
+from megatron_ext.data.shards.pai import ForeignShards
+from megatron_ext.data.shards.storage import Shards, is_ours
+from megatron_ext.data.tokenize.model import TargetModel
+from megatron_ext.data.tokenize.tokenizer import separator_id
+from megatron_ext.options.data import DataOptions, EncodingOptions
+from megatron_ext.util import chores, progress
+from megatron_ext.util.configs import decoder_setting
+from megatron_ext.util.digests import digest, files_digest, read_once
+from megatron_ext.util.errors import InputError
+from megatron_ext.util.stamps import Stamps
+
+DEFAULT_WINDOW = 2048
+
+
+@dataclass(frozen=True)
+class Opened:
+    """An entry with the samples that its rows gave."""
+
+    entry: Entry
+    dataset: Dataset
+    counts: Counter[str]  # of the rows that were truncated, dropped and skipped
+    rows: int
+
+    @property
+    def size(self) -> int:
+        """Its samples in an epoch. If some rows gave none, so do as many of those that are drawn or repeated."""
+        return max(1, round(len(self.dataset) * (self.entry.wanted or self.rows) / self.rows))
+
+
+@dataclass
+class EntryLoader:
+    """Opens one `--data` entry at a time for one model, and gathers what the entries have in common."""
+
+    options: DataOptions
+    kind: RecordKind
+    model: TargetModel
+    timeout: float
+
+    def __post_init__(self) -> None:
+        context = decoder_setting(self.model.folder, "max_position_embeddings") or NO_LIMIT
+        default_length = min(DEFAULT_WINDOW, context) if self.kind.windowed else context
+        self.max_length = self.options.max_length or default_length
+        # The cache holds whole samples, so that changing the limit tokenizes nothing again.
+        self.uncut = self.options.model_copy(update={"max_length": None})
+        self.builder = ShardBuilder(self.uncut, self.kind, self.model)
+        self.stamps = Stamps()
+        self.media_items = 0
+        self.stop_ids: list[int] = []
+        self.templates: list[str] = []
+        self.counts = Counter[str]()  # of the entry that is being opened
+        self.rows = 0  # that it has given so far
+
+    @cached_property
+    def _cache_key(self) -> tuple[object, ...]:
+        """Every option counts, so that a new one cannot be forgotten. A changed key only costs time."""
+        names = EncodingOptions.model_fields.keys() - {"max_length", "overlong", "workers"}
+        tokenizer = self.model.tokenizer
+        rules = tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map
+        settings = self.options.model_dump_json(include=names)
+        return self.kind.task, settings, digest(rules), self.model.first_rules
+
+    def _files(self, entry: Entry) -> Dataset:
+        paths = entry.paths
+
+        def build(prefix: Path, inputs: Stamps) -> None:
+            self.builder.from_files([entry], check_rows([entry], self.kind, self.uncut), prefix, inputs)
+
+        reading = [list(map(str, paths)), entry.limit, entry.row_format and asdict(entry.row_format)]
+        key = [*self._cache_key, reading]
+        # Media paths start from a folder, and a skipped row's file may be mended.
+        if self.model.media_format:
+            state = partial(media_state, entry, self.kind, self.uncut)
+            skipped = self.options.skip_invalid and chores.once(digest(["rows", reading]), state)
+            starts = [entry.media_folder, Path()] if entry.media_folder else paths
+            key += [self.model.media_format.stored(), [str(path.absolute()) for path in starts], skipped]
+
+        def content(paths: list[Path]) -> str:
+            if entry.limit is None:
+                return files_digest(paths)
+            purpose = digest(["first rows", reading, self.options.columns])
+            return read_once(purpose, paths, partial(rows_digest, entry, self.kind.reader(self.uncut)))
+
+        shards = cached_shards(paths, key, build, self.timeout, content)
+        self.rows += sum(shards.manifest.counts[key] for key in ("dropped", "skipped"))
+        return self._ours(shards, entry.name if entry.media_folder else str(paths[0]), built_here=True)
+
+    def _take(self, documents: int, limit: int | None) -> int | None:
+        """How many documents of these shards the entry's limit leaves, or None for all."""
+        taken = documents if limit is None else min(documents, limit - self.rows)
+        self.rows += taken
+        return None if taken == documents else taken
+
+    def _check_made_alike(self, shards: Shards) -> None:
+        tokenizer = self.model.tokenizer
+        shards.verify()
+        shards.check_tokenizer(tokenizer)
+        if shards.media:
+            shards.media.check_format(self.model.media_format)
+            shards.check_media_files()
+        because = f"on {shards.prefix}, which was tokenized another way"
+        if not self.model.has_template(shards.manifest.chat_template):
+            self.options.refuse("chat_template", because=because)
+        separator = self.options.sep_token
+        if separator and shards.manifest.sep_token_id != separator_id(separator, tokenizer):
+            self.options.refuse("sep_token", because=because)
+
+    def _ours(self, shards: Shards, name: str, limit: int | None = None, *, built_here: bool) -> Dataset:
+        manifest = shards.manifest
+        self.kind.require(shards.kind, name)
+        if built_here:
+            for line in manifest.warnings:
+                progress.warn(line)
+        else:
+            self._check_made_alike(shards)
+        self.model.check_embedded(manifest.largest_id, name)
+        if manifest.media:
+            self.media_items += manifest.media.items
+        self.stamps.include(shards.stamps)
+        self.stop_ids += manifest.stop_token_ids
+        self.templates += filter(None, [manifest.chat_template])
+        self.counts.update({key: manifest.counts.get(key, 0) for key in self.counts})
+        prefix = shards.prefix.absolute()
+        content = manifest.content_digest
+        documents = self._take(shards.documents, limit)
+        if self.kind.windowed:
+            return Windows(prefix, content, self.max_length, name, documents)
+        dataset = Conversations(
+            prefix, content, self.max_length, self.options.overlong, self.model.media_format, documents
+        )
+        dataset.report.warn()
+        self.counts.update(cut=dataset.report.total("cut"), dropped=dataset.report.total("dropped"))
+        return dataset
+
+    def _stored(self, prefix: Path, limit: int | None) -> Dataset:
+        if is_ours(prefix):
+            return self._ours(Shards(prefix), str(prefix), limit, built_here=False)
+        paths = [part(prefix, ".bin"), part(prefix, ".idx")]
+        stamps = Stamps(paths)
+        shards = ForeignShards(prefix, self.options, self.model.tokenizer)
+        self.kind.require(shards.kind, f"{prefix} (layout {shards.layout})", ", or set --shard-layout")
+        if shards.layout != "sep":
+            self.options.refuse("sep_token", because=f"on {prefix}, whose layout is {shards.layout}")
+        if self.kind.windowed:
+            self.stamps.include(stamps)
+            return self._foreign_text(shards, paths, limit)
+        if self.options.chat_template:  # Pai's shards do not record theirs
+            self.templates.append(self.model.tokenizer.get_chat_template())
+        build = partial(self.builder.from_pai, [shards])
+        cached = cached_shards(paths, list(self._cache_key), build, self.timeout)
+        return self._ours(cached, str(prefix), limit, built_here=True)
+
+    def _checked_text(self, shards: ForeignShards) -> str:
+        """The digest of its tokens, once each is seen to be in the vocabulary."""
+        content = hashlib.sha256()
+        step = 1 << 22
+        with progress.track(f"Checking {shards.prefix}", len(shards.tokens)) as advance:
+            for start in range(0, len(shards.tokens), step):
+                block = shards.tokens[start : start + step]
+                if block.min() < 0:
+                    raise InputError(
+                        f"{shards.prefix} holds negative ids, so it is not text; set --shard-layout"
+                    )
+                self.model.check_embedded(int(block.max()), shards.prefix)
+                content.update(block.data)
+                advance(len(block))
+        return content.hexdigest()
+
+    def _foreign_text(self, shards: ForeignShards, paths: list[Path], limit: int | None) -> Dataset:
+        check = partial(self._checked_text, shards)
+        content = read_once(f"ids below {self.model.embedding_rows}", paths, check)
+        if shards.tokens[-1] == (end_of_text := self.model.tokenizer.eos_token_id):
+            self.stop_ids.append(end_of_text)
+        documents = self._take(shards.documents, limit)
+        return Windows(shards.prefix.absolute(), content, self.max_length, str(shards.prefix), documents)
+
+    def _parts(self, entry: Entry) -> Iterator[Dataset]:
+        if not entry.is_shards:
+            yield self._files(entry)
+            return
+        for prefix in entry.paths:
+            if self.rows != entry.limit:
+                yield self._stored(prefix, entry.limit)
+
+    def open(self, entry: Entry) -> Opened:
+        self.counts = Counter(dict.fromkeys(ROW_COUNTS, 0))
+        self.rows = 0
+        name = entry.name
+        if len(dataset := chain(list(self._parts(entry)))):
+            return Opened(entry, dataset, self.counts, self.rows)
+        if self.kind.windowed:
+            raise InputError(f"{name} cannot fill one window of {self.max_length} tokens; lower --max-length")
+        raise InputError(f"{name} is empty at --max-length {self.max_length}: no sample is left; raise it")

@@ -1,0 +1,163 @@
+"""Reads LLaMA-Factory's dataset_info.json, which says where each named dataset is and how its rows look."""
+
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+
+from megatron_ext.data.read.row_format import RowFormat
+from megatron_ext.options.data import Task
+from megatron_ext.util import progress
+from megatron_ext.util.errors import InputError
+from megatron_ext.util.files import read_json
+from megatron_ext.util.text import quote
+
+FILE_NAME = "dataset_info.json"
+
+# Our field by each key of `columns`.
+_COMMON = {"system": "system", "tools": "tools", "images": "image", "videos": "video", "audios": "audio"}
+_ALPACA = {"prompt": "prompt", "query": "input", "history": "history"}
+_PAIR = {"chosen": "chosen", "rejected": "rejected"}
+_COLUMN_KEYS = {*_COMMON, *_ALPACA, *_PAIR, "messages", "response", "kto_tag"}
+_DEFAULT_COLUMNS = {"prompt": "instruction", "query": "input", "response": "output"}
+_ROLES = {
+    "user_tag": "user",
+    "assistant_tag": "assistant",
+    "observation_tag": "tool",
+    "function_tag": "function_call",
+    "system_tag": "system",
+}
+_TAG_KEYS = {*_ROLES, "role_tag", "content_tag"}
+_DOWNLOAD = "download its files and name them in file_name"
+
+
+class Description(BaseModel):
+    """One entry of the file."""
+
+    model_config = ConfigDict(extra="allow", frozen=True)
+
+    hf_hub_url: str | None = None
+    ms_hub_url: str | None = None
+    om_hub_url: str | None = None
+    script_url: str | None = None
+    cloud_file_name: str | None = None
+    file_name: str | None = None
+    file_sha1: str | None = None  # of early releases, and no longer checked by later ones
+    formatting: Literal["alpaca", "sharegpt", "openai"] = "alpaca"
+    ranking: bool = False
+    subset: str | None = None
+    split: str = "train"
+    folder: str | None = None
+    num_samples: PositiveInt | None = None
+    columns: dict[str, str | None] | None = None
+    tags: dict[str, str | None] = {}
+
+    def unsupported(self) -> list[str]:
+        """Each thing in it that has no equivalent here, with the nearest way."""
+        local = not self.hf_hub_url
+        rules = [
+            (
+                local and self.ms_hub_url,
+                f"ms_hub_url: ModelScope is not read; add hf_hub_url, or {_DOWNLOAD}",
+            ),
+            (local and self.om_hub_url, f"om_hub_url: Modelers is not read; add hf_hub_url, or {_DOWNLOAD}"),
+            (
+                local and self.script_url,
+                "script_url: a dataset's code is never run; save its rows to a file and name that in file_name",
+            ),
+            (local and self.cloud_file_name, f"cloud_file_name: buckets are not read; {_DOWNLOAD}"),
+            (
+                local and self.file_name and self.split != "train",
+                f"split {quote(self.split)}: a local file has no splits; remove it, or use --max-samples",
+            ),
+            (
+                self.formatting == "openai",
+                "formatting openai: LLaMA-Factory then adds 'detailed thinking off' to system prompts; "
+                "use sharegpt, which also reads tool_calls here",
+            ),
+            (
+                (self.columns or {}).get("kto_tag"),
+                "kto_tag: KTO is not implemented; give the file's path as --data for SFT on its good answers",
+            ),
+        ]
+        return [problem for applies, problem in rules if applies]
+
+    def unknown_keys(self) -> list[str]:
+        columns = [f"columns.{key}" for key in self.columns or () if key not in _COLUMN_KEYS]
+        tags = [f"tags.{key}" for key in self.tags if key not in _TAG_KEYS]
+        return [*(self.model_extra or ()), *columns, *tags]
+
+    def row_format(self, name: str) -> RowFormat:
+        """An entry with `columns` loses the default ones, as in LLaMA-Factory."""
+        stated = _DEFAULT_COLUMNS if self.columns is None else self.columns
+        given = {"messages": "conversations"} | {key: column for key, column in stated.items() if column}
+        has_turns = self.formatting == "sharegpt"
+        fields = _COMMON | ({"messages": "messages"} if has_turns else _ALPACA)
+        needed = [] if has_turns else ["query" if "query" in given else "prompt"]
+        task: Task = "sft"
+        if self.ranking:
+            task = "dpo"
+            fields |= _PAIR
+            needed += _PAIR
+        elif not has_turns and "response" in given:
+            fields |= {"response": "response"}
+        elif not has_turns:
+            if "query" in given:
+                raise InputError(f"{name} has a query and no response in its `columns`; add the response")
+            task = "pretrain"
+            fields = {"prompt": "text"}
+        if missing := [key for key in needed if key not in given]:
+            raise InputError(f"{name} has no {' and no '.join(missing)} in its `columns`; add that")
+        names = {field: given[key] for key, field in fields.items() if key in given}
+        if len(set(map(str.lower, names.values()))) < len(names):
+            raise InputError(f"{name} uses one column twice in its `columns`; name each once")
+        return RowFormat(
+            name,
+            task,
+            names,
+            spelled_out=self.columns is not None,
+            role_key=self.tags.get("role_tag") or "from",
+            content_key=self.tags.get("content_tag") or "value",
+            roles={spelling: role for tag, role in _ROLES.items() if (spelling := self.tags.get(tag))},
+        )
+
+
+@dataclass(frozen=True)
+class DatasetInfo:
+    """An entry is checked only when it is used."""
+
+    path: Path
+    entries: dict[str, object]
+
+    @classmethod
+    def read(cls, given: Path) -> "DatasetInfo":
+        path = given.expanduser()
+        path = path / FILE_NAME if path.is_dir() else path
+        return cls(path, read_json(path))
+
+    def title(self, name: str) -> str:
+        return f"the entry {quote(name)} of {self.path}"
+
+    def describe(self, name: str) -> Description:
+        title = self.title(name)
+        if not isinstance(self.entries[name], dict):
+            raise InputError(f'{title} must be an object, such as {{"file_name": "data.jsonl"}}')
+        try:
+            description = Description.model_validate(self.entries[name])
+        except ValidationError as error:
+            problem = error.errors()[0]
+            key = ".".join(map(str, problem["loc"]))
+            raise InputError(f"{title} has {key} {quote(problem['input'])}: {problem['msg']}") from None
+        if problems := description.unsupported():
+            raise InputError("\n  ".join([f"{title} has no equivalent here for", *problems]))
+        if not (description.hf_hub_url or description.file_name):
+            raise InputError(f"{title} has neither file_name nor hf_hub_url; add one")
+        for key in description.unknown_keys():
+            progress.warn(f"{title} has the unknown key {quote(key)}, which is ignored")
+        return description
+
+    def suggestion(self, name: str) -> str:
+        close = get_close_matches(name, self.entries, n=3)
+        return f"did you mean {' or '.join(map(quote, close))}?" if close else "check the name"

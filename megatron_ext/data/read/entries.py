@@ -1,0 +1,82 @@
+"""Resolves each entry of `--data`: a path, or a name in dataset_info.json, perhaps with a count of rows."""
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from megatron_ext.data.read.dataset_info import DatasetInfo
+from megatron_ext.data.read.row_format import RowFormat
+from megatron_ext.data.read.sources import NoSuchData, Source, find_sources
+from megatron_ext.options.data import EncodingOptions
+from megatron_ext.util.errors import InputError
+from megatron_ext.util.text import quote
+
+_COUNTED = re.compile(r"(.+)#([0-9]{1,15})", re.S)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Data files or shards, and how this entry's rows are read."""
+
+    name: str
+    sources: list[Source]
+    limit: int | None = None  # only this many of the first rows are read
+    wanted: int | None = None  # the rows that are read are drawn from, or repeated, to make this many
+    row_format: RowFormat | None = None
+    media_folder: Path | None = None  # by default, each file's own
+
+    @property
+    def paths(self) -> list[Path]:
+        return [source.path for source in self.sources]
+
+    @property
+    def is_shards(self) -> bool:
+        return self.sources[0].is_shards
+
+
+def _smallest(*counts: int | None) -> int | None:
+    return min(filter(None, counts), default=None)
+
+
+def _described(name: str, info: DatasetInfo, limit: int | None) -> Entry:
+    description = info.describe(name)
+    row_format = description.row_format(info.title(name))
+    wanted = None
+    if description.num_samples:  # they are drawn from all the rows, and only then capped
+        wanted = _smallest(description.num_samples, limit)
+        limit = None
+    folder = info.path.parent
+    if description.hf_hub_url:
+        raise InputError(f"{row_format.name} has hf_hub_url; download its files and name them in file_name")
+    try:
+        sources = find_sources([str(folder / str(description.file_name))])
+    except NoSuchData as error:
+        raise InputError(f"{error}; check file_name in {row_format.name}") from None
+    if sources[0].is_shards:
+        raise InputError(f"{row_format.name} names shards; give their prefix in place of {quote(name)}")
+    return Entry(name, sources, limit, wanted, row_format, folder)
+
+
+def _entry(name: str, info: DatasetInfo | None, limit: int | None) -> Entry:
+    if info and name in info.entries:
+        return _described(name, info, limit)
+    try:
+        return Entry(name, find_sources([name]), limit)
+    except NoSuchData as error:
+        missing = error
+    if (counted := _COUNTED.fullmatch(name)) and not os.path.lexists(name):
+        count = int(counted[2])
+        if not count:
+            raise InputError(f"{name} asks for no rows; give 1 or more, or leave the entry out")
+        entry = _entry(counted[1], info, _smallest(count, limit))
+        return replace(entry, name=name, wanted=entry.wanted or entry.limit)
+    if info:
+        raise InputError(f"{missing}, and {info.path} has no such entry; {info.suggestion(name)}")
+    raise missing
+
+
+def find_entries(names: Iterable[str], options: EncodingOptions) -> list[Entry]:
+    info = DatasetInfo.read(options.dataset_info) if options.dataset_info else None
+    return [_entry(name, info, options.max_samples) for name in names]

@@ -1,0 +1,85 @@
+"""The columns and tags that an entry of dataset_info.json gives its rows."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from megatron_ext.data.read.columns import Columns
+from megatron_ext.data.read.json_rows import parse_embedded
+from megatron_ext.data.report import InvalidRow, Note
+from megatron_ext.options.data import Task
+from megatron_ext.util.files import JsonObject
+
+_MEDIA = ("image", "audio", "video")
+_NEEDED = ("messages", "prompt", "response", "chosen", "rejected", "text")
+# A file that is given by its path would have these read, so leaving one out deserves a warning.
+_MISSED = ("system", "history", "input", "tools", "label", "weight", "chat_template_kwargs", *_MEDIA)
+
+
+def _located(item: object, folder: Path) -> object:
+    """A path that is not in the media folder may start from the current one."""
+    if isinstance(item, list):
+        return [_located(inner, folder) for inner in item]
+    if isinstance(item, str) and not os.path.isfile(folder / item) and os.path.isfile(item):
+        return os.path.abspath(item)
+    return item
+
+
+@dataclass(frozen=True)
+class RowFormat:
+    """Only the columns that it names are read."""
+
+    name: str  # the entry's, for messages
+    task: Task
+    names: dict[str, str]  # column by field
+    spelled_out: bool  # the entry has `columns`, so each of them must be in the data
+    role_key: str
+    content_key: str
+    roles: dict[str, str]  # our role by the data's
+
+    @cached_property
+    def columns(self) -> Columns:
+        return Columns.named(self.names)
+
+    def _turn(self, turn: object) -> object:
+        if not isinstance(turn, dict) or not isinstance(role := turn.get(self.role_key), str):
+            return turn
+        rest = {key: value for key, value in turn.items() if key not in (self.role_key, self.content_key)}
+        content = {"content": turn[self.content_key]} if self.content_key in turn else {}
+        return rest | {"role": self.roles.get(role, role)} | content
+
+    def _retag(self, row: JsonObject, names: dict[str, str]) -> None:
+        for field in names.keys() & {"chosen", "rejected"}:
+            row[names[field]] = self._turn(row[names[field]])
+        turns = row[names["messages"]]
+        if isinstance(turns, str) and turns.strip():
+            turns = parse_embedded(turns, f"`{names['messages']}`")
+        if not isinstance(turns, list) or not turns:
+            return
+        row[names["messages"]] = [first, *_] = list(map(self._turn, turns))
+        if "system" in names and isinstance(first, dict) and first.get("role") == "system":
+            row[names["system"]] = None  # the turn comes before the column
+
+    def apply(self, row: object, folder: Path, note: Note) -> object:
+        """The row with no other columns, and with the usual keys and roles in its turns."""
+        if not isinstance(row, dict):
+            return row
+        kept = {}
+        names = {}  # as this row spells them
+        for name, value in row.items():
+            field = self.columns.field_of(name)
+            if field and self.columns.is_chosen(name):
+                kept[name] = _located(value, folder) if field in _MEDIA else value
+                names[field] = name
+            elif field in _MISSED and value not in (None, "", []):
+                note(f"the column `{name}` is not read, since {self.name} does not name it")
+        for field in _NEEDED:
+            if field in self.names and field not in names:
+                raise InvalidRow(
+                    f"found no `{self.names[field]}` among the columns ({', '.join(row) or 'none':.200}); "
+                    f"check `formatting` and `columns` of {self.name}"
+                )
+        if "messages" in names:
+            self._retag(kept, names)
+        return kept
