@@ -32,6 +32,8 @@ class Inspection:
 
     def __init__(self, options: InspectOptions) -> None:
         allow_many_open_files()
+        if not options.tokenizer:
+            options.refuse("add_tokens", because="without --tokenizer")
         self.options = options
         self.entries = find_entries(options.files, options)
         self.paths = [path for entry in self.entries for path in entry.paths]
@@ -57,7 +59,8 @@ class Inspection:
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
         name = self.options.tokenizer
-        return load_tokenizer(model_folder(name, weights=False)) if name else None
+        added = self.options.add_tokens
+        return load_tokenizer(model_folder(name, weights=False), added=added) if name else None
 
     def _open(self, prefix: Path) -> Shards | ForeignShards:
         if not is_ours(prefix):
@@ -71,7 +74,7 @@ class Inspection:
 
     def records(self) -> Iterator[tuple[str, Record]]:
         """Each data file row's place and canonical record. Yields nothing from a file that is refused."""
-        tokenizing = "max_length", *TEMPLATE_OPTIONS, *MediaOptions.model_fields
+        tokenizing = "max_length", "add_tokens", *TEMPLATE_OPTIONS, *MediaOptions.model_fields
         self.options.refuse(*tokenizing, because="on untokenized records")
         check_rows(self.entries, self.kind, self.options)
         warn_if_not_as_wanted(self.entries, self.kind, self.options)

@@ -11,6 +11,7 @@ from megatron_ext.objectives import objective_for
 from megatron_ext.options.job import JobOptions
 from megatron_ext.options.plan import PlanOptions
 from megatron_ext.parallel.hardware import Cuda, Hardware, detect
+from megatron_ext.training.adding_tokens import resolve_additions
 from megatron_ext.training.datasets import load_data
 from megatron_ext.training.job import check_layout, resolve_lora
 from megatron_ext.training.planning.search import USABLE, Estimate, search, train_flags
@@ -55,10 +56,12 @@ def read_workload(options: PlanOptions, hardware: Hardware) -> Workload:
     objective = objective_for(options)
     folder = model_folder(options.model, weights=False)
     spec = read_model(folder)
-    lora, _ = resolve_lora(options, spec)
+    additions = resolve_additions(options, folder, spec)
+    spec = additions.resized(spec)
+    lora, _ = resolve_lora(options, spec, additions)
     dataset: Dataset
     if options.data:
-        dataset = load_data(options, objective.record_kind, spec, folder).train
+        dataset = load_data(options, objective.record_kind, spec, folder, additions).train
         Schedule(options, len(dataset)).check()
     elif options.max_length:
         dataset = FullLength(options.max_length, objective.record_kind.answers > 1, options.global_batch_size)

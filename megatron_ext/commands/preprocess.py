@@ -44,7 +44,8 @@ def build_shards(options: PreprocessOptions, entries: list[Entry]) -> Manifest:
     rows = 0 if from_shards else check_rows(entries, kind, options)  # before the slow imports
     folder = model_folder(options.tokenizer, weights=False)
     form = read_media_format(folder, options)
-    model = TargetModel(folder, form, decoder_setting(folder, "vocab_size"), options.chat_template)
+    vocab_size = decoder_setting(folder, "vocab_size")
+    model = TargetModel(folder, form, vocab_size, options.chat_template, added=options.add_tokens)
     builder = ShardBuilder(options, kind, model)
     if not from_shards:
         warn_if_not_as_wanted(entries, kind, options)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from megatron_ext.checkpoint.vocabulary import Additions
 from megatron_ext.data.loading import TrainingData, prepare_data
 from megatron_ext.data.records.kinds import RecordKind
 from megatron_ext.data.tokenize.model import TargetModel
@@ -15,10 +16,12 @@ def load_data(
     kind: RecordKind,
     spec: ModelSpec,
     folder: Path,
+    additions: Additions,
     adapter: Path | None = None,
     *,
     first_rules: bool = False,
 ) -> TrainingData:
     form = read_media_format(folder, options, first_rules=first_rules)
-    model = TargetModel(folder, form, spec.decoder.vocab_size, options.chat_template, adapter, first_rules)
+    rows = spec.decoder.vocab_size
+    model = TargetModel(folder, form, rows, options.chat_template, adapter, first_rules, additions.tokens)
     return prepare_data(options, kind, model, options.seed, options.timeout)

@@ -73,7 +73,9 @@ def _answers(job: Job, weights: TensorSource, adapter: StoredAdapter | None) -> 
     device, dtype = _placement(job)
     source = weights if adapter is None else _Merged(weights, adapter)
     model = load_transformers(job.spec, source, dtype=dtype).to(device)
-    tokenizer = load_tokenizer(job.folder, job.data.chat_template, corrected=not job.data.first_rules)
+    tokenizer = load_tokenizer(
+        job.folder, job.data.chat_template, corrected=not job.data.first_rules, added=job.additions.tokens
+    )
     stops = [*job.data.stop_token_ids, *stop_ids(job.folder)]
     answers = []
     for prompt in job.options.sample_prompts or []:

@@ -10,9 +10,10 @@ import numpy as np
 
 from megatron_ext import __version__
 from megatron_ext.checkpoint.formats.description import Description, describe, stop_ids
-from megatron_ext.checkpoint.formats.detection import open_weights
 from megatron_ext.checkpoint.formats.peft import MERGED_MARK, StoredAdapter
+from megatron_ext.checkpoint.opening import open_model
 from megatron_ext.checkpoint.tensors import DTYPES, TensorSource
+from megatron_ext.checkpoint.vocabulary import Additions
 from megatron_ext.data.loading import TrainingData
 from megatron_ext.data.samples import answers_of
 from megatron_ext.families import read_model
@@ -26,11 +27,12 @@ from megatron_ext.options.job import Component, JobOptions
 from megatron_ext.parallel.hardware import Hardware, detect
 from megatron_ext.parallel.launch.rendezvous import torchrun_ranks
 from megatron_ext.parallel.layout import Layout
+from megatron_ext.training.adding_tokens import also_trained, resolve_additions
 from megatron_ext.training.costs import unit_costs
 from megatron_ext.training.datasets import load_data
 from megatron_ext.training.schedule import Schedule, check_own_rates, with_global_batch
 from megatron_ext.util import progress
-from megatron_ext.util.digests import digest, file_digests, files_digest
+from megatron_ext.util.digests import file_digests
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.hub import model_folder
 from megatron_ext.util.run_files import RUN_RECORD
@@ -52,6 +54,7 @@ class Job:
     folder: Path  # of the starting model
     spec: ModelSpec
     weights: TensorSource
+    additions: Additions  # to the vocabulary; `spec` and `weights` include them, and `folder` does not
     adapter: StoredAdapter | None
     lora: LoraSpec | None
     model_digest: str  # of the starting weights, config and adapter
@@ -127,7 +130,9 @@ def _ranks(options: JobOptions, hardware: Hardware) -> tuple[int, Hardware]:
     return ranks, hardware.hosting(ranks)
 
 
-def resolve_lora(options: JobOptions, spec: ModelSpec) -> tuple[LoraSpec | None, StoredAdapter | None]:
+def resolve_lora(
+    options: JobOptions, spec: ModelSpec, additions: Additions
+) -> tuple[LoraSpec | None, StoredAdapter | None]:
     if not spec.towers:
         options.refuse(*get_args(Component), because="on a text-only model")
     if options.adapter:
@@ -137,6 +142,7 @@ def resolve_lora(options: JobOptions, spec: ModelSpec) -> tuple[LoraSpec | None,
         return replace(adapter.lora, dropout=dropout), adapter
     if not options.lora_rank:
         return None, None
+    vocabulary = {*(options.lora_also_train or ()), *also_trained(options, additions)}
     lora = LoraSpec(
         rank=options.lora_rank,
         alpha=options.lora_alpha or options.lora_rank * (1.0 if options.lora_init == "pissa" else 2.0),
@@ -144,7 +150,7 @@ def resolve_lora(options: JobOptions, spec: ModelSpec) -> tuple[LoraSpec | None,
         targets=tuple(name for entry in options.lora_targets or [ALL_LINEAR] for name in entry.split(",")),
         rank_stabilised=options.rslora,
         init=options.lora_init,
-        also_train=(*sorted(set(options.lora_also_train or ())), *options.components("full")),
+        also_train=(*sorted(vocabulary), *options.components("full")),
         components=options.components("lora"),
     )
     lora.check(spec)
@@ -205,41 +211,48 @@ def _warn_if_unable_to_stop(job: Job) -> None:
 def prepare_job(options: JobOptions, hardware: Hardware | None = None, *, first_rules: bool = False) -> Job:
     """The cheap checks come first, so that a wrong layout is refused before any download or tokenizing."""
     objective = objective_for(options)
-    spec = read_model(model_folder(options.model, weights=False))
+    folder = model_folder(options.model, weights=False)
+    spec = read_model(folder)
     ranks, hardware = _ranks(options, hardware or detect())
     options = with_global_batch(options, ranks)
     layout = check_layout(options, spec, ranks)
     dtype = options.dtype or hardware.default_dtype()
     hardware.check_options(options, dtype)
-    lora, adapter = resolve_lora(options, spec)
-    folder = model_folder(options.model).absolute()
+    additions = resolve_additions(options, folder, spec)
+    lora, adapter = resolve_lora(options, additions.resized(spec), additions)
+    model = open_model(options.model, additions)
+    folder = model.folder
+    spec = model.spec
     if spec.towers:  # the names of their tensors depend on the files, which may only now have arrived
-        spec = read_model(folder)
-        lora, adapter = resolve_lora(options, spec)
-    weights = open_weights(folder, spec)
+        lora, adapter = resolve_lora(options, spec, additions)
     if adapter and not first_rules:
         _refuse_applied_twice(folder, adapter)
-    files = [*weights.files, *(adapter.files if adapter else [])]
-    stamps = Stamps(files)
+    adapter_files = adapter.files if adapter else []
+    model.stamps.include(Stamps(adapter_files))
     trained = trained_weights(spec, lora, options.components("frozen"))
     check_own_rates(options, spec, trained)
     adapter_folder = adapter.files[0].parent if adapter else None
-    data = load_data(options, objective.record_kind, spec, folder, adapter_folder, first_rules=first_rules)
+    data = load_data(
+        options, objective.record_kind, spec, folder, additions, adapter_folder, first_rules=first_rules
+    )
     _check_lengths(spec, data)
     Schedule(options, len(data.train)).check()
     _check_training(options, spec, trained, data)
     costs = unit_costs(spec, trained, data.train)
+    description = describe(folder, DTYPES[dtype], data.tokenizer_use, data.stop_token_ids)
+    additions.record(description, spec)
     job = Job(
         options=options,
         objective=objective,
         folder=folder,
         spec=spec,
-        weights=weights,
+        weights=model.weights,
+        additions=additions,
         adapter=adapter,
         lora=lora,
-        model_digest=digest([spec.config, files_digest(files)]),
-        model_stamps=stamps,
-        description=describe(folder, DTYPES[dtype], data.tokenizer_use, data.stop_token_ids),
+        model_digest=model.digest(adapter_files),
+        model_stamps=model.stamps,
+        description=description,
         data=data,
         layout=layout,
         stage_layers=stage_layers(costs, layout.stages, options.pipeline_cuts, spec.units),

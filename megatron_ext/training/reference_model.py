@@ -2,21 +2,19 @@
 
 from dataclasses import replace
 
-from megatron_ext.checkpoint.formats.detection import open_weights
+from megatron_ext.checkpoint.opening import open_model
 from megatron_ext.data.tokenize.tokenizer import load_tokenizer, vocabulary_fingerprint
 from megatron_ext.families import read_media_format, read_model
 from megatron_ext.models.cuts import stage_layers
 from megatron_ext.training.costs import unit_costs
 from megatron_ext.training.job import Job
-from megatron_ext.util.digests import digest, files_digest
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.hub import model_folder
-from megatron_ext.util.stamps import Stamps
 
 
 def _check_reads_alike(job: Job, reference: Job) -> None:
     """The data is tokenized once, for the policy."""
-    tokenizers = [load_tokenizer(own.folder, None) for own in (job, reference)]
+    tokenizers = [load_tokenizer(own.folder, added=own.additions.tokens) for own in (job, reference)]
     if len(set(map(vocabulary_fingerprint, tokenizers))) > 1:
         raise InputError("its vocabulary is not that of --model; choose one with the same tokenizer")
     if job.data.summary.get("media_items"):
@@ -27,22 +25,21 @@ def _check_reads_alike(job: Job, reference: Job) -> None:
 
 def _open(job: Job, name: str) -> Job:
     read_model(model_folder(name, weights=False)).check_tp(job.layout.tp)  # before any download
-    folder = model_folder(name).absolute()
-    spec = read_model(folder)
-    weights = open_weights(folder, spec)
-    stamps = Stamps(weights.files)
+    model = open_model(name, job.additions.tokens or job.options.add_tokens)
+    spec = model.spec
     stages = job.stage_layers
     if spec.units != job.spec.units:
         stages = stage_layers(unit_costs(spec, [], job.data.train), job.layout.stages, units=spec.units)
     reference = replace(
         job,
-        folder=folder,
+        folder=model.folder,
         spec=spec,
-        weights=weights,
+        weights=model.weights,
+        additions=model.additions,
         adapter=None,
         lora=None,
-        model_digest=digest([spec.config, files_digest(weights.files)]),
-        model_stamps=stamps,
+        model_digest=model.digest(),
+        model_stamps=model.stamps,
         stage_layers=stages,
     )
     _check_reads_alike(job, reference)

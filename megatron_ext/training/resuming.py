@@ -41,6 +41,7 @@ def resume_signature(job: Job) -> dict[str, object]:
         "--dtype": job.dtype,
         "what is frozen": list(job.frozen),
         "LoRA": job.lora is not None,
+        "--add-tokens": job.additions.names,
         "--model (by content)": job.model_digest,
         DATA: job.data.train.fingerprint,
     }

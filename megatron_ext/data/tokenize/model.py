@@ -5,11 +5,14 @@ in Jinja, so an exported model's processor builds the prompts that it was traine
 """
 
 import json
+import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from megatron_ext.data.media.modalities import MediaFormat
+from megatron_ext.data.tokenize.added_tokens import TokenEntry
 from megatron_ext.data.tokenize.tokenizer import (
     DEFAULT_TEMPLATE,
     Tokenizer,
@@ -87,10 +90,15 @@ class TargetModel:
     chat_template: str | None  # --chat-template
     adapter: Path | None = None  # which may bring a template
     first_rules: bool = False  # leaves out the corrections since the first release, for a run that it began
+    added: Sequence[TokenEntry] | None = (
+        None  # tokens for the tokenizer; the embedding then grows to hold all
+    )
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        tokenizer = load_tokenizer(self.folder, self.chat_template, corrected=not self.first_rules)
+        tokenizer = load_tokenizer(
+            self.folder, self.chat_template, corrected=not self.first_rules, added=self.added
+        )
         form = self.media_format
         chosen = bool(self.chat_template)
         processors = self.folder / "chat_template.json"  # the tokenizer's own template may know no media
@@ -130,11 +138,15 @@ class TargetModel:
         return TokenizerUse(templates, corrections, stop_token, self.processor_bos_ids())
 
     def check_embedded(self, token_id: int, user: object) -> None:
-        if self.embedding_rows is not None and token_id >= self.embedding_rows:
-            token = self.tokenizer.backend_tokenizer.id_to_token(token_id) if token_id < 2**31 else None
-            spelling = f" ({token!r})" if token else ""
-            raise InputError(
-                f"{user} uses token id {token_id}{spelling}, but the model's embedding has only {self.embedding_rows} "
-                f"rows (the tokenizer has {len(self.tokenizer)} tokens); use the model's own tokenizer and a template "
-                "that fits it (--chat-template plain fits any), or resize the embedding"
-            )
+        if self.embedding_rows is None or token_id < self.embedding_rows:
+            return
+        token = self.tokenizer.backend_tokenizer.id_to_token(token_id) if token_id < 2**31 else None
+        if token and self.added and not self.adapter:
+            return
+        spelling = f" ({token!r})" if token else ""
+        growing = f", or let the embedding grow with --add-tokens {shlex.quote(token)}" if token else ""
+        raise InputError(
+            f"{user} uses token id {token_id}{spelling}, but the model's embedding has only {self.embedding_rows} "
+            f"rows (the tokenizer has {len(self.tokenizer)} tokens); use the model's own tokenizer and a template "
+            f"that fits it (--chat-template plain fits any){growing}"
+        )

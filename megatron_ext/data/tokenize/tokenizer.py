@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from megatron_ext.data.report import InvalidRow
+from megatron_ext.data.tokenize.added_tokens import TokenEntry, add_tokens
 from megatron_ext.util.configs import Settings, read_settings
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import read_json
@@ -107,7 +109,13 @@ def bos_ids(tokenizer: Tokenizer) -> list[int]:
     return probe.ids[: probe.special_tokens_mask.index(0)]
 
 
-def load_tokenizer(folder: Path, chat_template: str | None = None, *, corrected: bool = True) -> Tokenizer:
+def load_tokenizer(
+    folder: Path,
+    chat_template: str | None = None,
+    *,
+    corrected: bool = True,
+    added: Sequence[TokenEntry] | None = None,
+) -> Tokenizer:
     """Runs no code from `folder`. `chat_template` is a built-in name, a file, a folder or Jinja text."""
     template = chosen_templates(chat_template) if chat_template else None
     if not any((folder / name).is_file() for name in _VOCABULARY_FILES):
@@ -128,6 +136,7 @@ def load_tokenizer(folder: Path, chat_template: str | None = None, *, corrected:
         raise InputError(f"{type(tokenizer).__name__} in {folder} is not supported; add a tokenizer.json")
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()
+    add_tokens(tokenizer, added or ())
     if template:
         tokenizer.chat_template = template
     elif not tokenizer.chat_template and (folder / "chat_template.json").is_file():  # a processor's
