@@ -59,6 +59,8 @@ def words(value: object) -> list[str]:
 
 def mapping(value: object) -> dict[str, Any]:
     """On a command line, it is given as JSON."""
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
     if isinstance(value, str):
         with suppress(ValueError, RecursionError):
             value = json.loads(value)

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from megatron_ext.options.foreign.rules import NoEquivalent, Rule, Settings, mapping, only
+from megatron_ext.options.foreign.rules import NoEquivalent, Rule, Settings, mapping, provided, switch
 
 # A default's condition: the settings that it depends on, each with the value that it must have.
 Defaults = list[tuple[Settings, Settings]]
@@ -35,7 +35,10 @@ def _swift_system(value: object) -> Settings:
 _LORA = {"tuning": "lora", "adapter": None}
 _PAIRS = {"task": "dpo"}
 _ALWAYS: Settings = {}
-_FP8 = {"fp8": only(False, way="remove it, and pass --transformer-engine --fp8 as flags")}
+_WITH_ENGINE = provided(
+    lambda settings: "transformer_engine" in settings, "add --transformer-engine, or remove it"
+)
+_FP8 = {"fp8": switch({"fp8": True} | _WITH_ENGINE)}
 
 _TRAINER: Defaults = [
     (_PAIRS, {"no_dropout": True}),

@@ -1,0 +1,185 @@
+"""Files, flags and keywords of LLaMA-Factory, ms-swift and TRL."""
+
+import dataclasses
+import pickle
+import re
+from pathlib import Path
+
+import pytest
+
+from megatron_ext import InputError
+from megatron_ext.cli.main import main, parse
+from megatron_ext.options.base import unknown_option
+from megatron_ext.options.foreign.keys import READ, SHARED
+from megatron_ext.options.foreign.reading import KEYS
+from megatron_ext.options.foreign.unread import UNREAD
+from megatron_ext.options.job import JobOptions
+from tests.options.runs import FACTORY, MEGATRON, OURS, RUNS, SWIFT, TRL, load
+
+
+def refusal(text):
+    with pytest.raises(InputError) as error:
+        load(text)
+    return str(error.value)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_whole_run(name):
+    theirs, ours, media = RUNS[name]
+    assert load(theirs).model_dump() == load(f"{ours} {media} --output theirs").model_dump()
+
+
+def test_their_flags_override_our_file():
+    Path("ours.yaml").write_text("task: sft\nmodel: m\ndata: d\nlr: 1\nepochs: 2\nlora_rank: 4")
+    options = load("ours.yaml --learning_rate 2 --max_steps 3 --finetuning_type full")
+    assert (options.lr, options.steps, options.epochs, options.lora_rank, options.seed) == (
+        2,
+        3,
+        None,
+        None,
+        0,
+    )
+
+
+def test_keywords_in_python():
+    options = JobOptions.load("lora_sft.yaml", {"dataset": ("a", "b"), "fp16": True, "learning_rate": 0.5})
+    assert (options.data, options.dtype, options.lr) == (["a", "b"], "fp16", 0.5)
+
+
+def test_the_line(capsys, monkeypatch):
+    load(f"{SWIFT} --learning_rate 1e-3 --template qwen --hub_token SECRET --eval_steps 5")
+    assert capsys.readouterr().err == (
+        "Read ms-swift options as --lr 0.001 --data d --model m"
+        " | Inferred: --task sft (add --task for another)"
+        " | Its defaults: --lora-rank 8 --lora-alpha 32.0 --lora-dropout 0.05 --recompute --micro-batch-size 1"
+        " --epochs 3.0 --global-batch-size 16 --weight-decay 0.1 --seed 42 --keep-checkpoints all --overlong drop"
+        " | Ignored: eval_steps, hub_token"
+        " | Differs: the model's own chat template is used, not 'qwen'\n"
+    )
+    monkeypatch.setenv("RANK", "1")
+    load(SWIFT)
+    assert capsys.readouterr().err == ""
+
+
+def test_every_problem_is_listed_at_once():
+    text = (
+        "lora_sft.yaml quantization_bit=4 use_dora=true packing=true learning_rat=1 cutoff_len=long stage=sft"
+    )
+    assert [line.split()[0] for line in refusal(text).splitlines()[1:]] == [
+        "quantization_bit",
+        "use_dora",
+        "unknown",
+        "packing",
+        "cutoff_len,",
+    ]
+    assert "did you mean 'learning_rate'" in refusal(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("lora_sft.yaml stage=kto", "stage 'kto': the tasks here"),
+        ("lora_sft.yaml template=alpaca", "--chat-template"),
+        ("lora_sft.yaml stage=pt packing=false", "packing 'false': plain text is always joined"),
+        ("lora_sft.yaml save_steps=0.5", "give it in steps"),
+        ("lora_sft.yaml bf16=maybe", "bf16 'maybe': give true or false"),
+        (f"{MEGATRON} --optimizer muon", "AdamW is the only optimizer"),
+        (f"{SWIFT} --loss_scale last_round", "SFT trains every answer"),
+        ("--model m --dataset swift/self-cognition --model_name x", "model_name 'x': write it into"),
+        (f"{OURS} --lr 1 --learning_rate 2", "lr '1' and learning_rate '2' say different things"),
+        (f"{OURS} --steps 2 --num_train_epochs 2", "say different things"),
+        (f"{OURS} --dtype fp32 --bf16", "say different things"),
+        (f"{OURS} --lora-rank 8 --finetuning_type full", "say different things"),
+        (f"{FACTORY} --resume --overwrite_output_dir", "say different things"),
+        (f"{FACTORY} --eval-every 5", "--eval-every has no effect"),
+        (f"{OURS} --sequence-parallel true", "--sequence-parallel has no effect"),
+        (f"{OURS} --lr 1 lr=2", "'lr' is given twice"),
+        (f"{OURS} --shufle false", "unknown option 'shufle'; did you mean 'shuffle'?"),
+        (f"{OURS} --tp 2 4", "unexpected argument '4'"),
+    ],
+)
+def test_refusals(text, expected):
+    assert expected in refusal(text)
+
+
+def test_two_spellings_may_agree():
+    assert load(f"{OURS} --lr 0.001 --learning_rate 1e-3").lr == 1e-3
+
+
+@pytest.mark.parametrize("value", [[[1], {"a": None}], {"a": [1]}, "", -1, 1e400, True, object()], ids=repr)
+def test_no_value_of_any_key_crashes(value):
+    for key in [*KEYS, *SHARED, "columns"]:
+        try:
+            options = JobOptions.load(None, {"model": "m", "dataset": "d", "tuner_type": "lora", key: value})
+        except InputError:
+            continue
+        assert options.task in ("sft", "dpo")
+
+
+def test_our_options_in_their_spelling_are_still_ours(capsys):
+    spelled = load(
+        f"{OURS} --global_batch_size=16 --tp 2 --sequence_parallel True --shuffle=false --profile no"
+    )
+    assert (
+        spelled.model_dump()
+        == load(f"{OURS} --global-batch-size 16 --tp 2 --sequence-parallel --no-shuffle").model_dump()
+    )
+    assert capsys.readouterr().err == ""
+
+
+def test_values_and_files_with_an_equals_sign_are_no_overrides():
+    Path("lr=1.yaml").write_text("task: sft\nmodel: m")
+    options = load("lr=1.yaml --data a=b c=d --system x=y --columns prompt=title")
+    assert (options.data, options.system, options.columns, options.lr) == (
+        ["a=b", "c=d"],
+        "x=y",
+        ["prompt=title"],
+        None,
+    )
+
+
+@pytest.mark.parametrize("name", ["save_steps", "stage", "max_samples"])
+def test_no_misleading_hint(name):
+    assert unknown_option(name, ["steps", "max_frames"]).endswith("see --help")
+
+
+def test_other_commands_take_the_spelling_but_not_the_keys(capsys):
+    assert (
+        parse(["inspect", "a.jsonl", "--max_length", "9", "--skip_invalid", "true"])["skip_invalid"] is True
+    )
+    with pytest.raises(SystemExit):
+        main(["inspect", "a.jsonl", "--cutoff_len", "9"])
+    assert "--cutoff_len" in capsys.readouterr().err
+
+
+def test_a_key_that_the_model_has_no_use_for_is_dropped_and_our_flag_is_refused():
+    options = pickle.loads(pickle.dumps(load("full_sft.yaml --max-audio-seconds 1")))
+    options.refuse("projector", "max_pixels", because="on a text-only model")
+    assert (options.projector, options.max_pixels) == (None, None)
+    with pytest.raises(InputError, match="--max-audio-seconds has no effect"):
+        options.refuse("max_audio_seconds", because="on a text-only model")
+
+
+def test_each_key_has_one_rule():
+    assert not READ.keys() & UNREAD.keys()
+    assert not KEYS.keys() & JobOptions.model_fields.keys()
+    assert SHARED.keys() <= JobOptions.model_fields.keys()
+
+
+def test_trl_defaults_are_those_of_the_installed_release():
+    import trl
+
+    for task, config in {"sft": trl.SFTConfig, "dpo": trl.DPOConfig}.items():
+        theirs = {f.name: f.default for c in (config, trl.ModelConfig) for f in dataclasses.fields(c)}
+        keys = """learning_rate num_train_epochs per_device_train_batch_size gradient_accumulation_steps seed
+            lr_scheduler_type weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm max_length save_steps
+            warmup_steps lora_r lora_alpha lora_dropout"""
+        spelled = " ".join(f"--{key} {theirs[key]}" for key in keys.split())
+        run = f"{TRL} --use_peft --task {task}"
+        assert load(run).model_dump() == load(f"{run} {spelled}").model_dump()
+
+
+def test_the_manual_names_real_keys():
+    page = (Path(__file__).parents[2] / "docs" / "migrating.md").read_text()
+    named = set(re.findall(r"`([a-z0-9]+(?:_[a-z0-9]+)+)[`:]", page)) - {"q_proj", "v_proj"}
+    assert len(named) > 40 and named <= KEYS.keys() | SHARED.keys()

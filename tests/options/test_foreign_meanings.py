@@ -1,0 +1,138 @@
+"""What single keys, and absent ones, mean in each tool."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.options.runs import FACTORY, MEGATRON, OURS, SWIFT, TRL, load
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        # Absent keys
+        (
+            FACTORY,
+            {
+                "lora_rank": 8,
+                "lora_alpha": None,
+                "lr": 5e-5,
+                "epochs": 3,
+                "lr_schedule": "linear",
+                "resume": True,
+            },
+        ),
+        (
+            FACTORY,
+            {
+                "max_length": 2048,
+                "micro_batch_size": 8,
+                "gradient_accumulation": 1,
+                "dataset_info": Path("data"),
+            },
+        ),
+        (
+            SWIFT,
+            {
+                "task": "sft",
+                "lr": 1e-4,
+                "lora_alpha": 32,
+                "lora_dropout": 0.05,
+                "weight_decay": 0.1,
+                "overlong": "drop",
+            },
+        ),
+        (
+            f"{SWIFT} --tuner_type full",
+            {"lr": 1e-5, "lora_rank": None, "global_batch_size": 16, "adam_beta2": 0.95},
+        ),
+        (f"{SWIFT} --split_dataset_ratio 0.1 --save_steps 7", {"eval_split": 0.1, "eval_every": 7}),
+        (MEGATRON, {"lora_rank": None, "lr": 1e-5, "micro_batch_size": 1, "epochs": None, "seed": 42}),
+        (
+            f"{TRL} --use_peft",
+            {"lora_rank": 16, "lora_targets": ["q_proj", "v_proj"], "lr": 2e-5, "max_length": 1024},
+        ),
+        (
+            f"{OURS} --learning_rate 1e-4",
+            {"lr": 1e-4, "seed": 0, "adam_beta2": 0.95, "epochs": None, "lora_rank": None},
+        ),
+        (
+            "--task sft --model m --dataset d --output o",
+            {"data": ["d"], "lora_rank": None, "dataset_info": None},
+        ),
+        # Tasks
+        (f"{SWIFT} --task pretrain --packing true", {"task": "pretrain", "seed": 42}),
+        (f"{SWIFT} --use_chat_template false --loss_scale all", {"task": "pretrain"}),
+        (
+            f"{SWIFT} --rlhf_type simpo",
+            {"loss": "simpo", "simpo_margin": 1, "sft_weight": 1, "lora_dropout": None},
+        ),
+        (
+            f"{MEGATRON} --rpo_alpha 0.1 --tuner_type lora",
+            {"task": "dpo", "sft_weight": 0.1, "lora_dropout": 0.05},
+        ),
+        (f"{TRL} --loss_type ipo", {"task": "dpo", "loss": "ipo", "lr": 1e-6}),
+        (f"{TRL} --loss_type nll", {"task": "sft"}),
+        (f"{TRL} --task dpo --label_smoothing 0.1", {"label_smoothing": 0}),
+        ("lora_dpo.yaml pref_loss=simpo pref_beta=null", {"loss": "simpo", "beta": 0.1}),
+        (
+            "lora_dpo.yaml adapter_name_or_path=a",
+            {"adapter": "a", "reference_model": "base", "lora_rank": None},
+        ),
+        # Keys that they take where we would see no effect
+        ("full_sft.yaml", {"lora_rank": None, "resume": False, "resume_from": None}),
+        (f"{FACTORY} --finetuning_type full --lora_rank 8 --lora_target all", {"lora_rank": None}),
+        (
+            f"{MEGATRON} --sequence_parallel true --eval_steps 5",
+            {"sequence_parallel": False, "eval_every": None},
+        ),
+        (f"{MEGATRON} --vit_lr 1e-5 --optimizer adam --overlap_grad_reduce true", {"tower_lr": None}),
+        ("lora_sft.yaml max_steps=5", {"steps": 5, "epochs": None}),
+        (f"{FACTORY} --max_steps 5 --num_train_epochs 2", {"steps": 5, "epochs": None}),
+        ("lora_sft.yaml max_steps=-1", {"steps": None, "epochs": 2}),
+        (f"{FACTORY} --warmup_steps 0 --warmup_ratio 0.1", {"warmup_steps": 0, "warmup_ratio": 0.1}),
+        (f"{FACTORY} --warmup_steps 3 --warmup_ratio 0.1", {"warmup_steps": 3, "warmup_ratio": None}),
+        # Values with a sense of their own
+        ("lora_sft.yaml warmup_steps=0.05", {"warmup_steps": 0, "warmup_ratio": 0.05}),
+        ("lora_sft.yaml lr_scheduler_type=constant", {"lr_schedule": "constant", "warmup_ratio": None}),
+        ("lora_sft.yaml lr_scheduler_type=constant_with_warmup", {"warmup_ratio": 0.3}),
+        ("lora_sft.yaml save_strategy=epoch", {"save_every": "epoch"}),
+        ("lora_sft.yaml save_strategy=steps save_total_limit=3", {"save_every": 50, "keep_checkpoints": 3}),
+        ("lora_sft.yaml overwrite_output_dir=false", {"resume": True, "overwrite": False}),
+        (
+            "lora_sft.yaml resume_from_checkpoint=c",
+            {"resume_from": Path("c"), "overwrite": False, "resume": False},
+        ),
+        ("lora_sft.yaml val_size=0.1 load_best_model_at_end=true", {"eval_split": 0.1, "keep_best": True}),
+        ("lora_sft.yaml report_to=wandb dataset_dir=elsewhere", {"wandb": "llamafactory"}),
+        ("lora_sft.yaml freeze_vision_tower=false", {"tower": "lora", "projector": None}),
+        (
+            f"{SWIFT} --tuner_type lora_llm --vit_lr 1e-6",
+            {"tower": "full", "projector": "full", "tower_lr": 1e-6},
+        ),
+        (f"{SWIFT} --modules_to_save word_embeddings", {"lora_also_train": ["embed_tokens"]}),
+        (f"""{SWIFT} --columns '{{"title": "query"}}'""", {"columns": ["prompt=title"]}),
+        (
+            f"{TRL} --dtype float32 --bf16 True --no_gradient_checkpointing",
+            {"dtype": "bf16", "recompute": False},
+        ),
+        (f"{TRL} --bf16 False", {"dtype": "fp32"}),
+        (
+            f"{MEGATRON} --recompute_granularity full --recompute_method block --recompute_num_layers 2",
+            {"recompute_layers": 2},
+        ),
+        # Flags override the file, in either spelling
+        ("lora_sft.yaml --lr 1 --global-batch-size 8", {"lr": 1, "gradient_accumulation": None, "seed": 42}),
+        ("--learning_rate=1 --plot_loss false lora_sft.yaml --resume", {"lr": 1, "overwrite": False}),
+        ("--config lora_sft.yaml --data x.jsonl", {"data": ["x.jsonl"], "dataset_info": None}),
+        ("lora_sft.yaml finetuning_type=full", {"lora_rank": None, "lora_targets": None}),
+        ("full_sft.yaml --lora-rank 2", {"lora_rank": 2}),
+        (
+            "lora_sft.yaml --no-shuffle --recompute false --tp 2 seed=1",
+            {"shuffle": False, "recompute": False, "seed": 1},
+        ),
+    ],
+)
+def test_meanings(text, expected):
+    options = load(text)
+    assert {name: getattr(options, name) for name in expected} == expected
