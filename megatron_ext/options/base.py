@@ -128,6 +128,10 @@ class Options(BaseModel):
         """Those of `fields` that the user set."""
         return [name for name in fields if name in self.model_fields_set and getattr(self, name) is not None]
 
+    def is_lenient(self, field: str) -> bool:
+        """Whether it came from another tool, and so is no error where it has no effect."""
+        return field in self._lenient
+
     def refuse(self, *fields: str, because: str) -> None:
         """Refuses options that the chosen path would ignore. Lenient ones go back to their defaults instead."""
         for name in self._lenient.intersection(self.given(*fields)):

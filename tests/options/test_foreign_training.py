@@ -2,6 +2,7 @@
 
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -22,6 +23,8 @@ def model_and_data(folder, tiny_model):
     "name", [pytest.param(name, marks=[pytest.mark.long] * (name != "lora_sft")) for name in RUNS]
 )
 def test_the_losses_are_those_of_our_flags(name, fork_server, capsys):
+    template = Path("base/chat_template.jinja")
+    template.write_text("{% if enable_thinking is false %}briefly {% endif %}" + template.read_text())
     theirs, ours, _ = RUNS[name]
     assert main(arguments(f"{theirs} --threads 1")) == 0
     assert capsys.readouterr().err.count(" options as ") == 1
@@ -35,5 +38,6 @@ def test_the_losses_are_those_of_our_flags(name, fork_server, capsys):
 
 
 def test_plan_recommends_a_command_without_what_the_model_has_no_use_for():
+    """Its template does not read `enable_thinking` either, like that of Qwen3's Instruct models."""
     words = shlex.split(plan("full_sft.yaml", gpus=2).command)
     assert "--adam-beta2" in words and not {"--projector", "--max-pixels"} & set(words)

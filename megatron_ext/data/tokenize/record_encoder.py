@@ -74,7 +74,7 @@ class TemplateEncoder(Encoder):
         self._chats_with = lru_cache(_SETTINGS_KEPT)(self._learn)
         template = self.chats.template
         for name in self._arguments:
-            if not template.reads(name):
+            if not (template.reads(name) or options.is_lenient("chat_template_kwargs")):
                 raise InputError(f"--chat-template-kwargs: the chat template never reads {name}; remove it")
         super().__init__(tokenizer, template.ids, template.end_id, template.text)
 

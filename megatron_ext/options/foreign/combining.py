@@ -110,8 +110,6 @@ class Combination:
             self._make("reference_model", values["model"], "base_is_reference")
         if values.pop("sigmoid_is_unsmoothed", False) and values.get("loss", "sigmoid") == "sigmoid":
             self._drop("label_smoothing")
-        if values.pop("thinking", True) is False:
-            self._make("chat_template_kwargs", ["enable_thinking=false"], "thinking")
 
     def _schedule_and_layout(self) -> None:
         values = self.values

@@ -30,6 +30,7 @@ _PACKING = (
     "in a pack"
 )
 _PLACEHOLDERS = "write it into a copy of the self-cognition rows, or leave that dataset out"
+_NO_THINKING = {"chat_template_kwargs": ["enable_thinking=false"]}
 _PROMPT_FORMATS = ("default", "empty", "alpaca", "vicuna", "fewshot", "dummy")  # no model's own
 _FUSED_LAYERS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2", "all-router", "all-embedding")
 _WHOLE_MODULES = {"word_embeddings": "embed_tokens", "output_layer": "lm_head"}
@@ -45,7 +46,7 @@ def _template(value: object) -> Settings:
     name = str(value)
     if name in _PROMPT_FORMATS:
         raise NoEquivalent("the model's own template is used; replace this key with --chat-template")
-    return {"template": name} | ({"thinking": False} if name.endswith(("_nothink", "_nothinking")) else {})
+    return {"template": name} | (_NO_THINKING if name.endswith(("_nothink", "_nothinking")) else {})
 
 
 def _data(setting: str) -> Rule:
@@ -183,7 +184,7 @@ _DATA: dict[str, Rule] = {
     "neat_packing": only(False, way=_PACKING),
     **each("model_name model_author", lambda _: provided(_has_no_placeholders, _PLACEHOLDERS)),
     "template": _template,
-    "enable_thinking": switch({}, {"thinking": False}),
+    "enable_thinking": switch({}, _NO_THINKING),
     "chat_template_path": to("chat_template"),
     "default_system": to("system"),
     **each("add_special_tokens new_special_tokens", _tokens),
