@@ -2,7 +2,8 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from itertools import zip_longest
 from math import inf
 from pathlib import Path
@@ -14,15 +15,17 @@ from torch import Tensor
 from megatron_ext.checkpoint.containers import safetensors_files
 from megatron_ext.checkpoint.containers.safetensors_files import Entry, file_names, fill_files, write_file
 from megatron_ext.checkpoint.formats import peft
+from megatron_ext.checkpoint.formats.bases import peft_name
 from megatron_ext.checkpoint.formats.description import Description
-from megatron_ext.checkpoint.tensors import TensorSource, is_finite
+from megatron_ext.checkpoint.formats.training_state import BaseRecord
+from megatron_ext.checkpoint.tensors import DTYPES, TensorSource, is_finite
 from megatron_ext.checkpoint.transfer import Transfer, assemble
 from megatron_ext.models.model import Binding, Model
 from megatron_ext.models.weights import Part, Weight
 from megatron_ext.parallel.together import on_rank_zero, together
 from megatron_ext.util import progress
 from megatron_ext.util.errors import RunError
-from megatron_ext.util.files import publish, remove, sync, write_json
+from megatron_ext.util.files import publish, remove, sync
 
 Describe = Callable[[Path], None]  # adds the config and tokenizer to a folder
 
@@ -160,16 +163,13 @@ def export_adapter(
     folder: Path,
     description: Description,
     base: TensorSource,
-    base_model: tuple[str, str | None],
+    base_model: BaseRecord,
     pissa_start: Mapping[str, Tensor],
 ) -> None:
-    """An adapter for the original base model, whichever way it was initialised.
-
-    `base_model` is its folder or repository, and any revision.
-    """
+    """An adapter for the original base model, whichever way it was initialised."""
     assert model.lora is not None
     spec = model.spec
-    lora = peft.doubled(model.lora) if pissa_start else model.lora
+    lora = peft.doubled(model.lora) if model.lora.init == "pissa" else model.lora
 
     def factor(binding: Binding) -> Tensor:
         now = binding.parameter
@@ -179,27 +179,19 @@ def export_adapter(
         is_a = binding.weight.parts[0].name.endswith("lora_A.weight")
         return torch.cat([now, start]) if is_a else torch.cat([now, -start], 1)
 
-    weights = lora.trained_weights(spec)
-    if peft.ties_trained_embedding(lora, spec):
-        head = Part(spec.loaded_head_name, spec.embedding.parts[0].shape)
-        weights.append(replace(spec.embedding, parts=(head,)))
-
-    def describe_adapter(draft: Path) -> None:
-        description.write(draft)
-        (draft / "config.json").unlink()  # or loaders would take the folder for a whole model
-        write_json(draft / peft.CONFIG, peft.adapter_config(lora, spec, *base_model))
-
-    inside = tuple(f"{module}." for module in peft.whole_modules(lora, spec))  # PEFT wants these complete
-    idle = (part for part in spec.idle if part.loaded_name.startswith(inside) and part.name in base.shapes)
+    config = peft.adapter_config(lora, spec, *peft_name(base_model))
+    dtype = next(name for name, own in DTYPES.items() if own == model.dtype)
+    origin = peft.AdapterOrigin(dtype=dtype, base_digest=base_model.digest, pissa=model.lora.init == "pissa")
+    describe = partial(peft.describe_adapter, description=description, config=config, origin=origin)
     contents = _Contents(
-        weights=weights,
+        weights=peft.stored_weights(lora, spec),
         value=factor,
         names=lambda part: peft.stored_names(part, spec),
         base=base,
-        carried={part.name: peft.stored_name(part, spec) for part in idle},
+        carried=peft.carried_names(lora, spec, base.shapes),
         stem=peft.STEM,
         file_bytes=inf,  # PEFT reads no index
     )
-    _write_folder(model, folder, contents, describe_adapter, able=[0])
+    _write_folder(model, folder, contents, describe, able=[0])
     for note in peft.serving_notes(lora, spec):
         progress.warn(note)

@@ -6,7 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_ext.checkpoint.formats.peft import StoredAdapter
+from megatron_ext.checkpoint.formats.peft import AdapterSource
+from megatron_ext.checkpoint.pissa import principal_factors
 from megatron_ext.checkpoint.tensors import TensorSource
 from megatron_ext.checkpoint.transfer import load
 from megatron_ext.models.lora_spec import LoraSpec
@@ -21,20 +22,6 @@ def random_factors(part: Part, rank: int, seed: int) -> tuple[Tensor, Tensor]:
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {part.name}".encode()))
     bound = inputs**-0.5
     return torch.empty(rank, inputs).uniform_(-bound, bound, generator=generator), torch.zeros(outputs, rank)
-
-
-def principal_factors(weight: Tensor, rank: int, scale: float) -> tuple[Tensor, Tensor]:
-    """PiSSA: scale * B A is the weight's best rank-`rank` approximation, shared evenly between A and B."""
-    tall = weight.shape[0] >= weight.shape[1]
-    matrix = (weight if tall else weight.t()).double()
-    # In fp64 the smaller Gram matrix gives the leading vectors exactly, at a fraction of an SVD's cost.
-    squares, vectors = torch.linalg.eigh(matrix.t() @ matrix)
-    right = vectors[:, -rank:].flip(1)
-    right = right * right.gather(0, right.abs().argmax(0, keepdim=True)).sign()  # one sign on every machine
-    root = squares[-rank:].flip(0).clamp_min(1e-30) ** 0.25
-    left = (matrix @ right / root / scale**0.5).float()
-    right = (right * root / scale**0.5).float()
-    return (right.t(), left) if tall else (left.t(), right)
 
 
 @torch.no_grad()
@@ -62,7 +49,7 @@ def _start_adapters(model: Model, lora: LoraSpec, base: TensorSource, seed: int)
 
 
 def load_initial(
-    model: Model, base: TensorSource, adapter: StoredAdapter | None, seed: int
+    model: Model, base: TensorSource, adapter: AdapterSource | None, seed: int
 ) -> dict[str, Tensor]:
     """Returns PiSSA's starting factors by weight name, which an export must subtract; otherwise nothing."""
     own = {weight.name for weight in model.spec.weights}

@@ -13,6 +13,7 @@ from torch import Tensor
 from megatron_ext.checkpoint.containers.safetensors_files import Safetensors
 from megatron_ext.checkpoint.formats import peft
 from megatron_ext.checkpoint.formats.description import Description
+from megatron_ext.checkpoint.formats.training_state import open_checkpoint
 from megatron_ext.checkpoint.tensors import TensorSource, row_ranges
 from megatron_ext.data.tokenize.added_tokens import (
     TokenEntry,
@@ -28,6 +29,7 @@ from megatron_ext.util import progress
 from megatron_ext.util.configs import Settings, nested_sections
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import JsonObject
+from megatron_ext.util.hub import TRAINING_STATE
 
 
 def _mean_row(source: TensorSource, name: str, rows: int) -> NDArray[np.float64]:
@@ -122,10 +124,13 @@ class Additions:
 
 def _adapter_rows(adapter: Path) -> int | None:
     """Of the embedding or head that an adapter holds whole, if it does."""
-    if not (adapter / peft.CONFIG).exists():  # `StoredAdapter` refuses it
+    if (adapter / TRAINING_STATE).exists():
+        shapes = open_checkpoint(adapter)[1].shapes
+    elif (adapter / peft.CONFIG).exists():
+        shapes = Safetensors(adapter, peft.STEM).shapes
+    else:  # `StoredAdapter` refuses it
         return None
     endings = tuple(f"{module}.weight" for module in peft.VOCABULARY_MODULES)
-    shapes = Safetensors(adapter, peft.STEM).shapes
     return max((shape[0] for name, shape in shapes.items() if name.endswith(endings) and shape), default=None)
 
 

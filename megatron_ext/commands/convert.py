@@ -2,23 +2,29 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from megatron_ext.checkpoint.containers.safetensors_files import write_safetensors
+from megatron_ext.checkpoint.adapter_export import AdapterFile, write_merged_mark
+from megatron_ext.checkpoint.containers.safetensors_files import Safetensors, write_safetensors
+from megatron_ext.checkpoint.formats import peft
+from megatron_ext.checkpoint.formats.bases import peft_name
 from megatron_ext.checkpoint.formats.description import describe
 from megatron_ext.checkpoint.formats.detection import find_weights, open_weights
 from megatron_ext.checkpoint.formats.mcore_arguments import flags_never_restored
 from megatron_ext.checkpoint.formats.mcore_layout import CARRIED
 from megatron_ext.checkpoint.formats.mcore_reading import McoreWeights
 from megatron_ext.checkpoint.formats.mcore_writing import McoreWriter
-from megatron_ext.checkpoint.logits import fused_logits, transformers_logits
-from megatron_ext.checkpoint.tensors import DTYPES, TensorSource, row_ranges
-from megatron_ext.families import read_model
+from megatron_ext.checkpoint.formats.merged import Merged
+from megatron_ext.checkpoint.formats.trained import TrainedWeights
+from megatron_ext.checkpoint.formats.training_state import open_checkpoint, read_state
+from megatron_ext.checkpoint.read_back import compare_logits, compare_tensors
+from megatron_ext.checkpoint.tensors import DTYPES, TensorSource
+from megatron_ext.families import describe_model, read_model
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.models.weights import Part
 from megatron_ext.options.convert import ConvertOptions
@@ -27,9 +33,6 @@ from megatron_ext.util.allocator import release_freed_memory
 from megatron_ext.util.errors import InputError, RunError
 from megatron_ext.util.files import atomic, check_room, check_writable
 from megatron_ext.util.hub import TRACKER, model_folder
-from megatron_ext.util.vector_math import settle_vector_math
-
-_LOGIT_TOLERANCE = 1e-3  # of the largest logit; fp32 rounding stays far below, a misplaced tensor far above
 
 
 @dataclass(frozen=True)
@@ -57,11 +60,19 @@ def _check_destination(folder: Path) -> None:
     check_writable(folder.parent, str(folder))
 
 
+def _builds_on_a_base(folder: Path) -> bool:
+    """Such a source keeps its own config and tokenizer, which training may have changed."""
+    kind, inner = find_weights(folder)
+    if kind == "training" and (folder / "config.json").exists():
+        return not TrainedWeights(inner, read_model(folder)).is_whole
+    return kind == "adapter"
+
+
 def _description(options: ConvertOptions) -> Path:
     """The folder with the model's config and tokenizer."""
-    if options.base_model:
+    folder = model_folder(options.source, weights=False, base_model=options.base_model)
+    if options.base_model and not _builds_on_a_base(folder):
         return model_folder(options.base_model, weights=False)
-    folder = model_folder(options.source, weights=False)
     if (folder / "config.json").exists() or find_weights(folder)[0] == "hf":
         return folder
     root = folder.absolute().parent  # Megatron keeps them beside its iterations' folders
@@ -99,64 +110,97 @@ def _write(
         write_unfused(carried, CARRIED)
 
 
-def _check_tensors(
-    spec: ModelSpec, source: TensorSource, dtypes: Mapping[str, torch.dtype], written: TensorSource
-) -> None:
-    with progress.track("Checking tensors", len(dtypes)) as advance:
-        for name, dtype in dtypes.items():
-            for span in row_ranges(source.shapes[name]):
-                original = source.read(name, 0, *span)
-                found = written.read(name, 0, *span)
-                expected = original.to(dtype)
-                if not expected.isfinite().all() and not spec.carries(name):
-                    raise InputError(
-                        f"{name} has values too large for {dtype}; choose another --dtype"
-                        if original.isfinite().all()
-                        else f"{name} holds NaN or infinity; convert a checkpoint from before the run diverged"
-                    )
-                bits = (t.to(found.dtype).reshape(-1).view(torch.uint8) for t in (expected, found))
-                if not torch.equal(*bits):
-                    raise RunError(f"{name} read back differently from its source, so nothing was written")
-            release_freed_memory()
-            advance(1)
+def _open(options: ConvertOptions, origin: Path, description: Path) -> tuple[ModelSpec, TensorSource]:
+    """The table follows the spelling of the stored tensors, or of the base's, which may only now have arrived."""
+    spec = read_model(description)
+    kind, folder = find_weights(origin)
+    if kind == "training":
+        spec = describe_model(spec.config, open_checkpoint(folder)[1].shapes)
+    source = open_weights(origin, spec, options.base_model)
+    if isinstance(source, Merged) and source.base_spec and spec.spellings:
+        spec = describe_model(spec.config, {part.name for part in source.base_spec.parts})
+        if spec.parts != source.spec.parts:
+            source = open_weights(origin, spec, options.base_model)
+    if isinstance(source, Merged) and options.dtype == "fp32":  # nothing is rounded, not even before a merge
+        source = replace(source, run_dtype=torch.float32)
+    return spec, source
 
 
-def _check_logits(
-    spec: ModelSpec, source: TensorSource, dtype: torch.dtype | None, written: TensorSource
-) -> tuple[float, float]:
-    """Transformers runs one side; the other runs as megatron-core would, if it is in that format."""
-    progress.say("Comparing logits")
-    settle_vector_math()
-    if isinstance(source, McoreWeights) and not isinstance(written, McoreWeights):
-        before = fused_logits(spec, source.parameters, dtype)
-    else:
-        before = transformers_logits(spec, source, dtype)
-    if isinstance(written, McoreWeights):
-        after = fused_logits(spec, written.parameters, None)
-    else:
-        after = transformers_logits(spec, written, None)
-    error = float((before - after).abs().max())
-    largest = float(before.abs().max())
-    if not error <= _LOGIT_TOLERANCE * largest:
-        raise RunError(
-            f"FAIL: the fp32 logits differ by {error:.1e}, among logits up to {largest:.3g}, so nothing was written"
-        )
-    return error, largest
+def _export_dtype(source: TensorSource) -> torch.dtype | None:
+    """That of the run which trained the source. Another tool's adapter is merged in its base's, as PEFT does."""
+    if isinstance(source, TrainedWeights):
+        return DTYPES[source.state.dtype]
+    if not isinstance(source, Merged):
+        return None
+    if source.adapter and not source.adapter.origin:
+        return source.base.read(source.spec.parts[0].name, 0, 0, 0).dtype
+    return source.run_dtype
+
+
+def _to_adapter(options: ConvertOptions, source: Merged, description: Path, destination: Path) -> Conversion:
+    spec = source.spec
+    adapter = source.adapter
+    assert adapter is not None and source.base_record is not None
+    origin = adapter.origin
+    if origin and options.dtype:
+        origin = origin.model_copy(update={"dtype": options.dtype})
+    stored = adapter.read(next(name for name in adapter.shapes if ".lora_" in name), 0, 0, 0).dtype
+    dtype = origin.torch_dtype if origin else DTYPES.get(options.dtype or "", stored)
+    file = AdapterFile(source, dtype)
+    check_room(destination, sum(prod(file.shapes[name]) * own.itemsize for name, own in file.dtypes.items()))
+    config = peft.adapter_config(adapter.lora, spec, *peft_name(source.base_record))
+    with atomic(destination) as draft:
+        draft.mkdir()
+        peft.describe_adapter(draft, describe(description), config, origin)
+        file.write(draft)
+        compare_tensors(spec, file, file.dtypes, Safetensors(draft, peft.STEM))
+        written = peft.StoredAdapter(draft, spec)
+        before = replace(source, run_dtype=dtype)
+        logits = compare_logits(spec, before, dtype, replace(before, trained=written, adapter=written), dtype)
+        _check_destination(destination)  # something may have appeared there meanwhile
+    for note in peft.serving_notes(adapter.lora, spec):
+        progress.warn(note)
+    return Conversion(destination, "adapter", len(file.dtypes), *logits)
+
+
+def _refuse_without_adapter(options: ConvertOptions) -> None:
+    kind, folder = find_weights(model_folder(options.source, weights=False, base_model=options.base_model))
+    if kind != "adapter" and not (kind == "training" and read_state(folder).course.get("LoRA")):
+        what = "a checkpoint of a run without LoRA" if kind == "training" else "a whole model"
+        raise InputError(f"{options.source} is {what}, so it holds no adapter; use --to hf")
 
 
 def _convert(options: ConvertOptions, destination: Path) -> Conversion:
     _check_destination(destination)
+    if options.to == "adapter":
+        _refuse_without_adapter(options)
     description = _description(options)
     spec = read_model(description)
     spec.check_tp(options.tp or 1)
     if (options.pp or 1) > spec.decoder.layers:
         raise InputError(f"--pp {options.pp} is more than the model's {spec.decoder.layers} layers; lower it")
-    origin = model_folder(options.source)
+    origin = model_folder(options.source, base_model=options.base_model)
     kind, folder = find_weights(origin)
-    # Again: the table follows the spelling of tensors that have only now arrived.
-    spec = read_model(description)
-    source = open_weights(origin, spec)
-    cast = DTYPES.get(options.dtype or "")
+    spec, source = _open(options, origin, description)
+    millions = spec.size / 1e6
+    progress.say(f"Converting {folder} ({kind}, {millions:,.1f}M parameters) to {options.written_format}")
+    if isinstance(source, Merged) and source.base_record:
+        progress.say(f"Its base model is {source.base_record.folder}")
+        if options.to == "adapter":
+            return _to_adapter(options, source, description, destination)
+    return _to_model(options, spec, source, folder, description, destination)
+
+
+def _to_model(
+    options: ConvertOptions,
+    spec: ModelSpec,
+    source: TensorSource,
+    origin: Path,
+    description: Path,
+    destination: Path,
+) -> Conversion:
+    run_dtype = _export_dtype(source)
+    cast = DTYPES.get(options.dtype or "", run_dtype)
     dtypes = {part.name: cast or source.read(part.name, 0, 0, 0).dtype for part in spec.parts}
     if whole_numbers := [name for name, dtype in dtypes.items() if not dtype.is_floating_point]:
         raise InputError(f"{origin}: {whole_numbers[0]} is stored as integers; use unquantized weights")
@@ -165,23 +209,23 @@ def _convert(options: ConvertOptions, destination: Path) -> Conversion:
     sizes = {name: prod(source.shapes[name]) for name in dtypes}
     check_room(destination, sum(size * dtypes[name].itemsize for name, size in sizes.items()))
 
-    millions = spec.size / 1e6
-    progress.say(f"Converting {folder} ({kind}, {millions:,.1f}M parameters) to {options.written_format}")
     if isinstance(source, McoreWeights) and source.padding:
         vocab_size = spec.decoder.vocab_size
         progress.say(f"Leaving out {source.padding:,} rows that pad the vocabulary of {vocab_size:,}")
     # The config is copied byte for byte, unless it names another dtype than the weights have, or is a run's.
     declared = spec.config.get("dtype") or spec.config.get("torch_dtype")
     misnamed = (declared or cast) and f"torch.{declared}" not in map(str, kinds)
-    changed = next(iter(kinds)) if len(kinds) == 1 and (misnamed or kind == "training") else None
+    changed = next(iter(kinds)) if len(kinds) == 1 and (misnamed or run_dtype) else None
     with atomic(destination) as draft:
         draft.mkdir()
         describe(description, changed).write(draft)
         with progress.track("Writing parameters", sum(sizes.values())) as advance:
             _write(options, spec, source, dtypes, draft, advance)
         written = open_weights(draft, spec)
-        _check_tensors(spec, source, dtypes, written)
-        logits = _check_logits(spec, source, cast, written)
+        compare_tensors(spec, source, dtypes, written)
+        logits = compare_logits(spec, source, cast, written)
+        if isinstance(source, Merged) and source.adapter:
+            write_merged_mark(source, draft)
         _check_destination(destination)  # something may have appeared there meanwhile
     if options.to == "mcore":
         progress.say(flags_never_restored(spec))
@@ -191,9 +235,10 @@ def _convert(options: ConvertOptions, destination: Path) -> Conversion:
 def convert(
     source: str | Path, destination: str | Path, *, to: str | None = None, **options: object
 ) -> Conversion:
-    """Rewrites a model in another format, on the CPU. Keywords are the command's flags.
+    """Rewrites a model, checkpoint or adapter in another format, on the CPU.
 
-    Raises `InputError` for bad input, and `RunError` if writing or checking fails. Either leaves no output.
+    Keywords are the command's flags. Raises `InputError` for bad input, and `RunError` if writing or
+    checking fails. Either leaves no output.
     """
     given = {"source": source, "destination": destination, **options} | ({"to": to} if to else {})
     settings = ConvertOptions.parse(given)

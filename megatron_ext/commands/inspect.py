@@ -23,7 +23,7 @@ from megatron_ext.data.unused_options import TEMPLATE_OPTIONS, refuse_ineffectiv
 from megatron_ext.options.data import InspectOptions, MediaOptions
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import JsonObject
-from megatron_ext.util.hub import model_folder
+from megatron_ext.util.hub import stored_folder
 from megatron_ext.util.machine import allow_many_open_files
 
 
@@ -60,7 +60,7 @@ class Inspection:
     def tokenizer(self) -> Tokenizer | None:
         name = self.options.tokenizer
         added = self.options.add_tokens
-        return load_tokenizer(model_folder(name, weights=False), added=added) if name else None
+        return load_tokenizer(stored_folder(name, weights=False), added=added) if name else None
 
     def _open(self, prefix: Path) -> Shards | ForeignShards:
         if not is_ours(prefix):

@@ -15,7 +15,7 @@ from megatron_ext.options.data import PreprocessOptions
 from megatron_ext.util import progress
 from megatron_ext.util.configs import decoder_setting
 from megatron_ext.util.errors import InputError
-from megatron_ext.util.hub import model_folder
+from megatron_ext.util.hub import stored_folder
 from megatron_ext.util.machine import allow_many_open_files
 from megatron_ext.util.stamps import Stamps
 
@@ -42,7 +42,7 @@ def build_shards(options: PreprocessOptions, entries: list[Entry]) -> Manifest:
     from_shards = entries[0].is_shards
     inputs = Stamps([part(path, s) for path in paths for s in (".bin", ".idx")] if from_shards else paths)
     rows = 0 if from_shards else check_rows(entries, kind, options)  # before the slow imports
-    folder = model_folder(options.tokenizer, weights=False)
+    folder = stored_folder(options.tokenizer, weights=False)
     form = read_media_format(folder, options)
     vocab_size = decoder_setting(folder, "vocab_size")
     model = TargetModel(folder, form, vocab_size, options.chat_template, added=options.add_tokens)

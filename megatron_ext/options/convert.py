@@ -12,11 +12,11 @@ class ConvertOptions(Options):
     """Conversion."""
 
     source: Text
-    """A Hugging Face folder or hub name, a megatron-core checkpoint, or a checkpoint of `train`."""
+    """A Hugging Face folder or hub name, a megatron-core checkpoint, a checkpoint of `train`, or a PEFT adapter."""
     destination: Path
     """The folder to write. It must be new or empty."""
-    to: Literal["hf", "mcore"]
-    """Hugging Face safetensors, or a megatron-core checkpoint."""
+    to: Literal["hf", "adapter", "mcore"]
+    """Hugging Face safetensors with any adapter merged in, a PEFT adapter, or a megatron-core checkpoint."""
     format: Literal["torch_dist", "legacy"] | None = None
     """For mcore: one that loads at any layout, or mp_rank_* folders (default: legacy if --tp or --pp is given)."""
     tp: PositiveInt | None = None
@@ -26,22 +26,26 @@ class ConvertOptions(Options):
     names: Literal["te", "local"] | None = None
     """For legacy: name the norms for Transformer Engine's layers or for the local ones (default: te)."""
     dtype: Literal["fp32", "bf16", "fp16"] | None = None
-    """Cast the weights (default: keep every bit)."""
+    """Cast the weights (default: the dtype that `train` would export, and for other sources their own)."""
     base_model: Text | None = None
-    """A folder or hub name to take config and tokenizer from (default: those beside the source's weights)."""
+    """The model that an adapter or a partial checkpoint builds on; for other sources, their config and tokenizer."""
 
     @model_validator(mode="after")
     def _refuse_ineffective(self) -> Self:
-        if self.to == "hf":
+        if self.to != "mcore":
             self.refuse(
-                "format", "tp", "pp", "names", because="with --to hf (the source's layout is detected)"
+                "format",
+                "tp",
+                "pp",
+                "names",
+                because=f"with --to {self.to} (the source's layout is detected)",
             )
         elif self.written_format == "torch_dist":
             self.refuse("names", because="on torch_dist, whose keys suit both kinds of layer")
         return self
 
     @property
-    def written_format(self) -> Literal["hf", "torch_dist", "legacy"]:
-        if self.to == "hf":
-            return "hf"
+    def written_format(self) -> Literal["hf", "adapter", "torch_dist", "legacy"]:
+        if self.to != "mcore":
+            return self.to
         return self.format or ("legacy" if self.tp or self.pp else "torch_dist")

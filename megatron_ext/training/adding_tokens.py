@@ -7,7 +7,7 @@ from megatron_ext.models.spec import ModelSpec
 from megatron_ext.options.job import JobOptions
 from megatron_ext.util import progress
 from megatron_ext.util.errors import InputError
-from megatron_ext.util.hub import model_folder
+from megatron_ext.util.hub import stored_folder
 
 
 def also_trained(options: JobOptions, additions: Additions) -> tuple[str, ...]:
@@ -18,7 +18,7 @@ def also_trained(options: JobOptions, additions: Additions) -> tuple[str, ...]:
 
 def resolve_additions(options: JobOptions, folder: Path, spec: ModelSpec) -> Additions:
     """Tells the user what they are. `spec` is the model's own."""
-    adapter = model_folder(options.adapter) if options.adapter else None
+    adapter = stored_folder(options.adapter) if options.adapter else None
     additions = find_additions(folder, spec, options.add_tokens, adapter)
     rows = additions.rows
     if adapter:

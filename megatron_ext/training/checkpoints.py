@@ -11,6 +11,7 @@ from torch import Tensor
 
 from megatron_ext.checkpoint.containers.torch_dist import Block, Shape, write_blocks, write_index
 from megatron_ext.checkpoint.formats.training_state import (
+    PISSA_START,
     PREFIXES,
     TrainingState,
     open_checkpoint,
@@ -31,22 +32,25 @@ from megatron_ext.util.files import publish, remove
 
 
 def _own_tensors(engine: Engine) -> list[tuple[str, Binding, Tensor]]:
-    """What this rank writes. Replicas take turns, so that all of them share the writing."""
+    """What this rank writes, each after its prefix. Replicas take turns, so that all of them share the writing."""
     own = []
     kinds = ["weight"] if engine.job.options.save_weights_only else list(PREFIXES)
     for number, binding in enumerate(binding for binding in engine.model.trained if binding.primary):
+        is_own = number % binding.replicas.size() == binding.replicas.rank()
         for kind in kinds:
             whole = engine.optimizer.whole(binding, kind)
-            if number % binding.replicas.size() == binding.replicas.rank():
-                own.append((kind, binding, whole.cpu() if engine.optimizer.sharded else whole))
+            if is_own:
+                own.append((PREFIXES[kind], binding, whole.cpu() if engine.optimizer.sharded else whole))
+        if is_own and binding.weight.name in engine.pissa_start:
+            own.append((PISSA_START, binding, engine.pissa_start[binding.weight.name].float()))
     return own
 
 
 def _boxes(tensors: list[tuple[str, Binding, Tensor]]) -> Iterator[tuple[str, Shape, Shape, Tensor]]:
-    for kind, binding, local in tensors:
+    for prefix, binding, local in tensors:
         for piece in binding.slices:
             offsets = tuple(piece.start if axis == piece.axis else 0 for axis in range(len(piece.shape)))
-            yield PREFIXES[kind] + piece.part.name, piece.part.shape, offsets, piece.read(local)
+            yield prefix + piece.part.name, piece.part.shape, offsets, piece.read(local)
 
 
 def save_checkpoint(
@@ -75,6 +79,8 @@ def save_checkpoint(
             "metrics": metrics,
             "weights_only": engine.job.options.save_weights_only,
             "validation": validation or [],
+            "base": engine.job.base,
+            "starting_adapter": engine.job.options.adapter,
         }
         write_state(draft, fields | engine.optimizer.counters())
         engine.job.description.write(draft)

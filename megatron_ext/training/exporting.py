@@ -16,7 +16,6 @@ from megatron_ext.training.run_record import note_export
 from megatron_ext.training.saving import Saver
 from megatron_ext.util import progress
 from megatron_ext.util.digests import file_digest
-from megatron_ext.util.hub import commit_of, hub_name
 
 
 def _describe_model(job: Job, output: Path, folder: Path) -> None:
@@ -32,13 +31,8 @@ def _write(engine: Engine, folder: Path, able: list[int]) -> list[Path]:
     if any(map(job.spec.carries, job.weights.shapes)):  # those tensors are read only now
         together(job.check_model_unchanged)
     if job.lora:
-        name = hub_name(job.options.model)
-        commit = commit_of(job.folder)
-        base: tuple[str, str | None] = (str(job.folder), None)
-        if name and commit and not name.subfolder:
-            base = (name.repository, commit)
         export_adapter(
-            engine.model, folder / "adapter", job.description, job.weights, base, engine.pissa_start
+            engine.model, folder / "adapter", job.description, job.weights, job.base, engine.pissa_start
         )
         written.append(folder / "adapter")
     if job.options.merge_lora:

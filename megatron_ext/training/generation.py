@@ -1,50 +1,25 @@
 """Answers to `--sample-prompts` from the starting and the finished model, in one process."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from megatron_ext.checkpoint.formats.description import stop_ids
 from megatron_ext.checkpoint.formats.detection import open_weights
-from megatron_ext.checkpoint.formats.peft import StoredAdapter
+from megatron_ext.checkpoint.formats.merged import Merged
+from megatron_ext.checkpoint.formats.peft import AdapterSource, StoredAdapter
 from megatron_ext.checkpoint.tensors import DTYPES, TensorSource
 from megatron_ext.checkpoint.transformers_model import load_transformers
 from megatron_ext.data.records.template_arguments import option_arguments
 from megatron_ext.data.tokenize.tokenizer import load_tokenizer
 from megatron_ext.training.job import Job
 from megatron_ext.util import progress
+from megatron_ext.util.configs import stop_ids
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import write_json
 from megatron_ext.util.machine import memory_bytes
 
 NEW_TOKENS = 64
 _GPU_SHARE = 0.7  # that the weights may take
-
-
-@dataclass(frozen=True)
-class _Merged:
-    """A `TensorSource` of base weights with an adapter folded in."""
-
-    base: TensorSource
-    adapter: StoredAdapter
-
-    @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return dict(self.base.shapes)
-
-    @property
-    def files(self) -> list[Path]:
-        return [*self.base.files, *self.adapter.files]
-
-    def read(self, name: str, axis: int = 0, start: int = 0, stop: int | None = None) -> Tensor:
-        whole = (self.adapter if name in self.adapter.shapes else self.base).read(name)
-        a, b = (f"{self.adapter.modules.get(name)}.lora_{factor}.weight" for factor in "AB")
-        if a in self.adapter.shapes:
-            scaled_b = self.adapter.lora.scale * self.adapter.read(b).float()
-            whole = whole.float() + scaled_b @ self.adapter.read(a).float()
-        return whole[(*[slice(None)] * axis, slice(start, stop))]
 
 
 def _placement(job: Job) -> tuple[torch.device, torch.dtype]:
@@ -69,9 +44,9 @@ def check_fits(job: Job) -> None:
 
 
 @torch.no_grad()
-def _answers(job: Job, weights: TensorSource, adapter: StoredAdapter | None) -> list[str]:
+def _answers(job: Job, weights: TensorSource, adapter: AdapterSource | None) -> list[str]:
     device, dtype = _placement(job)
-    source = weights if adapter is None else _Merged(weights, adapter)
+    source = weights if adapter is None else Merged(job.spec, weights, adapter, adapter)
     model = load_transformers(job.spec, source, dtype=dtype).to(device)
     tokenizer = load_tokenizer(
         job.folder, job.data.chat_template, corrected=not job.data.first_rules, added=job.additions.tokens

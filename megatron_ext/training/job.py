@@ -9,8 +9,10 @@ from typing import get_args
 import numpy as np
 
 from megatron_ext import __version__
-from megatron_ext.checkpoint.formats.description import Description, describe, stop_ids
-from megatron_ext.checkpoint.formats.peft import MERGED_MARK, StoredAdapter
+from megatron_ext.checkpoint.formats.adapters import fit_adapter, open_adapter
+from megatron_ext.checkpoint.formats.description import Description, describe
+from megatron_ext.checkpoint.formats.peft import MERGED_MARK, AdapterSource
+from megatron_ext.checkpoint.formats.training_state import BaseRecord
 from megatron_ext.checkpoint.opening import open_model
 from megatron_ext.checkpoint.tensors import DTYPES, TensorSource
 from megatron_ext.checkpoint.vocabulary import Additions
@@ -32,6 +34,7 @@ from megatron_ext.training.costs import unit_costs
 from megatron_ext.training.datasets import load_data
 from megatron_ext.training.schedule import Schedule, check_own_rates, with_global_batch
 from megatron_ext.util import progress
+from megatron_ext.util.configs import stop_ids
 from megatron_ext.util.digests import file_digests
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.hub import model_folder
@@ -55,7 +58,8 @@ class Job:
     spec: ModelSpec
     weights: TensorSource
     additions: Additions  # to the vocabulary; `spec` and `weights` include them, and `folder` does not
-    adapter: StoredAdapter | None
+    base: BaseRecord  # which checkpoints and adapters name, since they lack its frozen weights
+    adapter: AdapterSource | None
     lora: LoraSpec | None
     model_digest: str  # of the starting weights, config and adapter
     model_stamps: Stamps  # of the files that the digest was taken from
@@ -132,11 +136,11 @@ def _ranks(options: JobOptions, hardware: Hardware) -> tuple[int, Hardware]:
 
 def resolve_lora(
     options: JobOptions, spec: ModelSpec, additions: Additions
-) -> tuple[LoraSpec | None, StoredAdapter | None]:
+) -> tuple[LoraSpec | None, AdapterSource | None]:
     if not spec.towers:
         options.refuse(*get_args(Component), because="on a text-only model")
     if options.adapter:
-        adapter = StoredAdapter(model_folder(options.adapter), spec)
+        adapter = open_adapter(options.adapter, spec)
         inherited = adapter.lora.dropout if OBJECTIVES[options.task].inherits_dropout else 0.0
         dropout = inherited if options.lora_dropout is None else options.lora_dropout
         return replace(adapter.lora, dropout=dropout), adapter
@@ -170,7 +174,7 @@ def _check_training(options: JobOptions, spec: ModelSpec, trained: list[Weight],
         )
 
 
-def _refuse_applied_twice(folder: Path, adapter: StoredAdapter) -> None:
+def _refuse_applied_twice(folder: Path, adapter: AdapterSource) -> None:
     stored = adapter.files[0]
     mark = folder / MERGED_MARK
     if mark.is_file():
@@ -241,6 +245,9 @@ def prepare_job(options: JobOptions, hardware: Hardware | None = None, *, first_
     costs = unit_costs(spec, trained, data.train)
     description = describe(folder, DTYPES[dtype], data.tokenizer_use, data.stop_token_ids)
     additions.record(description, spec)
+    base = model.as_base()
+    if adapter:
+        fit_adapter(adapter, base)
     job = Job(
         options=options,
         objective=objective,
@@ -248,6 +255,7 @@ def prepare_job(options: JobOptions, hardware: Hardware | None = None, *, first_
         spec=spec,
         weights=model.weights,
         additions=additions,
+        base=base.record,
         adapter=adapter,
         lora=lora,
         model_digest=model.digest(adapter_files),

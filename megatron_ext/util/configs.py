@@ -45,3 +45,12 @@ def read_settings(folder: Path, name: str = "config.json") -> Settings:
 def decoder_setting(folder: Path, name: str) -> int | None:
     value = nested_sections(read_settings(folder))[-1].get(name)
     return value if isinstance(value, int) else None
+
+
+def stop_ids(folder: Path) -> list[int]:
+    """The tokens at which the model in `folder` stops generating."""
+    for name in ("generation_config.json", "config.json"):
+        for section in nested_sections(read_settings(folder, name)):
+            if (ids := section.get("eos_token_id")) is not None:
+                return ids if isinstance(ids, list) else [ids]
+    return []

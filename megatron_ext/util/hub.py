@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from megatron_ext.util import chores, progress
+from megatron_ext.util.adapter_view import ADAPTER_CONFIG, View, is_adapter, make_view
 from megatron_ext.util.digests import digest
 from megatron_ext.util.errors import InputError
+from megatron_ext.util.files import read_json
 from megatron_ext.util.run_files import RUN_RECORD
 from megatron_ext.util.text import quote
 
@@ -19,6 +21,21 @@ NAMED_TEMPLATES = "additional_chat_templates"  # the folder in which Transformer
 _METADATA = ["*.json", "*.txt", "*.model", "*.tiktoken", "chat_template*.jinja", "LICENSE*", "NOTICE*"]
 _TEMPLATE_FILES = f"{NAMED_TEMPLATES}/*.jinja"
 _WEIGHTS = ["*.safetensors", "spk_dict.pt"]
+_DESCRIPTION = (
+    "*config.json",
+    "tokenizer.*",
+    "*.model",
+    "*.tiktoken",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+    _TEMPLATE_FILES,
+    "LICENSE*",
+    "NOTICE*",
+    "spk_dict.pt",  # Omni's voices; copied, never opened
+)
 _HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)((?:/\w[\w.-]*)*)(?:@(\w[\w./-]*))?")
 
 
@@ -40,6 +57,12 @@ def iteration_folders(root: Path) -> dict[int, Path]:
     return dict(sorted((int(name[1]), root / name[0]) for name in names if name))
 
 
+def description_files(folder: Path) -> list[str]:
+    """The config, tokenizer and other files beside a model's weights, by their paths within `folder`."""
+    paths = {path for pattern in _DESCRIPTION for path in folder.glob(pattern) if path.is_file()}
+    return [str(path.relative_to(folder)) for path in sorted(paths - {folder / ADAPTER_CONFIG})]
+
+
 def _local_model(folder: Path) -> Path:
     """A run's `checkpoints` folder stands for the newest one in it."""
     if (folder / "config.json").exists() or (folder / TRACKER).exists():
@@ -56,6 +79,11 @@ def hub_name(model: str | Path) -> HubName | None:
     if not match or Path(model).exists() or (match[2] and Path(Path(model).parts[0]).exists()):
         return None
     return HubName(match[1], f"{match[2]}/".lstrip("/"), match[3])
+
+
+def pinned(model: str, revision: str | None) -> str:
+    """A hub name at that revision. A folder has none."""
+    return f"{model.partition('@')[0]}@{revision}" if revision and hub_name(model) else model
 
 
 def commit_of(folder: Path) -> str | None:
@@ -140,8 +168,8 @@ def _refuse_pickles(name: HubName) -> None:
         )
 
 
-def model_folder(model: str | Path, *, weights: bool = True) -> Path:
-    """Downloads a hub model if need be; without `weights`, only its config and tokenizer."""
+def stored_folder(model: str | Path, *, weights: bool = True) -> Path:
+    """Downloads a hub model or adapter if need be; without `weights`, only its config and tokenizer."""
     local = Path(model).expanduser()
     if local.is_dir():
         return _local_model(local)
@@ -159,3 +187,41 @@ def model_folder(model: str | Path, *, weights: bool = True) -> Path:
     if weights and not any(folder.glob("*.safetensors")):
         _refuse_pickles(name)
     return folder
+
+
+def _adapter_view(adapter: Path, base_model: str | None, above: tuple[Path, ...]) -> Path:
+    """An adapter's base may be another adapter. `above` are those that led to this one."""
+    config = read_json(adapter / ADAPTER_CONFIG)
+    named = config.get("base_model_name_or_path")
+    advice = (
+        "Name it with --base-model in `convert`; elsewhere give it as --model and the adapter as --adapter"
+    )
+    if not (base_model or (named and isinstance(named, str))):
+        raise InputError(f"{adapter / ADAPTER_CONFIG} names no base model. {advice}")
+    name = base_model or pinned(str(named), config.get("revision"))
+    try:
+        base = stored_folder(name, weights=False)
+        if base.resolve() in (*above, adapter.resolve()):
+            raise InputError(f"{base} is that adapter again")
+        located = name if hub_name(name) else str(base.absolute())
+        if is_adapter(base):
+            base = _adapter_view(stored_folder(name), None, (*above, adapter.resolve()))
+        if not (base / "config.json").exists():
+            raise InputError(f"{base} has no config.json")
+    except InputError as error:
+        raise InputError(
+            f"the base model of the adapter {adapter} cannot be opened: {error}. {advice}"
+        ) from None
+    view = View(adapter, located)
+    return make_view(view, description_files(adapter), base, description_files(base))
+
+
+def model_folder(model: str | Path, *, weights: bool = True, base_model: str | None = None) -> Path:
+    """As `stored_folder`, but an adapter stands for its base model with that adapter merged in.
+
+    `base_model` replaces the one that the adapter names.
+    """
+    folder = stored_folder(model, weights=weights)
+    if not is_adapter(folder):
+        return folder
+    return _adapter_view(folder if weights else stored_folder(model), base_model, ())

@@ -49,11 +49,3 @@ def test_training_checkpoints(job, tmp_path):
     )
     with pytest.raises(InputError, match="is a run's output; give"):
         convert(run, tmp_path / "out", to="hf")
-
-
-def test_a_lora_checkpoint_is_explained(job, tmp_path):
-    run = train(**job(lora_rank=2, steps=1, output=tmp_path / "run"))
-    with pytest.raises(InputError, match="checkpoint of a LoRA run"):
-        convert(run / "checkpoints", tmp_path / "out", to="hf")
-    with pytest.raises(InputError, match="checkpoint of a LoRA run"):
-        train(**job(model=run / "checkpoints", output=tmp_path / "out"))

@@ -9,26 +9,11 @@ from pathlib import Path
 import torch
 
 from megatron_ext.data.tokenize.tokenizer import DEFAULT_TEMPLATE, TokenizerUse
-from megatron_ext.util.configs import nested_sections, read_settings
+from megatron_ext.util.configs import nested_sections, stop_ids
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import JsonObject, json_bytes, read_json
-from megatron_ext.util.hub import NAMED_TEMPLATES
+from megatron_ext.util.hub import NAMED_TEMPLATES, description_files
 
-_PATTERNS = (
-    "*config.json",
-    "tokenizer.*",
-    "*.model",
-    "*.tiktoken",
-    "vocab.json",
-    "merges.txt",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "chat_template.*",
-    f"{NAMED_TEMPLATES}/*.jinja",
-    "LICENSE*",
-    "NOTICE*",
-    "spk_dict.pt",  # Omni's voices; copied, never opened
-)
 _UNTRAINED = ("talker_config", "token2wav_config")  # their tensors keep their dtype
 
 
@@ -55,15 +40,6 @@ class Description:
         before = self.settings(name)
         if (changed := before | settings) != before:
             self.files[name] = json_bytes(changed)
-
-
-def stop_ids(folder: Path) -> list[int]:
-    """The tokens at which the model in `folder` stops generating."""
-    for name in ("generation_config.json", "config.json"):
-        for section in nested_sections(read_settings(folder, name)):
-            if (ids := section.get("eos_token_id")) is not None:
-                return ids if isinstance(ids, list) else [ids]
-    return []
 
 
 def _with_dtype(config: JsonObject, dtype: str) -> JsonObject:
@@ -138,10 +114,9 @@ def describe(
     trained_stop_ids: Sequence[int] = (),
 ) -> Description:
     """Those of the model in `source`, with what training changed. Given nothing else, an exact copy."""
-    paths = {path for pattern in _PATTERNS for path in source.glob(pattern) if path.is_file()}
-    paths.discard(source / "adapter_config.json")
+    paths = [source / name for name in description_files(source)]
     try:
-        files = {str(path.relative_to(source)): path.read_bytes() for path in sorted(paths)}
+        files = {str(path.relative_to(source)): path.read_bytes() for path in paths}
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}") from None
     description = Description(files)

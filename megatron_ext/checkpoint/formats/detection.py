@@ -5,16 +5,30 @@ from typing import Literal
 
 from megatron_ext.checkpoint.containers.safetensors_files import Safetensors
 from megatron_ext.checkpoint.containers.torch_dist import METADATA, TorchDist, read_arguments
+from megatron_ext.checkpoint.formats.bases import (
+    Base,
+    CannotCheck,
+    base_name,
+    base_places,
+    is_base_of,
+    record_base,
+)
 from megatron_ext.checkpoint.formats.legacy import open_legacy
 from megatron_ext.checkpoint.formats.mcore_arguments import check_arguments
 from megatron_ext.checkpoint.formats.mcore_reading import McoreWeights
-from megatron_ext.checkpoint.formats.training_state import open_checkpoint
-from megatron_ext.checkpoint.tensors import TensorSource, check_tensors, check_tied
+from megatron_ext.checkpoint.formats.merged import Merged, Respelt
+from megatron_ext.checkpoint.formats.peft import ORIGIN, AdapterSource, StoredAdapter
+from megatron_ext.checkpoint.formats.trained import CheckpointAdapter, TrainedWeights
+from megatron_ext.checkpoint.tensors import DTYPES, TensorSource, check_tensors, check_tied
+from megatron_ext.families import read_model
 from megatron_ext.models.spec import ModelSpec
+from megatron_ext.util import progress
+from megatron_ext.util.adapter_view import View, read_view
+from megatron_ext.util.digests import files_digest
 from megatron_ext.util.errors import InputError
-from megatron_ext.util.hub import TRACKER, TRAINING_STATE, iteration_name
+from megatron_ext.util.hub import TRACKER, TRAINING_STATE, iteration_name, model_folder
 
-Format = Literal["hf", "torch_dist", "legacy", "training"]
+Format = Literal["hf", "torch_dist", "legacy", "training", "adapter"]
 _DERIVED = ("rotary_emb.inv_freq", "embeddings.position_ids")  # from the config
 
 
@@ -34,6 +48,8 @@ def _tracked(root: Path) -> Path:
 
 def find_weights(folder: Path) -> tuple[Format, Path]:
     """The format, and the folder that holds the tensors."""
+    if view := read_view(folder):
+        return "adapter", view.adapter
     # The tracker comes first: Pai-Megatron-Patch copies the index of the safetensors beside it.
     if tracked := (folder / TRACKER).exists():
         folder = _tracked(folder)
@@ -61,32 +77,97 @@ def _open_safetensors(folder: Path, spec: ModelSpec) -> Safetensors:
     return source
 
 
-def _open_training(folder: Path, spec: ModelSpec) -> TensorSource:
-    state, source = open_checkpoint(folder)
-    if state.course.get("LoRA"):
-        raise InputError(
-            f"{folder} is a checkpoint of a LoRA run, and holds only the adapter; use the run's model/ or "
-            "adapter/ folder, which `train --resume` writes when it ends"
-        )
-    if frozen := [part.name for part in (*spec.parts, *spec.idle) if part.name not in source.shapes]:
-        raise InputError(
-            f"{folder} holds only the weights that its run trained, and not {frozen[0]}; use the run's model/ "
-            "folder, which `train --resume` writes when it ends"
-        )
-    moments = {name for name in source.shapes if name.startswith("optimizer.")}
-    check_tensors(source, spec.parts, folder, moments)
-    return source
+def _open_base(name: str, above: tuple[Path, ...]) -> Base:
+    """A base may itself be a checkpoint or an adapter. `above` are those that led to it."""
+    folder = model_folder(name)
+    if find_weights(folder)[1].resolve() in above:
+        raise InputError(f"{name} would be its own base")
+    spec = read_model(folder)
+    weights = _open(folder, spec, None, above)
+    return Base(record_base(name, folder, files_digest(weights.files)), spec, weights)
 
 
-def open_weights(folder: Path, spec: ModelSpec) -> TensorSource:
-    """The result holds every part of `spec`, and nothing that the model would silently leave unused."""
+def _base_of_checkpoint(trained: TrainedWeights, base_model: str | None, above: tuple[Path, ...]) -> Base:
+    folder = trained.folder
+    state = trained.state
+    problems = []
+    for place in [base_model] if base_model else base_places(folder, state):
+        try:
+            base = _open_base(place, above)
+            if not is_base_of(folder, state, base):
+                raise InputError(f"{place} is not the model that the run started from (its files differ)")
+        except InputError as problem:
+            if not (base_model and isinstance(problem, CannotCheck)):
+                problems.append(str(problem))
+                continue
+            progress.warn(f"{problem}; taking --base-model on trust")
+        unmoved = state.base and place == state.base.folder
+        return base._replace(record=state.base) if state.base and unmoved else base
+    name = base_name(folder, state)
+    missing = f"{name} was not found" if name else "nothing names it, as the run's run.json is not there"
+    raise InputError(
+        f"{folder} holds only the weights that its run trained, and needs its base model: "
+        f"{problems[0] if problems else missing}. Give the folder of {name or 'that model'} to `convert` as "
+        "--base-model"
+    )
+
+
+def _base_of_adapter(view: View, adapter: StoredAdapter, above: tuple[Path, ...]) -> Base:
+    base = _open_base(view.base_model, above)
+    if adapter.origin and adapter.origin.base_digest != base.record.digest:
+        raise InputError(
+            f"{view.base_model} is not the model that {view.adapter} was trained on (its files differ); give "
+            f"that to `convert` as --base-model. To merge into this one anyway, delete {view.adapter / ORIGIN}"
+        )
+    return base
+
+
+def _open_trained(
+    folder: Path, spec: ModelSpec, base_model: str | None, above: tuple[Path, ...]
+) -> TensorSource:
+    """A checkpoint of `train` or an adapter's view, over its base model if it needs one."""
+    inner = find_weights(folder)[1]
+    above = (*above, inner.resolve())
+    adapter: AdapterSource | None = None
+    trained: TensorSource
+    if view := read_view(folder):
+        trained = adapter = StoredAdapter(inner, spec)
+        base = _base_of_adapter(view, adapter, above)
+        weights = Respelt(base.weights, spec)
+        dtype = adapter.origin.dtype if adapter.origin else "fp32"
+    else:
+        trained = TrainedWeights(inner, spec)
+        if trained.is_whole:
+            return trained
+        base = _base_of_checkpoint(trained, base_model, above)
+        weights = Respelt(base.weights, spec)
+        dtype = trained.state.dtype
+        if trained.lora:
+            trained = adapter = CheckpointAdapter(trained, spec)
+            adapter.attach(weights, base.record.digest)
+    merged = Merged(spec, weights, trained, adapter, DTYPES[dtype], base.record, base.spec)
+    check_tensors(
+        merged, spec.parts, f"{inner} over {base.record.name}", set(filter(spec.carries, merged.shapes))
+    )
+    return merged
+
+
+def _open(folder: Path, spec: ModelSpec, base_model: str | None, above: tuple[Path, ...]) -> TensorSource:
     kind, inner = find_weights(folder)
     if kind == "hf":
         return _open_safetensors(folder, spec)
-    if kind == "training":
-        return _open_training(inner, spec)
+    if kind in ("training", "adapter"):
+        return _open_trained(folder, spec, base_model, above)
     root = inner.absolute().parent if (inner.absolute().parent / TRACKER).exists() else inner
     if kind == "legacy":
         return McoreWeights(open_legacy(inner, spec), spec, root)
     check_arguments(read_arguments(inner), spec, inner)
     return McoreWeights(TorchDist(inner), spec, root)
+
+
+def open_weights(folder: Path, spec: ModelSpec, base_model: str | None = None) -> TensorSource:
+    """The result holds every part of `spec`, and nothing that the model would silently leave unused.
+
+    `base_model` replaces the one that a checkpoint of `train` names.
+    """
+    return _open(folder, spec, base_model, ())

@@ -1,21 +1,27 @@
 """PEFT's adapter format: `adapter_config.json` and `adapter_model.safetensors`."""
 
 import re
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal, Protocol
 
 import torch
+from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
 from megatron_ext.checkpoint.containers.safetensors_files import Safetensors
-from megatron_ext.checkpoint.tensors import check_tensors
+from megatron_ext.checkpoint.formats.description import Description
+from megatron_ext.checkpoint.tensors import DTYPES, TensorSource, check_tensors
 from megatron_ext.models.lora_spec import LoraSpec
 from megatron_ext.models.spec import ModelSpec, respell
-from megatron_ext.models.weights import Part
+from megatron_ext.models.weights import Part, Weight
+from megatron_ext.util.adapter_view import ADAPTER_CONFIG
 from megatron_ext.util.errors import InputError
-from megatron_ext.util.files import JsonObject, read_json
+from megatron_ext.util.files import JsonObject, read_json, write_json
 
-CONFIG = "adapter_config.json"
+CONFIG = ADAPTER_CONFIG
+ORIGIN = "adapter_origin.json"  # ours; PEFT passes over it
 STEM = "adapter_model"
 MERGED_MARK = "merged_adapter.sha256"  # in a merged model: the digest of the adapter's file
 VOCABULARY_MODULES = ("embed_tokens", "lm_head")
@@ -31,6 +37,39 @@ _FACTOR_A = ".lora_A.weight"
 _VLLM_DEFAULT_RANK = 16
 _VLLM_RANKS = (32, 64, 128, 256, 320, 512)  # the larger values that --max-lora-rank takes
 _KEEPS_BASE_WEIGHTS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+class AdapterOrigin(BaseModel):
+    """The schema of `ORIGIN`: what it takes to merge an adapter as its run did. Field names are the stored keys."""
+
+    format: Literal[1] = 1
+    dtype: Literal["fp32", "bf16", "fp16"]
+    base_digest: str  # of the files of the base's weights
+    pissa: bool  # the second half of each factor takes out PiSSA's start
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return DTYPES[self.dtype]
+
+
+class AdapterSource(TensorSource, Protocol):
+    """LoRA's factors, and the tensors that were trained in full, under the weight table's names."""
+
+    lora: LoraSpec
+    origin: AdapterOrigin | None  # unknown for another tool's adapter
+
+    @property
+    def modules(self) -> Mapping[str, str]:
+        """The module of each base weight, after which its factors are named."""
+
+
+def _read_origin(path: Path) -> AdapterOrigin | None:
+    try:
+        return AdapterOrigin.model_validate(read_json(path)) if path.exists() else None
+    except ValidationError:
+        raise InputError(
+            f"{path} is damaged or from a newer release; upgrade megatron-ext, or delete it"
+        ) from None
 
 
 def ties_trained_embedding(lora: LoraSpec, model: ModelSpec) -> bool:
@@ -88,13 +127,14 @@ def adapter_config(lora: LoraSpec, model: ModelSpec, base_model: str, revision: 
 
 
 class StoredAdapter:
-    """A PEFT adapter folder, as a `TensorSource` under the weight table's names."""
+    """A PEFT adapter folder, as an `AdapterSource`."""
 
     def __init__(self, folder: Path, model: ModelSpec) -> None:
         if not (folder / CONFIG).exists():
-            raise InputError(f"{folder} has no {CONFIG}; --adapter takes a PEFT LoRA folder")
+            raise InputError(f"{folder} has no {CONFIG}; --adapter takes a PEFT LoRA folder or a checkpoint")
         self._stored = Safetensors(folder, STEM)
         self.files = [*self._stored.files, folder / CONFIG]
+        self.origin = _read_origin(folder / ORIGIN)
         self._names = {}
         aliases = _aliases(model)
         idle = set(model.idle)
@@ -163,7 +203,8 @@ class StoredAdapter:
 
 def doubled(lora: LoraSpec) -> LoraSpec:
     """Twice the rank at the same scale: PiSSA's change to the original weights is BA - B0 A0."""
-    return replace(lora, rank=2 * lora.rank, alpha=lora.alpha * (2**0.5 if lora.rank_stabilised else 2))
+    alpha = lora.alpha * (2**0.5 if lora.rank_stabilised else 2)
+    return replace(lora, rank=2 * lora.rank, alpha=alpha, init="default")
 
 
 def stored_name(part: Part, model: ModelSpec) -> str:
@@ -177,6 +218,32 @@ def stored_names(part: Part, model: ModelSpec) -> list[str]:
     if model.served_spelling and ".lora_" in part.name:
         names.append(_ROOT + respell(part.loaded_name, model.served_spelling))
     return list(dict.fromkeys(names))
+
+
+def stored_weights(lora: LoraSpec, model: ModelSpec) -> list[Weight]:
+    """The rows that an adapter's file holds, in order. A tied embedding comes again under the head's name."""
+    weights = lora.trained_weights(model)
+    if ties_trained_embedding(lora, model):
+        head = Part(model.loaded_head_name, model.embedding.parts[0].shape)
+        weights.append(replace(model.embedding, parts=(head,)))
+    return weights
+
+
+def carried_names(lora: LoraSpec, model: ModelSpec, in_base: Collection[str]) -> dict[str, str]:
+    """PEFT wants whole modules complete, so their idle tensors are copied from the base, under these names."""
+    inside = tuple(f"{module}." for module in whole_modules(lora, model))
+    idle = (part for part in model.idle if part.loaded_name.startswith(inside) and part.name in in_base)
+    return {part.name: stored_name(part, model) for part in idle}
+
+
+def describe_adapter(
+    folder: Path, description: Description, config: JsonObject, origin: AdapterOrigin | None
+) -> None:
+    description.write(folder)
+    (folder / "config.json").unlink()  # or loaders would take the folder for a whole model
+    write_json(folder / CONFIG, config)
+    if origin:
+        write_json(folder / ORIGIN, origin.model_dump())
 
 
 def serving_notes(lora: LoraSpec, model: ModelSpec) -> list[str]:

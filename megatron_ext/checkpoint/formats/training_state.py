@@ -1,6 +1,7 @@
 """`training.json`, which makes a `torch_dist` folder a checkpoint of `train` (docs/formats.md)."""
 
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
@@ -13,6 +14,7 @@ from megatron_ext.util.hub import TRAINING_STATE
 FORMAT = 3  # 2 added the checksums and the step's metrics, and 3 the fields after those
 # A tensor is stored under its Hugging Face name, after the prefix for what it holds.
 PREFIXES = {"weight": "", "exp_avg": "optimizer.exp_avg.", "exp_avg_sq": "optimizer.exp_avg_sq."}
+PISSA_START = "pissa_start."  # a factor before step 1, which an export must subtract
 
 
 class NewerFormat(InputError):
@@ -25,8 +27,17 @@ class LossScaler(BaseModel):
     hysteresis_tracker: float
 
 
+class BaseRecord(BaseModel):
+    """The model that a run started from, which has the weights that its checkpoints lack."""
+
+    name: str  # as --model gave it
+    folder: str
+    commit: str | None  # of a hub model
+    digest: str  # of the files of its weights
+
+
 class TrainingState(BaseModel):
-    """The schema of the file. Its field names and `LossScaler`'s are the stored keys, so none may change."""
+    """The schema of the file. Its field names and its parts' are the stored keys, so none may change."""
 
     format: int
     step: int
@@ -37,6 +48,13 @@ class TrainingState(BaseModel):
     index_checksum: str | None = None  # each block has a checksum of its own, inside its archive
     weights_only: bool = False  # without the optimizer's moments, so it cannot be resumed
     validation: list[tuple[int, float | None]] = []  # each step that was validated so far, with its loss
+    base: BaseRecord | None = None
+    starting_adapter: str | None = None  # as --adapter gave it; the checkpoint replaces all of its tensors
+
+    @property
+    def dtype(self) -> Literal["fp32", "bf16", "fp16"]:
+        """In which the run trained, and would have exported."""
+        return self.course["--dtype"]
 
 
 def write_state(folder: Path, fields: JsonObject) -> None:

@@ -1,0 +1,102 @@
+"""The weights in a checkpoint of `train`: all of a model's, some of them, or an adapter's."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from megatron_ext.checkpoint.formats.merged import Respelt
+from megatron_ext.checkpoint.formats.peft import AdapterOrigin, doubled
+from megatron_ext.checkpoint.formats.training_state import PISSA_START, PREFIXES, open_checkpoint
+from megatron_ext.checkpoint.pissa import principal_factors
+from megatron_ext.checkpoint.tensors import TensorSource, check_tensors
+from megatron_ext.models.lora_spec import LoraSpec
+from megatron_ext.models.spec import ModelSpec
+from megatron_ext.util.errors import InputError
+
+_NOT_WEIGHTS = (*filter(None, PREFIXES.values()), PISSA_START)
+
+
+class TrainedWeights:
+    """A `TensorSource` of the fp32 weights that a run trained. Opening one accounts for every stored tensor."""
+
+    def __init__(self, folder: Path, spec: ModelSpec) -> None:
+        self.folder = folder
+        self.state, stored = open_checkpoint(folder)
+        self.stored = Respelt(stored, spec)
+        self.files = stored.files
+        self.shapes = {n: shape for n, shape in self.stored.shapes.items() if not n.startswith(_NOT_WEIGHTS)}
+        self.lora = self._lora()
+        if self.lora:
+            weights = self.lora.trained_weights(spec)
+        else:  # an embedding that has grown trains in a frozen decoder too
+            frozen = self.state.course.get("what is frozen", ())
+            weights = [w for w in spec.weights if w.component not in frozen or w.parts[0].name in self.shapes]
+        check_tensors(self, [part for weight in weights for part in weight.parts], folder)
+        self.is_whole = not self.lora and all(part.name in self.shapes for part in (*spec.parts, *spec.idle))
+
+    def _lora(self) -> LoraSpec | None:
+        course = self.state.course
+        if not course.get("LoRA"):
+            return None
+        return LoraSpec(
+            rank=course["LoRA rank"],
+            alpha=course["LoRA alpha"],
+            dropout=course["LoRA dropout"],
+            targets=tuple(course["LoRA targets"]),
+            rank_stabilised=course["LoRA rank_stabilised"],
+            init=course["LoRA init"],
+            also_train=tuple(course["LoRA also_train"]),
+            components=tuple(course["LoRA components"]),
+        )
+
+    def read(self, name: str, axis: int = 0, start: int = 0, stop: int | None = None) -> Tensor:
+        return self.stored.read(name, axis, start, stop)
+
+
+class CheckpointAdapter:
+    """An `AdapterSource`: the adapter that the run would have exported at this step, before rounding."""
+
+    def __init__(self, weights: TrainedWeights, spec: ModelSpec) -> None:
+        if weights.lora is None:
+            raise InputError(
+                f"{weights.folder} is a checkpoint of a run without LoRA, so it holds no adapter; give it as "
+                "--model, or convert it --to hf"
+            )
+        self.weights = weights
+        self.files = weights.files
+        self._trained_lora = weights.lora
+        pissa = weights.lora.init == "pissa"
+        self.lora = doubled(weights.lora) if pissa else weights.lora
+        self.shapes = {p.name: p.shape for weight in self.lora.trained_weights(spec) for p in weight.parts}
+        self.modules = {part.name: part.module for part in spec.parts if part.name.endswith(".weight")}
+        self.origin: AdapterOrigin | None = None
+        self._base: TensorSource | None = None
+        self._starts: dict[str, tuple[Tensor, Tensor]] = {}
+
+    def attach(self, base: TensorSource, base_digest: str) -> None:
+        """Before any tensor is read, once `base` has been found to be the run's."""
+        pissa = self._trained_lora.init == "pissa"
+        self.origin = AdapterOrigin(dtype=self.weights.state.dtype, base_digest=base_digest, pissa=pissa)
+        self._base = base
+
+    def _start(self, name: str, is_a: bool) -> Tensor:
+        if PISSA_START + name in self.weights.stored.shapes:
+            return self.weights.stored.read(PISSA_START + name)
+        module = name.rpartition(".lora_")[0]
+        if module not in self._starts:  # formats 1 and 2 lack them, so they are found again as a resume does
+            assert self._base is not None
+            weight = self._base.read(next(name for name, own in self.modules.items() if own == module))
+            self._starts[module] = principal_factors(
+                weight, self._trained_lora.rank, self._trained_lora.scale
+            )
+        return self._starts[module][0 if is_a else 1]
+
+    def read(self, name: str, axis: int = 0, start: int = 0, stop: int | None = None) -> Tensor:
+        if self.shapes[name] == self.weights.shapes[name]:
+            return self.weights.read(name, axis, start, stop)
+        is_a = name.endswith("lora_A.weight")
+        now = self.weights.read(name)
+        first = self._start(name, is_a)
+        whole = torch.cat([now, first]) if is_a else torch.cat([now, -first], 1)
+        return whole[(*[slice(None)] * axis, slice(start, stop))]

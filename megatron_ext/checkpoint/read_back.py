@@ -1,0 +1,68 @@
+"""Compares what `convert` wrote with its source."""
+
+from collections.abc import Mapping
+
+import torch
+
+from megatron_ext.checkpoint.formats.mcore_reading import McoreWeights
+from megatron_ext.checkpoint.logits import fused_logits, transformers_logits
+from megatron_ext.checkpoint.tensors import TensorSource, row_ranges
+from megatron_ext.models.spec import ModelSpec
+from megatron_ext.util import progress
+from megatron_ext.util.allocator import release_freed_memory
+from megatron_ext.util.errors import InputError, RunError
+from megatron_ext.util.vector_math import settle_vector_math
+
+_LOGIT_TOLERANCE = 1e-3  # of the largest logit; fp32 rounding stays far below, a misplaced tensor far above
+
+
+def compare_tensors(
+    spec: ModelSpec, source: TensorSource, dtypes: Mapping[str, torch.dtype], written: TensorSource
+) -> None:
+    with progress.track("Checking tensors", len(dtypes)) as advance:
+        for name, dtype in dtypes.items():
+            for span in row_ranges(source.shapes[name]):
+                original = source.read(name, 0, *span)
+                found = written.read(name, 0, *span)
+                expected = original.to(dtype)
+                if not expected.isfinite().all() and not spec.carries(name):
+                    raise InputError(
+                        f"{name} has values too large for {dtype}; choose another --dtype"
+                        if original.isfinite().all()
+                        else f"{name} holds NaN or infinity; convert a checkpoint from before the run diverged"
+                    )
+                bits = (t.to(found.dtype).reshape(-1).view(torch.uint8) for t in (expected, found))
+                if not torch.equal(*bits):
+                    raise RunError(f"{name} read back differently from its source, so nothing was written")
+            release_freed_memory()
+            advance(1)
+
+
+def compare_logits(
+    spec: ModelSpec,
+    source: TensorSource,
+    dtype: torch.dtype | None,
+    written: TensorSource,
+    written_dtype: torch.dtype | None = None,
+) -> tuple[float, float]:
+    """Transformers runs one side; the other runs as megatron-core would, if it is in that format.
+
+    Each side's weights are first rounded to its dtype, if it has one.
+    """
+    progress.say("Comparing logits")
+    settle_vector_math()
+    if isinstance(source, McoreWeights) and not isinstance(written, McoreWeights):
+        before = fused_logits(spec, source.parameters, dtype)
+    else:
+        before = transformers_logits(spec, source, dtype)
+    if isinstance(written, McoreWeights):
+        after = fused_logits(spec, written.parameters, None)
+    else:
+        after = transformers_logits(spec, written, written_dtype)
+    error = float((before - after).abs().max())
+    largest = float(before.abs().max())
+    if not error <= _LOGIT_TOLERANCE * largest:
+        raise RunError(
+            f"FAIL: the fp32 logits differ by {error:.1e}, among logits up to {largest:.3g}, so nothing was written"
+        )
+    return error, largest

@@ -1,0 +1,61 @@
+"""Checkpoints of multimodal runs, which hold only some weights, convert to what those runs export."""
+
+import shutil
+
+import peft
+import pytest
+import torch
+
+from megatron_ext import train
+from tests.checkpoint.helpers import edit_tensors
+from tests.checkpoint.test_merging import assert_converts_to_exports
+from tests.families.test_runs import load, logits
+
+pytestmark = pytest.mark.slow
+
+
+def test_the_middle_of_a_lora_run_is_the_run_that_ended_there(job, tmp_path):
+    options = job("sft", "qwen2_5_vl", pp=2, lora_rank=2, projector="full", lr_schedule="constant", lr=1e-2)
+    longer = train(**options, steps=2, save_every=1, output=tmp_path / "longer")
+    ended = train(**options, steps=1, save_every=0, output=tmp_path / "ended")
+    assert_converts_to_exports(longer / "checkpoints/iter_0000001", ended, tmp_path)
+    base = load(options["model"])
+    before = logits(base, options)
+    adapted = logits(peft.PeftModel.from_pretrained(base, tmp_path / "adapter"), options)
+    assert (adapted - before).abs().max() > 0.1
+    torch.testing.assert_close(logits(load(tmp_path / "hf"), options), adapted, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen2_5_vl", {}),
+        pytest.param("omni", {"decoder": "frozen"}, marks=pytest.mark.long),
+        pytest.param("omni", {"tower": "lora", "lora_rank": 2, "lora_init": "pissa"}, marks=pytest.mark.long),
+        pytest.param("llava", {"tower": "full"}, marks=pytest.mark.long),
+        pytest.param("llava", {"tower": "full", "lora_rank": 2}, marks=pytest.mark.long),
+        pytest.param("llava-dinov2", {"tower": "lora", "lora_rank": 2, "tp": 2}, marks=pytest.mark.long),
+    ],
+)
+def test_frozen_parts_come_from_the_base(job, tmp_path, family, settings):
+    run = train(**job("sft", family, dtype="bf16", steps=1, **settings), output=tmp_path / "run")
+    assert_converts_to_exports(run / "checkpoints", run, tmp_path / "checkpoint")
+    if "lora_rank" in settings:
+        assert_converts_to_exports(run / "adapter", run, tmp_path / "adapter")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("settings", [{}, {"tower": "full"}, {"lora_rank": 2}])
+def test_tensors_keep_the_names_that_they_came_with(job, model, tmp_path, settings):
+    def respell(stored):
+        for name in [name for name in stored if name != "lm_head.weight"]:
+            inner = name.replace("model.", "language_model.", 1) if name.startswith("model.") else name
+            stored[f"model.{inner}"] = stored.pop(name)
+
+    base = shutil.copytree(model("qwen2_5_vl"), tmp_path / "base")
+    edit_tensors(base, respell)
+    options = job("sft", "qwen2_5_vl", model=base, steps=1)
+    run = train(**options | settings, output=tmp_path / "run")
+    assert_converts_to_exports(run / "checkpoints", run, tmp_path / "checkpoint")
+    again = train(**options | {"model": run / "checkpoints", "lr": 0}, output=tmp_path / "again")
+    assert torch.equal(*(logits(load(own / "model"), options) for own in (run, again)))
