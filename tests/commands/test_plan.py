@@ -79,6 +79,16 @@ def test_each_scripts_layout_fits_80_gb_in_the_worst_case(script, task):
     assert len(result.estimates) == 1 and result.command, str(result)
 
 
+def test_recomputing_more_layers_of_each_stage_saves_more_memory():
+    options = {"task": "sft", "model": CONFIGS / "7B", "max_length": 4096, "gpus": 2, "tp": 1, "pp": 2}
+    choices = [{"recompute": False}, *({"recompute_layers": n} for n in (1, 8, 28)), {"recompute": True}]
+    plans = [plan(**options, **choice, gpu_memory=200) for choice in choices]
+    none, one, eight, every, whole = (own.estimates[0].ranks[0].activations for own in plans)
+    assert none > one > eight > every == whole
+    assert [len(own.estimates) for own in plans] == [1] * 5
+    assert "--recompute-layers 8" in plans[2].command
+
+
 def test_a_tower_that_trains_is_counted():
     folder = ROOT / "examples" / "omni" / "configs" / "7B"
     options = {"task": "sft", "model": folder, "max_length": 512, "gpus": 1, "recompute": False}
@@ -134,6 +144,7 @@ SETTINGS = {
     "one rank": {"task": "dpo"},
     "LoRA": {"task": "dpo", "lora_rank": 16},
     "LoRA, recomputed": {"lora_rank": 16, "recompute": True},
+    "LoRA, half recomputed": {"lora_rank": 16, "recompute_layers": 15},
     "PP2, LoRA": {"pp": 2, "lora_rank": 8},
     "DP2, recomputed": {"nproc": 2, "recompute": True},
     "TP3, sequence parallel": {"tp": 3, "sequence_parallel": True},
@@ -141,7 +152,9 @@ SETTINGS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.long] * ("half" in name)) for name in SETTINGS]
+)
 def test_memory_is_within_15_percent_on_smollm2(job, smollm2_name, tmp_path, monkeypatch, name):
     options = job(
         model=smollm2_name,

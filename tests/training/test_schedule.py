@@ -1,6 +1,8 @@
 """Learning rates against Transformers' schedulers, and the batch size that gradient accumulation sets."""
 
 import shlex
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from transformers import TrainingArguments, get_wsd_schedule
 from megatron_ext import plan
 from megatron_ext.options.job import JobOptions
 from megatron_ext.training.job import prepare_job
+from megatron_ext.training.resuming import _check_continues, resume_signature
 from megatron_ext.training.schedule import Schedule
 from megatron_ext.util.errors import InputError
 
@@ -79,3 +82,12 @@ def test_gradient_accumulation_sets_the_batch_size_and_plan_keeps_it(job, capsys
     words = shlex.split(plan(**options).command)
     assert words[words.index("--global-batch-size") + 1] == "12"
     assert "--gradient-accumulation" not in words
+
+
+def test_a_resume_with_other_replicas_is_told_the_batch_size_to_give(job):
+    options = job(micro_batch_size=2, gradient_accumulation=3)
+    del options["global_batch_size"]
+    first, second = (prepare_job(JobOptions.parse(options | {"nproc": ranks})) for ranks in (1, 2))
+    state = SimpleNamespace(step=1, weights_only=False, course=resume_signature(first))
+    with pytest.raises(InputError, match=r"was 6 and is now 12.*give --global-batch-size 6 in its place"):
+        _check_continues(second, Path("run"), state)
