@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal
+from urllib.parse import unquote
 
 from megatron_ext.util import progress
 from megatron_ext.util.errors import InputError
@@ -15,6 +16,7 @@ Note = Callable[[str], None]  # takes a fixed phrase, so that the rows it is sai
 _LISTED = 20
 PLACES_SHOWN = 3
 ROW_COUNTS: dict[str, Kind] = {"cut": "cut", "dropped": "dropped", "skipped": "invalid"}  # by stored key
+STORED_SUFFIX = ".stored-rows.jsonl"  # of the files that hold rows from Python or from the hub
 _LINE_BITS = 32
 _LONGEST_CAUSE = 600  # characters; a cause may quote a name, a path or a template's error
 
@@ -32,7 +34,17 @@ def row_on_line(line: int, row: int) -> int:
     return line + (row << _LINE_BITS) if row > 1 and line >> _LINE_BITS == 0 else line
 
 
+def stored_name(source: object) -> str | None:
+    """What the user knows stored rows as. None for any other source."""
+    path = str(source)
+    if not path.endswith(STORED_SUFFIX):
+        return None
+    return unquote(path.rpartition("/")[2].removesuffix(STORED_SUFFIX))
+
+
 def place(source: object, line: int) -> str:
+    if name := stored_name(source):
+        return f"row {line} of {name}"
     row, line = divmod(line, 1 << _LINE_BITS)
     return f"{source}:{line}" + (f" (row {row})" if row else "")
 
@@ -95,7 +107,8 @@ class Report:
             )
 
     def nothing_left(self, names: Iterable[object]) -> InputError:
-        heading = f"{', '.join(map(str, names))} is empty of samples to train on:"
+        shown = (stored_name(name) or str(name) for name in names)
+        heading = f"{', '.join(shown)} is empty of samples to train on:"
         return InputError("\n".join([heading, *(self.warnings() or ["it has no rows"])]))
 
     def warnings(self) -> list[str]:

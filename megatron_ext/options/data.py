@@ -56,7 +56,8 @@ class EncodingOptions(MediaOptions):
     """Read at most this many of the first rows of each data entry, validation data included.
     An entry written as NAME#N gives its first N rows, and is repeated if it has fewer."""
     media_folder: Path | None = None
-    """Where the paths of images, sounds and videos start (default: the data file's folder)."""
+    """Where the paths of images, sounds and videos start (default: the data file's folder, or that of
+    --dataset-info)."""
     sep_token: Text | None = None
     """Use no chat template, and train what follows this separator (a token, or its id)."""
     train_header: bool = False
@@ -84,7 +85,8 @@ class DataOptions(EncodingOptions):
     """Data."""
 
     data: Texts
-    """Data files, folders, globs or shard prefixes to train on."""
+    """Data files, folders, globs or shard prefixes to train on, names in --dataset-info, or hub datasets as
+    ORG/NAME[:SUBSET[:SPLIT]]."""
     data_weights: Annotated[list[PositiveFloat], BeforeValidator(as_list)] | None = None
     """Each --data entry's share of an epoch's samples (default: every sample once)."""
     eval_data: Texts | None = None
@@ -117,7 +119,7 @@ class PreprocessOptions(EncodingOptions):
     """Input and output."""
 
     files: Texts
-    """Data files, folders or globs, or the prefixes of shards to rewrite."""
+    """Data in any form that `train --data` takes. Pai-Megatron-Patch's shards are rewritten."""
     task: Task
     """What the shards will train."""
     tokenizer: Text
@@ -130,7 +132,7 @@ class InspectOptions(EncodingOptions):
     """Input and output."""
 
     files: Texts
-    """Data files, folders, globs or shard prefixes."""
+    """Data in any form that `train --data` takes."""
     task: Task | None = None
     """How to read the data (default: as its first rows suggest)."""
     tokenizer: Text | None = None

@@ -1,4 +1,4 @@
-"""Resolves each entry of `--data`: a path, or a name in dataset_info.json, perhaps with a count of rows."""
+"""Resolves each entry of `--data`: a path, a name in dataset_info.json or a hub dataset, perhaps with a count."""
 
 import os
 import re
@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megatron_ext.data.read.dataset_info import DatasetInfo
+from megatron_ext.data.read.hub_datasets import HubDataset, hub_datasets, hub_rows
 from megatron_ext.data.read.row_format import RowFormat
-from megatron_ext.data.read.sources import NoSuchData, Source, find_sources
+from megatron_ext.data.read.sources import NoSuchData, Source, find_sources, looks_like_data
+from megatron_ext.data.report import stored_name
 from megatron_ext.options.data import EncodingOptions
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.text import quote
@@ -40,6 +42,10 @@ def _smallest(*counts: int | None) -> int | None:
     return min(filter(None, counts), default=None)
 
 
+def _from_hub(datasets: list[HubDataset], limit: int | None) -> list[Source]:
+    return [Source(hub_rows(dataset, limit), is_shards=False) for dataset in datasets]
+
+
 def _described(name: str, info: DatasetInfo, limit: int | None) -> Entry:
     description = info.describe(name)
     row_format = description.row_format(info.title(name))
@@ -49,7 +55,10 @@ def _described(name: str, info: DatasetInfo, limit: int | None) -> Entry:
         limit = None
     folder = info.path.parent
     if description.hf_hub_url:
-        raise InputError(f"{row_format.name} has hf_hub_url; download its files and name them in file_name")
+        if os.path.isabs(repository := description.hf_hub_url) or repository.startswith("."):
+            raise InputError(f"{row_format.name} has a path as its hf_hub_url; give that as file_name")
+        dataset = HubDataset(repository, None, description.subset, description.split, description.folder)
+        return Entry(name, _from_hub([dataset], limit), limit, wanted, row_format, folder)
     try:
         sources = find_sources([str(folder / str(description.file_name))])
     except NoSuchData as error:
@@ -63,17 +72,24 @@ def _entry(name: str, info: DatasetInfo | None, limit: int | None) -> Entry:
     if info and name in info.entries:
         return _described(name, info, limit)
     try:
-        return Entry(name, find_sources([name]), limit)
+        sources = find_sources([name])
     except NoSuchData as error:
         missing = error
+    else:
+        shown = stored_name(name)
+        return Entry(shown or name, sources, limit, media_folder=Path.cwd() if shown else None)
     if (counted := _COUNTED.fullmatch(name)) and not os.path.lexists(name):
         count = int(counted[2])
         if not count:
             raise InputError(f"{name} asks for no rows; give 1 or more, or leave the entry out")
         entry = _entry(counted[1], info, _smallest(count, limit))
         return replace(entry, name=name, wanted=entry.wanted or entry.limit)
+    if datasets := hub_datasets(name):
+        return Entry(name, _from_hub(datasets, limit), limit, media_folder=Path.cwd())
     if info:
         raise InputError(f"{missing}, and {info.path} has no such entry; {info.suggestion(name)}")
+    if name.count("/") == 1 and hub_datasets(f"hf::{name}") and not looks_like_data(name):
+        raise InputError(f"{missing}; for the hub's dataset of that name, give hf://datasets/{name}")
     raise missing
 
 

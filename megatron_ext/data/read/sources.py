@@ -32,6 +32,10 @@ def part(prefix: Path, suffix: str) -> Path:
     return prefix.with_name(prefix.name + suffix)
 
 
+def looks_like_data(name: str) -> bool:
+    return bool(_DATA_NAME.search(name) or _SHARD_NAME.search(name))
+
+
 def _source(path: Path) -> Source:
     if _SHARD_NAME.search(path.name):
         return Source(path.with_name(_SHARD_NAME.sub("", path.name)), is_shards=True)

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -37,13 +37,13 @@ def is_arrow(path: Path) -> bool:
     return _magic(path) in _ARROW_MAGIC
 
 
-def _without_nulls(value: object) -> object:
-    """Arrow gives each struct the fields of all the others, as nulls."""
+def without_nulls(value: object, other: Callable[[object], object] = str) -> object:
+    """Arrow gives each struct the fields of all the others, as nulls. `other` converts what JSON has no type for."""
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+        return {key: without_nulls(item, other) for key, item in value.items() if item is not None}
     if isinstance(value, list):
-        return [_without_nulls(item) for item in value]
-    return value if isinstance(value, str | int | float | bytes | None) else str(value)
+        return [without_nulls(item, other) for item in value]
+    return value if isinstance(value, str | int | float | bytes | None) else other(value)
 
 
 def _size(value: object) -> int:
@@ -81,7 +81,7 @@ def arrow_rows(path: Path, columns: Columns) -> Rows:
                     if _size(row) > MAX_ROW_BYTES:
                         raise row_too_large(f"{path}:{number}")
                     # NaN, the one value unequal to itself, is how pandas marks a missing number.
-                    cells = {name: _without_nulls(value) for name, value in row.items() if value == value}
+                    cells = {name: without_nulls(value) for name, value in row.items() if value == value}
                     yield number, dict.fromkeys(names) | cells
     except (arrow.ArrowException, OSError, UnicodeError) as error:
         raise InputError(f"{path}: the file is truncated or damaged ({error}); copy it again") from None

@@ -13,7 +13,7 @@ from megatron_ext.data.records.dialects import RecordReader
 from megatron_ext.data.records.kinds import RecordKind
 from megatron_ext.data.records.parts import media_parts
 from megatron_ext.data.records.reading import Batch, count_rows, read_batches, records_in
-from megatron_ext.data.report import Report, count_of, place
+from megatron_ext.data.report import Report, count_of, place, stored_name
 from megatron_ext.data.shards.pai import ForeignShards
 from megatron_ext.data.shards.storage import Chunk, Manifest, ShardWriter, writing_shards
 from megatron_ext.data.tokenize.documents import TRAINED, Document, within_limit
@@ -51,7 +51,8 @@ def _check_columns(entry: Entry, reader: RecordReader, met: set[tuple[str, str]]
             continue
         naming = f"{described.name} names `{column}`" if described else f"--columns {field}={column}"
         if entry.limit is None:
-            raise InputError(f"{naming}: no row of {entry.paths[0]} has that column; check its spelling")
+            source = stored_name(entry.paths[0]) or entry.paths[0]
+            raise InputError(f"{naming}: no row of {source} has that column; check its spelling")
         progress.warn(f"{naming}: none of the rows that are read has that column; check its spelling")
 
 

@@ -1,0 +1,190 @@
+"""Stores rows that are in memory as JSONL in the cache, named by content, so that they are a file like any other."""
+
+import datetime
+import decimal
+import filecmp
+import hashlib
+import io
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote as escape
+from uuid import UUID, uuid4
+
+from filelock import FileLock
+
+from megatron_ext.data.read.json_rows import MAX_NESTING
+from megatron_ext.data.read.table_rows import without_nulls
+from megatron_ext.data.report import STORED_SUFFIX, InvalidRow
+from megatron_ext.util import progress
+from megatron_ext.util.errors import InputError
+from megatron_ext.util.files import cache_folder, publish
+
+ROW_KEYWORDS = ("data", "eval_data", "files")
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+_LONGEST_NAME = 200  # bytes of a file's name
+
+
+def rows_folder() -> Path:
+    return cache_folder().absolute() / "rows"
+
+
+def _is_a(value: object, module: str, *names: str) -> bool:
+    """Imports nothing: whoever has such a value has imported its module."""
+    return any(isinstance(value, getattr(sys.modules.get(module), name, ())) for name in names)
+
+
+def _stored_media(content: bytes) -> dict[str, str]:
+    """An object, so that it is refused and not trained as text if it stands where no media can."""
+    name = hashlib.sha256(content).hexdigest()[:32]
+    path = rows_folder() / "media" / name[:2] / name
+    if not path.is_file() or path.read_bytes() != content:  # compared each time, so it need not be flushed
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".{uuid4().hex}.partial")
+        draft.write_bytes(content)
+        draft.replace(path)
+    return {"path": str(path)}
+
+
+def _encoded(image: Any) -> bytes:
+    """Without loss, and with the orientation that it declares."""
+    stored = io.BytesIO()
+    try:
+        if image.mode in _PNG_MODES:
+            image.save(stored, "PNG", compress_level=1, exif=image.getexif())
+        else:
+            image.copy().save(stored, "TIFF", compression="raw", exif=image.getexif())
+    except (OSError, ValueError) as error:
+        raise InvalidRow(f"an image cannot be saved ({error}); convert it to RGB") from None
+    return stored.getvalue()
+
+
+def _as_json(value: Any, depth: int = 0) -> object:
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if depth > MAX_NESTING:
+        raise InvalidRow(f"it is nested more than {MAX_NESTING} levels deep")
+    if isinstance(value, bytes | bytearray):
+        return _stored_media(bytes(value))
+    if isinstance(value, Mapping):
+        if value.keys() <= {"bytes", "path"} and isinstance(
+            value.get("bytes"), bytes
+        ):  # `datasets` keeps media so
+            return _stored_media(value["bytes"])
+        return {str(key): _as_json(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(item, depth + 1) for item in value]
+    if isinstance(value, os.PathLike | datetime.date | datetime.time | decimal.Decimal | UUID):
+        return str(value)
+    if _is_a(value, "PIL.Image", "Image"):
+        return _stored_media(_encoded(value))
+    if hasattr(value, "tolist"):  # NumPy's and PyTorch's values
+        return _as_json(value.tolist(), depth + 1)
+    raise InvalidRow(
+        f"it holds a {type(value).__name__}; use text, numbers, lists and dicts, and give media as paths, "
+        "bytes or PIL images"
+    )
+
+
+def _leave_undecoded(feature: object) -> None:
+    if isinstance(feature, dict):
+        for inner in feature.values():
+            _leave_undecoded(inner)
+    elif _is_a(feature, "datasets", "Image", "Audio", "Video"):
+        feature.decode = False  # type: ignore[attr-defined]
+    elif inner := getattr(feature, "feature", None):
+        _leave_undecoded(inner)
+
+
+def dataset_rows(dataset: Any) -> Iterator[object]:
+    """Of a `datasets.Dataset`. Media keep the bytes that they were stored with, unless a transform needs them."""
+    if dataset.format["type"] != "custom":
+        dataset = dataset.with_format(None)  # a copy, with features of its own
+        _leave_undecoded(dataset.info.features)
+    for row in dataset:
+        yield {name: without_nulls(value, other=lambda own: own) for name, value in row.items()}
+
+
+def _write(rows: Iterable[object], name: str, draft: Path) -> str:
+    """Returns the digest of what it wrote."""
+    content = hashlib.sha256()
+    with draft.open("wb") as file, progress.track(f"Storing the rows of {name}") as advance:
+        for number, row in enumerate(rows, 1):
+            try:
+                if not isinstance(row, Mapping):
+                    raise InvalidRow(f"a row must be a dict, not a {type(row).__name__}")
+                line = json.dumps(_as_json(row)).encode() + b"\n"
+            except InvalidRow as problem:
+                raise InputError(f"row {number} of {name}: {problem}") from None
+            file.write(line)
+            content.update(line)
+            advance(1)
+    return content.hexdigest()[:32]
+
+
+def store_rows(rows: Iterable[object], name: str) -> Path:
+    """Messages call the file `name`. Any number of processes may store the same rows at once."""
+    draft = rows_folder() / f".{uuid4().hex}.partial"
+    try:
+        draft.parent.mkdir(parents=True, exist_ok=True)
+        draft.touch()
+    except OSError as error:
+        raise InputError(
+            f"cannot write to {cache_folder()} ({error.strerror}); set MEGATRON_EXT_CACHE to another folder"
+        ) from None
+    try:
+        folder = rows_folder() / _write(rows, name, draft)
+        folder.mkdir(exist_ok=True)
+        path = folder / (escape(name, safe="")[:_LONGEST_NAME] + STORED_SUFFIX)
+        with FileLock(folder / "lock"):  # a file that another process is reading must stay as it is
+            if not path.is_file() or not filecmp.cmp(draft, path, shallow=False):
+                publish(draft, path)
+        return path
+    except OSError as error:
+        raise InputError(f"cannot store the rows of {name} in {cache_folder()}: {error}") from None
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _are_rows(value: object) -> bool:
+    return isinstance(value, list | tuple) and any(isinstance(item, Mapping) for item in value)
+
+
+def _stored_entry(value: Any, name: str, limit: int | None) -> object:
+    if _is_a(value, "datasets", "DatasetDict", "IterableDatasetDict"):
+        raise InputError(
+            f"{name} has the splits {', '.join(map(str, value))}; choose one, as in dataset['train']"
+        )
+    if _is_a(value, "datasets", "IterableDataset"):
+        raise InputError(f"{name} is a stream, which may have no end; give list(dataset.take(N))")
+    if _is_a(value, "datasets", "Dataset"):
+        value = dataset_rows(value)
+    elif not _are_rows(value):
+        return value
+    return str(store_rows(islice(value, limit), name))
+
+
+def _are_entries(value: object) -> bool:
+    """A `DatasetDict` is a mapping, and no row."""
+    if not isinstance(value, list | tuple):
+        return False
+    return not _are_rows(value) or _is_a(value[0], "datasets", "DatasetDict")
+
+
+def with_rows_stored(keywords: Mapping[str, Any]) -> dict[str, object]:
+    """A command's keywords, with a file in place of each list of rows and each `datasets.Dataset`."""
+    cap = keywords.get("max_samples")
+    limit = cap if type(cap) is int and 0 < cap < sys.maxsize else None
+    stored = dict(keywords)
+    for key in stored.keys() & ROW_KEYWORDS:
+        value = keywords[key]
+        value = list(value) if isinstance(value, Iterator) else value
+        if _are_entries(value):
+            stored[key] = [_stored_entry(item, f"{key}[{index}]", limit) for index, item in enumerate(value)]
+        else:
+            stored[key] = _stored_entry(value, key, limit)
+    return stored
