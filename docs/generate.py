@@ -19,7 +19,7 @@ OPENING = """# Options
 """
 STUB_OPENING = '''"""The public API with every keyword, for editors and type checkers. `make docs` writes this file."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 

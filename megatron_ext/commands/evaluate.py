@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from megatron_ext.data.read.stored_rows import with_rows_stored
 from megatron_ext.objectives import objective_for
 from megatron_ext.options.evaluate import EvaluateOptions
 from megatron_ext.parallel.launch.ranks import run_ranks
@@ -36,7 +37,7 @@ def evaluate(config: str | Path | None = None, **options: object) -> dict[str, f
 
     Returns "loss" and the objective's other metrics. With several data entries, each adds "METRIC/NAME" keys.
     """
-    settings = EvaluateOptions.load(config, options)
+    settings = EvaluateOptions.load(config, with_rows_stored(options))
     refuse_unjoined_copies("evaluate")
     with TemporaryDirectory(prefix="megatron-ext-evaluate-") as scratch:
         folder = Path(scratch)

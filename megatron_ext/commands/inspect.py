@@ -8,6 +8,7 @@ import numpy as np
 
 from megatron_ext.data.batch.datasets import NO_LIMIT, Conversations
 from megatron_ext.data.read.entries import find_entries
+from megatron_ext.data.read.stored_rows import with_rows_stored
 from megatron_ext.data.records.kinds import KINDS
 from megatron_ext.data.records.messages import without_call_ids
 from megatron_ext.data.records.parts import TURN_KEYS, Record
@@ -122,7 +123,8 @@ def _plain(sample: Sample | Pair) -> JsonObject:
 
 def inspect(files: object = None, **keywords: object) -> Iterator[JsonObject]:
     """Yields what `megatron-ext inspect --json` prints. Takes the command's options as keywords."""
-    inspection = Inspection(InspectOptions.parse(keywords if files is None else {"files": files, **keywords}))
+    given = with_rows_stored(keywords if files is None else {"files": files, **keywords})
+    inspection = Inspection(InspectOptions.parse(given))
     if inspection.of_shards:
         return (_plain(sample) for shards in inspection.shards for _, sample in inspection.samples(shards))
     return (record for _, record in inspection.records())

@@ -4,6 +4,7 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
+from megatron_ext.data.read.stored_rows import with_rows_stored
 from megatron_ext.data.samples import Dataset
 from megatron_ext.families import read_model
 from megatron_ext.models.lora_spec import trained_weights
@@ -99,7 +100,7 @@ def _with_one_batch_size(options: PlanOptions, gpus: int) -> PlanOptions:
 
 def plan(config: str | Path | None = None, **options: object) -> Plan:
     """Lists a job's legal layouts on a cluster. Takes the options of `train`, and reads no weights."""
-    settings = PlanOptions.load(config, options)
+    settings = PlanOptions.load(config, with_rows_stored(options))
     here = detect()
     present = here.gpus()
     if not (gpus := settings.gpus or settings.nproc or present):

@@ -4,6 +4,7 @@ import os
 
 from megatron_ext.data.read.entries import Entry, find_entries
 from megatron_ext.data.read.sources import part
+from megatron_ext.data.read.stored_rows import with_rows_stored
 from megatron_ext.data.records.kinds import KINDS
 from megatron_ext.data.shards.building import ShardBuilder, check_rows, warn_if_not_as_wanted
 from megatron_ext.data.shards.pai import ForeignShards
@@ -62,7 +63,8 @@ def build_shards(options: PreprocessOptions, entries: list[Entry]) -> Manifest:
 
 def preprocess(files: object = None, **keywords: object) -> dict[str, int]:
     """Writes token shards. Takes the command's options as keywords, and returns the manifest's counts."""
-    options = PreprocessOptions.parse(keywords if files is None else {"files": files, **keywords})
+    given = with_rows_stored(keywords if files is None else {"files": files, **keywords})
+    options = PreprocessOptions.parse(given)
     options = options.model_copy(update={"output": options.output.expanduser()})
     allow_many_open_files()
     entries = find_entries(options.files, options)

@@ -5,6 +5,7 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
+from megatron_ext.data.read.stored_rows import with_rows_stored
 from megatron_ext.options.job import JobOptions
 from megatron_ext.parallel.launch.ranks import run_ranks
 from megatron_ext.parallel.launch.rendezvous import (
@@ -117,7 +118,7 @@ def train(config: str | Path | None = None, **options: object) -> Path:
     Raises `InputError` for bad input and `RunError` for a failed run. Under torchrun, a failure on any rank
     ends the process instead.
     """
-    settings = JobOptions.load(config, options)
+    settings = JobOptions.load(config, with_rows_stored(options))
     if settings.output is None:
         raise InputError("--output is required")
     refuse_unjoined_copies("train")

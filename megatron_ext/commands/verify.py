@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from megatron_ext.data.read.stored_rows import with_rows_stored
 from megatron_ext.families import first_layers
 from megatron_ext.models.cuts import stage_layers
 from megatron_ext.options.verify import STEPS, VerifyOptions
@@ -86,7 +87,7 @@ def verify(config: str | Path | None = None, **options: object) -> Verdict | Non
 
     Under torchrun, only rank 0 gets the verdict.
     """
-    settings = VerifyOptions.load(config, options)
+    settings = VerifyOptions.load(config, with_rows_stored(options))
     refuse_unjoined_copies("verify")
     with TemporaryDirectory(prefix="megatron-ext-verify-") as scratch:
         folder = Path(scratch)

@@ -32,6 +32,9 @@ COMMAND_OPTIONS: dict[str, type[Options]] = {
     "demo": DemoOptions,
 }
 _ACCEPTED = {Path: "str | Path", NoneType: "None", UserCode: "str | Callable[..., object] | Callback"}
+_ROWS = "Iterable[Mapping[str, Any]]"  # a list of dicts, or a `datasets.Dataset`
+_DATA = f"str | Path | {_ROWS} | Sequence[str | Path | {_ROWS}]"
+_TAKING_ROWS = {"data": _DATA, "eval_data": f"{_DATA} | None"}
 
 
 def _accepted(annotation: object) -> str:
@@ -57,7 +60,7 @@ def _keyword(name: str, field: FieldInfo) -> inspect.Parameter:
         name,
         inspect.Parameter.KEYWORD_ONLY,
         default=default,
-        annotation=_accepted(field.rebuild_annotation()),
+        annotation=_TAKING_ROWS.get(name) or _accepted(field.rebuild_annotation()),
     )
 
 

@@ -55,7 +55,8 @@ def _answers(job: Job, weights: TensorSource, adapter: AdapterSource | None) -> 
     answers = []
     for prompt in job.options.sample_prompts or []:
         if job.data.chat_template:
-            turn = [{"role": "user", "content": prompt}]
+            turn = [{"role": "system", "content": job.options.system}] if job.options.system else []
+            turn.append({"role": "user", "content": prompt})
             arguments = option_arguments(job.options.chat_template_kwargs or ())
             rendered = tokenizer.apply_chat_template(
                 turn, add_generation_prompt=True, return_dict=True, **arguments
