@@ -98,6 +98,8 @@ def test_killing_one_node_ends_the_other(job, start, tmp_path, victim, expected)
     status, log = nodes[1 - victim].ending(15)
     assert status != 0 and expected in log, log
     assert have_ended(survivors)
+    if victim:
+        assert expected in (options["output"] / "train.log").read_text()
 
 
 def test_nodes_that_differ_name_the_difference(job, tiny_data, start, tmp_path):
@@ -126,6 +128,10 @@ def test_max_restarts_resumes_by_itself(job, start, tmp_path):
     status, log = node.ending()
     assert status == 0 and "Resumed after step" in log, log
     assert [step["step"] for step in read_metrics(options["output"])] == list(range(1, 61))
+    kept = (options["output"] / "train.log").read_text()
+    assert (kept.count("Trainable: "), kept.count("Resumed after step"), kept.count("Done: ")) == (2, 1, 1), (
+        kept
+    )
 
 
 @pytest.fixture
