@@ -92,7 +92,10 @@ from tests.options.runs import FACTORY, MEGATRON, OURS, SWIFT, TRL, load
         ("lora_sft.yaml max_steps=-1", {"steps": None, "epochs": 2}),
         (f"{FACTORY} --warmup_steps 0 --warmup_ratio 0.1", {"warmup_steps": 0, "warmup_ratio": 0.1}),
         (f"{FACTORY} --warmup_steps 3 --warmup_ratio 0.1", {"warmup_steps": 3, "warmup_ratio": None}),
+        (f"{SWIFT} --split_dataset_ratio 0.1 --eval_strategy no", {"eval_split": None}),
         # Values with a sense of their own
+        (f"{TRL} --eval_strategy steps", {"data": ["d"], "eval_data": ["d::test"]}),
+        (f"{TRL} --dataset_config en --dataset_train_split a", {"data": ["d:en:a"], "eval_data": None}),
         ("lora_sft.yaml warmup_steps=0.05", {"warmup_steps": 0, "warmup_ratio": 0.05}),
         ("lora_sft.yaml lr_scheduler_type=constant", {"lr_schedule": "constant", "warmup_ratio": None}),
         ("lora_sft.yaml lr_scheduler_type=constant_with_warmup", {"warmup_ratio": 0.3}),

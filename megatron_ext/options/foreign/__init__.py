@@ -1,4 +1,5 @@
 """Reads the options of LLaMA-Factory, ms-swift and TRL as ours.
 
-`keys`, `unread` and `tools` are the table. `rules` has its vocabulary, and `reading` and `combining` apply it.
+`keys`, `unread` and `tools` are the table. `rules` and `conversions` are its vocabulary, and `reading` and
+`combining` apply it.
 """

@@ -70,6 +70,7 @@ class Combination:
         for group in ALTERNATIVES:
             asked = [name for name in group if asks(name, self.values.get(name))]
             self._drop(*asked[1:])
+        self._splits()
         self._tuning()
         self._objective()
         self._schedule_and_layout()
@@ -84,6 +85,22 @@ class Combination:
             self.values[option] = value
             self.sources[option] = source
             self.weak.add(option)
+
+    def _splits(self) -> None:
+        """TRL names one hub dataset, and its parts apart. ms-swift holds nothing out unless it validates."""
+        values = self.values
+        subset = values.pop("subset", "")
+        train_split = values.pop("train_split", "")
+        test_split = values.pop("test_split", None)
+        validates = values.pop("validates", None)
+        if validates is False and "eval_at_saves" in values:
+            self._drop("eval_split")
+        name = values.get("data")
+        if "data" not in self.weak or not isinstance(name, str) or os.path.exists(name):
+            return
+        values["data"] = f"{name}:{subset}:{train_split}".rstrip(":")
+        if validates and test_split and "eval_split" not in values:
+            self._make("eval_data", f"{name}:{subset}:{test_split}", "validates")
 
     def _tuning(self) -> None:
         values = self.values

@@ -1,7 +1,7 @@
 """The other tools' keys that have an equivalent here. `unread` has those that are ignored or refused."""
 
+from megatron_ext.options.foreign import conversions
 from megatron_ext.options.foreign.rules import (
-    NoEquivalent,
     Rule,
     Settings,
     choice,
@@ -10,17 +10,12 @@ from megatron_ext.options.foreign.rules import (
     for_tasks,
     ignored,
     interval,
-    mapping,
-    names,
-    number,
     only,
-    plain,
     positive,
     provided,
     switch,
     to,
     truth,
-    words,
 )
 
 _TASKS = "the tasks here are SFT, DPO and pretraining"
@@ -30,106 +25,12 @@ _PACKING = (
     "in a pack"
 )
 _PLACEHOLDERS = "write it into a copy of the self-cognition rows, or leave that dataset out"
-_NO_THINKING = {"chat_template_kwargs": ["enable_thinking=false"]}
-_PROMPT_FORMATS = ("default", "empty", "alpaca", "vicuna", "fewshot", "dummy")  # no model's own
-_FUSED_LAYERS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2", "all-router", "all-embedding")
-_WHOLE_MODULES = {"word_embeddings": "embed_tokens", "output_layer": "lm_head"}
 _DTYPES: dict[object, Settings] = {
     "bfloat16": {"dtype": "bf16"},
     "float16": {"dtype": "fp16"},
     "float32": {"fallback_dtype": "fp32"},  # beside `bf16: true` it means master weights, as we keep
     "auto": {},
 }
-
-
-def _template(value: object) -> Settings:
-    name = str(value)
-    if name in _PROMPT_FORMATS:
-        raise NoEquivalent("the model's own template is used; replace this key with --chat-template")
-    return {"template": name} | (_NO_THINKING if name.endswith(("_nothink", "_nothinking")) else {})
-
-
-def _data(setting: str) -> Rule:
-    def rule(value: object) -> Settings:
-        entries = names(value)
-        counted = isinstance(entries, list) and any(isinstance(e, str) and "#" in e for e in entries)
-        how = {"differs": "NAME#N takes the first N rows, not a random N"} if counted else {}
-        return {setting: entries or None} | how
-
-    return rule
-
-
-def _has_no_placeholders(settings: Settings) -> bool:
-    """ms-swift writes the model's name and author into one dataset only."""
-    return not any("self-cognition" in entry for entry in words(settings.get("data")))
-
-
-def _dataset_dir(value: object) -> Settings:
-    if str(value).startswith("REMOTE:"):
-        raise NoEquivalent("download that repository, and give its folder")
-    return {"dataset_info": None if value == "ONLINE" else value}
-
-
-def _one(setting: str, way: str) -> Rule:
-    def rule(value: object) -> Settings:
-        if len(found := words(value)) > 1:
-            raise NoEquivalent(way)
-        return {setting: found[0] if found else None}
-
-    return rule
-
-
-def _targets(value: object) -> Settings:
-    targets = words(value)
-    if any(name in _FUSED_LAYERS for name in targets):
-        raise NoEquivalent("name Hugging Face's modules, such as q_proj k_proj v_proj o_proj, or all-linear")
-    return {"lora_targets": ["all-linear"] if targets == ["all"] else targets}
-
-
-def _whole_modules(value: object) -> Settings:
-    return {"lora_also_train": [_WHOLE_MODULES.get(name, name) for name in words(value)] or None}
-
-
-def _tokens(value: object) -> Settings:
-    if any(token.endswith(".txt") for token in words(value)):
-        raise NoEquivalent("give the tokens themselves, as in --add-tokens $(cat FILE.txt)")
-    return {"add_tokens": words(value) or None}
-
-
-def _warmup(value: object) -> Settings:
-    return {"warmup_ratio" if 0 < number(value) < 1 else "warmup_steps": number(value) or None}
-
-
-def _loss(value: object) -> Settings:
-    if plain(value) in ("nll", "chunked_nll"):
-        return {}
-    return _one("loss", "give one loss; --sft-weight adds an SFT term")(value)
-
-
-def _schedule_details(value: object) -> Settings:
-    details = mapping(value)
-    known = {"min_lr": "min_lr", "num_decay_steps": "decay_steps"}
-    if details.keys() - known.keys():
-        raise NoEquivalent("only min_lr and num_decay_steps are read; see --lr-schedule")
-    return {known[name]: number(figure) for name, figure in details.items()}
-
-
-def _resume(value: object) -> Settings:
-    if isinstance(plain(value), bool):
-        return {"resume": True} if truth(value) else {}
-    return {"resume_from": value}
-
-
-def _log_interval(value: object) -> Settings:
-    return {"log_every": number(value)} if number(value) >= 1 else {}
-
-
-def _report_to(value: object) -> Settings:
-    return {"to_wandb": True} if "wandb" in words(value) else {}
-
-
-def _tuning(name: str) -> Settings:
-    return {"tuning": name}
 
 
 _TASK_AND_MODEL: dict[str, Rule] = {
@@ -145,7 +46,9 @@ _TASK_AND_MODEL: dict[str, Rule] = {
     "use_chat_template": switch({}, {"task": "pretrain"}),
     "model_name_or_path": to("model"),
     "output_dir": to("output"),
-    **each("adapter_name_or_path adapters", _one("adapter", "merge all but the last with `convert`")),
+    **each(
+        "adapter_name_or_path adapters", conversions.one("adapter", "merge all but the last with `convert`")
+    ),
     "bf16": switch({"dtype": "bf16"}, {"fallback_dtype": "fp32"}),
     "pure_bf16": switch({"dtype": "bf16"}),
     "fp16": switch({"dtype": "fp16"}),
@@ -153,9 +56,13 @@ _TASK_AND_MODEL: dict[str, Rule] = {
 }
 
 _DATA: dict[str, Rule] = {
-    **each("dataset dataset_name", _data("data")),
-    **each("eval_dataset val_dataset", _data("eval_data")),
-    "dataset_dir": _dataset_dir,
+    "dataset": conversions.data("data"),
+    "dataset_name": conversions.dataset_name,
+    "dataset_config": to("subset"),
+    "dataset_train_split": to("train_split"),
+    "dataset_test_split": to("test_split"),
+    **each("eval_dataset val_dataset", conversions.data("eval_data")),
+    "dataset_dir": conversions.dataset_dir,
     "media_dir": to("media_folder"),
     **each("val_size split_dataset_ratio", positive("eval_split")),
     **each("cutoff_len max_seq_length", to("max_length")),
@@ -182,12 +89,12 @@ _DATA: dict[str, Rule] = {
         for_tasks("sft", "dpo", way="plain text is always joined, and split into windows; remove it"),
     ),
     "neat_packing": only(False, way=_PACKING),
-    **each("model_name model_author", lambda _: provided(_has_no_placeholders, _PLACEHOLDERS)),
-    "template": _template,
-    "enable_thinking": switch({}, _NO_THINKING),
+    **each("model_name model_author", lambda _: provided(conversions.has_no_placeholders, _PLACEHOLDERS)),
+    "template": conversions.template,
+    "enable_thinking": switch({}, conversions.NO_THINKING),
     "chat_template_path": to("chat_template"),
     "default_system": to("system"),
-    **each("add_special_tokens new_special_tokens", _tokens),
+    **each("add_special_tokens new_special_tokens", conversions.tokens),
     "dataset_text_field": lambda value: {} if value == "text" else {"columns": [f"text={value}"]},
     "disable_shuffling": switch({"shuffle": False}),
     "train_dataloader_shuffle": switch({}, {"shuffle": False}),
@@ -202,17 +109,17 @@ _WHAT_TRAINS: dict[str, Rule] = {
         "finetuning_type tuner_type train_type",
         choice(
             {
-                "full": _tuning("full"),
-                "lora": _tuning("lora"),
-                "lora_llm": _tuning("lora") | {"tower": "full", "projector": "full"},
+                "full": {"tuning": "full"},
+                "lora": {"tuning": "lora"},
+                "lora_llm": {"tuning": "lora", "tower": "full", "projector": "full"},
             },
             "use full or lora",
         ),
     ),
-    "use_peft": switch(_tuning("lora"), _tuning("full")),
+    "use_peft": switch({"tuning": "lora"}, {"tuning": "full"}),
     "lora_r": to("lora_rank"),
-    **each("lora_target target_modules lora_target_modules", _targets),
-    **each("additional_target modules_to_save lora_modules_to_save", _whole_modules),
+    **each("lora_target target_modules lora_target_modules", conversions.targets),
+    **each("additional_target modules_to_save lora_modules_to_save", conversions.whole_modules),
     "use_rslora": to("rslora", truth),
     "pissa_init": switch({"lora_init": "pissa"}),
     "init_weights": choice({True: {}, "pissa": {"lora_init": "pissa"}}, "use true or pissa"),
@@ -223,12 +130,14 @@ _WHAT_TRAINS: dict[str, Rule] = {
 
 _OBJECTIVE: dict[str, Rule] = {
     "pref_beta": to("beta"),
-    **each("pref_loss loss_type", _loss),
+    **each("pref_loss loss_type", conversions.loss),
     **each("pref_ftx rpo_alpha cpo_alpha", differing(to("sft_weight"), _SFT_TERM)),
     "dpo_label_smoothing": to("label_smoothing"),
     "simpo_gamma": to("simpo_margin"),
     "ref_model": to("reference_model"),
-    **each("ref_model_adapters ref_adapters", _one("reference_model", "merge them with `convert`")),
+    **each(
+        "ref_model_adapters ref_adapters", conversions.one("reference_model", "merge them with `convert`")
+    ),
     "disable_dropout": to("no_dropout", truth),
 }
 
@@ -250,7 +159,7 @@ _OPTIMIZATION: dict[str, Rule] = {
         },
         "use cosine, linear, constant_with_warmup or warmup_stable_decay",
     ),
-    "lr_scheduler_kwargs": _schedule_details,
+    "lr_scheduler_kwargs": conversions.schedule_details,
     "lr_decay_style": choice(
         {name: {"lr_schedule": name} for name in ("cosine", "linear", "constant", "wsd")},
         "use cosine, linear, constant or WSD",
@@ -285,16 +194,23 @@ _SAVING: dict[str, Rule] = {
     "save_total_limit": positive("keep_checkpoints", otherwise="all"),
     **each("save_only_model no_save_optim", to("save_weights_only", truth)),
     "overwrite_output_dir": switch({"overwrite": True}),
-    "resume_from_checkpoint": _resume,
+    "resume_from_checkpoint": conversions.resume,
     **each("eval_steps eval_interval", interval("eval_every")),
     **each(
         "eval_strategy evaluation_strategy",
-        choice({"steps": {}, "no": {}, "epoch": {"eval_by_epoch": True}}, "use steps, epoch or no"),
+        choice(
+            {
+                "steps": {"validates": True},
+                "no": {"validates": False},
+                "epoch": {"validates": True, "eval_by_epoch": True},
+            },
+            "use steps, epoch or no",
+        ),
     ),
     "load_best_model_at_end": to("keep_best", truth),
     **each("early_stopping_steps early_stop_interval", positive("early_stop")),
-    **each("logging_steps log_interval", _log_interval),
-    "report_to": _report_to,
+    **each("logging_steps log_interval", conversions.log_interval),
+    "report_to": conversions.report_to,
     "wandb_project": to("project"),
 }
 
@@ -308,8 +224,8 @@ _SAME_SENSE = """model max_length max_samples max_pixels video_fps system lora_r
 SHARED: dict[str, Rule] = {
     **{name: to(name) for name in _SAME_SENSE.split()},
     "warmup_ratio": positive("warmup_ratio"),
-    "warmup_steps": _warmup,
-    "add_tokens": _tokens,
+    "warmup_steps": conversions.warmup,
+    "add_tokens": conversions.tokens,
     "dtype": lambda value: dict(_DTYPES.get(str(value), {"dtype": value})),
     "overlap_grad_reduce": lambda value: {"overlap_grad_reduce": value} if value in ("on", "off") else {},
     "optimizer": choice(

@@ -86,7 +86,7 @@ MEGATRON_SWIFT = Tool(
 TRL = Tool(
     "TRL",
     [
-        (_ALWAYS, {"tuning": "full", "max_length": 1024, "freeze_tower": False}),
+        (_ALWAYS, {"tuning": "full", "max_length": 1024, "freeze_tower": False, "test_split": "test"}),
         (
             _LORA,
             {"lora_rank": 16, "lora_alpha": 32, "lora_dropout": 0.05, "lora_targets": ["q_proj", "v_proj"]},

@@ -1,0 +1,112 @@
+"""The rules of the table that take more than a line: lists, names and values with two senses."""
+
+import os
+
+from megatron_ext.options.foreign.rules import (
+    NoEquivalent,
+    Rule,
+    Settings,
+    mapping,
+    names,
+    number,
+    plain,
+    truth,
+    words,
+)
+
+NO_THINKING = {"chat_template_kwargs": ["enable_thinking=false"]}
+_PROMPT_FORMATS = ("default", "empty", "alpaca", "vicuna", "fewshot", "dummy")  # no model's own
+_FUSED_LAYERS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2", "all-router", "all-embedding")
+_WHOLE_MODULES = {"word_embeddings": "embed_tokens", "output_layer": "lm_head"}
+
+
+def template(value: object) -> Settings:
+    name = str(value)
+    if name in _PROMPT_FORMATS:
+        raise NoEquivalent("the model's own template is used; replace this key with --chat-template")
+    return {"template": name} | (NO_THINKING if name.endswith(("_nothink", "_nothinking")) else {})
+
+
+def data(setting: str) -> Rule:
+    def rule(value: object) -> Settings:
+        entries = names(value)
+        counted = isinstance(entries, list) and any(isinstance(e, str) and "#" in e for e in entries)
+        how = {"differs": "NAME#N takes the first N rows, not a random N"} if counted else {}
+        return {setting: entries or None} | how
+
+    return rule
+
+
+def dataset_name(value: object) -> Settings:
+    if os.path.isdir(str(value)):
+        return {"data": value, "differs": "every data file in the folder is trained on, whatever its split"}
+    return {"data": value}
+
+
+def has_no_placeholders(settings: Settings) -> bool:
+    """ms-swift writes the model's name and author into one dataset only."""
+    return not any("self-cognition" in entry for entry in words(settings.get("data")))
+
+
+def dataset_dir(value: object) -> Settings:
+    if str(value).startswith("REMOTE:"):
+        raise NoEquivalent("download that repository, and give its folder")
+    return {"dataset_info": None if value == "ONLINE" else value}
+
+
+def one(setting: str, way: str) -> Rule:
+    def rule(value: object) -> Settings:
+        if len(found := words(value)) > 1:
+            raise NoEquivalent(way)
+        return {setting: found[0] if found else None}
+
+    return rule
+
+
+def targets(value: object) -> Settings:
+    targets = words(value)
+    if any(name in _FUSED_LAYERS for name in targets):
+        raise NoEquivalent("name Hugging Face's modules, such as q_proj k_proj v_proj o_proj, or all-linear")
+    return {"lora_targets": ["all-linear"] if targets == ["all"] else targets}
+
+
+def whole_modules(value: object) -> Settings:
+    return {"lora_also_train": [_WHOLE_MODULES.get(name, name) for name in words(value)] or None}
+
+
+def tokens(value: object) -> Settings:
+    if any(token.endswith(".txt") for token in words(value)):
+        raise NoEquivalent("give the tokens themselves, as in --add-tokens $(cat FILE.txt)")
+    return {"add_tokens": words(value) or None}
+
+
+def warmup(value: object) -> Settings:
+    return {"warmup_ratio" if 0 < number(value) < 1 else "warmup_steps": number(value) or None}
+
+
+def loss(value: object) -> Settings:
+    if plain(value) in ("nll", "chunked_nll"):
+        return {}
+    return one("loss", "give one loss; --sft-weight adds an SFT term")(value)
+
+
+def schedule_details(value: object) -> Settings:
+    details = mapping(value)
+    known = {"min_lr": "min_lr", "num_decay_steps": "decay_steps"}
+    if details.keys() - known.keys():
+        raise NoEquivalent("only min_lr and num_decay_steps are read; see --lr-schedule")
+    return {known[name]: number(figure) for name, figure in details.items()}
+
+
+def resume(value: object) -> Settings:
+    if isinstance(plain(value), bool):
+        return {"resume": True} if truth(value) else {}
+    return {"resume_from": value}
+
+
+def log_interval(value: object) -> Settings:
+    return {"log_every": number(value)} if number(value) >= 1 else {}
+
+
+def report_to(value: object) -> Settings:
+    return {"to_wandb": True} if "wandb" in words(value) else {}
