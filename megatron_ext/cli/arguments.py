@@ -16,7 +16,7 @@ _USAGE = {
     "preprocess": "FILE... --task TASK --tokenizer MODEL --output PREFIX ",
     "inspect": "FILE|PREFIX... ",
     "report": "RUN ",
-    "convert": "SRC DST --to hf|mcore ",
+    "convert": "SRC DST --to hf|adapter|mcore ",
 }
 
 

@@ -21,7 +21,7 @@ _COMMANDS = {
     "train": "fine-tune a model with SFT or DPO",
     "evaluate": "score a model, adapter or checkpoint on data, without training",
     "report": "write the report page of a live or finished run",
-    "convert": "move weights between Hugging Face and megatron-core formats",
+    "convert": "export a checkpoint, merge an adapter, or change a model's format",
     "verify": "check a model, data and layout against plain Transformers",
     "check": "check this machine's kernels and parallel layouts, offline",
     "plan": "list the layouts that fit a cluster, and recommend one",

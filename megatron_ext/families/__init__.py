@@ -88,8 +88,6 @@ def _stored_names(folder: Path) -> set[str]:
 
 def read_model(folder: Path) -> ModelSpec:
     path = folder / "config.json"
-    if not path.exists() and (folder / "adapter_config.json").exists():
-        raise InputError(f"{folder} is a LoRA adapter; give its base model as --model and this as --adapter")
     if not path.exists():
         raise InputError(f"{folder} has no config.json; give a Hugging Face model folder or a hub name")
     config = read_json(path)

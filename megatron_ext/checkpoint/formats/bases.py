@@ -48,13 +48,11 @@ def _run_record(checkpoint: Path) -> Settings:
     return read_settings(checkpoint.resolve().parent.parent, RUN_RECORD)
 
 
-def _places(name: str, commit: str | None, checkpoint: Path) -> Iterator[str]:
+def _folders(name: str, checkpoint: Path) -> list[str]:
     """A relative path was given in a folder that is not recorded, which is usually above the run."""
     roots = (Path.cwd(), *checkpoint.resolve().parents)
-    folders = [path for root in roots if (path := root / Path(name).expanduser()).is_dir()]
-    yield from dict.fromkeys(map(str, folders))
-    if hub_name(name) and (commit or not folders):
-        yield pinned(name, commit)
+    paths = (root / Path(name).expanduser() for root in roots)
+    return list(dict.fromkeys(str(path) for path in paths if path.is_dir()))
 
 
 def base_name(checkpoint: Path, state: TrainingState) -> str | None:
@@ -68,7 +66,11 @@ def base_places(checkpoint: Path, state: TrainingState) -> Iterator[str]:
         yield state.base.folder
     if name := base_name(checkpoint, state):
         commit = state.base.commit if state.base else _run_record(checkpoint).get("model_commit")
-        yield from _places(name, commit, checkpoint)
+        folders = _folders(name, checkpoint)
+        yield from folders
+        # A hub model has a commit, which format 1 did not record.
+        if hub_name(name) and (commit or (state.format == 1 and not folders)):
+            yield pinned(name, commit)
 
 
 def _starting_adapters(checkpoint: Path, spec: ModelSpec) -> Iterator[list[Path]]:
@@ -77,7 +79,7 @@ def _starting_adapters(checkpoint: Path, spec: ModelSpec) -> Iterator[list[Path]
         yield []
         return
     found = False
-    for place in _places(name, None, checkpoint):
+    for place in _folders(name, checkpoint) or [name]:
         try:
             files = StoredAdapter(stored_folder(place), spec).files
         except InputError:
