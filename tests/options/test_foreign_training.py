@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from megatron_ext import plan
+from megatron_ext import InputError, plan
 from megatron_ext.cli.main import main
+from tests import tiny
 from tests.conftest import read_metrics
 from tests.options.runs import RUNS, arguments, write_data
 
@@ -35,6 +36,13 @@ def test_the_losses_are_those_of_our_flags(name, fork_server, capsys):
         for output in ("theirs", "ours")
     )
     assert found == expected and len(set(found)) >= 3
+
+
+def test_rows_from_python_need_no_dataset_info():
+    shutil.rmtree("data")
+    assert "stored-rows" in plan("full_sft.yaml", dataset=list(tiny.rows("sft", 8)), gpus=1).command
+    with pytest.raises(InputError, match="data does not exist; give the folder of dataset_info"):
+        plan("full_sft.yaml", gpus=1)
 
 
 def test_plan_recommends_a_command_without_what_the_model_has_no_use_for():

@@ -1,5 +1,6 @@
 """Reads LLaMA-Factory's dataset_info.json, which says where each named dataset is and how its rows look."""
 
+import os
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
@@ -135,6 +136,10 @@ class DatasetInfo:
     def read(cls, given: Path) -> "DatasetInfo":
         path = given.expanduser()
         path = path / FILE_NAME if path.is_dir() else path
+        if not os.path.exists(path):
+            raise InputError(
+                f"{path} does not exist; give the folder of {FILE_NAME} as --dataset-info, or as dataset_dir"
+            )
         return cls(path, read_json(path))
 
     def title(self, name: str) -> str:

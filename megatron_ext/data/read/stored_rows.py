@@ -24,7 +24,7 @@ from megatron_ext.util import progress
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import cache_folder, publish
 
-ROW_KEYWORDS = ("data", "eval_data", "files")
+ROW_KEYWORDS = ("data", "eval_data", "files", "dataset", "eval_dataset", "val_dataset")
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 _LONGEST_NAME = 200  # bytes of a file's name
 

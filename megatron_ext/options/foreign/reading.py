@@ -9,7 +9,7 @@ from typing import TypeVar
 from megatron_ext.options.base import Options, flag, flags, unknown_option
 from megatron_ext.options.foreign.combining import LORA_SETTINGS, Combination, asks, defaults_for, rivals
 from megatron_ext.options.foreign.keys import READ, SHARED
-from megatron_ext.options.foreign.rules import NoEquivalent, Rule, Settings, plain
+from megatron_ext.options.foreign.rules import NoEquivalent, Rule, Settings, plain, words
 from megatron_ext.options.foreign.tools import MIXED, TASK_SIGNS, USUAL_TASK, Tool, recognise
 from megatron_ext.options.foreign.unread import UNREAD
 from megatron_ext.util.errors import InputError
@@ -116,6 +116,12 @@ class _Reading:
         self._override_tuning(layer, here)
         self.settings |= here
 
+    def names_datasets(self) -> bool:
+        """Whether a key of theirs holds a name that dataset_info.json may describe, and not only files."""
+        sources = [name for name in ("data", "eval_data") if self.keys.get(name) in self.theirs]
+        entries = [entry for name in sources for entry in words(self.settings.get(name) or [])]
+        return not all(map(os.path.isfile, entries))
+
     def settle_task(self) -> bool:
         """ms-swift and TRL name the task in the command, not in an option. Says whether it was inferred."""
         inferred = self.settings.get("task") is None and self.tool is not MIXED
@@ -178,7 +184,7 @@ def read_foreign(
     inferred = reading.settle_task()
     reading.problems += [problem for holds, problem in reading.conditions if not holds(reading.settings)]
     defaults = defaults_for(reading.settings, reading.tool)
-    if not {reading.keys.get("data"), reading.keys.get("eval_data")} & reading.theirs:
+    if not reading.names_datasets():
         defaults.pop("dataset_info", None)
 
     values = {name: value for name, value in (defaults | reading.settings).items() if value is not None}
