@@ -140,7 +140,10 @@ class DatasetInfo:
             raise InputError(
                 f"{path} does not exist; give the folder of {FILE_NAME} as --dataset-info, or as dataset_dir"
             )
-        return cls(path, read_json(path))
+        try:
+            return cls(path, read_json(path))
+        except InputError as error:  # people edit this file, so it has no source to be restored from
+            raise InputError(str(error).replace("restore it from its source", "correct it")) from None
 
     def title(self, name: str) -> str:
         return f"the entry {quote(name)} of {self.path}"

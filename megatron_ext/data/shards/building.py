@@ -26,6 +26,7 @@ from megatron_ext.options.data import EncodingOptions
 from megatron_ext.util import progress
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.stamps import Stamps
+from megatron_ext.util.text import quote
 
 _MEDIA_ROWS = 32  # in a chunk; content digests depend on it, since the format is hashed after the first
 _PAI_ROWS = 256
@@ -49,7 +50,9 @@ def _check_columns(entry: Entry, reader: RecordReader, met: set[tuple[str, str]]
     for column, field in (described or reader).columns.chosen.items():
         if (described.name if described else "", column) in met:
             continue
-        naming = f"{described.name} names `{column}`" if described else f"--columns {field}={column}"
+        naming = f"--columns {field}={column}"
+        if described:
+            naming = f"{described.name} reads {quote(described.names[field])}"
         if entry.limit is None:
             source = stored_name(entry.paths[0]) or entry.paths[0]
             raise InputError(f"{naming}: no row of {source} has that column; check its spelling")

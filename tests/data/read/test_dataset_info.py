@@ -152,7 +152,7 @@ def test_num_samples_draws_or_repeats(info, prepare):
         (
             {"columns": {"prompt": "instruction", "response": "output", "system": "s"}},
             {},
-            "names `s`: no row",
+            "reads 's': no row",
         ),
         ({}, {"data": "owm"}, "has no such entry; did you mean 'own'"),
         ({}, {"data": "data/own.jsonl"}, "--dataset-info has no effect"),
