@@ -9,10 +9,11 @@ from peft import PeftModel
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from megatron_ext import inspect, plan, preprocess, train, verify
+from megatron_ext import convert, inspect, plan, preprocess, train, verify
 from megatron_ext.checkpoint.opening import open_model
 from megatron_ext.options.job import JobOptions
 from megatron_ext.training.job import prepare_job
+from megatron_ext.training.reference_model import with_reference
 from megatron_ext.util.errors import InputError
 from tests import tiny
 
@@ -94,6 +95,11 @@ def test_a_tokenizer_that_outgrew_its_embedding_is_given_a_way(job, data, tmp_pa
     assert plan(**options).estimates[0].memory.gradients > 4 * 2 * 64 * (KNOWN + len(MANY))
 
 
+def test_a_reference_model_gets_the_same_tokens(job, tiny_model):
+    options = job("dpo", add_tokens=MANY, reference_model=tiny_model("qwen2-tied"))
+    assert with_reference(prepared(options)).reference.spec.decoder.vocab_size == KNOWN + len(MANY)
+
+
 def loss_of(model, samples):
     sums = [
         model(
@@ -141,9 +147,16 @@ def test_an_adapter_carries_its_tokens(job, data, tmp_path):
     merged = AutoModelForCausalLM.from_pretrained(output / "model")
     torch.testing.assert_close(PeftModel.from_pretrained(base, adapter)(ids).logits, merged(ids).logits)
 
-    for again in ({}, {"add_tokens": MANY}):
-        continued = prepared(options | again | {"adapter": adapter})
-        assert continued.additions.names == MANY
+    checkpoint = output / "checkpoints" / "iter_0000002"
+    for stored in (adapter, checkpoint):
+        convert(stored, tmp_path / stored.name, to="hf")
+        converted = AutoModelForCausalLM.from_pretrained(tmp_path / stored.name)
+        torch.testing.assert_close(converted.state_dict(), merged.state_dict())
+        assert len(AutoTokenizer.from_pretrained(tmp_path / stored.name)) == KNOWN + len(MANY)
+    starts = [{"adapter": adapter}, {"adapter": checkpoint, "add_tokens": MANY}, {"model": adapter}]
+    for start in starts:
+        continued = prepared(options | start)
+        assert KNOWN + len(MANY) - 1 in continued.data.train[0].ids
         assert continued.spec.decoder.vocab_size == merged.config.vocab_size
     assert verify(**options, adapter=adapter).passed
     with pytest.raises(InputError, match="merge the adapter"):
