@@ -23,7 +23,7 @@ from megatron_ext.training.run_log import forget_earlier_attempts, logging_to
 from megatron_ext.training.trainable import describe_trainable
 from megatron_ext.util import log_file, progress
 from tests import oracles
-from tests.conftest import read_metrics
+from tests.conftest import PINNED, read_metrics
 
 
 def messages(folder):
@@ -126,6 +126,13 @@ def test_the_trainable_parameters_are_those_of_peft(job):
         f"Trainable: {trained:,} of {total:,} parameters ({100 * trained / total:.3g}%); "
         "LoRA of rank 4 and alpha 8 on v_proj, up_proj"
     )
+
+
+def test_frozen_components_are_named(job):
+    pinned = PINNED / "media_run_v1"
+    options = job(model=pinned / "model", lora_rank=2, lora_targets="q_proj", projector="full")
+    line = describe_trainable(prepare_job(JobOptions.parse(options)))
+    assert line.endswith("on q_proj in the decoder; in full: projector; frozen: tower")
 
 
 def test_the_log_has_what_was_said_before_it_was_opened_and_keeps_text_as_text(tmp_path):

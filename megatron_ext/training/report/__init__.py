@@ -43,7 +43,7 @@ def _headline(record: Record, curves: Curves, state: State, choice: Choice, step
             figures["Time left in steps"] = _duration(max(0, record.steps - step) * pace)
         else:
             figures["Time in steps"] = _duration(seconds)
-        figures["Peak memory of a rank"] = f"{values['peak_memory_mb'].max() / 1024:.1f} GiB"
+        figures["Peak rank memory"] = f"{values['peak_memory_mb'].max() / 1024:.1f} GiB"
     return figures
 
 

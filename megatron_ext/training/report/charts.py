@@ -50,11 +50,12 @@ def chart(curves: dict[str, Curve], best_step: int | None) -> Chart:
         for label, points in curves.items()
     }
     everything = np.concatenate(list(drawn.values()))
-    xs = _ticks(0, everything[:, 0].max(), 1)
+    last_step = max(1.0, *(points[-1, 0] for points in curves.values()))
+    xs = [tick for tick in _ticks(0, last_step, 1) if tick <= last_step]
     ys = _ticks(everything[:, 1].min(), everything[:, 1].max())
 
     def x(value: float) -> float:
-        return round(float(np.interp(value, (xs[0], xs[-1]), (LEFT, RIGHT))), 1)
+        return round(float(np.interp(value, (0, last_step), (LEFT, RIGHT))), 1)
 
     def y(value: float) -> float:
         return round(float(np.interp(value, (ys[0], ys[-1]), (BOTTOM, TOP))), 1)
@@ -63,5 +64,5 @@ def chart(curves: dict[str, Curve], best_step: int | None) -> Chart:
         {label: [(x(step), y(value)) for step, value in points] for label, points in drawn.items()},
         [(x(tick), _label(tick)) for tick in xs],
         [(y(tick), _label(tick)) for tick in ys],
-        None if best_step is None else x(best_step),
+        None if best_step is None or best_step > last_step else x(best_step),
     )
