@@ -72,6 +72,8 @@ def write_model(folder, family="qwen2", seed=0, **overrides):
         "rope_parameters": {"rope_type": "default", "rope_theta": 100.0},
         "tie_word_embeddings": False,
         "eos_token_id": tokenizer().eos_token_id,
+        # As in SmolLM2-Instruct, a token that the data is full of.
+        "pad_token_id": tokenizer().convert_tokens_to_ids("<|im_end|>") if family == "qwen3" else None,
     }
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config_class(**sizes | settings | overrides))

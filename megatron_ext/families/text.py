@@ -52,6 +52,12 @@ def _longest(config: Config) -> int | None:
     return sizes[0] - sizes[1]
 
 
+def _padding_id(config: Config) -> int | None:
+    """`nn.Embedding` counts a negative one from the end."""
+    number = getattr(config, "pad_token_id", None)
+    return number + config.vocab_size if number is not None and number < 0 else number
+
+
 def require(config: Config, **fixed: object) -> None:
     """Refuses other values of settings of which only one is implemented."""
     for name, implemented in fixed.items():
@@ -83,6 +89,7 @@ def decoder_spec(config: Config, tied: bool, qkv_bias: bool = False, qk_norm: bo
         frequencies=frequencies,
         rotary_scale=rotary_scale,
         longest=_longest(config),
+        padding_id=_padding_id(config),
     )
 
 

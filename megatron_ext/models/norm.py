@@ -27,12 +27,20 @@ class RMSNorm(nn.Module):
 class Embedding(tensor_parallel.VocabParallelEmbedding):
     """Rows are split over TP. The stock backward makes and adds a whole table for every microbatch."""
 
+    padding_id: int | None = None
+
+    def _rows(self, ids: Tensor, local_ids: Tensor) -> Tensor:
+        x = lookup(local_ids, self.weight)
+        if self.padding_id is None or not x.requires_grad:
+            return x
+        return torch.where((ids == self.padding_id)[..., None], x.detach(), x)
+
     def forward(self, ids: Tensor) -> Tensor:
         """[S, B] to [S, B, H], or to this rank's S / TP of that."""
         if self.tp_group.size() == 1:
-            return lookup(ids, self.weight)
+            return self._rows(ids, ids)
         own = (ids >= self.vocab_start_index) & (ids < self.vocab_end_index)
-        x = lookup((ids - self.vocab_start_index) * own, self.weight).masked_fill(~own[..., None], 0)
+        x = self._rows(ids, (ids - self.vocab_start_index) * own).masked_fill(~own[..., None], 0)
         if self.reduce_scatter_embeddings:
             return tensor_parallel.reduce_scatter_to_sequence_parallel_region(x, group=self.tp_group)
         return tensor_parallel.reduce_from_tensor_model_parallel_region(x, group=self.tp_group)

@@ -38,6 +38,7 @@ class DecoderSpec:
     rotary_scale: float  # multiplies cos and sin (YaRN)
     rotary_sections: tuple[int, ...] = ()  # M-RoPE: how many frequencies follow time, height and width
     longest: int | None = None  # tokens; beyond them the model is served with another kind of attention
+    padding_id: int | None = None  # as in Transformers, looking this token up gives its row no gradient
 
     @property
     def layers(self) -> int:

@@ -148,6 +148,7 @@ class Stage(mcore.LanguageModule):
         if self.pre_process:
             by_token = layout.sequence_parallel
             table = Embedding(vocab_size, spec.hidden, reduce_scatter_embeddings=by_token, **shared)
+            table.padding_id = spec.padding_id
             self.embedding = nn.ModuleDict({"word_embeddings": table})
         self.towers: list[TowerPart] = []
         for tower in model.towers:
