@@ -7,6 +7,7 @@ from functools import partial
 from itertools import zip_longest
 from math import inf
 from pathlib import Path
+from typing import get_args
 
 import torch
 import torch.distributed as dist
@@ -18,7 +19,7 @@ from megatron_ext.checkpoint.formats import peft
 from megatron_ext.checkpoint.formats.bases import peft_name
 from megatron_ext.checkpoint.formats.description import Description
 from megatron_ext.checkpoint.formats.training_state import BaseRecord
-from megatron_ext.checkpoint.tensors import DTYPES, TensorSource, is_finite
+from megatron_ext.checkpoint.tensors import DTYPES, DtypeName, TensorSource, is_finite
 from megatron_ext.checkpoint.transfer import Transfer, assemble
 from megatron_ext.models.model import Binding, Model
 from megatron_ext.models.weights import Part, Weight
@@ -180,7 +181,7 @@ def export_adapter(
         return torch.cat([now, start]) if is_a else torch.cat([now, -start], 1)
 
     config = peft.adapter_config(lora, spec, *peft_name(base_model))
-    dtype = next(name for name, own in DTYPES.items() if own == model.dtype)
+    dtype = next(name for name in get_args(DtypeName) if DTYPES[name] == model.dtype)
     origin = peft.AdapterOrigin(dtype=dtype, base_digest=base_model.digest, pissa=model.lora.init == "pissa")
     describe = partial(peft.describe_adapter, description=description, config=config, origin=origin)
     contents = _Contents(

@@ -16,6 +16,7 @@ from megatron_ext.checkpoint.formats.detection import open_weights
 from megatron_ext.families import read_model
 from megatron_ext.options.job import JobOptions
 from megatron_ext.training.job import prepare_job
+from megatron_ext.util import hub
 from megatron_ext.util.digests import file_digest, sealed
 from megatron_ext.util.hub import model_folder
 from tests import tiny
@@ -151,6 +152,21 @@ def test_an_adapter_builds_on_another_but_not_on_itself(tiny_model, tmp_path):
         name_base(tmp_path / "first", base)
         with pytest.raises(InputError, match=message):
             convert(tmp_path / "second", tmp_path / "out", to="hf")
+
+
+def test_bases_and_adapters_come_from_the_hub_at_their_commit(old_run, tmp_path, monkeypatch):
+    commit = "a" * 40
+    snapshot = tmp_path / "models--org--base/snapshots" / commit
+    snapshot.parent.mkdir(parents=True)
+    (tmp_path / "model").rename(snapshot)
+    stored = {("org/base", commit): snapshot, ("org/adapter", None): tmp_path / "adapter"}
+    monkeypatch.setattr(hub, "_download", lambda name, patterns: stored[name.repository, name.revision])
+    record = {"model_commit": commit, "options": {"model": "org/base@main"}}
+    (tmp_path / "lora/run.json").write_text(json.dumps(record))
+    config = peft.PeftConfig.from_pretrained(convert(old_run, tmp_path / "adapter", to="adapter").folder)
+    assert (config.base_model_name_or_path, config.revision) == ("org/base", commit)
+    expected = tensors(convert(old_run, tmp_path / "expected", to="hf").folder)
+    assert_same_bits(tensors(convert("org/adapter", tmp_path / "hf", to="hf").folder), expected)
 
 
 def test_a_job_takes_a_checkpoint_as_model_or_adapter(old_run, tiny_data, tmp_path):

@@ -55,7 +55,7 @@ def mcore(tiny_model, tmp_path):
         ("--to mcore --tp 0", "--tp '0'"),
         ("--to hf --tp 2", "--tp has no effect with --to hf"),
         ("--to mcore --names local", "--names has no effect on torch_dist"),
-        ("--to gguf", "'hf' or 'mcore'"),
+        ("--to gguf", "'hf', 'adapter' or 'mcore'"),
         ("--dtype bf16", "--to is required"),
     ],
 )

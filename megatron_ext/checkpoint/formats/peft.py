@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megatron_ext.checkpoint.containers.safetensors_files import Safetensors
 from megatron_ext.checkpoint.formats.description import Description
-from megatron_ext.checkpoint.tensors import DTYPES, TensorSource, check_tensors
+from megatron_ext.checkpoint.tensors import DTYPES, DtypeName, TensorSource, check_tensors
 from megatron_ext.models.lora_spec import LoraSpec
 from megatron_ext.models.spec import ModelSpec, respell
 from megatron_ext.models.weights import Part, Weight
@@ -43,7 +43,7 @@ class AdapterOrigin(BaseModel):
     """The schema of `ORIGIN`: what it takes to merge an adapter as its run did. Field names are the stored keys."""
 
     format: Literal[1] = 1
-    dtype: Literal["fp32", "bf16", "fp16"]
+    dtype: DtypeName
     base_digest: str  # of the files of the base's weights
     pissa: bool  # the second half of each factor takes out PiSSA's start
 

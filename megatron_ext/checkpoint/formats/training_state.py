@@ -1,11 +1,11 @@
 """`training.json`, which makes a `torch_dist` folder a checkpoint of `train` (docs/formats.md)."""
 
 from pathlib import Path
-from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
 from megatron_ext.checkpoint.containers.torch_dist import METADATA, TorchDist
+from megatron_ext.checkpoint.tensors import DtypeName
 from megatron_ext.util.digests import file_digest, is_intact, sealed
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import JsonObject, read_json, write_json
@@ -52,7 +52,7 @@ class TrainingState(BaseModel):
     starting_adapter: str | None = None  # as --adapter gave it; the checkpoint replaces all of its tensors
 
     @property
-    def dtype(self) -> Literal["fp32", "bf16", "fp16"]:
+    def dtype(self) -> DtypeName:
         """In which the run trained, and would have exported."""
         return self.course["--dtype"]
 
