@@ -14,7 +14,6 @@ from megatron_ext.util import progress
 from megatron_ext.util.digests import digest
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import read_json, write_json
-from megatron_ext.util.hub import commit_of
 from megatron_ext.util.run_files import RUN_RECORD, RUN_RECORD_FORMAT
 
 
@@ -57,7 +56,7 @@ def write_run_record(job: Job, output: Output, *, resuming: bool) -> str:
         "format": RUN_RECORD_FORMAT,
         "version": __version__,
         "id": run_id,
-        "model_commit": commit_of(job.folder),
+        "model_commit": job.base.commit,
         "layout": str(job.layout),
         "steps": job.schedule.steps,
         "parameters": total,
