@@ -47,7 +47,7 @@ def test_events_come_once_and_in_order_and_a_callback_stops_the_run(job, tmp_pat
     callbacks = [f"{tmp_path / 'logger.py'}:Logger", StopAt(3)]
     output = train(**options, steps=9, callback=callbacks, output=tmp_path / "run")
     assert [json.loads(line) for line in (output / "events.jsonl").read_text().splitlines()] == [
-        ["on_train_begin", 0, None, False],
+        ["on_train_begin", 0, None, True],
         ["on_step_begin", 1, None, False],
         ["on_step_end", 1, None, False],
         ["on_step_begin", 2, None, False],

@@ -10,7 +10,6 @@ from megatron_ext.options.foreign.rules import (
     for_tasks,
     ignored,
     interval,
-    only,
     positive,
     provided,
     switch,
@@ -20,10 +19,7 @@ from megatron_ext.options.foreign.rules import (
 
 _TASKS = "the tasks here are SFT, DPO and pretraining"
 _SFT_TERM = "the SFT term is a mean over the step's chosen tokens"
-_PACKING = (
-    "a batch here counts samples, and is never padded; remove it, and multiply the batch size by the samples "
-    "in a pack"
-)
+_PACKING = "samples are always packed, and the batch size counts samples, not packs"
 _PLACEHOLDERS = "write it into a copy of the self-cognition rows, or leave that dataset out"
 _DTYPES: dict[object, Settings] = {
     "bfloat16": {"dtype": "bf16"},
@@ -85,10 +81,10 @@ _DATA: dict[str, Rule] = {
         "reasoning block untrained",
     ),
     "packing": switch(
-        for_tasks("pretrain", way=_PACKING),
+        {"differs": _PACKING},
         for_tasks("sft", "dpo", way="plain text is always joined, and split into windows; remove it"),
     ),
-    "neat_packing": only(False, way=_PACKING),
+    "neat_packing": switch({"differs": _PACKING}),
     **each("model_name model_author", lambda _: provided(conversions.has_no_placeholders, _PLACEHOLDERS)),
     "template": conversions.template,
     "enable_thinking": switch({}, conversions.NO_THINKING),
