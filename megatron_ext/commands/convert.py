@@ -129,7 +129,7 @@ def _open(options: ConvertOptions, origin: Path, description: Path) -> tuple[Mod
 def _export_dtype(source: TensorSource) -> torch.dtype | None:
     """That of the run which trained the source. Another tool's adapter is merged in its base's, as PEFT does."""
     if isinstance(source, TrainedWeights):
-        return DTYPES[source.state.dtype]
+        return torch.float32  # a whole checkpoint keeps every bit of its master weights
     if not isinstance(source, Merged):
         return None
     if source.adapter and not source.adapter.origin:

@@ -26,7 +26,7 @@ class ConvertOptions(Options):
     names: Literal["te", "local"] | None = None
     """For legacy: name the norms for Transformer Engine's layers or for the local ones (default: te)."""
     dtype: Literal["fp32", "bf16", "fp16"] | None = None
-    """Cast the weights (default: the dtype that `train` would export, and for other sources their own)."""
+    """Cast the weights (default: keep every bit; what is merged with a base model gets its run's dtype)."""
     base_model: Text | None = None
     """The model that an adapter or a partial checkpoint builds on; for other sources, their config and tokenizer."""
 

@@ -109,7 +109,7 @@ class LoraOptions(Options):
     lora_also_train: list[Literal["embed_tokens", "lm_head"]] | None = None
     """Train embed_tokens, lm_head or both in full beside the adapter."""
     adapter: Text | None = None
-    """Go on training this PEFT adapter. DPO's reference is the model with it."""
+    """Go on training this PEFT adapter or LoRA checkpoint. DPO's reference is the model with it."""
     merge_lora: bool = True
     """Write the merged model beside the adapter."""
 
@@ -133,7 +133,7 @@ class JobOptions(
     task: Literal["sft", "dpo", "pretrain"]
     """Supervised fine-tuning, preference training, or continued pretraining on plain text."""
     model: Text
-    """A model folder or hub name."""
+    """A model folder or hub name, a checkpoint, or an adapter, which is merged into its base model."""
     output: Path | None = None
     """The folder for metrics, checkpoints and the finished model."""
     log_every: PositiveInt | None = None

@@ -58,6 +58,20 @@ def _load_best(saver: Saver) -> int:
     raise status.AgreedStop(f"--keep-best found no sound checkpoint to export: {damage}")
 
 
+def _export_advice(saver: Saver, best: int, exported: int) -> str:
+    kept = saver.history.best({*saver.kept, exported})
+    lost = "It has no checkpoint here; --keep-best keeps and exports the best step"
+    if kept is None or kept == exported:
+        return lost
+    source = saver.output.checkpoint(kept)
+    command = shlex.join(
+        ["megatron-ext", "convert", str(source), str(saver.output.folder / "best"), "--to", "hf"]
+    )
+    if kept == best:
+        return f"To export it: {command}"
+    return f"{lost}. To export the best that has one, {saver.history.describe(kept)}: {command}"
+
+
 def _compare_steps(saver: Saver, exported: int) -> None:
     """Says so if a better model than the exported one, or than the last, was seen."""
     history = saver.history
@@ -67,11 +81,7 @@ def _compare_steps(saver: Saver, exported: int) -> None:
     if exported == best != saver.step:
         progress.say(f"The best was {history.describe(best)}, not the last, {history.describe(saver.step)}")
     elif best not in (exported, last) or (best != exported and exported in history.losses):
-        advice = "It has no checkpoint here; --keep-best keeps and exports the best step"
-        if best in saver.kept:
-            source = saver.output.checkpoint(best)
-            words = ["megatron-ext", "convert", str(source), str(saver.output.folder / "best"), "--to", "hf"]
-            advice = f"To export it: {shlex.join(words)}"
+        advice = _export_advice(saver, best, exported)
         progress.warn(
             f"{history.describe(exported)} is not the best; that is {history.describe(best)}. {advice}"
         )

@@ -47,6 +47,9 @@ def needed_bytes(job: Job, done: int, existing: int) -> int:
     each = (
         copies * (4 * sum(weight.size for weight in job.trained_weights) + blocks * _BLOCK_BYTES) + described
     )
+    if job.lora and job.lora.init == "pissa":  # its starting factors are stored too
+        factors = job.lora.weights(job.spec)
+        each += sum(4 * factor.size + len(factor.parts) * _BLOCK_BYTES for factor in factors)
     if options.keep_checkpoints == "all":
         room = saves
     else:
