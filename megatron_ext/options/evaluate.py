@@ -8,13 +8,13 @@ from megatron_ext.options.job import ComponentOptions, JobOptions, LoraOptions
 from megatron_ext.options.optimization import OptimizerOptions
 from megatron_ext.options.saving import SavingOptions
 
-# They cannot change a score. Leaving them out lets a run's own YAML file serve, with --model or --adapter on top.
+_OF_SCORING = {"dtype", "transformer_engine", "fp8", "seed", "global_batch_size", "gradient_accumulation"}
+# These cannot change a score. Leaving them out lets a run's own YAML file serve, with --model or --adapter on top.
 _ONLY_FOR_TRAINING = {
     *SavingOptions.model_fields,
     *ComponentOptions.model_fields,
     *LoraOptions.model_fields.keys() - {"adapter"},
-    *OptimizerOptions.model_fields.keys()
-    - {"dtype", "seed", "global_batch_size", "transformer_engine", "fp8"},
+    *OptimizerOptions.model_fields.keys() - _OF_SCORING,
     "data_weights",
 }
 

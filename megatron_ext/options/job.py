@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from megatron_ext.options.alternatives import ALTERNATIVES
 from megatron_ext.options.base import Options, Text, Texts, as_list
 from megatron_ext.options.data import DataOptions
 from megatron_ext.options.foreign.reading import is_foreign, load_foreign
@@ -196,15 +197,7 @@ class JobOptions(
         values = read_options_file(Path(config)) if config else {}
         if is_foreign(values, overrides):
             return load_foreign(cls, values, overrides)
-        for pair in (
-            ("steps", "epochs"),
-            ("micro_batch_size", "micro_batch_tokens"),
-            ("eval_data", "eval_split"),
-            ("warmup_steps", "warmup_ratio"),
-            ("decay_steps", "decay_ratio"),
-            ("global_batch_size", "gradient_accumulation"),
-            ("resume", "resume_from", "overwrite"),
-        ):
-            if any(name in overrides for name in pair):  # two ways to say one thing
-                values = {key: value for key, value in values.items() if key not in pair}
+        for group in ALTERNATIVES:
+            if any(name in overrides for name in group):
+                values = {key: value for key, value in values.items() if key not in group}
         return cls.parse(values | dict(overrides))

@@ -106,7 +106,7 @@ def test_two_spellings_may_agree():
     assert load(f"{OURS} --lr 0.001 --learning_rate 1e-3").lr == 1e-3
 
 
-@pytest.mark.parametrize("value", [[[1], {"a": None}], {"a": [1]}, "", -1, 1e400, True, object()], ids=repr)
+@pytest.mark.parametrize("value", [[[1], {"a": None}], {"a": [1]}, "", -1, 1e400, True, ...], ids=repr)
 def test_no_value_of_any_key_crashes(value):
     for key in [*KEYS, *SHARED, "columns"]:
         try:

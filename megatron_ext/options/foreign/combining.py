@@ -3,20 +3,14 @@
 import os
 from collections.abc import Iterable
 
+from megatron_ext.options.alternatives import ALTERNATIVES
 from megatron_ext.options.foreign.rules import Settings, plain
 from megatron_ext.options.foreign.tools import Tool
 from megatron_ext.options.saving import SavingOptions
 
-# Ways to say one thing. Given in one place, one replaces the others from a weaker place. Where the other
-# tools take two at once, the first counts.
-ALTERNATIVES = (
-    ("steps", "epochs"),
-    ("micro_batch_size", "micro_batch_tokens"),
-    ("eval_data", "eval_split"),
-    ("warmup_steps", "warmup_ratio"),
-    ("decay_steps", "decay_ratio"),
-    ("global_batch_size", "gradient_accumulation"),
-    ("resume_from", "resume", "overwrite"),
+# With the settings that only other tools have. Where those tools take two at once, the first counts.
+_ALTERNATIVES = (
+    *ALTERNATIVES,
     ("dtype", "fallback_dtype"),
     ("save_when", "save_every"),
     ("eval_by_epoch", "eval_every"),
@@ -42,7 +36,7 @@ def asks(setting: str, value: object) -> bool:
 
 def rivals(setting: str) -> tuple[str, ...]:
     """The setting and its alternatives."""
-    return next((group for group in ALTERNATIVES if setting in group), (setting,))
+    return next((group for group in _ALTERNATIVES if setting in group), (setting,))
 
 
 def defaults_for(settings: Settings, tool: Tool) -> Settings:
@@ -67,7 +61,7 @@ class Combination:
         self.sources: dict[str, str] = {}  # for each option made here, the setting that it came from
 
     def run(self) -> None:
-        for group in ALTERNATIVES:
+        for group in _ALTERNATIVES:
             asked = [name for name in group if asks(name, self.values.get(name))]
             self._drop(*asked[1:])
         self._splits()

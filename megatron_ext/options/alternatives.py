@@ -1,0 +1,11 @@
+"""Options that say one thing in several ways. A flag for one replaces the others from a YAML file."""
+
+ALTERNATIVES = (
+    ("steps", "epochs"),
+    ("micro_batch_size", "micro_batch_tokens"),
+    ("eval_data", "eval_split"),
+    ("warmup_steps", "warmup_ratio"),
+    ("decay_steps", "decay_ratio"),
+    ("global_batch_size", "gradient_accumulation"),
+    ("resume_from", "resume", "overwrite"),
+)
