@@ -23,6 +23,7 @@ import torch
 from megatron_ext.checkpoint import export
 from megatron_ext.checkpoint.containers import safetensors_files, torch_dist
 from megatron_ext.kernels import head
+from megatron_ext.kernels.cpu import matmul
 from megatron_ext.kernels.linear import SharedInput
 from megatron_ext.objectives.preference import Preference
 from megatron_ext.parallel import status
@@ -267,6 +268,9 @@ def watch_resources(number, folder, every):
     layout = {"_fields_": [(name, ctypes.c_size_t) for name in fields.split()]}
     libc.mallinfo2.restype = type("Mallinfo", (ctypes.Structure,), layout)
     libc.prctl(41, 1, 0, 0, 0)  # PR_SET_THP_DISABLE: with huge pages, one more byte can count as 2 MB
+    # oneDNN, which some AMD processors get, caches a kernel for each recent shape. That cache is bounded, but
+    # it moves by megabytes from step to step, which would hide a leak.
+    wrap(matmul, "_library", lambda real, a: "torch" if real(a) == "onednn" else real(a))
 
     def describe(_):
         gc.collect()
