@@ -68,8 +68,8 @@ def test_every_problem_is_listed_at_once():
     assert [line.split()[0] for line in refusal(text).splitlines()[1:]] == [
         "quantization_bit",
         "use_dora",
-        "unknown",
         "group_by_length",
+        "unknown",
         "cutoff_len,",
     ]
     assert "did you mean 'learning_rate'" in refusal(text)
