@@ -141,9 +141,8 @@ class Scorer:
         own[2] = batch.lookahead is not None and batch.lookahead.failed()
         own[1] = status.current.stop_requested
         own[3 + dist.get_rank()] = groups.hardware.peak_bytes(groups.device)
-        counted = (
-            tallies if groups.tp.rank() == 0 else torch.zeros_like(tallies)
-        )  # TP ranks all have the same
+        # TP ranks all have the same tallies, so only the first counts.
+        counted = tallies if groups.tp.rank() == 0 else torch.zeros_like(tallies)
         message = torch.cat([to_device(own, groups.device), counted.flatten()])
         if squared_norm is not None:
             message[0] = squared_norm

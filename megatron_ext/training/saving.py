@@ -75,9 +75,7 @@ class Saver:
         self.able = able  # the ranks that see the output folder
         self.callbacks = callbacks
         self.history = history
-        self.kept = on_rank_zero(
-            output.saved_steps
-        )  # the steps that have a checkpoint here, the oldest first
+        self.kept = on_rank_zero(output.saved_steps)  # the steps that have a checkpoint, the oldest first
         self.step = self._sound_step = callbacks.run.step
         self.holds_last_step = True  # until the model is given the weights of an earlier one
         self._batch: Batch | None = None

@@ -71,9 +71,8 @@ def _as_json(value: Any, depth: int = 0) -> object:
     if isinstance(value, bytes | bytearray):
         return _stored_media(bytes(value))
     if isinstance(value, Mapping):
-        if value.keys() <= {"bytes", "path"} and isinstance(
-            value.get("bytes"), bytes
-        ):  # `datasets` keeps media so
+        # This is how `datasets` keeps media.
+        if value.keys() <= {"bytes", "path"} and isinstance(value.get("bytes"), bytes):
             return _stored_media(value["bytes"])
         return {str(key): _as_json(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
