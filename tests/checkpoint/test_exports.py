@@ -82,6 +82,7 @@ def test_a_base_model_like_yi_gains_no_spaces_and_names_its_new_end_of_turn(tmp_
     assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id == [end, 2]
 
 
+@pytest.mark.slow
 def test_an_adapter_brings_its_template_and_is_never_applied_twice(job, tmp_path):
     first = train(**job(lora_rank=2, steps=1, chat_template="plain"), output=tmp_path / "sft")
     second = train(**job("dpo", steps=1, adapter=first / "adapter"), output=tmp_path / "dpo")

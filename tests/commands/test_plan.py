@@ -124,6 +124,7 @@ print(sum(parameter.numel() for stage in model.stages for parameter in stage.par
 """
 
 
+@pytest.mark.slow
 def test_one_rank_of_72b_has_the_predicted_parameters():
     options = {"task": "sft", "model": str(CONFIGS / "72B"), "max_length": 4096}
     built = subprocess.run(

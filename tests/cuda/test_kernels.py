@@ -190,6 +190,7 @@ def last_row_errors(device):
     return found
 
 
+@pytest.mark.slow
 def test_offsets_past_two_to_the_31():
     """In a process of its own, since an offset that wraps would crash it."""
     on_cuda = torch.cuda.is_available()

@@ -196,6 +196,7 @@ def test_fp8_dpo_warns_and_keeps_its_reference_scores_to_itself(
 
 
 @pytest.mark.deadline
+@pytest.mark.slow
 def test_a_stall_is_put_where_the_gpu_stands(small, pretend, monkeypatch, tmp_path):
     pretend()
     ranks.plant(monkeypatch, "tests.cuda.plants:stuck_gpu", rank=0, phase="backward")

@@ -169,6 +169,7 @@ def test_llava_dpo_with_lora_on_text_only_pairs(model, tiny_data, fork_server, t
     assert all("language_model" in name and tensor.any() for name, tensor in factors.items())
 
 
+@pytest.mark.slow
 def test_image_dpo_with_pissa_through_saves_and_a_resume(job, model, tmp_path):
     options = job("dpo", "qwen2_5_vl", lora_rank=4, lora_init="pissa", tower="lora", lr_schedule="constant")
     unbroken = train(**options, steps=5, save_every=0, output=tmp_path / "unbroken")

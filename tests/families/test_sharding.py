@@ -40,6 +40,7 @@ def test_only_stems_decode_and_frozen_towers_keep_nothing(job, watched):
     assert [rank["recorded"] for rank in ranks] == [[], [], []]
 
 
+@pytest.mark.slow
 def test_lora_dropout_in_the_encoders_does_not_depend_on_the_layout(job, tmp_path):
     def norms(name, **options):
         lora = {

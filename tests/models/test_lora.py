@@ -66,6 +66,7 @@ def test_an_adapter_feature_that_is_not_implemented_is_refused(job, tmp_path, ch
         train(**options, adapter=path.parent)
 
 
+@pytest.mark.slow
 def test_one_seed_gives_one_adapter_at_any_layout_even_with_dropout(job, tmp_path):
     def adapter(name, **changes):
         options = job(

@@ -136,6 +136,7 @@ def have_ended(processes):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_signal_to_the_command_leaves_no_process(job, tmp_path, number):
     options = job(pp=2, steps=100_000, output=tmp_path / "run")
     command = [sys.executable, "-m", "megatron_ext", "train", *flags(options)]

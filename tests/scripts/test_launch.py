@@ -144,6 +144,7 @@ def assert_trained(result, output, layout):
     assert json.loads((output / "run.json").read_text())["layout"] == layout
 
 
+@pytest.mark.slow
 def test_one_node_end_to_end(tiny_run):
     result = run("examples/qwen2_5/7B.sh", "sft", **tiny_run, GPUS_PER_NODE=2)
     assert_trained(result, tiny_run["OUTPUT"], "TP2 x PP1 x DP1, sequence parallel")
