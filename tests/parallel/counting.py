@@ -11,10 +11,10 @@ from pathlib import Path
 import psutil
 
 from megatron_ext import train
-from megatron_ext.checkpoint import export
+from megatron_ext.checkpoint import export, opening
 from megatron_ext.checkpoint.containers import safetensors_files
 from megatron_ext.options.base import flags
-from megatron_ext.training import job, runner
+from megatron_ext.training import runner
 from tests import tiny
 from tests.ranks import wrap
 from tests.scripts.helpers import free_port
@@ -48,7 +48,7 @@ def count_as_a_rank(options):
         real(saver)
 
     safetensors_files.FILE_BYTES = FILE_BYTES
-    wrap(job, "files_digest", reading("model hashed"))
+    wrap(opening, "file_digests", reading("model hashed"))
     wrap(runner, "load_newest_sound", reading("checkpoint read"))
     wrap(safetensors_files.Safetensors, "read", mapping)
     wrap(export, "write_file", writing)
