@@ -177,8 +177,7 @@ def export_adapter(
         start = pissa_start.get(binding.weight.name)
         if start is None:
             return now
-        is_a = binding.weight.parts[0].name.endswith("lora_A.weight")
-        return torch.cat([now, start]) if is_a else torch.cat([now, -start], 1)
+        return peft.doubled_factor(binding.weight.parts[0].name, now, start)
 
     config = peft.adapter_config(lora, spec, *peft_name(base_model))
     dtype = next(name for name in get_args(DtypeName) if DTYPES[name] == model.dtype)

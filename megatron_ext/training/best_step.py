@@ -1,8 +1,15 @@
 """A run's validation losses, and what follows from them. Every rank holds the same, so all decide alike."""
 
 import math
+import shlex
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from pathlib import Path
+
+
+def export_command(output: Path, checkpoint: Path) -> str:
+    """What the console and the report suggest for a better step than the exported one."""
+    return shlex.join(["megatron-ext", "convert", str(checkpoint), str(output / "best"), "--to", "hf"])
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """Writes a run's finished model, from its last step or its best. All ranks call `export` together."""
 
-import shlex
 from functools import partial
 from pathlib import Path
 
@@ -8,6 +7,7 @@ from megatron_ext.checkpoint.export import export_adapter, export_model
 from megatron_ext.checkpoint.formats import peft
 from megatron_ext.parallel import status
 from megatron_ext.parallel.together import on_rank_zero, together
+from megatron_ext.training.best_step import export_command
 from megatron_ext.training.checkpoints import load_weights
 from megatron_ext.training.engine import Engine
 from megatron_ext.training.job import Job
@@ -63,10 +63,7 @@ def _export_advice(saver: Saver, best: int, exported: int) -> str:
     lost = "It has no checkpoint here; --keep-best keeps and exports the best step"
     if kept is None or kept == exported:
         return lost
-    source = saver.output.checkpoint(kept)
-    command = shlex.join(
-        ["megatron-ext", "convert", str(source), str(saver.output.folder / "best"), "--to", "hf"]
-    )
+    command = export_command(saver.output.folder, saver.output.checkpoint(kept))
     if kept == best:
         return f"To export it: {command}"
     return f"{lost}. To export the best that has one, {saver.history.describe(kept)}: {command}"

@@ -207,6 +207,11 @@ def doubled(lora: LoraSpec) -> LoraSpec:
     return replace(lora, rank=2 * lora.rank, alpha=alpha, init="default")
 
 
+def doubled_factor(name: str, now: Tensor, start: Tensor) -> Tensor:
+    """A factor of the `doubled` adapter: A above A0, or B beside -B0."""
+    return torch.cat([now, start]) if name.endswith("lora_A.weight") else torch.cat([now, -start], 1)
+
+
 def stored_name(part: Part, model: ModelSpec) -> str:
     """For the installed Transformers, so that PEFT beside it finds the module."""
     return _ROOT + model.installed_name(part.loaded_name)

@@ -2,11 +2,10 @@
 
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from megatron_ext.checkpoint.formats.merged import Respelt
-from megatron_ext.checkpoint.formats.peft import AdapterOrigin, doubled
+from megatron_ext.checkpoint.formats.peft import AdapterOrigin, doubled, doubled_factor
 from megatron_ext.checkpoint.formats.training_state import PISSA_START, PREFIXES, open_checkpoint
 from megatron_ext.checkpoint.pissa import principal_factors
 from megatron_ext.checkpoint.tensors import TensorSource, check_tensors
@@ -80,7 +79,7 @@ class CheckpointAdapter:
         self.origin = AdapterOrigin(dtype=self.weights.state.dtype, base_digest=base_digest, pissa=pissa)
         self._base = base
 
-    def _start(self, name: str, is_a: bool) -> Tensor:
+    def _start(self, name: str) -> Tensor:
         if PISSA_START + name in self.weights.stored.shapes:
             return self.weights.stored.read(PISSA_START + name)
         module = name.rpartition(".lora_")[0]
@@ -90,13 +89,10 @@ class CheckpointAdapter:
             self._starts[module] = principal_factors(
                 weight, self._trained_lora.rank, self._trained_lora.scale
             )
-        return self._starts[module][0 if is_a else 1]
+        return self._starts[module][0 if name.endswith("lora_A.weight") else 1]
 
     def read(self, name: str, axis: int = 0, start: int = 0, stop: int | None = None) -> Tensor:
         if self.shapes[name] == self.weights.shapes[name]:
             return self.weights.read(name, axis, start, stop)
-        is_a = name.endswith("lora_A.weight")
-        now = self.weights.read(name)
-        first = self._start(name, is_a)
-        whole = torch.cat([now, first]) if is_a else torch.cat([now, -first], 1)
+        whole = doubled_factor(name, self.weights.read(name), self._start(name))
         return whole[(*[slice(None)] * axis, slice(start, stop))]

@@ -3,9 +3,7 @@
 import os
 import re
 import socket
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from importlib.metadata import PackageNotFoundError, version
 from itertools import islice
 from pathlib import Path
@@ -16,6 +14,7 @@ from packaging.version import Version
 from megatron_ext.data.read.sources import NoSuchData, looks_like_data
 from megatron_ext.data.read.stored_rows import dataset_rows, rows_folder, store_rows
 from megatron_ext.util import chores, progress
+from megatron_ext.util.background import repeating
 from megatron_ext.util.digests import digest, file_digest
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import read_json, write_json
@@ -110,27 +109,18 @@ def _library(dataset: HubDataset) -> Any:
     )
 
 
-@contextmanager
-def _growth_as_progress(folders: list[Path]) -> Iterator[None]:
+def _growth_as_progress(folders: list[Path]) -> AbstractContextManager[None]:
     """The library reports progress only to its own bars, and ranks that wait must tell a download from a stall."""
-    done = threading.Event()
+    last = 0
 
     def watch() -> None:
-        last = 0
-        while not done.wait(_WATCH_SECONDS):
-            with suppress(OSError):  # files are renamed meanwhile
-                size = sum(path.lstat().st_size for folder in folders for path in folder.rglob("*"))
-                if size != last:
-                    progress.tick()
-                last = size
+        nonlocal last
+        size = sum(path.lstat().st_size for folder in folders for path in folder.rglob("*"))
+        if size != last:
+            progress.tick()
+        last = size
 
-    thread = threading.Thread(target=watch, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
+    return repeating(watch, _WATCH_SECONDS)  # a turn fails if a file is renamed meanwhile
 
 
 def _load(dataset: HubDataset, commit: str | None) -> Any:

@@ -2,9 +2,8 @@
 
 import os
 import socket
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -12,6 +11,7 @@ from filelock import FileLock, Timeout
 from megatron_ext import __version__
 from megatron_ext.data.shards.storage import FORMAT_VERSION, Shards
 from megatron_ext.util import progress
+from megatron_ext.util.background import repeating
 from megatron_ext.util.digests import digest, files_digest
 from megatron_ext.util.errors import InputError, RunError
 from megatron_ext.util.files import cache_folder
@@ -29,25 +29,13 @@ def _sound(prefix: Path) -> Shards | None:
     return None
 
 
-@contextmanager
-def _showing_progress(path: Path) -> Iterator[None]:
+def _showing_progress(path: Path) -> AbstractContextManager[None]:
     """Keeps this process's name and count of work in a file, for those that wait for it."""
-    done = threading.Event()
 
     def show() -> None:
-        while True:
-            with suppress(OSError):
-                path.write_text(f"process {os.getpid()} on {socket.gethostname()}\n{progress.ticks()}")
-            if done.wait(_BEAT_SECONDS):
-                return
+        path.write_text(f"process {os.getpid()} on {socket.gethostname()}\n{progress.ticks()}")
 
-    thread = threading.Thread(target=show, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
+    return repeating(show, _BEAT_SECONDS)
 
 
 def _wait_for(lock: FileLock, shown: Path, name: Path, timeout: float) -> None:

@@ -90,9 +90,7 @@ class TargetModel:
     chat_template: str | None  # --chat-template
     adapter: Path | None = None  # which may bring a template
     first_rules: bool = False  # leaves out the corrections since the first release, for a run that it began
-    added: Sequence[TokenEntry] | None = (
-        None  # tokens for the tokenizer; the embedding then grows to hold all
-    )
+    added: Sequence[TokenEntry] | None = None  # tokens for the tokenizer; the embedding grows to hold all
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

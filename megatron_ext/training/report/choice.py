@@ -1,12 +1,12 @@
 """Which step is the best by validation loss, and which checkpoints are left to choose from."""
 
 import math
-import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from megatron_ext.training.best_step import export_command
 from megatron_ext.training.report.curves import Curves
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import read_json
@@ -49,5 +49,4 @@ class Choice:
         return best
 
     def export_command(self, checkpoint: Checkpoint) -> str:
-        destination = self.folder / "best"
-        return shlex.join(["megatron-ext", "convert", str(checkpoint.folder), str(destination), "--to", "hf"])
+        return export_command(self.folder, checkpoint.folder)
