@@ -1,4 +1,5 @@
 import json
+import math
 import os
 from functools import cache
 from pathlib import Path
@@ -100,7 +101,8 @@ def job(tiny_model, tiny_data, fork_server, cached_oracle):
             "timeout": 120,
             "threads": 1,
         }
-        ranks = overrides.get("tp", 1) * overrides.get("pp", 1)
+        tp, cp, ep, pp = (overrides.get(name, 1) for name in ("tp", "cp", "ep", "pp"))
+        ranks = math.lcm(tp * cp, ep) * pp
         return base | {"global_batch_size": 8, "lr": 1e-3, "weight_decay": 0.1, "nproc": ranks} | overrides
 
     return options

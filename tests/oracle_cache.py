@@ -23,14 +23,15 @@ def question(oracle):
 def install(monkeypatch):
     real = Oracle._backward
 
-    def backward(oracle, indices):
-        if oracle.job.spec.size > LARGEST_MODEL:
-            return real(oracle, indices)
+    def backward(oracle, step):
+        if oracle.job.spec.size > LARGEST_MODEL or oracle.choices:
+            return real(oracle, step)
+        indices = oracle.job.schedule.indices(step).tolist()
         reference = tuple(oracle.reference[index].tobytes() for index in indices if oracle.reference)
         loss = tuple(oracle.job.objective.signature().items())
         key = question(oracle), tuple(indices), reference, loss, oracle.loss_scale
         if key not in answers:
-            scores = real(oracle, indices)
+            scores = real(oracle, step)
             gradients = {name: gradient.clone() for name, gradient in oracle.gradients.items()}
             answers[key] = scores, gradients, oracle.corrected_positions
             if len(answers) > 64:

@@ -255,7 +255,9 @@ def watch_state(number, folder):
     def describe(engine):
         return {
             "buffered": [b.weight.name for b in engine.model.bindings if hasattr(b.parameter, "main_grad")],
-            "moments": sum(entry["exp_avg"].numel() for entry in engine.optimizer._adamw.state.values()),
+            "moments": sum(
+                state["exp_avg"].numel() for state in engine.optimizer._adamw._adamw.state.values()
+            ),
         }
 
     log_after_updates(Path(folder, f"{number}.jsonl"), describe)

@@ -52,7 +52,10 @@ def test_folders_import_only_those_below_them():
 NAMES = {
     "a task": (r"sft|dpo|pretrain", ["objectives/"]),
     "a family": (r".*(qwen|omni|llava|llama$|dinov2|whisper|^clip).*", ["families/"]),
-    "the device": (r"cuda|cpu", ["parallel/hardware.py", "parallel/mcore/on_cpu.py", "kernels/"]),
+    "the device": (
+        r"cuda|cpu",
+        ["parallel/hardware.py", "parallel/transfers.py", "parallel/mcore/on_cpu.py", "kernels/"],
+    ),
 }
 DEVICE_TEST = r".*\.is_cuda|torch\.cuda\.(is_available|device_count)|isinstance\(.*C(pu|uda)\)"
 

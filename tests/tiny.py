@@ -12,6 +12,8 @@ from megatron_ext.demonstration.tiny import chatml_tokenizer
 WORDS = ["the", "river", "stone", "lamp", "north", "seven", "quiet", "basket", "copper", "window", "garden"]
 VOCABULARY = 317  # a prime, and more than the tokenizer has
 
+EXPERTS = {"num_hidden_layers": 3, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+
 FAMILIES = {
     "qwen2": (transformers.Qwen2Config, {}),
     "qwen2-tied": (transformers.Qwen2Config, {"tie_word_embeddings": True}),
@@ -27,6 +29,24 @@ FAMILIES = {
         },
     ),
     "qwen3": (transformers.Qwen3Config, {"head_dim": 24}),
+    # Layer 1 is dense, and the chosen probabilities are not renormalised.
+    "qwen2-moe": (
+        transformers.Qwen2MoeConfig,
+        {**EXPERTS, "shared_expert_intermediate_size": 48, "mlp_only_layers": [1]},
+    ),
+    "qwen3-moe": (transformers.Qwen3MoeConfig, {**EXPERTS, "head_dim": 24, "norm_topk_prob": True}),
+    "mixtral": (
+        transformers.MixtralConfig,
+        {"num_hidden_layers": 3, "num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 40},
+    ),
+    "28 heads": (
+        transformers.Qwen2Config,
+        {"num_hidden_layers": 2, "hidden_size": 224, "num_attention_heads": 28, "num_key_value_heads": 4},
+    ),
+    "9 heads": (
+        transformers.Qwen3Config,
+        {"num_hidden_layers": 2, "head_dim": 8, "num_attention_heads": 9, "num_key_value_heads": 3},
+    ),
     "llama3": (
         transformers.LlamaConfig,
         {
@@ -51,11 +71,12 @@ def tokenizer():
 @torch.no_grad()
 def randomise(model):
     """Zero biases, unit norms and near-uniform attention would hide mapping mistakes."""
-    for parameter in model.parameters():
+    for name, parameter in model.named_parameters():
+        is_experts = ".experts." in name
         if parameter.ndim == 1:
             parameter.add_(0.1 * torch.randn_like(parameter))
         else:
-            parameter.normal_(std=parameter[0].numel() ** -0.5)
+            parameter.normal_(std=(parameter.shape[2] if is_experts else parameter[0].numel()) ** -0.5)
 
 
 def write_model(folder, family="qwen2", seed=0, **overrides):

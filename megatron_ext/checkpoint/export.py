@@ -62,11 +62,11 @@ def _items(contents: _Contents, dtype: torch.dtype) -> Iterator[_Item]:
 
 
 def _writer(number: int, file: list[_Item], transfer: Transfer, able: Collection[int]) -> int:
-    """A rank of the stage where the file starts. Files go round the DP replicas, and then the TP ranks."""
+    """A rank of the stage where the file starts. Files go round the DP and CP ranks, and then the TP ranks."""
     layout = transfer.model.groups.layout
     first = file[0].source
     stage_start = transfer.holders(first, 0)[0] if isinstance(first, Weight) else 0
-    turn, replica = divmod(number, layout.dp)
+    turn, replica = divmod(number, layout.dp_cp)
     rank = stage_start + replica * layout.tp + turn % layout.tp
     return rank if rank in able else 0
 
@@ -177,7 +177,7 @@ def export_adapter(
         start = pissa_start.get(binding.weight.name)
         if start is None:
             return now
-        return peft.doubled_factor(binding.weight.parts[0].name, now, start)
+        return peft.doubled_factor(binding.weight.parts[0], now, start)
 
     config = peft.adapter_config(lora, spec, *peft_name(base_model))
     dtype = next(name for name in get_args(DtypeName) if DTYPES[name] == model.dtype)

@@ -1,6 +1,8 @@
 """The weights that a run starts from: the base model's, and a new or stored adapter's."""
 
 import zlib
+from collections import defaultdict
+from itertools import chain
 
 import torch
 import torch.distributed as dist
@@ -11,7 +13,7 @@ from megatron_ext.checkpoint.pissa import principal_factors
 from megatron_ext.checkpoint.tensors import TensorSource
 from megatron_ext.checkpoint.transfer import load
 from megatron_ext.models.lora_spec import LoraSpec
-from megatron_ext.models.model import Model
+from megatron_ext.models.model import Binding, Model
 from megatron_ext.models.weights import Part
 from megatron_ext.util import progress
 
@@ -24,28 +26,41 @@ def random_factors(part: Part, rank: int, seed: int) -> tuple[Tensor, Tensor]:
     return torch.empty(rank, inputs).uniform_(-bound, bound, generator=generator), torch.zeros(outputs, rank)
 
 
+def _starting_factors(
+    part: Part, binding: Binding, lora: LoraSpec, base: TensorSource, seed: int
+) -> tuple[Tensor, Tensor]:
+    if lora.init != "pissa":
+        return random_factors(part, lora.rank, seed)
+    a, b = principal_factors(base.read(part.name).to(binding.parameter.device), lora.rank, lora.scale)
+    factors = a.contiguous(), b.contiguous()
+    # Copies must be bit-equal, even on unlike machines. An expert is on only one of its `shards`.
+    for group in [binding.replicas] if binding.weight.experts else [binding.shards, binding.replicas]:
+        for factor in factors:
+            dist.broadcast(factor, group=group, group_src=0)
+    return factors
+
+
 @torch.no_grad()
 def _start_adapters(model: Model, lora: LoraSpec, base: TensorSource, seed: int) -> None:
     bindings = {binding.weight.name: binding for binding in model.bindings}
-    for name in model.adapters:
-        weight = bindings[name].weight
-        for part in lora.adapted(weight):
-            if lora.init == "pissa":
-                a, b = principal_factors(base.read(part.name).to(model.groups.device), lora.rank, lora.scale)
-                factors = a.contiguous(), b.contiguous()
-                for factor in factors:  # copies must be bit-equal, even on unlike machines
-                    for group in (bindings[name].shards, bindings[name].replicas):
-                        dist.broadcast(factor, group=group, group_src=0)
-            else:
-                factors = random_factors(part, lora.rank, seed)
-            for row, whole in zip(lora.factors(weight, part), factors, strict=True):
-                for piece in bindings[row.name].slices:
-                    own = whole.narrow(piece.axis, piece.start, piece.stop - piece.start)
-                    piece.write(bindings[row.name].parameter, own)
+    for name, adapter in model.adapters.items():
+        binding = bindings[name]
+        homes = defaultdict(list)  # this rank's slices of each factor, with their parameter
+        for row in chain(*lora.factor_rows(binding.weight)):
+            for piece in bindings[row.name].slices:
+                homes[piece.part].append((piece, bindings[row.name].parameter))
+        for part in lora.adapted(binding.weight):
+            factors = lora.factors(part)
+            if factors[0] not in homes:  # another rank's expert
+                continue
+            for factor, whole in zip(
+                factors, _starting_factors(part, binding, lora, base, seed), strict=True
+            ):
+                for piece, parameter in homes[factor]:
+                    piece.write(parameter, whole.narrow(piece.axis, piece.start, piece.stop - piece.start))
             progress.tick()
         if lora.init == "pissa":
-            residual = bindings[name].parameter
-            residual.copy_(residual.float() - model.adapters[name].update())
+            binding.parameter.copy_(binding.parameter.float() - adapter.update())
 
 
 def load_initial(

@@ -51,7 +51,7 @@ def _rotated(d: DecoderSpec, x: Tensor) -> Tensor:
 
 
 def _within(read: Read, prefix: str) -> Read:
-    return lambda name: read(prefix + name)
+    return lambda name, *span: read(prefix + name, *span)
 
 
 def fused_logits(spec: ModelSpec, parameters: TensorSource, rounded_to: torch.dtype | None) -> Tensor:

@@ -29,7 +29,8 @@ def load(bindings: Iterable[Binding], source: TensorSource) -> None:
         for binding in copied[replicas.rank() :: replicas.size()]:
             read_shard(source, binding.slices, binding.parameter)
             if not is_finite(binding.parameter):
-                names = " or ".join(part.name for part in binding.weight.parts)
+                faulty = (piece for piece in binding.slices if not is_finite(piece.within(binding.parameter)))
+                names = next(faulty).part.name
                 dtype = str(binding.parameter.dtype).removeprefix("torch.")
                 raise InputError(
                     f"the starting model's {names} is not finite in {dtype}; check its weights in "
@@ -43,9 +44,11 @@ def load(bindings: Iterable[Binding], source: TensorSource) -> None:
 def assemble(weight: Weight, shards: list[Tensor]) -> Iterator[Tensor]:
     """Each whole part of `weight`, from all its shards in order."""
     held = [(piece, shard) for rank, shard in enumerate(shards) for piece in weight.slices(rank, len(shards))]
-    held.sort(key=lambda entry: entry[0].start)
+    by_part = defaultdict(list)
+    for piece, shard in sorted(held, key=lambda entry: entry[0].start):
+        by_part[piece.part.name].append((piece, shard))
     for part in weight.parts:
-        pieces = [piece.read(shard) for piece, shard in held if piece.part == part]
+        pieces = [piece.read(shard) for piece, shard in by_part[part.name]]
         yield torch.cat(pieces, weight.axis or 0) if len(pieces) > 1 else pieces[0]
 
 
@@ -81,7 +84,8 @@ class Transfer:
         shards = []
         for holder in holders:
             if rank == holder:
-                shard = self.value(self.held[weight.name]).detach().to(self.dtype).contiguous()
+                shard = self.value(self.held[weight.name]).detach()
+                shard = shard.to(self.model.groups.device, self.dtype).contiguous()
                 if rank != receiver:
                     dist.send(shard, receiver)
             elif rank == receiver:

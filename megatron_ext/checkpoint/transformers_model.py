@@ -30,8 +30,12 @@ def load_transformers(
     classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if spec.towers:
         classes = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    plain = {}
+    if spec.decoder.experts:
+        config.output_router_logits = False
+        plain["experts_implementation"] = "eager"  # the grouped kind refuses some widths
     model, report = classes[type(config)].from_pretrained(
-        None, config=config, state_dict=state, dtype=dtype, output_loading_info=True
+        None, config=config, state_dict=state, dtype=dtype, output_loading_info=True, **plain
     )
     assert not report["missing_keys"] and not report["unexpected_keys"], report
     return model.eval()

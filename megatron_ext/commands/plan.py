@@ -14,7 +14,8 @@ from megatron_ext.options.plan import PlanOptions
 from megatron_ext.parallel.hardware import Cuda, Hardware, detect
 from megatron_ext.training.adding_tokens import resolve_additions
 from megatron_ext.training.datasets import load_data
-from megatron_ext.training.job import check_layout, resolve_lora
+from megatron_ext.training.job import resolve_lora
+from megatron_ext.training.layouts import check_layout
 from megatron_ext.training.planning.search import USABLE, Estimate, search, train_flags
 from megatron_ext.training.planning.workload import FullLength, Workload
 from megatron_ext.training.schedule import Schedule, check_own_rates, with_global_batch

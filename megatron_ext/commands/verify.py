@@ -47,8 +47,10 @@ class Verdict:
 def _layers_that_fit(job: Job) -> int:
     memory = memory_bytes() // (1 if job.dtype == "fp32" else 2)  # half precision takes a second oracle
     decoder = job.spec.decoder
-    rest = job.spec.size - decoder.layers * decoder.layer_matmul_size
-    fitting = (memory // 2 // _BYTES_PER_PARAMETER - rest) // decoder.layer_matmul_size
+    in_layers = sum(weight.size for block in decoder.blocks for weight in block.weights(decoder.hidden))
+    fitting = (memory // 2 // _BYTES_PER_PARAMETER - (job.spec.size - in_layers)) // (
+        in_layers // decoder.layers
+    )
     return max(job.layout.stages, 2, fitting)
 
 

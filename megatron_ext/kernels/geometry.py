@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from megatron_ext.parallel.hardware import to_device
+from megatron_ext.parallel.transfers import to_device
 
 
 @dataclass(frozen=True)

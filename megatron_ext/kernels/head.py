@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from megatron_ext.kernels import ops
-from megatron_ext.parallel.hardware import Hardware, to_device
+from megatron_ext.parallel.hardware import Hardware
+from megatron_ext.parallel.transfers import to_device
 
 # (which pairs, their answers' summed log-probs [pairs, 2]) -> d loss / d those sums
 SumGradients = Callable[[slice, Tensor], Tensor]

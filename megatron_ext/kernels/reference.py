@@ -4,7 +4,8 @@ This is the contract of each operation. A backend overrides those that it can do
 it to these.
 """
 
-from itertools import groupby
+from collections.abc import Iterator
+from itertools import groupby, pairwise
 
 import numpy as np
 import torch
@@ -48,6 +49,12 @@ def _by_segment(query: Tensor, key: Tensor, value: Tensor, segments: NDArray[np.
     return torch.cat(outputs)
 
 
+def _runs(ends: Tensor) -> Iterator[tuple[int, slice]]:
+    """Each expert that has rows, and those rows."""
+    bounds = enumerate(pairwise([0, *ends.tolist()]))
+    return ((expert, slice(start, stop)) for expert, (start, stop) in bounds if stop > start)
+
+
 class Reference:
     """The backend that every other one extends. It holds no tensors.
 
@@ -75,6 +82,10 @@ class Reference:
         """table[ids] += rows. Repeated ids are summed in a fixed order, so that TP ranks' copies stay equal."""
         table.index_add_(0, ids, rows)
 
+    def sum_rows(self, table: Tensor, ids: Tensor) -> Tensor:
+        """For ids [rows, n], each row's sum of n rows of the table, which is formed in fp32."""
+        return widened(table[ids]).sum(1).to(table.dtype)
+
     def segment_sums(self, values: Tensor, lengths: Tensor) -> Tensor:
         """The sums of consecutive runs of `values`. One that is not finite stays in its own run."""
         return torch.stack([run.sum() for run in values.split(lengths.tolist())])
@@ -96,6 +107,20 @@ class Reference:
         stats = torch.stack([top, exponentials.sum(1), wide.where(is_target, 0).sum(1)], 1)
         logits.copy_(exponentials.masked_fill_(is_target, 0))
         return stats
+
+    # Experts' matmuls. Rows come expert by expert, and `ends` [experts] has where each one's stop, in int32.
+
+    def grouped_matmul(self, x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+        """Each expert's rows of x[rows, K] @ its own of matrices[experts, K, N]."""
+        y = x.new_empty(len(x), matrices.shape[2])
+        for expert, rows in _runs(ends):
+            y[rows] = self.matmul(x[rows], matrices[expert])
+        return y
+
+    def add_grouped_products(self, total: Tensor, a: Tensor, b: Tensor, ends: Tensor) -> None:
+        """total[expert] += the transpose of its rows of a[rows, M] @ its rows of b[rows, N]. `total` is in fp32."""
+        for expert, rows in _runs(ends):
+            self.add_matmul(total[expert], a[rows].t(), b[rows])
 
     # LoRA's matmuls with dropout. x is [tokens, channels], A [parts * rank, channels], and dlow like the result.
 
@@ -144,6 +169,10 @@ class Reference:
         """[..., 2F] to [..., F], the gate first."""
         gate, up = gate_up.chunk(2, -1)
         return F.silu(gate) * up
+
+    def weighted_swiglu(self, gate_up: Tensor, weights: Tensor) -> Tensor:
+        """SwiGLU of [rows, 2F], times each row's fp32 weight."""
+        return (self.swiglu(gate_up) * weights[:, None]).to(gate_up.dtype)
 
     def split_rotated(
         self, qkv: Tensor, cos: Tensor, sin: Tensor, shared: SharedKeys | None = None

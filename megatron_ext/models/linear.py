@@ -85,3 +85,23 @@ def linear_classes(config: TransformerConfig) -> tuple[type, type]:
     if config.transformer_impl == "transformer_engine":
         return self_running(transformer_engine.TEColumnParallelLinear, transformer_engine.TERowParallelLinear)
     return ColumnLinear, RowLinear
+
+
+def _placing(config: TransformerConfig, group: ProcessGroup) -> dict[str, object]:
+    return {"config": config, "init_method": config.init_method, "tp_group": group, "is_expert": False}
+
+
+def column_linear(
+    config: TransformerConfig, group: ProcessGroup, inputs: int, outputs: int, bias: bool
+) -> Linear:
+    column, _ = linear_classes(config)
+    return column(
+        inputs, outputs, bias=bias, gather_output=False, skip_bias_add=False, **_placing(config, group)
+    )
+
+
+def row_linear(config: TransformerConfig, group: ProcessGroup, inputs: int, outputs: int) -> Linear:
+    _, row = linear_classes(config)
+    return row(
+        inputs, outputs, bias=False, input_is_parallel=True, skip_bias_add=True, **_placing(config, group)
+    )

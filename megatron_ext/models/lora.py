@@ -49,8 +49,8 @@ class Adapter(nn.Module):
         self.a = nn.ParameterDict()
         self.b = nn.ParameterDict()
         channel_keys = []
-        for piece in self.slices:
-            for factors, factor in zip((self.a, self.b), spec.factors(weight, piece.part), strict=True):
+        for piece, rows in zip(self.slices, spec.factor_rows(weight), strict=True):
+            for factors, factor in zip((self.a, self.b), rows, strict=True):
                 shape = factor.local_shape(ranks)
                 factors[factor.name.rpartition(".")[2]] = nn.Parameter(base.new_empty(shape))
             random = np.random.default_rng(zlib.crc32(piece.part.name.encode()))

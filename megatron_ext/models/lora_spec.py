@@ -1,8 +1,8 @@
 """Which weights LoRA adapts, and the table rows of the adapters themselves."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Set
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property
 from typing import Literal
 
 from megatron_ext.models.spec import EMBEDDING, ModelSpec
@@ -11,11 +11,17 @@ from megatron_ext.options.job import Component
 from megatron_ext.util.errors import InputError
 
 ALL_LINEAR = "all-linear"
+EXPERT_FACTORS = "experts"  # ends the names of the two rows that hold all experts' factors
 
 
-def _matches(module: str, names: tuple[str, ...]) -> bool:
-    """As in PEFT: a name matches a module's whole path or its end."""
-    return any(module == name or module.endswith(f".{name}") for name in names)
+def _endings(module: str) -> list[str]:
+    """As in PEFT, a name matches a module's whole path or its end."""
+    steps = module.split(".")
+    return [".".join(steps[first:]) for first in range(len(steps))]
+
+
+def _matches(module: str, names: Set[str]) -> bool:
+    return not names.isdisjoint(_endings(module))
 
 
 @dataclass(frozen=True)
@@ -35,35 +41,53 @@ class LoraSpec:
     def scale(self) -> float:
         return self.alpha / (self.rank**0.5 if self.rank_stabilised else self.rank)
 
+    @cached_property
+    def _target_set(self) -> set[str]:
+        """A stored adapter lists every module, and a model with experts has tens of thousands."""
+        return set(self.targets)
+
     def adapted(self, weight: Weight) -> list[Part]:
         """The parts of `weight` that get an adapter."""
         if weight.role != "linear" or weight.component not in self.components:
             return []
-        everything = ALL_LINEAR in self.targets
-        return [part for part in weight.parts if everything or _matches(part.module, self.targets)]
+        everything = ALL_LINEAR in self._target_set
+        return [part for part in weight.parts if everything or _matches(part.module, self._target_set)]
 
     def trains_fully(self, weight: Weight, model: ModelSpec) -> bool:
         tied = weight.name == EMBEDDING and model.decoder.tied and "lm_head" in self.also_train
-        named = weight.component in self.also_train or _matches(weight.parts[0].module, self.also_train)
+        named = weight.component in self.also_train or _matches(weight.parts[0].module, {*self.also_train})
         return tied or named
 
-    def factors(self, weight: Weight, part: Part) -> tuple[Weight, Weight]:
-        """A is [rank, in] and B is [out, rank]. TP splits the one that touches the base weight's split axis."""
+    def factors(self, part: Part) -> tuple[Part, Part]:
+        """A is [rank, in] and B is [out, rank]."""
         outputs, inputs = part.shape
-        short = part.module.rpartition(".")[2]
-        prefix = weight.name.removesuffix("weight") + "adapter"
         a = Part(f"{part.module}.lora_A.weight", (self.rank, inputs))
-        b = Part(f"{part.module}.lora_B.weight", (outputs, self.rank))
-        row = partial(Weight, placement=weight.placement)
-        b_row = row(f"{prefix}.b.{short}", (b,), 0 if weight.axis == 0 else None)
-        if weight.sections > 1:
-            b_row = replace(b_row, groups=weight.groups, sections=weight.sections)
-        return row(f"{prefix}.a.{short}", (a,), 1 if weight.axis == 1 else None), b_row
+        return a, Part(f"{part.module}.lora_B.weight", (outputs, self.rank))
+
+    def factor_rows(self, weight: Weight) -> Iterator[tuple[Weight, Weight]]:
+        """The rows of A and B for each adapted part, or one pair for all of a weight's experts.
+
+        TP splits the factor that touches the base weight's split axis.
+        """
+        prefix = weight.name.removesuffix("weight") + "adapter"
+        adapted = self.adapted(weight)
+        if weight.experts and adapted:
+            all_a, all_b = zip(*map(self.factors, adapted), strict=True)
+            a_row = Weight(f"{prefix}.a.{EXPERT_FACTORS}", all_a, 0, experts=weight.experts)
+            yield a_row, Weight(f"{prefix}.b.{EXPERT_FACTORS}", all_b, 0, experts=weight.experts)
+            return
+        for part in adapted:
+            a, b = self.factors(part)
+            short = part.module.rpartition(".")[2]
+            b_row = Weight(f"{prefix}.b.{short}", (b,), 0 if weight.axis == 0 else None)
+            if weight.sections > 1:
+                b_row = replace(b_row, groups=weight.groups, sections=weight.sections)
+            yield Weight(f"{prefix}.a.{short}", (a,), 1 if weight.axis == 1 else None), b_row
 
     def weights(self, model: ModelSpec) -> Iterator[Weight]:
         for weight in model.weights:
-            for part in self.adapted(weight):
-                yield from self.factors(weight, part)
+            for rows in self.factor_rows(weight):
+                yield from rows
 
     def trained_weights(self, model: ModelSpec) -> list[Weight]:
         """The table rows that train, which are those that an adapter file holds."""
@@ -73,8 +97,9 @@ class LoraSpec:
         everywhere = replace(self, targets=(ALL_LINEAR,))
         linear = [part for weight in model.weights for part in everywhere.adapted(weight)]
         scope = f" of the {' or '.join(self.components)}" if model.towers else ""
+        names = {name for part in linear for name in _endings(part.module)}
         for target in self.targets:
-            if target != ALL_LINEAR and not any(_matches(part.module, (target,)) for part in linear):
+            if target != ALL_LINEAR and target not in names:
                 known = ", ".join(dict.fromkeys(part.module.rpartition(".")[2] for part in linear))
                 raise InputError(
                     f"LoRA target {target!r} matches no linear layer{scope}; use {ALL_LINEAR} or any of {known} "
@@ -85,12 +110,30 @@ class LoraSpec:
                 raise InputError(
                     f"no LoRA target is in the {component}; add one, or use --{component} frozen"
                 )
-        narrowest = min(min(part.shape) for weight in model.weights for part in self.adapted(weight))
-        if self.init == "pissa" and self.rank > narrowest:
+        self.check_experts(model)
+        adapted = (part for weight in model.weights for part in self.adapted(weight))
+        narrowest = min(adapted, key=lambda part: min(part.shape))
+        if self.init == "pissa" and self.rank > min(narrowest.shape):
             raise InputError(
-                f"--lora-rank {self.rank} is above the {narrowest} singular values of the narrowest target, "
-                "which PiSSA starts from; lower it"
+                f"--lora-rank {self.rank} is above the {min(narrowest.shape)} singular values of the narrowest "
+                f"target, {narrowest.module}, which PiSSA starts from; lower it, or leave that out of --lora-targets"
             )
+
+    def check_experts(self, model: ModelSpec) -> None:
+        """PEFT adapts a layer's experts as two stacked parameters, and could not load anything else."""
+        for weight in (weight for weight in model.weights if weight.experts):
+            if not (adapted := set(self.adapted(weight))):
+                continue
+            if left_out := [part for part in weight.parts if part not in adapted]:
+                raise InputError(
+                    f"the LoRA targets leave out {left_out[0].module}; a layer's experts are adapted all or none, "
+                    "and their gate and up projections together, so add it or remove the others"
+                )
+            if self.dropout:
+                raise InputError(
+                    f"--lora-dropout {self.dropout:g} cannot apply to experts, and PEFT would not load the adapter; "
+                    "use --lora-dropout 0, or --lora-targets q_proj k_proj v_proj o_proj"
+                )
 
 
 def trained_weights(

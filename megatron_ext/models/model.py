@@ -11,10 +11,12 @@ from torch.distributed import ProcessGroup
 
 from megatron_ext.data.batch.microbatch import Microbatch
 from megatron_ext.data.media.modalities import Tower
-from megatron_ext.models.lora import Adapter
+from megatron_ext.models.config import PrecisionSettings, text_shape, token_multiple, transformer_config
+from megatron_ext.models.experts.adapter import ExpertAdapter
+from megatron_ext.models.lora import Adapter, join_factors
 from megatron_ext.models.lora_spec import LoraSpec, trained_weights
 from megatron_ext.models.spec import EMBEDDING, HEAD, ModelSpec
-from megatron_ext.models.stage import PrecisionSettings, Stage, text_shape, token_multiple, transformer_config
+from megatron_ext.models.stage import Stage
 from megatron_ext.models.weights import Slice, Weight
 from megatron_ext.options.job import Component
 from megatron_ext.parallel.groups import Groups
@@ -63,7 +65,7 @@ class Model:
         stages = (Stage(self.config, self.spec, groups, n, self.stage_layers[n]) for n in indices)
         self.stages = [stage.to(groups.device) for stage in stages]
         self.table = self.spec.weights + (tuple(self.lora.weights(self.spec)) if self.lora else ())
-        self.adapters: dict[str, Adapter] = {}  # by the name of the weight that each adapts
+        self.adapters: dict[str, Adapter | ExpertAdapter] = {}  # by the name of the weight that each adapts
         if self.lora:
             self._adapt(self.lora)
         self.bindings = list(self._bind())
@@ -83,6 +85,17 @@ class Model:
     def stems(self) -> set[Tower]:
         """The towers that start on this rank, which alone needs their pixels or spectrograms."""
         return {own.spec.name for stage in self.stages for own in stage.towers if own.layer_range.start == 0}
+
+    @property
+    def dense_adapters(self) -> list[Adapter]:
+        return [adapter for adapter in self.adapters.values() if isinstance(adapter, Adapter)]
+
+    def join_adapters(self) -> None:
+        """Must be called between a change to the factors and the next forward pass."""
+        join_factors(self.dense_adapters)
+        for adapter in self.adapters.values():
+            if isinstance(adapter, ExpertAdapter):
+                adapter.join()
 
     @contextmanager
     def skipping_zero_adapters(self) -> Iterator[None]:
@@ -118,7 +131,16 @@ class Model:
         modules = (module for stage in self.stages for module in stage.modules())
         owners = {parameter: module for module in modules for parameter in module.parameters(recurse=False)}
         for binding in self._bind():
-            if lora.adapted(binding.weight):
-                adapter = Adapter(lora, binding.weight, binding.parameter, binding.shards)
-                owners[binding.parameter].adapter = adapter
-                self.adapters[binding.weight.name] = adapter
+            weight = binding.weight
+            if not lora.adapted(weight):
+                continue
+            kind = ExpertAdapter if weight.experts else Adapter
+            adapter = kind(lora, weight, binding.parameter, binding.shards)
+            # These tell megatron-core over which ranks to sum a gradient.
+            summing = {
+                k: v for k, v in vars(binding.parameter).items() if k in ("allreduce", "sequence_parallel")
+            }
+            for factor in adapter.factors if weight.experts or weight.axis is None else ():
+                vars(factor).update(summing)
+            owners[binding.parameter].adapter = adapter
+            self.adapters[weight.name] = adapter

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from megatron_ext.data.media.modalities import Tower
 from megatron_ext.models.blocks.base import BlockSpec, Sublayer
 from megatron_ext.models.weights import Part, Weight
+from megatron_ext.parallel.layout import Layout, nearest_divisors
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import JsonObject
 from megatron_ext.util.installation import transformers_before
@@ -49,10 +50,25 @@ class DecoderSpec:
         """Each distinct one."""
         return list(dict.fromkeys(own for block in self.blocks for own in block.sublayers.values()))
 
+    def scored_ids(self, layout: Layout, rank: int) -> range:
+        """The tokens whose logits a rank of `Groups.tp_cp` forms. CP ranks split their TP rank's real rows again."""
+        cp_rank, tp_rank = divmod(rank, layout.tp)
+        rows = -(-self.vocab_size // layout.tp)
+        held = range(self.vocab_size)[tp_rank * rows : (tp_rank + 1) * rows]
+        return held[len(held) * cp_rank // layout.cp : len(held) * (cp_rank + 1) // layout.cp]
+
     @property
-    def layer_matmul_size(self) -> int:
-        """The mean over the layers."""
-        return sum(block.matmul_size for block in self.blocks) // self.layers
+    def routed_layers(self) -> list[int]:
+        return [layer for layer, block in enumerate(self.blocks) if block.feed_forward.expert_count]
+
+    @property
+    def experts(self) -> int:
+        """In each layer that has any."""
+        return max(block.feed_forward.expert_count for block in self.blocks)
+
+    @property
+    def experts_per_token(self) -> int:
+        return max(block.feed_forward.experts_per_token for block in self.blocks)
 
 
 @dataclass(frozen=True)
@@ -161,16 +177,29 @@ class ModelSpec:
     def size(self) -> int:
         return sum(weight.size for weight in self.weights)
 
-    def check_tp(self, tp: int) -> None:
+    def split_sizes(self) -> list[tuple[str, int]]:
+        """What TP must divide, named as an error would say it."""
         sizes = [entry for sublayer in self.decoder.sublayers for entry in sublayer.split_sizes().items()]
         for tower in self.towers:
             sizes.append((f"{tower.name} heads", tower.heads))
             sizes.append((f"{tower.name} MLP channels", tower.intermediate_size))
             sizes.append((f"{tower.name} projector channels", tower.projector_width))
-        common = gcd(*(size for _, size in sizes))
-        usable = [n for n in range(1, common + 1) if common % n == 0]
+        return sizes
+
+    def check_tp(self, tp: int) -> None:
+        sizes = self.split_sizes()
         for name, size in sizes:
             if size % tp:
+                usable = nearest_divisors(gcd(*(size for _, size in sizes)), tp)
                 raise InputError(
-                    f"--tp {tp} cannot split the model's {size} {name}; use one of {usable}, or --pp"
+                    f"--tp {tp} cannot split the model's {size} {name}; use --tp {usable}, or --pp"
                 )
+
+    def check_ep(self, ep: int) -> None:
+        experts = self.decoder.experts
+        if ep > 1 and not experts:
+            raise InputError(f"--ep {ep} splits experts, and this model has none; remove it")
+        if experts % ep:
+            raise InputError(
+                f"--ep {ep} cannot split the model's {experts} experts; use --ep {nearest_divisors(experts, ep)}"
+            )

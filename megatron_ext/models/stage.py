@@ -1,17 +1,18 @@
 """One pipeline stage: a run of layers, with the embedding if it is first and the head if it is last.
 
 Text embeddings pass through every stage, and each tower's features replace their placeholders where that
-tower ends. At a cut inside a tower, its rows follow the text in one flat tensor.
+tower ends. At a cut inside a tower, its rows follow the text in one flat tensor. Every CP rank runs the towers whole.
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import replace
 from math import prod
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from megatron_ext.data.batch.microbatch import Microbatch, TowerBatch
 from megatron_ext.data.media.modalities import Ints
@@ -19,85 +20,25 @@ from megatron_ext.kernels.geometry import Geometry
 from megatron_ext.kernels.gradients import gradient_placeholder
 from megatron_ext.kernels.head import FusedHead, tile_rows
 from megatron_ext.models.blocks.base import Context
+from megatron_ext.models.config import text_shape, token_multiple
 from megatron_ext.models.decoder import build_decoder
+from megatron_ext.models.experts.routing import RoutedRows, Routing
 from megatron_ext.models.linear import ColumnLinear
 from megatron_ext.models.lora import dropout_keys
 from megatron_ext.models.norm import Embedding
-from megatron_ext.models.spec import DecoderSpec, ModelSpec
+from megatron_ext.models.spec import ModelSpec
 from megatron_ext.models.towers.part import TowerPart
 from megatron_ext.parallel import mcore
 from megatron_ext.parallel.groups import Groups
-from megatron_ext.parallel.hardware import to_device
 from megatron_ext.parallel.mcore import TransformerConfig, tensor_parallel
+from megatron_ext.parallel.transfers import to_device
 
 DropoutSeed = tuple[int, int] | None  # the run's seed and the step; None without LoRA dropout
 
 
-@dataclass(frozen=True)
-class PrecisionSettings:
-    """The number formats of weights and matmuls, and whose linear layers compute in them."""
-
-    dtype: torch.dtype = torch.float32
-    transformer_engine: bool = False
-    fp8: bool = False
-
-
-def transformer_config(
-    decoder: DecoderSpec, groups: Groups, precision: PrecisionSettings, recomputed_layers: int
-) -> TransformerConfig:
-    layout = groups.layout
-    dtype = precision.dtype
-    # "block" recomputes the first layers of each stage, one at a time.
-    recomputation = {
-        "recompute_granularity": "full",
-        "recompute_method": "block",
-        "recompute_num_layers": recomputed_layers,
-    }
-    return TransformerConfig(
-        # Stages are given their own layer counts; this number only has to pass a divisibility check.
-        num_layers=decoder.layers + -decoder.layers % layout.stages,
-        hidden_size=decoder.hidden,
-        normalization="RMSNorm",
-        layernorm_epsilon=decoder.norm_eps,
-        add_bias_linear=False,
-        hidden_dropout=0.0,
-        attention_dropout=0.0,
-        tensor_model_parallel_size=layout.tp,
-        pipeline_model_parallel_size=layout.pp,
-        virtual_pipeline_model_parallel_size=layout.virtual_stages if layout.virtual_stages > 1 else None,
-        sequence_parallel=layout.sequence_parallel,
-        params_dtype=dtype,
-        pipeline_dtype=dtype,
-        bf16=dtype == torch.bfloat16,
-        fp16=dtype == torch.float16,
-        fp8="hybrid" if precision.fp8 else None,
-        fp8_recipe="tensorwise",  # scales come from each tensor, so checkpoints need no FP8 state
-        transformer_impl="transformer_engine" if precision.transformer_engine else "local",
-        use_cpu_initialization=not groups.hardware.has_own_memory,
-        perform_initialization=False,
-        calculate_per_token_loss=True,  # DDP then sums gradients; the objective has already normalised them
-        variable_seq_lengths=True,
-        moe_token_dispatcher_type="alltoall",  # demanded with variable lengths, even of dense models
-        batch_p2p_comm=layout.virtual_stages == 1,  # batched sends cross at PP2 with virtual stages
-        batch_p2p_sync=False,
-        **{name: value for own in decoder.sublayers for name, value in own.config_fields().items()},
-        **(recomputation if recomputed_layers else {}),
-    )
-
-
-def _token_shards(config: TransformerConfig) -> int:
-    return config.tensor_model_parallel_size if config.sequence_parallel else 1
-
-
-def token_multiple(config: TransformerConfig) -> int:
-    """Sequence parallelism splits tokens evenly over TP, and FP8 matmuls take rows in sixteens."""
-    return _token_shards(config) * (16 if config.fp8 else 1)
-
-
-def text_shape(batch: Microbatch, config: TransformerConfig) -> tuple[int, int, int]:
-    """Of the hidden states that one rank holds between layers."""
-    rows, length = batch.tokens.shape
-    return length // _token_shards(config), rows, config.hidden_size
+def _own_run(tokens: Ints, group: ProcessGroup) -> Ints:
+    """This rank's equal share of axis 0."""
+    return np.split(tokens, group.size())[group.rank()].copy()
 
 
 class _GivenGradient(torch.autograd.Function):
@@ -129,6 +70,7 @@ class Stage(mcore.LanguageModule):
         self.units = units
         self.layers = model.layers_in(units, "decoder")
         self.device = groups.device
+        self.groups = groups
         self.tp = groups.tp
         self.pre_process = index == 0
         self.post_process = index == layout.stages - 1
@@ -156,8 +98,8 @@ class Stage(mcore.LanguageModule):
                 self.towers.append(TowerPart(config, model, tower, blocks, groups.tp))
                 self.add_module(tower.name, self.towers[-1])
         if self.layers:
-            specs = [spec.blocks[layer] for layer in self.layers]
-            self.decoder = build_decoder(config, groups.collection, specs, self.post_process, self.vp_stage)
+            specs = {layer: spec.blocks[layer] for layer in self.layers}
+            self.decoder = build_decoder(config, groups, specs, self.post_process, self.vp_stage)
         if self.post_process:
             shared["skip_weight_param_allocation"] = self.head_is_embedding
             self.output_layer = ColumnLinear(spec.hidden, vocab_size, bias=False, **shared)
@@ -174,12 +116,15 @@ class Stage(mcore.LanguageModule):
     def set_input_tensor(self, received: list[Tensor | None]) -> None:
         self.received = received[0]
 
-    def forward(self, batch: Microbatch, dropout_seed: DropoutSeed = None) -> Tensor:
-        """Hidden states for the next stage; from the last, [targets, H] on every TP rank."""
+    def forward(
+        self, batch: Microbatch, dropout_seed: DropoutSeed = None, routing: Routing | None = None
+    ) -> Tensor:
+        """Hidden states for the next stage; from the last, [targets, H] on every TP and CP rank."""
         x = self.received
         self.received = None
         if self.pre_process:
-            x = self.embedding["word_embeddings"](to_device(batch.tokens.T.copy(), self.device))
+            tokens = _own_run(batch.tokens.T, self.groups.cp)
+            x = self.embedding["word_embeddings"](to_device(tokens, self.device))
         assert x is not None
         for tower in self.towers:
             if tower.spec.name in batch.towers:
@@ -188,14 +133,14 @@ class Stage(mcore.LanguageModule):
             return x
         if self.training and self.config.recompute_granularity and not x.requires_grad:
             x.requires_grad_()  # or recomputed layers above a frozen embedding would get no gradient
-        context = self._context(batch, dropout_seed)
+        context = self._context(batch, dropout_seed, routing)
         x = self.decoder(hidden_states=x, attention_mask=None, packed_seq_params=context)
         if not self.post_process:
             return x
-        # Backward sums the TP ranks' terms of the head's hidden gradient.
-        if self.config.sequence_parallel:
-            x = tensor_parallel.gather_from_sequence_parallel_region(x, group=self.tp)
-        else:
+        # Backward sums the TP and CP ranks' terms of the head's hidden gradient.
+        if self.groups.token_shards.size() > 1:
+            x = tensor_parallel.gather_from_sequence_parallel_region(x, group=self.groups.token_shards)
+        if not self.config.sequence_parallel:
             x = tensor_parallel.copy_to_tensor_model_parallel_region(x, group=self.tp)
         return x[: len(batch.targets), 0]
 
@@ -220,18 +165,15 @@ class Stage(mcore.LanguageModule):
 
     def _merge(self, x: Tensor, features: Tensor, media: TowerBatch) -> Tensor:
         tokens = x.flatten(0, 1)
-        places = media.places
-        chosen = media.features
-        # Each rank takes its own tokens' features, so backward sums over TP.
+        # Each rank takes its own tokens' features. Backward sums over TP here, and DDP sums the weights' over CP.
         if self.config.sequence_parallel:
             features = tensor_parallel.copy_to_tensor_model_parallel_region(features, group=self.tp)
-            own = places // len(tokens) == self.tp.rank()
-            places = places[own] % len(tokens)
-            chosen = chosen[own]
-        features = features.index_select(0, to_device(chosen, self.device))
-        return tokens.index_put((to_device(places, self.device),), features).view(x.shape)
+        own = media.places // len(tokens) == self.groups.token_shards.rank()
+        places = to_device(media.places[own] % len(tokens), self.device)
+        features = features.index_select(0, to_device(media.features[own], self.device))
+        return tokens.index_put((places,), features).view(x.shape)
 
-    def _context(self, batch: Microbatch, dropout_seed: DropoutSeed) -> Context:
+    def _geometry(self, batch: Microbatch) -> Geometry:
         positions = to_device(batch.positions.T.copy(), self.device).float()  # [S, B] or [S, B, 3]
         by_frequency = positions[..., self.axes] if positions.ndim == 3 else positions[..., None]
         angles = by_frequency * self.frequencies
@@ -241,22 +183,44 @@ class Stage(mcore.LanguageModule):
         if batch.segments is None:
             causal = to_device(batch.attention_mask()[:1].copy(), self.device)
             mask = causal.expand(len(batch.tokens), -1, -1, -1)
-        padding = -len(batch.sources) % token_multiple(self.config)
-        sources = to_device(np.pad(batch.sources, (0, padding)), self.device)
-        keys = self._dropout_keys(batch.identities.T, dropout_seed)
-        return Context(Geometry(cos, sin, batch.segments, mask), sources, keys)
+        return Geometry(cos, sin, batch.segments, mask)
+
+    def _routed(self, routing: Routing | None, tokens: Ints, counts: Ints) -> RoutedRows | None:
+        if routing is None:
+            return None
+        own_tokens, own_counts = (_own_run(each, self.groups.token_shards) for each in (tokens, counts))
+        return RoutedRows(routing, own_tokens, to_device(own_counts.astype(np.float32), self.device))
+
+    def _context(self, batch: Microbatch, seed: DropoutSeed, routing: Routing | None) -> Context:
+        identities = batch.identities.T
+        keys = self._dropout_keys(_own_run(identities, self.groups.cp), seed)
+        routed = self._routed(routing, np.arange(identities.size), batch.token_counts)
+        context = Context(self._geometry(batch), keys, routed)
+        if not self.post_process:
+            return context
+        padding = 0, -len(batch.sources) % token_multiple(self.config)
+        sources = np.pad(batch.sources, padding)
+        keys = self._dropout_keys(_own_run(identities.flatten()[sources], self.groups.cp), seed)
+        routed = self._routed(routing, sources, np.pad(np.ones_like(batch.sources), padding))
+        of_sources = Context(context.geometry, keys, routed)
+        return replace(context, sources=to_device(sources, self.device), of_sources=of_sources)
 
     @property
     def head_weight(self) -> Tensor:
         return self.shared_embedding_or_output_weight() if self.spec.tied else self.output_layer.weight
 
     def head(self) -> FusedHead:
-        """Over this rank's real vocabulary rows: the padding that TP needs never enters the softmax."""
+        """Over this rank's real vocabulary rows: the padding that TP needs never enters the softmax.
+
+        CP ranks split those rows again, and each scores every target. So no objective needs to know of CP.
+        """
         weight = self.head_weight
-        first_id = self.tp.rank() * len(weight)
-        real = slice(0, self.spec.vocab_size - first_id)
-        gradient = weight.main_grad[real] if hasattr(weight, "main_grad") else None
-        return FusedHead(weight[real], gradient, first_id, self.tp, rows=self.head_rows)
+        group = self.groups.tp_cp
+        ids = self.spec.scored_ids(self.groups.layout, group.rank())
+        first_row = ids.start - self.tp.rank() * len(weight)
+        rows = slice(first_row, first_row + len(ids))
+        gradient = weight.main_grad[rows] if hasattr(weight, "main_grad") else None
+        return FusedHead(weight[rows], gradient, ids.start, group, rows=self.head_rows)
 
     def backward_root(self, hidden: Tensor, gradient: Tensor) -> Tensor:
         # If this stage embeds too, the lookup's backward reports the weight as ready.

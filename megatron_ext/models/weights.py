@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -68,7 +69,8 @@ class Placement(NamedTuple):
     replicas: str  # its ranks hold copies of one shard, sum its gradient and share its optimizer state
 
 
-DENSE = Placement("tp", "dp")
+DENSE = Placement("tp", "dp_cp")
+EXPERT = Placement("ep", "expt_dp")
 
 
 @dataclass(frozen=True)
@@ -79,10 +81,15 @@ class Weight:
     parts: tuple[Part, ...]
     axis: int | None = None  # that `placement.shards` splits; None if every rank holds it all
     role: Role = "other"  # a vocabulary is padded with zero rows until TP divides it
-    groups: int | None = None  # parts are interleaved this many times (KV heads); None: once on each rank
+    # Parts are interleaved this many times (KV heads). Once on each rank if it is None, or the ranks do not divide it.
+    groups: int | None = None
     # A part that is itself a fusion (all Q, all K, all V) is cut into this many, as if they were parts.
     sections: int = 1
-    placement: Placement = DENSE
+    experts: int = 0  # if any, the parts come expert by expert, and a rank holds its own experts' parts whole
+
+    @property
+    def placement(self) -> Placement:
+        return EXPERT if self.experts else DENSE
 
     def under(self, ours: str, theirs: str = "") -> "Weight":
         """With prefixes on its own name and on those of its parts."""
@@ -96,23 +103,32 @@ class Weight:
             return "decoder"
         return "projector" if inner == "projector" else "tower"
 
-    @property
+    @cached_property
     def size(self) -> int:
         return sum(prod(part.shape) for part in self.parts)
 
     def local_shape(self, ranks: int) -> tuple[int, ...]:
-        shape = [sum(part.shape[0] for part in self.parts), *self.parts[0].shape[1:]]
+        inner = self.parts[0].shape[1:]
+        shape = [self.size // prod(inner), *inner]
         if self.axis is not None:
             shape[self.axis] = -(-shape[self.axis] // ranks)
         return tuple(shape)
 
+    def _own_experts(self, rank: int, ranks: int) -> list[Slice]:
+        count = len(self.parts) // ranks
+        own = self.parts[rank * count : (rank + 1) * count]
+        rows = own[0].shape[0]
+        return [Slice(part, 0, 0, rows, 1, number * rows) for number, part in enumerate(own)]
+
     def slices(self, rank: int, ranks: int) -> list[Slice]:
-        """One for each part, or for each section of it."""
+        """One for each part that the rank has a share of, or for each section of it."""
+        if self.experts:
+            return self._own_experts(rank, ranks)
         if self.axis is None:
             rank = 0
             ranks = 1
         axis = self.axis or 0
-        groups = (self.groups or ranks) // ranks
+        groups = self.groups // ranks if self.groups and self.groups % ranks == 0 else 1
         slices = []
         offset = 0
         for part in self.parts:

@@ -8,7 +8,7 @@ from megatron_ext.data.media.modalities import Ints
 from megatron_ext.data.records.kinds import CONVERSATION, TEXT
 from megatron_ext.kernels.head import FusedHead
 from megatron_ext.objectives.base import GlobalBatch, Objective
-from megatron_ext.parallel.hardware import to_device
+from megatron_ext.parallel.transfers import to_device
 
 
 class Likelihood(Objective):

@@ -12,7 +12,7 @@ from megatron_ext.objectives.base import GlobalBatch, Objective
 from megatron_ext.objectives.pair_losses import PAIR_LOSSES, PairLoss, Pairs
 from megatron_ext.objectives.user_loss import UserLoss
 from megatron_ext.options.job import JobOptions
-from megatron_ext.parallel.hardware import to_device
+from megatron_ext.parallel.transfers import to_device
 from megatron_ext.util.errors import InputError
 
 _LOSS_OPTIONS = ("label_smoothing", "simpo_margin", "discopop_tau")  # which only some losses read

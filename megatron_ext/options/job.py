@@ -169,6 +169,8 @@ class JobOptions(
         for applies, fields, because in rules:
             if applies:
                 self.refuse_changed(*fields, because=because)
+        if self.offload_optimizer and self.optimizer == "apex":
+            raise ValueError("--offload-optimizer runs torch's AdamW; remove --optimizer apex")
         if not self.adapter and bool(self.lora_rank) != bool(self.components("lora")):
             raise ValueError(
                 "--lora-rank has no effect unless --tower, --projector or --decoder is lora; change one of them"

@@ -1,5 +1,6 @@
 """Options that say how a job is spread over ranks and microbatches."""
 
+from math import lcm
 from typing import Literal, Self
 
 from pydantic import PositiveInt, model_validator
@@ -11,19 +12,25 @@ class LayoutOptions(Options):
     """Layout (none of these changes the result)."""
 
     nproc: PositiveInt | None = None
-    """Ranks to start (default: the GPUs present, or TP x PP on a CPU). Those beyond TP x PP are DP replicas."""
+    """Ranks to start (default: the GPUs present, or the fewest on a CPU). Those beyond TP x PP x CP are DP replicas."""
     tp: PositiveInt = 1
-    """Tensor-parallel size. It must divide the model's KV heads."""
+    """Tensor-parallel size. It must divide the MLP's channels, but need not divide the heads."""
     pp: PositiveInt = 1
     """Pipeline-parallel size."""
+    cp: PositiveInt = 1
+    """Context-parallel size: this many ranks share each microbatch's tokens."""
+    ep: PositiveInt = 1
+    """Expert-parallel size. It adds no ranks, and must divide both the experts and TP x CP x DP."""
     virtual_stages: PositiveInt = 1
     """Interleaved pipeline stages on each rank."""
     pipeline_cuts: Texts | None = None
     """The first layer of each stage after the first, such as 12, vision.16 or audio.8 (default: balanced by cost)."""
     sequence_parallel: bool = False
-    """Split the activations between TP layers by token."""
+    """Split the activations between TP layers by token. It is always on for a model with experts."""
     distributed_optimizer: bool = True
     """Split optimizer state over the DP replicas."""
+    offload_optimizer: bool = False
+    """Keep master weights and AdamW's moments in pinned host memory, which saves the GPU 12 bytes a weight."""
     overlap_grad_reduce: Literal["auto", "on", "off"] = "auto"
     """Reduce gradients over DP during backward; auto does so on CUDA."""
     recompute: bool = False
@@ -44,6 +51,15 @@ class LayoutOptions(Options):
     @property
     def recomputes(self) -> bool:
         return self.recompute or self.recompute_layers is not None
+
+    @property
+    def replica_ranks(self) -> int:
+        return self.tp * self.cp * self.pp
+
+    @property
+    def fewest_ranks(self) -> int:
+        """Experts are split over the ranks of a pipeline stage, in all replicas."""
+        return lcm(self.tp * self.cp, self.ep) * self.pp
 
     @model_validator(mode="after")
     def _check_layout(self) -> Self:

@@ -56,6 +56,8 @@ class OptimizerOptions(Options):
     """AdamW's second-moment decay."""
     adam_eps: PositiveFloat = 1e-8
     """AdamW's epsilon."""
+    balance_loss: NonNegativeFloat = 0.0
+    """For experts: adds this much of Transformers' load-balancing loss, taken over the global batch."""
     clip_grad: NonNegativeFloat = 1.0
     """Largest gradient norm; 0 turns clipping off."""
     dtype: Literal["fp32", "bf16", "fp16"] | None = None

@@ -42,6 +42,32 @@ class Groups:
     def dp(self) -> dist.ProcessGroup:
         return self.collection.dp
 
+    @property
+    def cp(self) -> dist.ProcessGroup:
+        return self.collection.cp
+
+    @property
+    def ep(self) -> dist.ProcessGroup:
+        return self.collection.ep
+
+    @property
+    def tp_cp(self) -> dist.ProcessGroup:
+        """The ranks that run one microbatch through one stage."""
+        return self.collection.tp_cp
+
+    @property
+    def dp_cp(self) -> dist.ProcessGroup:
+        return self.collection.dp_cp
+
+    @property
+    def expt_dp(self) -> dist.ProcessGroup:
+        return self.collection.expt_dp
+
+    @property
+    def token_shards(self) -> dist.ProcessGroup:
+        """Between layers, its ranks hold consecutive runs of a microbatch's tokens."""
+        return self.tp_cp if self.layout.sequence_parallel else self.cp
+
     def least(self, value: float) -> float:
         """The minimum over all ranks. It waits for them."""
         found = torch.tensor([value], dtype=torch.float64, device=self.device)
@@ -63,6 +89,9 @@ def _start(store: dist.Store, rank: int, layout: Layout, hardware: Hardware, thr
         tensor_model_parallel_size=layout.tp,
         pipeline_model_parallel_size=layout.pp,
         virtual_pipeline_model_parallel_size=layout.virtual_stages if layout.virtual_stages > 1 else None,
+        context_parallel_size=layout.cp,
+        expert_model_parallel_size=layout.ep,
+        expert_tensor_parallel_size=1,  # an expert is narrow, so it stays whole
         distributed_timeout_minutes=_NEVER // timedelta(minutes=1),
         create_gloo_process_groups=False,  # unused, and they can fail on a cluster where NCCL works
     )

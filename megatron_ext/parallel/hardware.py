@@ -1,7 +1,7 @@
 """What ranks run on. `detect` is the one place that asks whether there is a GPU.
 
-The launcher detects the hardware and puts it in the job. Only this file and the backends in `kernels/` test the
-device. All other code asks a `Hardware` for facts.
+The launcher detects the hardware and puts it in the job. Only this file, `transfers.py` and the backends in
+`kernels/` test the device. All other code asks a `Hardware` for facts.
 """
 
 import gc
@@ -18,7 +18,6 @@ from importlib.util import find_spec
 from math import inf
 from typing import ClassVar
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -269,12 +268,6 @@ def cpu_unless_gpus_for(ranks: int) -> Iterator[None]:
     finally:
         os.environ.clear()
         os.environ.update(before)
-
-
-def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """Copies without making the host wait for the GPU."""
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def _has_blackwell() -> bool:

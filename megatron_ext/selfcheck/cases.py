@@ -3,14 +3,12 @@
 It is built twice from one seed: on the device in the dtype under test, and on the CPU in fp64 for the reference.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor
 
 from megatron_ext.kernels.geometry import Geometry, Segments
@@ -19,67 +17,10 @@ from megatron_ext.kernels.linear import linear
 from megatron_ext.kernels.reference import Reference
 from megatron_ext.models.lora import Adapter, join_factors
 from megatron_ext.models.lora_spec import LoraSpec
-from megatron_ext.models.spec import DecoderSpec, ModelSpec
+from megatron_ext.models.spec import ModelSpec
 from megatron_ext.models.weights import Part, Weight
-from megatron_ext.parallel.hardware import to_device
-
-Run = Callable[[Reference], Sequence[Tensor]]
-
-
-@dataclass(frozen=True)
-class Sizes:
-    """Of one rank's share. The defaults are small and awkward, and the tokens cross flash attention's blocks."""
-
-    tokens: int = 331
-    hidden: int = 200
-    intermediate_size: int = 1100
-    groups: int = 2
-    queries: int = 3  # heads in a KV group
-    head_dim: int = 64
-    vocab_size: int = 4507
-    targets: int = 37
-    matmul_width: int = 200
-    lora_rank: int = 16
-    eps: float = 1e-2
-
-    @classmethod
-    def of(cls, decoder: DecoderSpec, tp: int, tp_rank: int, lora: LoraSpec | None) -> "Sizes":
-        """Kernels are compiled for their widths, so these test the very ones that the model will run."""
-        shard = -(-decoder.vocab_size // tp)
-        widths = {name: n for own in decoder.sublayers for name, n in own.kernel_sizes(tp).items()}
-        return cls(
-            **widths,
-            hidden=decoder.hidden,
-            vocab_size=min(shard, decoder.vocab_size - tp_rank * shard),
-            lora_rank=lora.rank if lora else cls.lora_rank,
-            eps=decoder.norm_eps,
-        )
-
-
-class Draw:
-    """Seeded inputs. If `exact`, they hold the same values in fp64."""
-
-    def __init__(self, device: torch.device, dtype: torch.dtype, exact: bool = False) -> None:
-        self.device = device
-        self.dtype = dtype
-        self.exact = exact
-        self.random = np.random.default_rng(0)
-        self.leaves: list[Tensor] = []  # whose gradients are compared
-
-    def array(self, values: NDArray[np.generic]) -> Tensor:
-        return to_device(values, self.device)
-
-    def normal(self, *shape: int, dtype: torch.dtype | None = None, std: float = 1.0) -> Tensor:
-        values = self.array(np.asarray(std * self.random.standard_normal(shape, np.float32)))
-        rounded = values.to(dtype or self.dtype)
-        return rounded.double() if self.exact else rounded
-
-    def leaf(self, *shape: int) -> Tensor:
-        self.leaves.append(self.normal(*shape).requires_grad_())
-        return self.leaves[-1]
-
-    def keys(self, count: int) -> Tensor:
-        return self.array(self.random.integers(-(2**31), 2**31, count, dtype=np.int32))
+from megatron_ext.selfcheck.expert_cases import EXPERT_CASES
+from megatron_ext.selfcheck.inputs import Draw, Run, Sizes
 
 
 def _matmuls(sizes: Sizes, draw: Draw) -> Run:
@@ -285,6 +226,7 @@ CASES: dict[str, Callable[[Sizes, Draw], Run]] = {
     "attention, encoder": _encoder_attention,
     "LoRA projection": _lora,
     "LoRA dropout": _lora_dropout,
+    **EXPERT_CASES,
 }
 
 
@@ -295,4 +237,6 @@ def cases_of(model: ModelSpec, lora: LoraSpec | None) -> list[str]:
         needed.append("attention, encoder")
     if lora:
         needed += ["LoRA projection", "LoRA dropout"] if lora.dropout else ["LoRA projection"]
+    if lora and any(weight.experts and lora.adapted(weight) for weight in model.weights):
+        needed.append("LoRA on experts")
     return [name for name in CASES if name in needed]

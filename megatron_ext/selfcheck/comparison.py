@@ -12,7 +12,8 @@ from megatron_ext.checkpoint.tensors import DTYPES
 from megatron_ext.kernels import ops
 from megatron_ext.kernels.reference import Reference
 from megatron_ext.parallel.hardware import Hardware
-from megatron_ext.selfcheck.cases import CASES, Draw, Sizes
+from megatron_ext.selfcheck.cases import CASES
+from megatron_ext.selfcheck.inputs import Draw, Sizes
 from megatron_ext.util import progress
 from megatron_ext.util.errors import RunError
 

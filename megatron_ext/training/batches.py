@@ -120,7 +120,9 @@ class Batcher:
     def _build(self, samples: list[Sample | Pair], slots: Ints) -> Microbatch:
         stub = Pair(_STUB, _STUB, 1) if isinstance(samples[0], Pair) else _STUB
         own = [stub if slot == FILLER else samples[slot] for slot in slots]
-        return build_microbatch(own, slots, self.options.batch_form, self.token_multiple, self.share_prefixes)
+        form = self.options.batch_form
+        every_token = bool(self.options.balance_loss)  # as Transformers counts them
+        return build_microbatch(own, slots, form, self.token_multiple, self.share_prefixes, every_token)
 
     def __call__(self, dataset: Dataset, indices: Ints, share: list[Ints] | None = None) -> Batch:
         """`share` overrides which slots form this replica's microbatches."""

@@ -40,7 +40,8 @@ def _own_tensors(engine: Engine) -> list[tuple[str, Binding, Tensor]]:
         for kind in kinds:
             whole = engine.optimizer.whole(binding, kind)
             if is_own:
-                own.append((PREFIXES[kind], binding, whole.cpu() if engine.optimizer.sharded else whole))
+                is_copy = engine.optimizer.sharded and binding.replicas.size() > 1
+                own.append((PREFIXES[kind], binding, whole.cpu() if is_copy else whole))
         if is_own and binding.weight.name in engine.pissa_start:
             own.append((PISSA_START, binding, engine.pissa_start[binding.weight.name].float()))
     return own

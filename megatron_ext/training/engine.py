@@ -1,9 +1,9 @@
 """Runs a global batch through the sharded model. A step ends in one collective, which all ranks share."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,17 +12,20 @@ from torch import Tensor, nn
 
 from megatron_ext.checkpoint.initial import load_initial
 from megatron_ext.checkpoint.tensors import DTYPES
+from megatron_ext.data.batch.microbatch import Microbatch
 from megatron_ext.data.media.modalities import Ints
 from megatron_ext.kernels.head import FusedHead, answer_tallies
-from megatron_ext.models.lora import join_factors
+from megatron_ext.models.config import PrecisionSettings
+from megatron_ext.models.experts.routing import Choices, Routing
 from megatron_ext.models.model import Model
-from megatron_ext.models.stage import PrecisionSettings
+from megatron_ext.models.stage import DropoutSeed
 from megatron_ext.objectives.base import GlobalBatch
 from megatron_ext.parallel import mcore, status
 from megatron_ext.parallel.groups import Groups
-from megatron_ext.parallel.hardware import to_device
 from megatron_ext.parallel.mcore.pipeline import run_schedule
+from megatron_ext.parallel.transfers import to_device
 from megatron_ext.training.batches import Batch, Batcher
+from megatron_ext.training.expert_load import ExpertLoad
 from megatron_ext.training.job import Job
 from megatron_ext.training.optimizer import Optimizer
 from megatron_ext.training.planning.sizing import micro_batch_tokens
@@ -41,6 +44,26 @@ class Outcome:
     gradient_norm: float | None  # None without gradients, or if fp16 overflowed
     stop_requested: bool
     peak_bytes: int  # of the fullest rank
+    load: ExpertLoad | None  # of a step of a model with experts
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """How a batch goes through the model. By default it is only scored."""
+
+    phase: str
+    train_head: TrainHead | None = None
+    dropout_seed: DropoutSeed = None
+    uses_head: bool = True
+    load: ExpertLoad | None = None  # to which the routers' choices are added
+    balance_slopes: Tensor | None = None
+
+
+class Tallies(NamedTuple):
+    """What one rank has counted in a pass."""
+
+    answers: Tensor  # `answer_tallies` of its replica's samples, on the last stage
+    load: ExpertLoad | None
 
 
 class Scorer:
@@ -52,6 +75,8 @@ class Scorer:
         precision = PrecisionSettings(DTYPES[job.dtype], options.transformer_engine, options.fp8)
         self.job = job
         self.groups = groups
+        # `verify` is told what the routers chose in each microbatch.
+        self.observe_choices: Callable[[Batch, Microbatch, dict[int, Choices]], None] = lambda *_: None
         layers = job.stage_layers
         self.model = Model(
             job.spec,
@@ -84,16 +109,27 @@ class Scorer:
 
     @torch.no_grad()
     def score(self, batch: Batch, phase: str) -> Outcome:
-        return self._share(batch, self._run(batch, phase), None)
+        return self._share(batch, self._run(batch, _Pass(phase)), None)
 
-    def _run(self, batch: Batch, phase: str, train_head: TrainHead | None = None, step: int = 0) -> Tensor:
-        """Returns `answer_tallies` of this replica's samples, on the last stage. It trains given `train_head`.
+    def _through_stage(self, chunk: Any, batch: Batch, microbatch: Microbatch, kind: _Pass) -> Tensor:
+        if not self.job.spec.decoder.experts:
+            return chunk(microbatch, kind.dropout_seed)
+        is_real = microbatch.slots[0] != FILLER
+        routing = Routing(
+            bool(kind.load and self.job.options.balance_loss), kind.balance_slopes if is_real else None
+        )
+        output = chunk(microbatch, kind.dropout_seed, routing)
+        choices = routing.close()
+        if is_real:
+            self.observe_choices(batch, microbatch, choices)
+            if kind.load:
+                kind.load.add(choices)
+        return output
 
-        Nothing here waits for a GPU.
-        """
+    def _run(self, batch: Batch, kind: _Pass) -> Tallies:
+        """Nothing here waits for a GPU, but an expert layer under EP."""
         device = self.groups.device
-        lora = self.job.lora
-        dropout_seed = (self.job.options.seed, step) if train_head and lora and lora.dropout else None
+        train_head = kind.train_head
         tallies = torch.zeros(2, *batch.answer_lengths.shape, dtype=torch.float64, device=device)
         no_count = torch.zeros((), dtype=torch.int)
 
@@ -101,9 +137,11 @@ class Scorer:
             index = next(indices)
             microbatch = batch.microbatches[index]
             stage = chunk.module if isinstance(chunk, mcore.DistributedDataParallel) else chunk
-            status.enter(phase, index + 1)
-            output = chunk(microbatch, dropout_seed)
-            if stage.post_process:
+            status.enter(kind.phase, index + 1)
+            output = self._through_stage(chunk, batch, microbatch, kind)
+            if stage.post_process and not kind.uses_head:
+                output = output.new_zeros(())  # the schedule keeps each result
+            elif stage.post_process:
                 slots = microbatch.slots
                 targets = to_device(microbatch.targets, device)
                 head = stage.head()
@@ -121,8 +159,8 @@ class Scorer:
 
         for chunk in self.chunks:
             chunk.train(train_head is not None)
-        status.enter(phase)
-        join_factors(self.model.adapters.values())
+        status.enter(kind.phase)
+        self.model.join_adapters()
         run_schedule(
             self.groups,
             self.model.config,
@@ -132,28 +170,35 @@ class Scorer:
             lambda index, stage: self.model.boundary_shape(batch.microbatches[index], stage),
             train=train_head is not None,
         )
-        return tallies
+        return Tallies(tallies, kind.load)
 
-    def _share(self, batch: Batch, tallies: Tensor, squared_norm: Tensor | None) -> Outcome:
+    def _share(self, batch: Batch, tallies: Tallies, squared_norm: Tensor | None) -> Outcome:
         groups = self.groups
+        answers, load = tallies
         # The squared norm, the stop flag, whether the next batch is unreadable, and each rank's peak.
         own = np.zeros(3 + groups.layout.ranks)
         own[2] = batch.lookahead is not None and batch.lookahead.failed()
         own[1] = status.current.stop_requested
         own[3 + dist.get_rank()] = groups.hardware.peak_bytes(groups.device)
-        # TP ranks all have the same tallies, so only the first counts.
-        counted = tallies if groups.tp.rank() == 0 else torch.zeros_like(tallies)
-        message = torch.cat([to_device(own, groups.device), counted.flatten()])
+        # TP and CP ranks all have the same tallies of answers, so only the first counts.
+        counted = answers if groups.tp_cp.rank() == 0 else torch.zeros_like(answers)
+        pieces = [
+            to_device(own, groups.device),
+            counted.flatten(),
+            *([load.totals.flatten()] if load else []),
+        ]
+        message = torch.cat(pieces)
         if squared_norm is not None:
             message[0] = squared_norm
         dist.all_reduce(message)
         status.mark()
-        facts, everyone = message.cpu().split([len(own), tallies.numel()])
+        facts, everyone, *totals = message.cpu().split([len(piece) for piece in pieces])
         if batch.lookahead:
             batch.lookahead.failed_anywhere = bool(facts[2])
         norm = None if squared_norm is None else facts[0].sqrt().item()
-        sums, hits = everyone.view(tallies.shape)
-        return Outcome(sums, hits, norm, bool(facts[1]), int(facts[3:].max()))
+        sums, hits = everyone.view(answers.shape)
+        load = load and replace(load, totals=totals[0].view_as(load.totals))
+        return Outcome(sums, hits, norm, bool(facts[1]), int(facts[3:].max()), load)
 
 
 class Engine(Scorer):
@@ -172,9 +217,21 @@ class Engine(Scorer):
         squared_norm = self.optimizer.squared_norm() if self.optimizer.collect_gradients() else None
         return self._share(batch, tallies, squared_norm)
 
-    def accumulate(self, batch: Batch, whole: GlobalBatch, step: int) -> Tensor:
+    def accumulate(self, batch: Batch, whole: GlobalBatch, step: int) -> Tallies:
+        job = self.job
+        seed = (job.options.seed, step) if job.lora and job.lora.dropout else None
+        load = ExpertLoad.empty(job.spec.decoder, self.groups.device) if job.spec.decoder.experts else None
+        slopes = self._balance_slopes(batch, seed) if load and job.options.balance_loss else None
         self.optimizer.zero_grad()
-        return self._run(batch, "forward", partial(self._train_head, whole), step)
+        train_head = partial(self._train_head, whole)
+        return self._run(batch, _Pass("forward", train_head, seed, load=load, balance_slopes=slopes))
+
+    @torch.no_grad()
+    def _balance_slopes(self, batch: Batch, seed: DropoutSeed) -> Tensor:
+        """They depend on every choice of the step, and the first backward needs them. So a pass comes first."""
+        load = ExpertLoad.empty(self.job.spec.decoder, self.groups.device)
+        self._run(batch, _Pass("counting experts' tokens", dropout_seed=seed, uses_head=False, load=load))
+        return load.shared_slopes() * (self.job.options.balance_loss * self.optimizer.loss_scale)
 
     def _train_head(
         self, whole: GlobalBatch, head: FusedHead, hidden: Tensor, targets: Tensor, slots: Ints

@@ -32,6 +32,7 @@ from megatron_ext.parallel.layout import Layout
 from megatron_ext.training.adding_tokens import also_trained, resolve_additions
 from megatron_ext.training.costs import unit_costs
 from megatron_ext.training.datasets import load_data
+from megatron_ext.training.layouts import check_layout
 from megatron_ext.training.schedule import Schedule, check_own_rates, with_global_batch
 from megatron_ext.util import progress
 from megatron_ext.util.configs import stop_ids
@@ -106,31 +107,11 @@ class Job:
         }
 
 
-def check_layout(options: JobOptions, spec: ModelSpec, ranks: int) -> Layout:
-    spec.check_tp(options.tp)
-    replica = options.tp * options.pp
-    if ranks % replica:
-        raise InputError(
-            f"--tp {options.tp} x --pp {options.pp} needs a multiple of {replica} ranks, not {ranks}; "
-            "change one of them or --nproc"
-        )
-    dp = ranks // replica
-    layout = Layout(options.tp, options.pp, dp, options.virtual_stages, options.sequence_parallel)
-    micro = options.micro_batch_size or 1
-    if (batch := options.global_batch_size) < layout.dp * micro:
-        raise InputError(
-            f"--global-batch-size {batch} cannot give each of {layout.dp} DP replicas a microbatch of {micro}; "
-            f"raise it to {layout.dp * micro} or more, or lower --micro-batch-size or --nproc"
-        )
-    stage_layers([1.0] * len(spec.units), layout.stages, options.pipeline_cuts, spec.units)
-    return layout
-
-
 def _ranks(options: JobOptions, hardware: Hardware) -> tuple[int, Hardware]:
     if joined := torchrun_ranks():
         options.refuse("nproc", because="under torchrun, which starts the ranks")
         return joined, hardware.hosting(int(os.environ["LOCAL_RANK"]) + 1, may_share=False)
-    ranks = options.nproc or hardware.gpus() or options.tp * options.pp
+    ranks = options.nproc or hardware.gpus() or options.fewest_ranks
     return ranks, hardware.hosting(ranks)
 
 
@@ -143,7 +124,9 @@ def resolve_lora(
         adapter = open_adapter(options.adapter, spec)
         inherited = adapter.lora.dropout if OBJECTIVES[options.task].inherits_dropout else 0.0
         dropout = inherited if options.lora_dropout is None else options.lora_dropout
-        return replace(adapter.lora, dropout=dropout), adapter
+        stored = replace(adapter.lora, dropout=dropout)
+        stored.check_experts(spec)
+        return stored, adapter
     if not options.lora_rank:
         return None, None
     vocabulary = {*(options.lora_also_train or ()), *also_trained(options, additions)}
@@ -220,6 +203,8 @@ def prepare_job(options: JobOptions, hardware: Hardware | None = None, *, first_
     ranks, hardware = _ranks(options, hardware or detect())
     options = with_global_batch(options, ranks)
     layout = check_layout(options, spec, ranks)
+    if not spec.decoder.experts:
+        options.refuse_changed("balance_loss", because="on a model without experts")
     dtype = options.dtype or hardware.default_dtype()
     hardware.check_options(options, dtype)
     additions = resolve_additions(options, folder, spec)

@@ -3,8 +3,9 @@
 from megatron_ext.kernels import ops
 from megatron_ext.parallel import status
 from megatron_ext.parallel.groups import Groups
-from megatron_ext.selfcheck.cases import Sizes, cases_of
+from megatron_ext.selfcheck.cases import cases_of
 from megatron_ext.selfcheck.comparison import refuse_wrong_kernels
+from megatron_ext.selfcheck.inputs import Sizes
 from megatron_ext.training.job import Job
 from megatron_ext.util import progress
 
@@ -21,6 +22,6 @@ def check_kernels(job: Job, groups: Groups) -> None:
         if job.reference and job.reference.spec.decoder != job.spec.decoder:
             models.append(job.reference)
         for own in models:
-            sizes = Sizes.of(own.spec.decoder, job.layout.tp, groups.tp.rank(), own.lora)
+            sizes = Sizes.of(own.spec.decoder, job.layout, groups.tp_cp.rank(), own.lora)
             refuse_wrong_kernels(cases_of(own.spec, own.lora), sizes, job.hardware, groups.device, job.dtype)
         progress.say(f"Kernels match their references: {ops.backend.description}")

@@ -18,7 +18,7 @@ from megatron_ext.data.media.modalities import Ints
 from megatron_ext.data.samples import Dataset
 from megatron_ext.parallel import status
 from megatron_ext.parallel.groups import Groups
-from megatron_ext.parallel.hardware import to_device
+from megatron_ext.parallel.transfers import to_device
 from megatron_ext.training.engine import Scorer
 from megatron_ext.training.job import Job
 from megatron_ext.util import progress

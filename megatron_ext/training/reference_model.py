@@ -8,6 +8,7 @@ from megatron_ext.families import read_media_format, read_model
 from megatron_ext.models.cuts import stage_layers
 from megatron_ext.training.costs import unit_costs
 from megatron_ext.training.job import Job
+from megatron_ext.training.layouts import needs_sequence_parallel
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.hub import model_folder
 
@@ -24,7 +25,10 @@ def _check_reads_alike(job: Job, reference: Job) -> None:
 
 
 def _open(job: Job, name: str) -> Job:
-    read_model(model_folder(name, weights=False)).check_tp(job.layout.tp)  # before any download
+    described = read_model(model_folder(name, weights=False))  # before any download
+    described.check_tp(job.layout.tp)
+    if described.decoder.experts:
+        described.check_ep(job.layout.ep)
     model = open_model(name, job.additions.tokens or job.options.add_tokens)
     spec = model.spec
     stages = job.stage_layers
@@ -54,4 +58,9 @@ def with_reference(job: Job) -> Job:
         reference = _open(job, name)
     except InputError as error:
         raise InputError(f"--reference-model {name}: {error}") from None
-    return job if reference.model_digest == job.model_digest else replace(job, reference=reference)
+    if reference.model_digest == job.model_digest:
+        return job
+    layout = job.layout  # both models run in it
+    if needs_sequence_parallel(reference.spec, layout.tp):
+        layout = replace(layout, sequence_parallel=True)
+    return replace(job, layout=layout, reference=replace(reference, layout=layout))

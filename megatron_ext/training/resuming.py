@@ -38,6 +38,7 @@ def resume_signature(job: Job) -> dict[str, object]:
         "--shuffle": options.shuffle,
         "--global-batch-size": options.global_batch_size,
         **job.objective.signature(),
+        "--balance-loss": options.balance_loss,
         "--dtype": job.dtype,
         "what is frozen": list(job.frozen),
         "LoRA": job.lora is not None,

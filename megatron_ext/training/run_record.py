@@ -23,6 +23,7 @@ def resolved_options(job: Job) -> dict[str, object]:
     lora = job.lora
     resolved: dict[str, object] = {
         "dtype": job.dtype,
+        "sequence_parallel": job.layout.sequence_parallel,
         **job.objective.resolved_options(),
         "max_length": job.data.summary["max_length"],
         "epochs": None if options.steps else options.epochs or 1.0,

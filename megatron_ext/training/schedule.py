@@ -126,7 +126,7 @@ def with_global_batch(options: _Options, ranks: int) -> _Options:
             f"--gradient-accumulation {passes} counts microbatches of --micro-batch-size samples; add that "
             "option, or give the samples in a step as --global-batch-size"
         )
-    replicas, left_over = divmod(ranks, options.tp * options.pp)
+    replicas, left_over = divmod(ranks, options.replica_ranks)
     if left_over:  # `check_layout` says why that is no layout
         return options
     size = passes * micro * replicas

@@ -11,8 +11,9 @@ FILLER = -1  # the slot of a microbatch that only keeps a schedule in step, and 
 _FEWEST_TOKENS = 256  # below this, smaller microbatches lose more in the matmuls than they save in bubbles
 
 
-def divide(lengths: Ints, options: JobOptions, layout: Layout, default_tokens: int) -> list[list[Ints]]:
-    """[replica][microbatch] slots, longest microbatch first."""
+def _divide_apart(
+    lengths: Ints, options: JobOptions, layout: Layout, default_tokens: int
+) -> list[list[Ints]]:
     if size := options.micro_batch_size:
         shares = plan_microbatches(lengths, layout.dp, int(lengths.sum()))
         whole = [share[0] if share else np.zeros(0, dtype=np.int64) for share in shares]
@@ -25,6 +26,25 @@ def divide(lengths: Ints, options: JobOptions, layout: Layout, default_tokens: i
     return plan_microbatches(lengths, layout.dp, budget)
 
 
+def _split_into(share: list[Ints], count: int, lengths: Ints) -> list[Ints]:
+    """Halves the largest microbatches until there are `count`, or each has one sample."""
+    share = list(share)
+    while len(share) < count and (divisible := [n for n, slots in enumerate(share) if len(slots) > 1]):
+        slots = share.pop(max(divisible, key=lambda n: lengths[share[n]].sum()))
+        slots = slots[np.argsort(-lengths[slots], kind="stable")]
+        share += [slots[::2], slots[1::2]]
+    return sorted(share, key=lambda slots: -lengths[slots].sum())
+
+
+def divide(lengths: Ints, options: JobOptions, layout: Layout, default_tokens: int) -> list[list[Ints]]:
+    """[replica][microbatch] slots, longest microbatch first."""
+    shares = _divide_apart(lengths, options, layout, default_tokens)
+    if not layout.replicas_exchange_tokens:
+        return shares
+    # They wait for each other in every layer, so a replica with fewer microbatches would only idle.
+    return [_split_into(share, max(map(len, shares)), lengths) for share in shares]
+
+
 def fewest_microbatches(layout: Layout) -> int:
     """A schedule needs one at least; an interleaved one, a multiple of PP."""
     return layout.pp if layout.virtual_stages > 1 else 1
@@ -33,10 +53,11 @@ def fewest_microbatches(layout: Layout) -> int:
 def plan_step(shares: list[list[Ints]], layout: Layout) -> list[list[Ints]]:
     """[replica][microbatch] slots as they run, with fillers, from what `divide` gives."""
     plan = []
+    least = max(map(len, shares)) if layout.replicas_exchange_tokens else 1
     for share in shares:
         # Rising, then falling: the pipeline fills and drains on short microbatches, and neighbours stay alike.
         ordered = [*reversed(share[1::2]), *share[::2]] if layout.pp > 1 else list(share)
-        while not ordered or len(ordered) % fewest_microbatches(layout):
+        while len(ordered) < least or len(ordered) % fewest_microbatches(layout):
             ordered.append(np.array([FILLER]))
         plan.append(ordered)
     return plan

@@ -94,7 +94,11 @@ class Trainer:
                 f"step {step}: the {what} is not finite. Its rows: {batch.locate(bad if bad.any() else ~bad)}. "
                 "The step was not applied. Check those rows, lower --lr, or use a wider --dtype"
             )
-        return outcome, self.job.objective.metrics(outcome.sums, whole, outcome.hits)
+        metrics = self.job.objective.metrics(outcome.sums, whole, outcome.hits)
+        if outcome.load and (weight := self.job.options.balance_loss):
+            metrics["balance_loss"] = outcome.load.balance_loss()  # before its weight
+            metrics["loss"] += weight * metrics["balance_loss"]
+        return outcome, metrics | (outcome.load.metrics() if outcome.load else {})
 
     def update(self, step: int, outcome: Outcome) -> None:
         status.enter("optimizer step")

@@ -5,7 +5,7 @@ It shares only the objective's formula with the trainer, and takes that formula'
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -17,12 +17,15 @@ from torch import Tensor, nn
 
 from megatron_ext.checkpoint.tensors import DTYPES, TensorSource
 from megatron_ext.checkpoint.transformers_model import load_transformers
-from megatron_ext.data.samples import Pair, Sample, answers_of
+from megatron_ext.data.media.modalities import Ints
+from megatron_ext.data.samples import Sample, answers_of
 from megatron_ext.objectives.base import GlobalBatch
 from megatron_ext.options.job import JobOptions
 from megatron_ext.training.job import Job
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.vector_math import settle_vector_math
+from megatron_ext.verification.choices import REFERENCE_STEP, answer_key
+from megatron_ext.verification.experts import Routers, Unstacked, unstack
 from megatron_ext.verification.inputs import MediaInputs, misplaces_video, video_positions
 
 _FEATURES = {"pixel_values", "pixel_values_videos", "input_features"}
@@ -33,16 +36,20 @@ def check_installed(options: JobOptions) -> None:
         raise InputError("verifying LoRA compares with PEFT; run `pip install peft`")
 
 
-def _add_peft_layers(model: nn.Module, job: Job) -> None:
+def _add_peft_layers(model: nn.Module, job: Job, unstacked: Collection[str]) -> None:
     from peft import LoraConfig, inject_adapter_in_model
 
     lora = job.lora
     assert lora is not None
-    modules = [_path(job, part.module) for weight in job.spec.weights for part in lora.adapted(weight)]
+    adapted = (part for weight in job.spec.weights for part in lora.adapted(weight))
+    modules = [_path(job, part.module) for part in adapted if part.name not in unstacked]
     config = LoraConfig(
         r=lora.rank, lora_alpha=lora.alpha, use_rslora=lora.rank_stabilised, target_modules=modules
     )
-    inject_adapter_in_model(config, model)
+    if modules:
+        inject_adapter_in_model(config, model)
+    else:
+        model.requires_grad_(False)
 
 
 @torch.no_grad()
@@ -51,9 +58,11 @@ def _start_adapters(model: Any, parameters: dict[str, nn.Parameter], start: Tens
     for name, parameter in parameters.items():
         if ".lora_" in name or (job.adapter and name in job.adapter.shapes):
             parameter.copy_(start.read(name))
-    for layer in model.modules():
-        if job.lora and job.lora.init == "pissa" and hasattr(layer, "base_layer"):
+    for layer in model.modules() if job.lora and job.lora.init == "pissa" else ():
+        if hasattr(layer, "base_layer"):
             layer.base_layer.weight -= layer.get_delta_weight("default")
+        for part in layer.adapted if isinstance(layer, Unstacked) else ():
+            layer.by_name[part.name] -= layer.update(part)
 
 
 def _path(job: Job, loaded_name: str) -> str:
@@ -86,12 +95,24 @@ class Scores(NamedTuple):
 
     sums: Tensor  # [samples, answers]
     batch: GlobalBatch
+    balance: float = 0.0  # the balance loss, with its weight
+
+
+class _Run(NamedTuple):
+    """One sample's results. The last two are [experts], for the balance loss."""
+
+    sums: Tensor  # [answers]
+    picks: Tensor
+    probability_sums: Tensor
 
 
 class Oracle:
     """Trains the job's first steps on a CPU, in fp32 or as mixed precision does: with fp32 master weights."""
 
-    def __init__(self, job: Job, start: TensorSource, steps: range, dtype: str = "fp32") -> None:
+    def __init__(
+        self, job: Job, start: TensorSource, steps: range, choices: Mapping[str, Ints], dtype: str = "fp32"
+    ) -> None:
+        """`choices` are those of the ranks' routers, by `answer_key`."""
         settle_vector_math()
         self.job = job
         self.dtype = DTYPES[dtype]
@@ -99,11 +120,17 @@ class Oracle:
         self.media_inputs = MediaInputs(job.folder)
         self.corrected_positions = False
         self.norm = 0.0
+        self.choices = choices
         self.model = load_transformers(job.spec, job.weights, rounded_to=DTYPES[job.dtype])
+        unstacked = {n: p for own in unstack(self.model, job.spec, job.lora) for n, p in own.by_name.items()}
+        self.routers = Routers(self.model, job.spec, DTYPES[job.dtype])
         if job.lora:
-            _add_peft_layers(self.model, job)
+            _add_peft_layers(self.model, job, unstacked)
         paths = {p.name: _path(job, p.loaded_name) for weight in job.trained_weights for p in weight.parts}
-        self._parameters = {name: self.model.get_parameter(path) for name, path in paths.items()}
+        self._parameters = {
+            name: unstacked[name] if name in unstacked else self.model.get_parameter(path)
+            for name, path in paths.items()
+        }
         trained = set(self._parameters.values())
         # Whatever Transformers or PEFT would train must train here too, unless the job says otherwise.
         assert job.spec.towers or trained >= {p for p in self.model.parameters() if p.requires_grad}
@@ -116,9 +143,9 @@ class Oracle:
             parameter.requires_grad_(parameter in trained)
         self.adamw = _adamw(self.masters, job)
         used = {int(i) for step in steps for i in job.schedule.indices(step) if job.objective.needs_reference}
-        scorer = Oracle(job.reference, start, range(0), dtype) if job.reference else self
+        scorer = Oracle(job.reference, start, range(0), {}, dtype) if job.reference else self
         with torch.no_grad():
-            self.reference = {index: scorer._log_probs(job.data.train[index]).numpy() for index in used}
+            self.reference = {index: scorer._run(REFERENCE_STEP, index).sums.numpy() for index in used}
 
     def _log_prob(self, sample: Sample) -> Tensor:
         inputs = self.media_inputs(sample)
@@ -131,20 +158,51 @@ class Oracle:
         losses = F.cross_entropy(logits[:-1].float(), torch.as_tensor(sample.labels[1:]), reduction="none")
         return -losses.double().sum()
 
-    def _log_probs(self, sample: Sample | Pair) -> Tensor:
-        return torch.stack([self._log_prob(answer) for answer in answers_of(sample)])
+    def _run(self, step: int, index: int) -> _Run:
+        sums = []
+        picks = probability_sums = torch.zeros((), dtype=torch.float64)
+        for side, answer in enumerate(answers_of(self.job.data.train[index])):
+            self.routers.expect(self.choices.get(answer_key(step, index, side)))
+            sums.append(self._log_prob(answer))
+            if self.routers.seen:
+                picks = picks + self.routers.picks()
+                probability_sums = probability_sums + self.routers.probability_sums()
+        return _Run(torch.stack(sums), picks, probability_sums)
 
-    def _backward(self, indices: list[int]) -> Scores:
+    @torch.no_grad()
+    def _balance_slopes(self, step: int, indices: list[int]) -> Tensor | None:
+        """The weighted balance loss is the sum of these times each token's probabilities, in every layer."""
+        decoder = self.job.spec.decoder
+        if not (self.job.options.balance_loss and decoder.experts):
+            return None
+        picks = torch.stack([self._run(step, index).picks for index in indices]).sum(0)
+        tokens = sum(
+            len(answer.ids) for index in indices for answer in answers_of(self.job.data.train[index])
+        )
+        return (
+            self.job.options.balance_loss
+            * decoder.experts
+            * picks
+            / (tokens * len(decoder.routed_layers)) ** 2
+        )
+
+    def _backward(self, step: int) -> Scores:
+        indices = self.job.schedule.indices(step).tolist()
         samples = [self.job.data.train[index] for index in indices]
         lengths = np.array([[answer.trained.sum() for answer in answers_of(sample)] for sample in samples])
         reference = np.array([self.reference[index] for index in indices]) if self.reference else None
         batch = GlobalBatch(lengths, reference)
         gradients = [torch.zeros_like(master) for master in self.masters.values()]
         scored = []
-        for slot, sample in enumerate(samples):
-            sums = self._log_probs(sample)
+        slopes = self._balance_slopes(step, indices)
+        balance = 0.0
+        for slot, index in enumerate(indices):
+            sums, _, probability_sums = self._run(step, index)
             scored.append(sums.detach())
             (loss,) = self.job.objective.losses(sums[None], np.array([slot]), batch)
+            if slopes is not None:
+                loss = loss + slopes @ probability_sums
+                balance += (slopes @ probability_sums).item()
             if loss.requires_grad:  # a text-only sample does not, behind a frozen decoder
                 (loss * self.loss_scale).backward()
             for total, parameter in zip(gradients, self._parameters.values(), strict=True):
@@ -153,7 +211,7 @@ class Oracle:
                     parameter.grad = None
         for master, gradient in zip(self.masters.values(), gradients, strict=True):
             master.grad = gradient
-        return Scores(torch.stack(scored), batch)
+        return Scores(torch.stack(scored), batch, balance)
 
     @property
     def gradients(self) -> dict[str, Tensor]:
@@ -165,7 +223,7 @@ class Oracle:
         for name, parameter in self._parameters.items():
             parameter.data = self.masters[name].to(self.dtype)
         while True:
-            scores = self._backward(self.job.schedule.indices(step).tolist())
+            scores = self._backward(step)
             self.norm = total_norm(self.gradients.values())
             if math.isfinite(self.norm) or self.loss_scale <= 1:
                 return scores

@@ -16,8 +16,9 @@ from megatron_ext.parallel.groups import Groups, joined_groups
 from megatron_ext.parallel.hardware import Hardware
 from megatron_ext.parallel.launch.ranks import Rank
 from megatron_ext.parallel.layout import Layout
-from megatron_ext.selfcheck.cases import CASES, Sizes
+from megatron_ext.selfcheck.cases import CASES
 from megatron_ext.selfcheck.comparison import operation_error, operation_seconds
+from megatron_ext.selfcheck.inputs import Sizes
 from megatron_ext.training.engine import Engine
 from megatron_ext.training.job import Job
 from megatron_ext.training.kernel_choice import select_kernels
@@ -25,10 +26,13 @@ from megatron_ext.training.trainer import Trainer
 from megatron_ext.util.errors import RunError
 from megatron_ext.util.files import JsonObject, write_json
 from megatron_ext.verification.checkup import Timing
+from megatron_ext.verification.choices import ChoiceRecorder
 
 # By `Hardware.timed_model`. The smaller model has a cut vocabulary too.
 _TIMED_SIZES = {
-    "Qwen2.5-7B": Sizes(4096, 3584, 18944, 4, 7, 128, vocab_size=152064, targets=2048, matmul_width=3584),
+    "Qwen2.5-7B": Sizes(
+        4096, 3584, 18944, 4, 7, 128, vocab_size=152064, targets=2048, matmul_width=3584, expert_size=768
+    ),
     "Qwen2.5-0.5B": Sizes(512, 896, 4864, 2, 7, 64, vocab_size=16384, targets=256, matmul_width=896),
 }
 
@@ -48,7 +52,8 @@ def _unequal_copies(engine: Engine) -> list[str]:
     own = []
     for binding in engine.model.trained:
         bits = binding.parameter.detach().float().view(torch.int32).sum(dtype=torch.int64).item()
-        own.append(((binding.weight.name, binding.slices[0].start), bits))
+        shard = 0 if binding.weight.axis is None else binding.shards.rank()
+        own.append(((binding.weight.name, shard), bits))
     everyone: list[list[tuple[tuple[str, int], float]]] = [[]] * dist.get_world_size()
     dist.all_gather_object(everyone, own)
     first = dict(entry for entries in everyone for entry in entries)
@@ -61,6 +66,7 @@ def probe_rank(job: Job, steps: range, folder: Path, rank: Rank) -> None:
         select_kernels(job, groups)
         trainer = Trainer(job, groups, steps)  # with no stored scores, which would leave its own unchecked
         engine = trainer.engine
+        engine.observe_choices = choices = ChoiceRecorder(job)
         figures = []
         trainer.references.score_starting_model(engine)
         _record(engine, folder, "start", "weight")
@@ -79,6 +85,7 @@ def probe_rank(job: Job, steps: range, folder: Path, rank: Rank) -> None:
             trainer.update(step, outcome)
             figures.append({"loss": metrics["loss"], "gradient norm": outcome.gradient_norm})
         _record(engine, folder, "end", "weight")
+        choices.write(folder)
         unequal = _unequal_copies(engine)
         if rank.number == 0:
             write_json(folder / "figures.json", {"steps": figures, "unequal copies": unequal})

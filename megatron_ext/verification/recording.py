@@ -15,6 +15,7 @@ from megatron_ext.checkpoint.containers.safetensors_files import Safetensors
 from megatron_ext.training.job import Job
 from megatron_ext.util import progress
 from megatron_ext.util.files import read_json
+from megatron_ext.verification.choices import read_choices
 from megatron_ext.verification.inputs import FIXED_IN
 from megatron_ext.verification.oracle import Oracle, Scores, total_norm
 
@@ -132,8 +133,9 @@ class _HalfPeer:
 def against_transformers(job: Job, steps: range, folder: Path) -> tuple[Comparison, ...]:
     ours = _Recording(folder)
     assert len(ours.figures["steps"]) == len(steps)
-    true = Oracle(job, ours.start, steps)
-    peer = None if job.dtype == "fp32" else _HalfPeer(Oracle(job, ours.start, steps, job.dtype))
+    choices = read_choices(folder)
+    true = Oracle(job, ours.start, steps, choices)
+    peer = None if job.dtype == "fp32" else _HalfPeer(Oracle(job, ours.start, steps, choices, job.dtype))
     # Some mistakes cancel while the policy equals its reference, so the last step's gradients are compared too.
     compared = {steps[-1]: ("later gradients", ours.last_gradients), 1: ("gradients", ours.gradients)}
 
@@ -145,7 +147,7 @@ def against_transformers(job: Job, steps: range, folder: Path) -> tuple[Comparis
     with progress.track("Transformers", len(steps)) as advance:
         for step in steps:
             scores = differentiate(true, step)
-            loss = job.objective.metrics(*scores)["loss"]
+            loss = job.objective.metrics(scores.sums, scores.batch)["loss"] + scores.balance
             ours.expect_figures(step, {"loss": loss, "gradient norm": true.norm})
             if peer:
                 peer.measure(step, differentiate(peer.oracle, step), scores, true)

@@ -18,8 +18,9 @@ from megatron_ext.kernels.dropout import Masks
 from megatron_ext.kernels.geometry import Geometry
 from megatron_ext.kernels.reference import Reference
 from megatron_ext.parallel.hardware import use_full_precision
-from megatron_ext.selfcheck.cases import CASES, Sizes
+from megatron_ext.selfcheck.cases import CASES
 from megatron_ext.selfcheck.comparison import LIMITS, operation_error
+from megatron_ext.selfcheck.inputs import Sizes
 from tests import pretend_gpu
 from tests.conftest import slow_unless
 

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_ext.kernels.cuda.swiglu import SwiGLU
-from megatron_ext.parallel.hardware import to_device
+from megatron_ext.parallel.transfers import to_device
 from tests import pretend_gpu
 from tests.pretend_gpu import marks
 

@@ -15,8 +15,9 @@ from megatron_ext.kernels.embedding import lookup
 from megatron_ext.kernels.geometry import Geometry
 from megatron_ext.kernels.linear import linear
 from megatron_ext.kernels.reference import Reference
-from megatron_ext.selfcheck.cases import CASES, Sizes
+from megatron_ext.selfcheck.cases import CASES
 from megatron_ext.selfcheck.comparison import LIMITS, operation_error
+from megatron_ext.selfcheck.inputs import Sizes
 
 PRECISIONS = [(torch.float32, 1e-5), (torch.bfloat16, 2e-2), (torch.float16, 3e-3)]
 

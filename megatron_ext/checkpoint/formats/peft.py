@@ -207,9 +207,11 @@ def doubled(lora: LoraSpec) -> LoraSpec:
     return replace(lora, rank=2 * lora.rank, alpha=alpha, init="default")
 
 
-def doubled_factor(name: str, now: Tensor, start: Tensor) -> Tensor:
-    """A factor of the `doubled` adapter: A above A0, or B beside -B0."""
-    return torch.cat([now, start]) if name.endswith("lora_A.weight") else torch.cat([now, -start], 1)
+def doubled_factor(factor: Part, now: Tensor, start: Tensor) -> Tensor:
+    """A factor of the `doubled` adapter: A above A0, or B beside -B0. Several experts' may lie one above the other."""
+    if not factor.name.endswith(_FACTOR_A):
+        return torch.cat([now, -start], 1)
+    return torch.cat([each.unflatten(0, (-1, factor.shape[0])) for each in (now, start)], 1).flatten(0, 1)
 
 
 def stored_name(part: Part, model: ModelSpec) -> str:

@@ -11,6 +11,7 @@ from megatron_ext.checkpoint.pissa import principal_factors
 from megatron_ext.checkpoint.tensors import TensorSource, check_tensors
 from megatron_ext.models.lora_spec import LoraSpec
 from megatron_ext.models.spec import ModelSpec
+from megatron_ext.models.weights import Part
 from megatron_ext.util.errors import InputError
 
 _NOT_WEIGHTS = (*filter(None, PREFIXES.values()), PISSA_START)
@@ -94,5 +95,7 @@ class CheckpointAdapter:
     def read(self, name: str, axis: int = 0, start: int = 0, stop: int | None = None) -> Tensor:
         if self.shapes[name] == self.weights.shapes[name]:
             return self.weights.read(name, axis, start, stop)
-        whole = doubled_factor(name, self.weights.read(name), self._start(name))
+        whole = doubled_factor(
+            Part(name, self.weights.shapes[name]), self.weights.read(name), self._start(name)
+        )
         return whole[(*[slice(None)] * axis, slice(start, stop))]

@@ -1,6 +1,6 @@
 """The mask builder: turns samples into tokens, positions, targets, and who may attend to whom.
 
-Both forms feed the model only what a target needs: nothing after an answer's last trained token.
+Both forms feed the model only what a target needs, unless asked: nothing after an answer's last trained token.
 """
 
 from collections.abc import Sequence
@@ -50,7 +50,13 @@ class Microbatch:
     targets: Ints
     answer_lengths: Ints  # [samples, 1 or 2]: the number of targets, chosen then rejected
     slots: Ints  # [samples]: places in the global batch
+    answer_tokens: tuple[Ints, ...]  # for each answer in turn: the s * B + b of its conversation's tokens
     towers: dict[Tower, TowerBatch] = field(default_factory=dict)  # those that have something to encode
+
+    @property
+    def token_counts(self) -> Ints:
+        """[S * B]: how many conversations each token is part of. Padding is part of none."""
+        return np.bincount(np.concatenate(self.answer_tokens), minlength=self.tokens.size)
 
     def attention_mask(self) -> NDArray[np.bool_]:
         """[B, 1, S, S], True where a query (row) sees a key. A read-only view, whatever B is."""
@@ -76,14 +82,14 @@ class _Answer:
     media: tuple[Media, ...]
 
 
-def _answers(sample: Sample | Pair, slot: int) -> list[_Answer]:
+def _answers(sample: Sample | Pair, slot: int, every_token: bool) -> list[_Answer]:
     answers = []
     for side, conversation in enumerate(answers_of(sample)):
         trained = np.flatnonzero(conversation.trained)
         shared = sample.prompt_length if side and isinstance(sample, Pair) else 0
-        identities = np.arange(trained[-1]) + (slot << 32)
+        tokens = conversation.ids if every_token else conversation.ids[: trained[-1]]
+        identities = np.arange(len(tokens)) + (slot << 32)
         identities[shared:] += side << 31
-        tokens = conversation.ids[: trained[-1]]
         targets = conversation.ids[trained]
         media = tuple(item for item in conversation.media if item.start < len(tokens))
         positions = media[0].format.positions(len(tokens), media) if media else np.arange(len(tokens))
@@ -158,9 +164,12 @@ def build_microbatch(
     form: Form = "packed",
     multiple: int = 1,
     share_prefixes: bool = False,
+    every_token: bool = False,
 ) -> Microbatch:
-    """`multiple` divides S, for sequence parallelism; the padding it adds is never a source."""
-    by_sample = [_answers(sample, int(slot)) for sample, slot in zip(samples, slots, strict=True)]
+    """`multiple` divides S, for CP and sequence parallelism; the padding it adds is never a source."""
+    by_sample = [
+        _answers(sample, int(slot), every_token) for sample, slot in zip(samples, slots, strict=True)
+    ]
     if share_prefixes and form == "packed" and isinstance(samples[0], Sample):
         # Sorted, samples that start alike are neighbours.
         order = sorted(range(len(samples)), key=lambda index: by_sample[index][0].tokens.tobytes())
@@ -177,7 +186,7 @@ def build_microbatch(
     axes = max(answer.positions.shape[:-1] for answer in answers)  # text is alike on each
     tokens, identities = np.zeros((2, rows, length), dtype=np.int64)
     positions = np.zeros((*axes, rows, length), dtype=np.int64)
-    sources = []
+    answer_tokens = []
     prompt_column = 0
     for answer, (row, column, skipped) in zip(answers, places, strict=True):
         own = slice(column + skipped, column + len(answer.tokens))
@@ -185,8 +194,9 @@ def build_microbatch(
         positions[..., row, own] = answer.positions[..., skipped:]
         identities[row, own] = answer.identities[skipped:]
         prompt_column = prompt_column if skipped else column
-        columns = answer.sources + np.where(answer.sources < skipped, prompt_column, column)
-        sources.append(columns * rows + row)
+        columns = np.r_[prompt_column : prompt_column + skipped, own][: len(answer.tokens)]
+        answer_tokens.append(columns * rows + row)
+    sources = [own[answer.sources] for answer, own in zip(answers, answer_tokens, strict=True)]
     towers = {tower: _tower_batch(tower, by_sample, places, rows) for tower in get_args(Tower)}
     return Microbatch(
         tokens=tokens,
@@ -197,5 +207,6 @@ def build_microbatch(
         targets=np.concatenate([answer.targets for answer in answers]).astype(np.int64),
         answer_lengths=np.array([[len(answer.targets) for answer in sample] for sample in by_sample]),
         slots=np.asarray(slots, dtype=np.int64),
+        answer_tokens=tuple(answer_tokens),
         towers={tower: batch for tower, batch in towers.items() if batch},
     )

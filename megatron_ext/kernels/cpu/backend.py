@@ -1,6 +1,7 @@
 """The operations that the C++ kernels speed up. They take fp32 and bf16; anything else goes to the reference."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_ext.kernels import _cpu
@@ -30,6 +31,13 @@ class CpuBackend(Reference):
             b = b * scale
         matmul.add_matmul(total, a, b)
 
+    def sum_rows(self, table: Tensor, ids: Tensor) -> Tensor:
+        return (
+            F.embedding_bag(ids, table, mode="sum")
+            if table.dtype == torch.float32
+            else super().sum_rows(table, ids)
+        )
+
     def square_sum(self, tensors: list[Tensor]) -> Tensor:
         blocks = [block for tensor in tensors for block in tensor.view(-1).split(_NORM_BLOCK)]
         return torch.stack(torch._foreach_norm(blocks)).double().square().sum()
@@ -47,7 +55,7 @@ class CpuBackend(Reference):
         return functions.RMSNorm.apply(x.contiguous(), weight, eps)
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
-        if not native.supports(gate_up):
+        if not (native.supports(gate_up) and len(gate_up)):
             return super().swiglu(gate_up)
         return functions.SwiGLU.apply(gate_up.contiguous())
 

@@ -1,11 +1,17 @@
 """What torch itself does fast on CUDA. The Triton backend adds our own kernels to this."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_ext.kernels.cuda import flash
 from megatron_ext.kernels.geometry import Geometry, Segments
 from megatron_ext.kernels.reference import Reference
+
+
+def _has_whole_words(*widths: int) -> bool:
+    """`grouped_mm` needs every matrix's rows to be multiples of 16 bytes."""
+    return all(width % 8 == 0 for width in widths)
 
 
 class CudaBackend(Reference):
@@ -33,6 +39,24 @@ class CudaBackend(Reference):
 
     def take_rows(self, table: Tensor, ids: Tensor) -> Tensor:
         return table[ids]  # likewise in backward
+
+    def sum_rows(self, table: Tensor, ids: Tensor) -> Tensor:
+        return F.embedding_bag(ids, table, mode="sum")  # one kernel, which sums in fp32
+
+    def grouped_matmul(self, x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+        if not (self._groups_matmuls(x) and _has_whole_words(*matrices.shape[1:])):
+            return super().grouped_matmul(x, matrices, ends)
+        return F.grouped_mm(x, matrices, offs=ends)
+
+    def add_grouped_products(self, total: Tensor, a: Tensor, b: Tensor, ends: Tensor) -> None:
+        if self._groups_matmuls(a) and _has_whole_words(*total.shape[1:]):
+            total.add_(F.grouped_mm(a.t(), b, offs=ends))  # it cannot add into its result, or widen it
+        else:
+            super().add_grouped_products(total, a, b, ends)
+
+    def _groups_matmuls(self, rows: Tensor) -> bool:
+        """torch has one kernel for bf16 on Hopper and Blackwell. From Ampere on it has a loop for the rest."""
+        return self.has_flash and len(rows) > 0
 
     def segment_sums(self, values: Tensor, lengths: Tensor) -> Tensor:
         return torch.segment_reduce(values, "sum", lengths=lengths, unsafe=True)  # its checks would wait

@@ -8,6 +8,7 @@ from megatron_ext.kernels.cuda.head_norm import HeadNorm
 from megatron_ext.kernels.cuda.norm import AddRMSNorm
 from megatron_ext.kernels.cuda.rope import SplitRotated
 from megatron_ext.kernels.cuda.swiglu import SwiGLU
+from megatron_ext.kernels.cuda.weighted_swiglu import WeightedSwiGLU
 from megatron_ext.kernels.dropout import Masks
 from megatron_ext.kernels.geometry import SharedKeys
 
@@ -42,6 +43,9 @@ class TritonBackend(CudaBackend):
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         return SwiGLU.apply(gate_up.contiguous())
+
+    def weighted_swiglu(self, gate_up: Tensor, weights: Tensor) -> Tensor:
+        return WeightedSwiGLU.apply(gate_up.contiguous(), weights.contiguous())
 
     def split_rotated(
         self, qkv: Tensor, cos: Tensor, sin: Tensor, shared: SharedKeys | None = None

@@ -1,23 +1,32 @@
-"""Causal grouped-query attention with RoPE. TP splits it by KV head."""
+"""Causal grouped-query attention with RoPE.
+
+TP splits it by KV head if it can. If it cannot, or under CP, ranks trade channels before and after attending.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from megatron_ext.models.blocks.base import Context, Read, Rotate, Sublayer
+from megatron_ext.models.head_share import head_share
 from megatron_ext.models.weights import Weight, linear_weights, plain
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, nn
 
-    from megatron_ext.parallel.mcore import ProcessGroupCollection, SelfAttention, TransformerConfig
+    from megatron_ext.parallel.groups import Groups
+    from megatron_ext.parallel.layout import Layout
+    from megatron_ext.parallel.mcore import TransformerConfig
 
 
 @dataclass(frozen=True)
 class Attention(Sublayer):
-    """The rows of the fused QKV come by KV head: its query heads, its key, its value."""
+    """The rows of the fused QKV come by KV head: its query heads, its key, its value.
+
+    If TP does not divide the KV heads, a rank has an equal share of the rows of Q, then of K, then of V.
+    """
 
     hidden: int
     heads: int
@@ -47,53 +56,62 @@ class Attention(Sublayer):
         return (self.heads + 2 * self.kv_heads) * self.head_dim / tp * (1 + self.qk_norm)
 
     def split_sizes(self) -> dict[str, int]:
-        return {"KV heads": self.kv_heads}
+        return {"KV channels": self.kv_heads * self.head_dim}
 
     def config_fields(self) -> dict[str, int]:
+        return {"kv_channels": self.head_dim, "qk_layernorm": self.qk_norm}
+
+    def megatron_arguments(self) -> dict[str, int]:
         return {
             "num_attention_heads": self.heads,
             "num_query_groups": self.kv_heads,
             "kv_channels": self.head_dim,
             "add_qkv_bias": self.qkv_bias,
             "qk_layernorm": self.qk_norm,
+            "group_query_attention": self.kv_heads != self.heads,
         }
-
-    def megatron_arguments(self) -> dict[str, int]:
-        return self.config_fields() | {"group_query_attention": self.kv_heads != self.heads}
 
     def kernel_cases(self) -> list[str]:
         forms = [f"attention, {form}" for form in ("packed", "shared prefix", "stacked")]
         return ["RoPE and shared keys", *forms, *["query and key norm"] * self.qk_norm]
 
-    def kernel_sizes(self, tp: int) -> dict[str, int]:
-        queries = self.heads // self.kv_heads
-        return {"groups": self.kv_heads // tp, "queries": queries, "head_dim": self.head_dim}
+    def kernel_sizes(self, layout: Layout, rank: int) -> dict[str, int]:
+        groups = head_share(self.heads, self.kv_heads, layout, rank).groups
+        return {"groups": len(groups), "queries": len(groups[0]), "head_dim": self.head_dim}
 
-    def build(self, config: TransformerConfig, groups: ProcessGroupCollection, number: int) -> SelfAttention:
-        from megatron_ext.models.linear import linear_classes
+    def build(self, config: TransformerConfig, groups: Groups, number: int) -> nn.ModuleDict:
+        """Under the names of megatron-core's `SelfAttention`, whose own widths need TP to divide the heads."""
+        from torch import nn
+
+        from megatron_ext.models.head_exchange import head_exchanges
+        from megatron_ext.models.linear import column_linear, row_linear
         from megatron_ext.models.norm import RMSNorm
-        from megatron_ext.parallel import mcore
 
-        column, row = linear_classes(config)
-        norm = RMSNorm if self.qk_norm else None
-        submodules = mcore.SelfAttentionSubmodules(
-            linear_qkv=column,
-            core_attention=mcore.IdentityOp,
-            linear_proj=row,
-            q_layernorm=norm,
-            k_layernorm=norm,
+        layout = groups.layout
+        qkv = next(self.weights())
+        module = nn.ModuleDict()
+        module["linear_proj"] = row_linear(config, groups.tp, self.heads * self.head_dim, self.hidden)
+        module["linear_qkv"] = column_linear(
+            config, groups.tp, self.hidden, qkv.size // self.hidden, self.qkv_bias
         )
-        causal = mcore.AttnMaskType.causal
-        return mcore.SelfAttention(config, submodules, number, causal, pg_collection=groups)
+        for name in ("q_layernorm", "k_layernorm") if self.qk_norm else ():
+            module[name] = RMSNorm(config, self.head_dim, self.norm_eps)
+        shares = [
+            head_share(self.heads, self.kv_heads, layout, rank) for rank in range(layout.tp * layout.cp)
+        ]
+        module["to_heads"], module["to_tokens"] = head_exchanges(qkv, self.head_dim, shares, groups)
+        vars(module)["kv_groups"] = len(shares[groups.tp_cp.rank()].groups)
+        return module
 
-    def forward(self, module: SelfAttention, x: Tensor, context: Context) -> Tensor:
+    def forward(self, module: Any, x: Tensor, context: Context) -> Tensor:
         from megatron_ext.kernels.ops import backend
 
         qkv = module.linear_qkv.project(x, context.dropout_keys)
-        qkv = qkv.unflatten(-1, (module.num_query_groups_per_partition, -1, self.head_dim))
+        qkv = module.to_heads(qkv).unflatten(-1, (module.kv_groups, -1, self.head_dim))
         if self.qk_norm:
             qkv = backend.head_norm(qkv, module.q_layernorm.weight, module.k_layernorm.weight, self.norm_eps)
-        return module.linear_proj.project(backend.attention(qkv, context.geometry), context.dropout_keys)
+        mixed = module.to_tokens(backend.attention(qkv, context.geometry))
+        return module.linear_proj.project(mixed, context.dropout_keys)
 
     def reference(self, read: Read, x: Tensor, rotate: Rotate) -> Tensor:
         import torch.nn.functional as F

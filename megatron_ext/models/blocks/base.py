@@ -17,11 +17,14 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from megatron_ext.kernels.geometry import Geometry
-    from megatron_ext.parallel.mcore import ProcessGroupCollection, TransformerConfig
+    from megatron_ext.models.experts.routing import RoutedRows
+    from megatron_ext.parallel.groups import Groups
+    from megatron_ext.parallel.layout import Layout
+    from megatron_ext.parallel.mcore import TransformerConfig
 
 # megatron-core's names for a layer's two modules, and for the norm before each
 NORMS = {"self_attention": "input_layernorm.weight", "mlp": "pre_mlp_layernorm.weight"}
-Read = Callable[[str], "Tensor"]  # a whole fp32 parameter, by its name within a sublayer
+Read = Callable[..., "Tensor"]  # `TensorSource.read` in fp32, by a parameter's name within a sublayer
 Rotate = Callable[["Tensor"], "Tensor"]  # applies RoPE to [heads, tokens, head_dim]
 
 
@@ -29,9 +32,12 @@ Rotate = Callable[["Tensor"], "Tensor"]  # applies RoPE to [heads, tokens, head_
 class Context:
     """What layers know of a microbatch. It travels as `packed_seq_params`, which recomputation keeps."""
 
-    geometry: Geometry
-    sources: Tensor  # [rows]: `Microbatch.sources`, padded like a sequence
-    dropout_keys: Tensor | None  # [S, B]
+    geometry: Geometry  # of all its tokens
+    dropout_keys: Tensor | None  # [S / CP, B]
+    routed: RoutedRows | None  # for a model with experts
+    # On the last stage: `Microbatch.sources`, padded like a sequence, and the context of those rows alone.
+    sources: Tensor | None = None
+    of_sources: Context | None = None
 
 
 class Sublayer(ABC):
@@ -46,10 +52,20 @@ class Sublayer(ABC):
     def weights(self) -> Iterator[Weight]:
         """Its table rows. Our names start within the sublayer, and Hugging Face's within the layer."""
 
+    @property
+    def expert_count(self) -> int:
+        """Those that a router chooses among."""
+        return 0
+
+    @property
+    def experts_per_token(self) -> int:
+        return 0
+
     @cached_property
     def matmul_size(self) -> int:
         """A token's multiply-adds with weights."""
-        return sum(weight.size for weight in self.weights() if weight.role == "linear")
+        linear = [weight for weight in self.weights() if weight.role == "linear"]
+        return sum(w.size // w.experts * self.experts_per_token if w.experts else w.size for w in linear)
 
     def mixing_size(self, context: float) -> float:
         """A token's multiply-adds with other tokens, when `context` of them precede it."""
@@ -58,6 +74,10 @@ class Sublayer(ABC):
     @abstractmethod
     def saved_size(self, tp: int) -> float:
         """The elements that a rank keeps of a token for backward, apart from its linear layers' inputs."""
+
+    def working_size(self, tp: int) -> float:
+        """The further elements of a token that are live while it runs, if they are many beside `saved_size`."""
+        return 0.0
 
     @abstractmethod
     def split_sizes(self) -> dict[str, int]:
@@ -75,17 +95,17 @@ class Sublayer(ABC):
         """Those of `selfcheck`'s cases that cover its kernels."""
         return []
 
-    def kernel_sizes(self, tp: int) -> dict[str, int]:
-        """Fields of `selfcheck`'s `Sizes`, as a rank has them."""
+    def kernel_sizes(self, layout: Layout, rank: int) -> dict[str, int]:
+        """Fields of `selfcheck`'s `Sizes`, as a rank of `Groups.tp_cp` has them."""
         return {}
 
     @abstractmethod
-    def build(self, config: TransformerConfig, groups: ProcessGroupCollection, number: int) -> nn.Module:
-        """The module that holds a rank's parameters. `config` has this sublayer's `config_fields`."""
+    def build(self, config: TransformerConfig, groups: Groups, number: int) -> nn.Module:
+        """The module that holds a rank's parameters in layer `number`. `config` is a copy, with `config_fields`."""
 
     @abstractmethod
     def forward(self, module: nn.Module, x: Tensor, context: Context) -> Tensor:
-        """The update to the residual stream, from its norm. Both are [S, B, H], or a rank's S / TP of that."""
+        """The update to the residual stream, from its norm. Both are a rank's run of the tokens of [S, B, H]."""
 
     @abstractmethod
     def reference(self, read: Read, x: Tensor, rotate: Rotate) -> Tensor:

@@ -12,7 +12,9 @@ from megatron_ext.models.weights import Weight, linear_weights
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from megatron_ext.parallel.mcore import MLP, ProcessGroupCollection, TransformerConfig
+    from megatron_ext.parallel.groups import Groups
+    from megatron_ext.parallel.layout import Layout
+    from megatron_ext.parallel.mcore import MLP, TransformerConfig
 
 
 @dataclass(frozen=True)
@@ -21,13 +23,17 @@ class GatedMLP(Sublayer):
 
     hidden: int
     intermediate_size: int
+    module: str = "mlp"  # its Hugging Face name
 
     norm_fused_into = "linear_fc1"
 
     def weights(self) -> Iterator[Weight]:
-        gate_up = dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), self.intermediate_size)
+        gate_up = dict.fromkeys(
+            (f"{self.module}.gate_proj", f"{self.module}.up_proj"), self.intermediate_size
+        )
         yield from linear_weights("linear_fc1", gate_up, self.hidden, 0)
-        yield from linear_weights("linear_fc2", {"mlp.down_proj": self.hidden}, self.intermediate_size, 1)
+        down = {f"{self.module}.down_proj": self.hidden}
+        yield from linear_weights("linear_fc2", down, self.intermediate_size, 1)
 
     def saved_size(self, tp: int) -> float:
         return 2 * self.intermediate_size / tp
@@ -44,10 +50,10 @@ class GatedMLP(Sublayer):
     def kernel_cases(self) -> list[str]:
         return ["SwiGLU"]
 
-    def kernel_sizes(self, tp: int) -> dict[str, int]:
-        return {"intermediate_size": self.intermediate_size // tp}
+    def kernel_sizes(self, layout: Layout, rank: int) -> dict[str, int]:
+        return {"intermediate_size": self.intermediate_size // layout.tp}
 
-    def build(self, config: TransformerConfig, groups: ProcessGroupCollection, number: int) -> MLP:
+    def build(self, config: TransformerConfig, groups: Groups, number: int) -> MLP:
         from megatron_ext.models.linear import linear_classes
         from megatron_ext.parallel import mcore
 

@@ -14,8 +14,8 @@ from megatron_ext.kernels.geometry import Segments
 from megatron_ext.models.spec import ModelSpec, TowerSpec
 from megatron_ext.models.towers.block import Block, Projector
 from megatron_ext.models.towers.stems import STEMS, Rows
-from megatron_ext.parallel.hardware import to_device
 from megatron_ext.parallel.mcore import TransformerConfig
+from megatron_ext.parallel.transfers import to_device
 
 
 class TowerPart(nn.Module):

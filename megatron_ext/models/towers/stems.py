@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from megatron_ext.data.media.modalities import Ints, Media
 from megatron_ext.kernels.linear import linear
 from megatron_ext.models.spec import TowerSpec
-from megatron_ext.parallel.hardware import to_device
+from megatron_ext.parallel.transfers import to_device
 
 
 class Rows(NamedTuple):

@@ -2,10 +2,9 @@
 
 # ruff: noqa: F401
 
-import inspect
 import logging
 import warnings
-from functools import partial
+from collections.abc import Iterable, Iterator
 
 from torch import Tensor
 from torch.distributed import ProcessGroup
@@ -29,15 +28,15 @@ with warnings.catch_warnings():
     from megatron.core.models.common.language_module.language_module import LanguageModule
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
     from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
-    from megatron.core.optimizer.optimizer import Float16OptimizerWithFloat16Params, MegatronOptimizer
+    from megatron.core.optimizer.optimizer import MegatronOptimizer
     from megatron.core.pipeline_parallel import p2p_communication
     from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
     from megatron.core.pipeline_parallel.schedules import get_forward_backward_func, get_schedule_table
     from megatron.core.process_groups_config import ProcessGroupCollection
-    from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
-    from megatron.core.transformer.enums import AttnMaskType
-    from megatron.core.transformer.identity_op import IdentityOp
     from megatron.core.transformer.mlp import MLP, MLPSubmodules
+    from megatron.core.transformer.moe import token_dispatcher
+    from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+    from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
     from megatron.core.transformer.spec_utils import ModuleSpec
     from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
     from megatron.core.transformer.transformer_config import TransformerConfig
@@ -49,8 +48,9 @@ _PRIVATE_NAMES = {
     p2p_communication: ["_batched_p2p_ops", "_p2p_ops"],
     param_and_grad_buffer: ["_coalescing_manager", "dist_all_gather_func", "dist_reduce_scatter_func"],
     tensor_parallel.random: ["_get_cuda_rng_state", "_set_cuda_rng_state"],
-    DistributedOptimizer: ["_copy_main_params_to_model_params", "_get_model_param_range_map"],
-    Float16OptimizerWithFloat16Params: ["_copy_main_params_to_model_params"],
+    DistributedOptimizer: ["_get_model_param_range_map"],
+    token_dispatcher: ["maybe_move_tensor_to_cpu"],
+    MoEAlltoAllTokenDispatcher: ["_maybe_dtoh_and_synchronize"],
 }
 
 
@@ -72,12 +72,21 @@ def replace_private(owner: object, name: str, replacement: object) -> None:
     setattr(owner, name, replacement)
 
 
-def optimizer_shard(optimizer: MegatronOptimizer, parameter: Tensor) -> tuple[Tensor, slice] | None:
-    """The fp32 tensor that this rank updates for `parameter`, and which flat elements it stands for."""
-    if not isinstance(optimizer, DistributedOptimizer):
-        return getattr(parameter, "main_param", parameter), slice(0, parameter.numel())
-    if parameter not in optimizer.model_param_group_index_map:
-        return None
-    group, index = optimizer.model_param_group_index_map[parameter]
-    owned = optimizer._get_model_param_range_map(parameter)["param"]
-    return optimizer.optimizer.param_groups[group]["params"][index], slice(owned.start, owned.end)
+def optimizer_shards(
+    optimizer: MegatronOptimizer, parameters: Iterable[Tensor]
+) -> Iterator[tuple[Tensor, Tensor, slice, float]]:
+    """For those of `parameters` that this optimizer updates on this rank.
+
+    Each comes with its fp32 master weight, the flat elements which that stands for, and its share of weight decay.
+    """
+    groups = optimizer.param_groups
+    decay = {master: group["wd_mult"] for group in groups for master in group["params"]}
+    for parameter in parameters if decay else ():
+        if not isinstance(optimizer, DistributedOptimizer):
+            if (master := getattr(parameter, "main_param", parameter)) in decay:
+                yield parameter, master, slice(0, parameter.numel()), decay[master]
+        elif parameter in optimizer.model_param_group_index_map:
+            group, index = optimizer.model_param_group_index_map[parameter]
+            owned = optimizer._get_model_param_range_map(parameter)["param"]
+            master = groups[group]["params"][index]
+            yield parameter, master, slice(owned.start, owned.end), decay[master]

@@ -58,7 +58,7 @@ def run_schedule(
         data_iterator=[iter(range(count)) for _ in chunks],
         model=list(chunks),
         num_microbatches=count,
-        seq_length=groups.layout.tp,  # both sizes are placeholders: see _KnownShapes
+        seq_length=groups.tp_cp.size(),  # both sizes are placeholders: see _KnownShapes
         micro_batch_size=1,
         forward_only=not train,
         p2p_communicator=communicator,

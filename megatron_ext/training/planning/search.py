@@ -14,7 +14,8 @@ from megatron_ext.models.cuts import stage_layers
 from megatron_ext.options.base import flags
 from megatron_ext.options.job import JobOptions
 from megatron_ext.parallel.layout import Layout
-from megatron_ext.training.job import Job, check_layout
+from megatron_ext.training.job import Job
+from megatron_ext.training.layouts import check_layout
 from megatron_ext.training.planning.memory import Memory, rank_memories
 from megatron_ext.training.planning.workload import Workload
 from megatron_ext.util.errors import InputError

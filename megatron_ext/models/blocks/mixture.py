@@ -1,0 +1,150 @@
+"""A mixture of SwiGLU experts, of which a router chooses a few for each token. No token is dropped.
+
+EP deals whole experts out to ranks. TP splits only the shared expert, and the tokens that are routed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from megatron_ext.models.blocks.base import Context, Read, Rotate, Sublayer
+from megatron_ext.models.blocks.gated_mlp import GatedMLP
+from megatron_ext.models.weights import Part, Weight, linear_weights
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from megatron_ext.models.experts.layer import ExpertLayer
+    from megatron_ext.parallel.groups import Groups
+    from megatron_ext.parallel.layout import Layout
+    from megatron_ext.parallel.mcore import TransformerConfig
+
+
+@dataclass(frozen=True)
+class MixtureOfExperts(Sublayer):
+    """A rank's experts lie one above the other in each of two weights: gate and up, and down."""
+
+    hidden: int
+    experts: int
+    chosen: int  # for each token
+    intermediate_size: int  # of one expert
+    renormalise: bool  # the chosen experts' probabilities, so that they sum to one
+    shared_size: int = 0  # of an expert that every token passes through, behind a sigmoid gate
+    # Hugging Face's names for the whole, and for an expert's gate, up and down projections.
+    module: str = "mlp"
+    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+
+    @property
+    def expert_count(self) -> int:
+        return self.experts
+
+    @property
+    def experts_per_token(self) -> int:
+        return self.chosen
+
+    @property
+    def shared(self) -> GatedMLP | None:
+        return (
+            GatedMLP(self.hidden, self.shared_size, f"{self.module}.shared_expert")
+            if self.shared_size
+            else None
+        )
+
+    def _of_experts(self, ours: str, projections: tuple[str, ...], shape: tuple[int, int]) -> Weight:
+        names = (
+            f"{self.module}.experts.{n}.{own}.weight" for n in range(self.experts) for own in projections
+        )
+        parts = tuple(Part(name, shape) for name in names)
+        return Weight(f"experts.{ours}.weight", parts, 0, "linear", experts=self.experts)
+
+    def weights(self) -> Iterator[Weight]:
+        yield from linear_weights("router", {f"{self.module}.gate": self.experts}, self.hidden, None)
+        yield self._of_experts("linear_fc1", self.projections[:2], (self.intermediate_size, self.hidden))
+        yield self._of_experts("linear_fc2", self.projections[2:], (self.hidden, self.intermediate_size))
+        if self.shared:
+            yield from (weight.under("shared_experts.") for weight in self.shared.weights())
+            gate = {f"{self.module}.shared_expert_gate": 1}
+            yield from linear_weights("shared_experts.gate", gate, self.hidden, None)
+
+    def saved_size(self, tp: int) -> float:
+        # The router's probabilities are fp32, and counted as two elements each.
+        routed = 2 * self.chosen * self.intermediate_size + 2 * self.experts
+        return (routed + (2 * self.shared_size + self.hidden if self.shared else 0)) / tp
+
+    def working_size(self, tp: int) -> float:
+        """A token's row for each of its experts, before and after it is moved."""
+        return 2 * self.chosen * self.hidden / tp
+
+    def split_sizes(self) -> dict[str, int]:
+        return {"shared expert's channels": self.shared_size} if self.shared else {}
+
+    def config_fields(self) -> dict[str, int]:
+        """`build` sets the routed experts'. In the model's config they would start megatron-core's own losses."""
+        return self.shared.config_fields() if self.shared else {}
+
+    def megatron_arguments(self) -> dict[str, int]:
+        shared = {"moe_shared_expert_intermediate_size": self.shared_size, "moe_shared_expert_gate": True}
+        return {
+            "num_experts": self.experts,
+            "moe_router_topk": self.chosen,
+            "moe_ffn_hidden_size": self.intermediate_size,
+            "moe_router_pre_softmax": not self.renormalise,
+            "swiglu": True,
+            **(shared if self.shared else {}),
+        }
+
+    def kernel_cases(self) -> list[str]:
+        return ["expert matmuls", "expert rows", "weighted SwiGLU", *["SwiGLU"] * bool(self.shared)]
+
+    def kernel_sizes(self, layout: Layout, rank: int) -> dict[str, int]:
+        shared = self.shared.kernel_sizes(layout, rank) if self.shared else {}
+        return shared | {"expert_size": self.intermediate_size}
+
+    def build(self, config: TransformerConfig, groups: Groups, number: int) -> ExpertLayer:
+        from megatron_ext.models.experts.layer import ExpertLayer, token_linear
+
+        config.num_moe_experts = self.experts
+        config.moe_router_topk = self.chosen
+        config.moe_ffn_hidden_size = self.intermediate_size
+        module = ExpertLayer(config, groups, number)
+        if self.shared:
+            module.shared_experts = self.shared.build(config, groups, number)
+            module.shared_experts.gate = token_linear(config, 1)
+        return module
+
+    def forward(self, module: ExpertLayer, x: Tensor, context: Context) -> Tensor:
+        routed = context.routed
+        assert routed is not None
+        keys = module.own_keys(context.dropout_keys)
+        probabilities = module.router.project(x, keys).flatten(0, 1).float().softmax(-1)
+        weights, chosen = probabilities.topk(self.chosen)  # [tokens, chosen] each
+        if self.renormalise:
+            weights = weights / weights.sum(-1, keepdim=True)
+        weights = routed.record(module.layer_number, probabilities, chosen, weights)
+        rows, weights = module.preprocess(x, weights, chosen)
+        shared = None
+        if self.shared:  # here, so that a GPU has work while the host waits for the experts' counts
+            gate = module.shared_experts.gate.project(x, keys).sigmoid()
+            shared = gate * self.shared.forward(module.shared_experts, x, context)
+        rows, _ = module.routed_experts_compute(*module.dispatch(rows, weights))
+        return module.postprocess(module.combine(rows), shared)
+
+    def reference(self, read: Read, x: Tensor, rotate: Rotate) -> Tensor:
+        import torch.nn.functional as F
+
+        weights, chosen = F.linear(x, read("router.weight")).softmax(-1).topk(self.chosen)
+        if self.renormalise:
+            weights = weights / weights.sum(-1, keepdim=True)
+        y = x.new_zeros(x.shape)
+        for expert in chosen.unique().tolist():
+            rows = 2 * self.intermediate_size
+            gate_up = read("experts.linear_fc1.weight", 0, expert * rows, (expert + 1) * rows)
+            down = read("experts.linear_fc2.weight", 0, expert * self.hidden, (expert + 1) * self.hidden)
+            gate, up = F.linear(x, gate_up).chunk(2, -1)
+            y += (weights * (chosen == expert)).sum(-1, keepdim=True) * F.linear(F.silu(gate) * up, down)
+        if self.shared:
+            shared = self.shared.reference(lambda name: read(f"shared_experts.{name}"), x, rotate)
+            y += F.linear(x, read("shared_experts.gate.weight")).sigmoid() * shared
+        return y

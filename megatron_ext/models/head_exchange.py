@@ -1,0 +1,109 @@
+"""The all-to-alls around attention, under CP or where TP cuts through heads.
+
+The linear layers give a rank its CP run of the tokens, and its TP share of the channels. Attention needs every token,
+and whole heads. Both are sets of tiles, where a tile is one CP run by a few channels, so one exchange turns either
+into the other. With CP alone this is DeepSpeed-Ulysses.
+"""
+
+from collections.abc import Sequence
+from math import gcd
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from megatron_ext.data.media.modalities import Ints
+from megatron_ext.kernels import ops
+from megatron_ext.models.head_share import HeadShare
+from megatron_ext.models.weights import Weight
+from megatron_ext.parallel.groups import Groups
+from megatron_ext.parallel.mcore import tensor_parallel
+from megatron_ext.parallel.transfers import to_device
+
+_UNUSED = -1  # the number of a tile that no rank wants
+
+
+class Exchange(nn.Module):
+    """`held` and `wanted` have, for each rank of `Groups.tp_cp`, the numbers of its tiles as [CP runs, tiles].
+
+    A tile has one holder. It may be wanted many times, and backward then sums its gradients.
+    """
+
+    def __init__(self, held: Sequence[Ints], wanted: Sequence[Ints], groups: Groups) -> None:
+        super().__init__()
+        self.group = groups.tp_cp
+        own_held = held[self.group.rank()]
+        own_wanted = wanted[self.group.rank()]
+        self.held_shape = own_held.shape
+        self.wanted_shape = own_wanted.shape
+        leaving = [np.flatnonzero(np.isin(own_held, tiles)) for tiles in wanted]
+        arriving = [tiles[np.isin(tiles, own_wanted)] for tiles in held]
+        self.sent_counts = list(map(len, leaving))
+        self.received_counts = list(map(len, arriving))
+        arrived = np.concatenate(arriving)
+        ranked = arrived.argsort()
+        places = ranked[np.searchsorted(arrived, own_wanted.ravel(), sorter=ranked)]
+        self.to_send = _index(np.concatenate(leaving), own_held.size, groups.device)
+        self.to_keep = _index(places, len(arrived), groups.device)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """From [held runs * tokens, B, held channels] to [wanted runs * tokens, B, wanted channels]."""
+        runs, count = self.held_shape
+        batch = x.shape[1]
+        # Tiles come first, since an all-to-all splits axis 0: [tiles, tokens * B, a tile's channels].
+        tiles = x.view(runs, -1, count, x.shape[2] // count).transpose(1, 2).flatten(0, 1)
+        tiles = _take(tiles, self.to_send)
+        tiles = tensor_parallel.all_to_all(self.group, tiles, self.received_counts, self.sent_counts)
+        tiles = _take(tiles, self.to_keep).unflatten(0, self.wanted_shape)
+        return tiles.transpose(1, 2).contiguous().view(-1, batch, tiles.shape[1] * tiles.shape[3])
+
+
+def _index(places: Ints, count: int, device: torch.device) -> Tensor | None:
+    """None if it would take all `count` tiles in their order."""
+    return None if np.array_equal(places, np.arange(count)) else to_device(places, device)
+
+
+def _take(tiles: Tensor, index: Tensor | None) -> Tensor:
+    return tiles if index is None else ops.backend.take_rows(tiles, index)
+
+
+def _channels_of(qkv: Weight, tp_rank: int, tp: int) -> Ints:
+    """A TP rank's rows of the fused weight, numbered through all of Q, then K, then V."""
+    sizes = [part.shape[0] for part in qkv.parts]
+    local = torch.empty(sum(sizes) // tp, dtype=torch.int64)
+    for number, piece in enumerate(qkv.slices(tp_rank, tp)):
+        piece.write(local, sum(sizes[:number]) + torch.arange(piece.start, piece.stop))
+    return local.numpy()
+
+
+def head_exchanges(
+    qkv: Weight, head_dim: int, shares: Sequence[HeadShare], groups: Groups
+) -> tuple[nn.Module, nn.Module]:
+    """From the fused projection's output to a rank's heads, and from their result to the output projection."""
+    layout = groups.layout
+    queries, keys, _ = (part.shape[0] // head_dim for part in qkv.parts)  # heads
+    if layout.cp == 1 and keys % layout.tp == 0:
+        return nn.Identity(), nn.Identity()
+    width = gcd(head_dim, keys * head_dim // layout.tp)  # of a tile
+    run_tiles = (queries + 2 * keys) * head_dim // width
+
+    def of_run(channels: Ints, run: int) -> Ints:
+        return run * run_tiles + channels[None, ::width] // width
+
+    def of_heads(heads: Sequence[int]) -> Ints:
+        channels = (np.array(heads)[:, None] * head_dim + np.arange(head_dim)).ravel()
+        return np.vstack([of_run(channels, run) for run in range(layout.cp)])
+
+    columns = np.split(np.arange(queries * head_dim), layout.tp)
+    projected, attending, attended, projecting = [], [], [], []
+    for rank, share in enumerate(shares):
+        run, tp_rank = divmod(rank, layout.tp)
+        projected.append(of_run(_channels_of(qkv, tp_rank, layout.tp), run))
+        grouped = zip(share.groups, share.kv_heads, strict=True)
+        attending.append(
+            of_heads([n for own, key in grouped for n in (*own, queries + key, queries + keys + key)])
+        )
+        result = of_heads([head for own in share.groups for head in own])
+        attended.append(np.full_like(result, _UNUSED) if share.is_spare else result)
+        projecting.append(of_run(columns[tp_rank], run))
+    return Exchange(projected, attending, groups), Exchange(attended, projecting, groups)

@@ -1,0 +1,73 @@
+"""What a case is made from: a rank's sizes, and seeded inputs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from megatron_ext.kernels.reference import Reference
+from megatron_ext.models.lora_spec import LoraSpec
+from megatron_ext.models.spec import DecoderSpec
+from megatron_ext.parallel.layout import Layout
+from megatron_ext.parallel.transfers import to_device
+
+Run = Callable[[Reference], Sequence[Tensor]]
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Of one rank's share. The defaults are small and awkward, and the tokens cross flash attention's blocks."""
+
+    tokens: int = 331
+    hidden: int = 200
+    intermediate_size: int = 1100
+    groups: int = 2
+    queries: int = 3  # heads in a KV group
+    head_dim: int = 64
+    vocab_size: int = 4507
+    targets: int = 37
+    matmul_width: int = 200
+    lora_rank: int = 16
+    eps: float = 1e-2
+    expert_size: int = 264
+
+    @classmethod
+    def of(cls, decoder: DecoderSpec, layout: Layout, rank: int, lora: LoraSpec | None) -> "Sizes":
+        """Kernels are compiled for their widths, so these test the very ones that a rank of `Groups.tp_cp` will run."""
+        widths = {name: n for own in decoder.sublayers for name, n in own.kernel_sizes(layout, rank).items()}
+        return cls(
+            **widths,
+            hidden=decoder.hidden,
+            vocab_size=len(decoder.scored_ids(layout, rank)),
+            lora_rank=lora.rank if lora else cls.lora_rank,
+            eps=decoder.norm_eps,
+        )
+
+
+class Draw:
+    """Seeded inputs. If `exact`, they hold the same values in fp64."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, exact: bool = False) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.exact = exact
+        self.random = np.random.default_rng(0)
+        self.leaves: list[Tensor] = []  # whose gradients are compared
+
+    def array(self, values: NDArray[np.generic]) -> Tensor:
+        return to_device(values, self.device)
+
+    def normal(self, *shape: int, dtype: torch.dtype | None = None, std: float = 1.0) -> Tensor:
+        values = self.array(np.asarray(std * self.random.standard_normal(shape, np.float32)))
+        rounded = values.to(dtype or self.dtype)
+        return rounded.double() if self.exact else rounded
+
+    def leaf(self, *shape: int) -> Tensor:
+        self.leaves.append(self.normal(*shape).requires_grad_())
+        return self.leaves[-1]
+
+    def keys(self, count: int) -> Tensor:
+        return self.array(self.random.integers(-(2**31), 2**31, count, dtype=np.int32))

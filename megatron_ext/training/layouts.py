@@ -1,0 +1,68 @@
+"""Checks the layout that the options ask for, and switches on what it requires. A refusal names the nearest that works."""
+
+from collections.abc import Iterator
+from math import gcd
+
+from megatron_ext.models.cuts import stage_layers
+from megatron_ext.models.spec import ModelSpec
+from megatron_ext.options.job import JobOptions
+from megatron_ext.parallel.layout import Layout, nearest_divisors
+from megatron_ext.util.errors import InputError
+
+
+def _smaller_layouts(options: JobOptions, spec: ModelSpec, ranks: int) -> Iterator[tuple[int, int, int]]:
+    """The (TP, CP, PP) that the model and the ranks allow, with none above what was asked for."""
+    for tp in range(1, options.tp + 1):
+        if not any(size % tp for _, size in spec.split_sizes()):
+            sizes = ((cp, pp) for cp in range(1, options.cp + 1) for pp in range(1, options.pp + 1))
+            yield from ((tp, cp, pp) for cp, pp in sizes if ranks % (tp * cp * pp) == 0)
+
+
+def _check_ranks(options: JobOptions, spec: ModelSpec, ranks: int) -> None:
+    if ranks % options.replica_ranks:
+        asked = {"--tp": options.tp, "--cp": options.cp, "--pp": options.pp}
+        nearest = max(
+            _smaller_layouts(options, spec, ranks), key=lambda sizes: sizes[0] * sizes[1] * sizes[2]
+        )
+        changes = [
+            f"{flag} {size}" for (flag, old), size in zip(asked.items(), nearest, strict=True) if size != old
+        ]
+        given = " x ".join(f"{flag} {size}" for flag, size in asked.items() if flag != "--cp" or size > 1)
+        raise InputError(
+            f"{given} needs a multiple of {options.replica_ranks} ranks, not {ranks}; "
+            f"use {' '.join(changes)}, or --nproc {ranks + -ranks % options.fewest_ranks}"
+        )
+    if (stage := ranks // options.pp) % options.ep:
+        raise InputError(
+            f"--ep {options.ep} must divide the ranks of a pipeline stage, and TP x CP x DP is {stage}; use --ep "
+            f"{nearest_divisors(gcd(stage, spec.decoder.experts), options.ep)}, "
+            f"or --nproc {ranks + -ranks % options.fewest_ranks}"
+        )
+
+
+def needs_sequence_parallel(spec: ModelSpec, tp: int) -> bool:
+    """Experts are not split by TP, so its ranks must bring them different tokens."""
+    return tp > 1 and spec.decoder.experts > 0
+
+
+def check_layout(options: JobOptions, spec: ModelSpec, ranks: int) -> Layout:
+    spec.check_tp(options.tp)
+    spec.check_ep(options.ep)
+    _check_ranks(options, spec, ranks)
+    layout = Layout(
+        tp=options.tp,
+        pp=options.pp,
+        dp=ranks // options.replica_ranks,
+        virtual_stages=options.virtual_stages,
+        sequence_parallel=options.sequence_parallel or needs_sequence_parallel(spec, options.tp),
+        cp=options.cp,
+        ep=options.ep,
+    )
+    micro = options.micro_batch_size or 1
+    if (batch := options.global_batch_size) < layout.dp * micro:
+        raise InputError(
+            f"--global-batch-size {batch} cannot give each of {layout.dp} DP replicas a microbatch of {micro}; "
+            f"raise it to {layout.dp * micro} or more, or lower --micro-batch-size or --nproc"
+        )
+    stage_layers([1.0] * len(spec.units), layout.stages, options.pipeline_cuts, spec.units)
+    return layout

@@ -1,0 +1,62 @@
+"""What the ranks' routers chose for each token of each answer, written down for the oracle.
+
+Where two experts are tied within rounding, either choice is right, but the gradients that follow differ.
+"""
+
+from pathlib import Path
+
+import numpy as np
+import torch.distributed as dist
+from safetensors.numpy import load_file, save_file
+
+from megatron_ext.data.batch.microbatch import Microbatch
+from megatron_ext.data.media.modalities import Ints
+from megatron_ext.models.experts.routing import Choices
+from megatron_ext.parallel import status
+from megatron_ext.training.batches import Batch
+from megatron_ext.training.job import Job
+
+UNKNOWN = -1  # for a token that a layer did not need to route
+REFERENCE_STEP = 0  # in which the starting model is scored
+_FILE = "choices.safetensors"
+
+
+def answer_key(step: int, index: int, side: int) -> str:
+    return f"{step}/{index}/{side}"
+
+
+class ChoiceRecorder:
+    """For `Scorer.observe_choices`. It keeps [layers, tokens, chosen] for each answer."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.found: dict[str, Ints] = {}
+
+    def __call__(self, batch: Batch, microbatch: Microbatch, choices: dict[int, Choices]) -> None:
+        if batch.dataset is not self.job.data.train:
+            return
+        decoder = self.job.spec.decoder
+        sides = microbatch.answer_lengths.shape[1]
+        for layer, own in choices.items():
+            table = np.full((microbatch.tokens.size, decoder.experts_per_token), UNKNOWN)
+            real = own.rows.counts.cpu().numpy() > 0
+            table[own.rows.tokens[real]] = own.experts.cpu().numpy()[real]
+            for number, tokens in enumerate(microbatch.answer_tokens):
+                index = int(batch.indices[microbatch.slots[number // sides]])
+                key = answer_key(status.current.step or REFERENCE_STEP, index, number % sides)
+                unknown = np.full((decoder.layers, len(tokens), table.shape[1]), UNKNOWN)
+                self.found.setdefault(key, unknown)[layer] = table[tokens]
+
+    def write(self, folder: Path) -> None:
+        """All ranks call it."""
+        everyone: list[dict[str, Ints]] = [{}] * dist.get_world_size()
+        dist.all_gather_object(everyone, self.found)
+        merged: dict[str, Ints] = {}
+        for key, own in (entry for found in everyone for entry in found.items()):
+            merged[key] = np.where(own == UNKNOWN, merged.get(key, own), own)
+        if dist.get_rank() == 0:
+            save_file(merged, folder / _FILE)
+
+
+def read_choices(folder: Path) -> dict[str, Ints]:
+    return load_file(folder / _FILE)
