@@ -104,6 +104,17 @@ def write_model(folder, family="qwen2", seed=0, **overrides):
     return folder
 
 
+@torch.no_grad()
+def write_with_idle_experts(folder):
+    """Every token has a large first channel, which turns each router away from the second half of its experts."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(write_model(folder, "qwen3-moe"))
+    model.model.embed_tokens.weight[:, 0] = 6.0
+    for layer in model.model.layers:
+        layer.mlp.gate.weight[4:, 0] = -8.0
+    model.save_pretrained(folder)
+    return folder
+
+
 def rows(task, count, seed=0):
     draw = random.Random(seed)
 

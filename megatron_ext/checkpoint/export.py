@@ -18,11 +18,13 @@ from megatron_ext.checkpoint.containers.safetensors_files import Entry, file_nam
 from megatron_ext.checkpoint.formats import peft
 from megatron_ext.checkpoint.formats.bases import peft_name
 from megatron_ext.checkpoint.formats.description import Description
+from megatron_ext.checkpoint.formats.experts import as_stored, stored_parts
 from megatron_ext.checkpoint.formats.training_state import BaseRecord
 from megatron_ext.checkpoint.tensors import DTYPES, DtypeName, TensorSource, is_finite
 from megatron_ext.checkpoint.transfer import Transfer, assemble
 from megatron_ext.models.model import Binding, Model
 from megatron_ext.models.weights import Part, Weight
+from megatron_ext.options.convert import ExpertLayout
 from megatron_ext.parallel.together import on_rank_zero, together
 from megatron_ext.util import progress
 from megatron_ext.util.errors import RunError
@@ -42,6 +44,7 @@ class _Contents:
     carried: Mapping[str, str]  # names in `base`, and those under which the tensors are stored unchanged
     stem: str
     file_bytes: float
+    expert_layout: ExpertLayout = "separate"
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,8 @@ class _Item:
 
 def _items(contents: _Contents, dtype: torch.dtype) -> Iterator[_Item]:
     for weight in contents.weights:
-        parts = [Part(name, part.shape) for part in weight.parts for name in contents.names(part)]
+        stored = stored_parts(weight, contents.expert_layout)
+        parts = [Part(name, part.shape) for part in stored for name in contents.names(part)]
         yield _Item(weight, [(part, dtype) for part in parts])
     dtypes = {name: contents.base.read(name, 0, 0, 0).dtype for name in contents.carried}
     for name in sorted(dtypes, key=lambda name: -dtypes[name].itemsize):  # so that each stays aligned
@@ -92,7 +96,8 @@ def _tensors(file: list[_Item], arriving: Iterator[list[Tensor]], contents: _Con
         if isinstance(item.source, str):
             yield contents.base.read(item.source)
             continue
-        for part, whole in zip(item.source.parts, assemble(item.source, shards), strict=True):
+        wholes = as_stored(item.source, contents.expert_layout, assemble(item.source, shards))
+        for part, whole in zip(stored_parts(item.source, contents.expert_layout), wholes, strict=True):
             if not is_finite(whole):
                 raise RunError(f"{part.name} is not finite in {str(whole.dtype).removeprefix('torch.')}")
             yield from [whole] * len(contents.names(part))
@@ -139,7 +144,12 @@ def _write_folder(
 
 
 def export_model(
-    model: Model, folder: Path, describe: Describe, base: TensorSource, able: Collection[int]
+    model: Model,
+    folder: Path,
+    describe: Describe,
+    base: TensorSource,
+    layout: ExpertLayout,
+    able: Collection[int],
 ) -> None:
     """In the training dtype, with any adapters merged in. Tensors that training never read come from `base`."""
 
@@ -155,6 +165,7 @@ def export_model(
         carried={name: name for name in base.shapes if model.spec.carries(name)},
         stem="model",
         file_bytes=safetensors_files.FILE_BYTES,
+        expert_layout=layout,
     )
     _write_folder(model, folder, contents, describe, able)
 

@@ -4,17 +4,20 @@ A round trip cannot show a fault that reader and writer share. Running the fused
 does, beside Transformers on the Hugging Face tensors, can.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megatron_ext.checkpoint.formats.experts import as_stored, stored_parts
 from megatron_ext.checkpoint.formats.mcore_layout import FINAL_NORM, LAYERS
 from megatron_ext.checkpoint.tensors import TensorSource, row_ranges
+from megatron_ext.checkpoint.transformers_model import plain_experts
 from megatron_ext.models.blocks.base import NORMS
 from megatron_ext.models.spec import EMBEDDING, HEAD, DecoderSpec, ModelSpec
+from megatron_ext.models.weights import Weight
 from megatron_ext.util import progress
 from megatron_ext.util.allocator import release_freed_memory
 from megatron_ext.util.configs import trainable_config
@@ -33,9 +36,12 @@ def _reader(source: TensorSource, rounded_to: torch.dtype | None) -> Read:
     return read
 
 
-def _embedded(read: Read, name: str, d: DecoderSpec) -> Tensor:
-    """[tokens, H], for ids from the first to the last of the vocabulary."""
-    ids = [n * (d.vocab_size - 1) // (_TOKENS - 1) for n in range(_TOKENS)]
+def spread_ids(d: DecoderSpec, shift: int) -> list[int]:
+    """From the first to the last of the vocabulary, if they are not shifted."""
+    return [(n * (d.vocab_size - 1) // (_TOKENS - 1) + shift) % d.vocab_size for n in range(_TOKENS)]
+
+
+def _embedded(read: Read, name: str, ids: list[int]) -> Tensor:
     return torch.cat([read(name, 0, token, token + 1) for token in ids])
 
 
@@ -51,14 +57,16 @@ def _rotated(d: DecoderSpec, x: Tensor) -> Tensor:
 
 
 def _within(read: Read, prefix: str) -> Read:
-    return lambda name, *span: read(prefix + name, *span)
+    return lambda name: read(prefix + name)
 
 
-def fused_logits(spec: ModelSpec, parameters: TensorSource, rounded_to: torch.dtype | None) -> Tensor:
+def fused_logits(
+    spec: ModelSpec, parameters: TensorSource, rounded_to: torch.dtype | None, ids: list[int]
+) -> Tensor:
     """From megatron-core's parameters, as its `GPTModel` reads them."""
     d = spec.decoder
     read = _reader(parameters, rounded_to)
-    x = _embedded(read, EMBEDDING, d)
+    x = _embedded(read, EMBEDDING, ids)
     for layer, block in enumerate(d.blocks):
         own = _within(read, f"{LAYERS}{layer}.")
         for module, sublayer in block.sublayers.items():
@@ -68,9 +76,15 @@ def fused_logits(spec: ModelSpec, parameters: TensorSource, rounded_to: torch.dt
     return _projected(read, EMBEDDING if d.tied else HEAD, d, x)
 
 
-def _load_module(read: Read, prefix: str, module: nn.Module, _: object) -> None:
+def _load_module(
+    read: Read, stacked: Mapping[str, Weight], prefix: str, module: nn.Module, _: object
+) -> None:
     for name in dict(module.named_parameters(recurse=False)):
-        setattr(module, name, nn.Parameter(read(f"{prefix}.{name}")))
+        if weight := stacked.get(f"{prefix}.{name}"):
+            (values,) = as_stored(weight, "stacked", (read(part.name) for part in weight.parts))
+        else:
+            values = read(f"{prefix}.{name}")
+        setattr(module, name, nn.Parameter(values))
 
 
 def _unload_module(module: nn.Module, *_: object) -> None:
@@ -78,7 +92,9 @@ def _unload_module(module: nn.Module, *_: object) -> None:
 
 
 @torch.no_grad()
-def transformers_logits(spec: ModelSpec, weights: TensorSource, rounded_to: torch.dtype | None) -> Tensor:
+def transformers_logits(
+    spec: ModelSpec, weights: TensorSource, rounded_to: torch.dtype | None, ids: list[int]
+) -> Tensor:
     """Of the decoder alone, from Hugging Face tensors. Each module holds its weights only while it runs."""
     import transformers
 
@@ -86,12 +102,15 @@ def transformers_logits(spec: ModelSpec, weights: TensorSource, rounded_to: torc
     read = _reader(weights, rounded_to)
     with torch.device("meta"):
         model = transformers.AutoModelForImageTextToText if spec.towers else transformers.AutoModelForCausalLM
-        body = model.from_config(trainable_config(spec.config), dtype=torch.float32).get_decoder().eval()
+        config = trainable_config(spec.config)
+        body = model.from_config(config, dtype=torch.float32, **plain_experts(spec)).get_decoder().eval()
     body.rotary_emb = type(body.rotary_emb)(body.config)  # its frequencies are computed, not stored
     embedding = spec.embedding.parts[0].name
+    # In memory, Transformers holds experts stacked.
+    stacked = {own[0].name: w for w in spec.weights if (own := stored_parts(w, "stacked")) != w.parts}
     for name, module in body.named_modules(prefix=embedding.removesuffix(".embed_tokens.weight")):
         if dict(module.named_parameters(recurse=False)):
-            module.register_forward_pre_hook(partial(_load_module, read, name))
+            module.register_forward_pre_hook(partial(_load_module, read, stacked, name))
             module.register_forward_hook(_unload_module)
-    x = body(inputs_embeds=_embedded(read, embedding, d)[None], use_cache=False).last_hidden_state[0]
+    x = body(inputs_embeds=_embedded(read, embedding, ids)[None], use_cache=False).last_hidden_state[0]
     return _projected(read, embedding if d.tied else spec.head_name, d, x)

@@ -10,6 +10,11 @@ from megatron_ext.models.spec import ModelSpec
 from megatron_ext.util.configs import trainable_config
 
 
+def plain_experts(spec: ModelSpec) -> dict[str, str]:
+    """Keywords for Transformers' loop over the experts. Its grouped matmuls refuse some widths."""
+    return {"experts_implementation": "eager"} if spec.decoder.experts else {}
+
+
 def load_transformers(
     spec: ModelSpec,
     weights: TensorSource,
@@ -30,12 +35,8 @@ def load_transformers(
     classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if spec.towers:
         classes = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    plain = {}
-    if spec.decoder.experts:
-        config.output_router_logits = False
-        plain["experts_implementation"] = "eager"  # the grouped kind refuses some widths
     model, report = classes[type(config)].from_pretrained(
-        None, config=config, state_dict=state, dtype=dtype, output_loading_info=True, **plain
+        None, config=config, state_dict=state, dtype=dtype, output_loading_info=True, **plain_experts(spec)
     )
     assert not report["missing_keys"] and not report["unexpected_keys"], report
     return model.eval()

@@ -1,22 +1,24 @@
 """The `convert` command: read, write under a hidden name, check, and only then publish."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from megatron_ext.checkpoint.adapter_export import AdapterFile, write_merged_mark
-from megatron_ext.checkpoint.containers.safetensors_files import Safetensors, write_safetensors
+from megatron_ext.checkpoint.containers.safetensors_files import Safetensors
 from megatron_ext.checkpoint.formats import peft
 from megatron_ext.checkpoint.formats.bases import peft_name
 from megatron_ext.checkpoint.formats.description import describe
-from megatron_ext.checkpoint.formats.detection import find_weights, open_weights
+from megatron_ext.checkpoint.formats.detection import find_expert_layout, find_weights, open_weights
+from megatron_ext.checkpoint.formats.experts import write_layout_note
+from megatron_ext.checkpoint.formats.hf_writing import write_rows
 from megatron_ext.checkpoint.formats.mcore_arguments import flags_never_restored
-from megatron_ext.checkpoint.formats.mcore_layout import CARRIED
+from megatron_ext.checkpoint.formats.mcore_layout import CARRIED, check_stock_tp
 from megatron_ext.checkpoint.formats.mcore_reading import McoreWeights
 from megatron_ext.checkpoint.formats.mcore_writing import McoreWriter
 from megatron_ext.checkpoint.formats.merged import Merged
@@ -26,10 +28,9 @@ from megatron_ext.checkpoint.read_back import compare_logits, compare_tensors
 from megatron_ext.checkpoint.tensors import DTYPES, TensorSource
 from megatron_ext.families import describe_model, read_model
 from megatron_ext.models.spec import ModelSpec
-from megatron_ext.models.weights import Part
-from megatron_ext.options.convert import ConvertOptions
+from megatron_ext.models.weights import plain
+from megatron_ext.options.convert import ConvertOptions, ExpertLayout
 from megatron_ext.util import progress
-from megatron_ext.util.allocator import release_freed_memory
 from megatron_ext.util.errors import InputError, RunError
 from megatron_ext.util.files import atomic, check_room, check_writable
 from megatron_ext.util.hub import TRACKER, model_folder
@@ -86,27 +87,19 @@ def _write(
     spec: ModelSpec,
     source: TensorSource,
     dtypes: Mapping[str, torch.dtype],
+    layout: ExpertLayout,
     folder: Path,
     advance: Callable[[int], None],
 ) -> None:
-    def write_unfused(names: list[str], stem: str) -> None:
-        def tensors() -> Iterator[Tensor]:
-            for name in names:
-                release_freed_memory()
-                yield source.read(name)
-                advance(prod(source.shapes[name]))
-
-        entries = [(Part(name, source.shapes[name]), dtypes[name]) for name in names]
-        write_safetensors(folder, entries, tensors(), stem)
-
+    carried = [plain(name, name, *source.shapes[name]) for name in dtypes if spec.carries(name)]
+    write_unfused = partial(write_rows, source, dtypes, layout, folder, advance)
     if options.written_format == "hf":
-        return write_unfused(list(dtypes), "model")
-    writer = McoreWriter(spec, source, dtypes, options.tp or 1, options.pp or 1, advance)
-    if options.written_format == "legacy":
-        writer.legacy(folder, engine=options.names != "local")
-    else:
-        writer.torch_dist(folder)
-    if carried := list(filter(spec.carries, dtypes)):
+        return write_unfused([*spec.weights, *carried], "model")
+    sizes = options.tp or 1, options.pp or 1, options.ep or 1
+    writer = McoreWriter(spec, source, dtypes, *sizes, options.names != "local", advance)
+    inner = writer.legacy(folder) if options.written_format == "legacy" else writer.torch_dist(folder)
+    write_layout_note(inner, layout)
+    if carried:
         write_unfused(carried, CARRIED)
 
 
@@ -170,15 +163,24 @@ def _refuse_without_adapter(options: ConvertOptions) -> None:
         raise InputError(f"{options.source} is {what}, so it holds no adapter; use --to hf")
 
 
+def _check_options(options: ConvertOptions, spec: ModelSpec) -> None:
+    check_stock_tp(spec, options.tp or 1)
+    spec.check_ep(options.ep or 1)
+    if (options.pp or 1) > spec.decoder.layers:
+        raise InputError(f"--pp {options.pp} is more than the model's {spec.decoder.layers} layers; lower it")
+    if not spec.decoder.experts:
+        options.refuse("expert_layout", because="on a model without experts")
+        if options.written_format == "torch_dist":
+            options.refuse("names", because="on torch_dist, whose keys suit both kinds of layer")
+
+
 def _convert(options: ConvertOptions, destination: Path) -> Conversion:
     _check_destination(destination)
     if options.to == "adapter":
         _refuse_without_adapter(options)
     description = _description(options)
     spec = read_model(description)
-    spec.check_tp(options.tp or 1)
-    if (options.pp or 1) > spec.decoder.layers:
-        raise InputError(f"--pp {options.pp} is more than the model's {spec.decoder.layers} layers; lower it")
+    _check_options(options, spec)
     origin = model_folder(options.source, base_model=options.base_model)
     kind, folder = find_weights(origin)
     spec, source = _open(options, origin, description)
@@ -188,13 +190,15 @@ def _convert(options: ConvertOptions, destination: Path) -> Conversion:
         progress.say(f"Its base model is {source.base_record.folder}")
         if options.to == "adapter":
             return _to_adapter(options, source, description, destination)
-    return _to_model(options, spec, source, folder, description, destination)
+    layout = options.expert_layout or find_expert_layout(origin, spec)
+    return _to_model(options, spec, source, layout, folder, description, destination)
 
 
 def _to_model(
     options: ConvertOptions,
     spec: ModelSpec,
     source: TensorSource,
+    layout: ExpertLayout,
     origin: Path,
     description: Path,
     destination: Path,
@@ -220,7 +224,7 @@ def _to_model(
         draft.mkdir()
         describe(description, changed).write(draft)
         with progress.track("Writing parameters", sum(sizes.values())) as advance:
-            _write(options, spec, source, dtypes, draft, advance)
+            _write(options, spec, source, dtypes, layout, draft, advance)
         written = open_weights(draft, spec)
         compare_tensors(spec, source, dtypes, written)
         logits = compare_logits(spec, source, cast, written)

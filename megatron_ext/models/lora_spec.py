@@ -53,6 +53,9 @@ class LoraSpec:
         everything = ALL_LINEAR in self._target_set
         return [part for part in weight.parts if everything or _matches(part.module, self._target_set)]
 
+    def adapts_experts(self, model: ModelSpec) -> bool:
+        return any(weight.experts and self.adapted(weight) for weight in model.weights)
+
     def trains_fully(self, weight: Weight, model: ModelSpec) -> bool:
         tied = weight.name == EMBEDDING and model.decoder.tied and "lm_head" in self.also_train
         named = weight.component in self.also_train or _matches(weight.parts[0].module, {*self.also_train})

@@ -57,6 +57,10 @@ class DecoderSpec:
         held = range(self.vocab_size)[tp_rank * rows : (tp_rank + 1) * rows]
         return held[len(held) * cp_rank // layout.cp : len(held) * (cp_rank + 1) // layout.cp]
 
+    @cached_property
+    def is_uniform(self) -> bool:
+        return len(set(self.blocks)) == 1
+
     @property
     def routed_layers(self) -> list[int]:
         return [layer for layer, block in enumerate(self.blocks) if block.feed_forward.expert_count]

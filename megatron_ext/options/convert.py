@@ -7,6 +7,8 @@ from pydantic import PositiveInt, model_validator
 
 from megatron_ext.options.base import Options, Text
 
+ExpertLayout = Literal["separate", "stacked", "transposed"]
+
 
 class ConvertOptions(Options):
     """Conversion."""
@@ -18,13 +20,17 @@ class ConvertOptions(Options):
     to: Literal["hf", "adapter", "mcore"]
     """Hugging Face safetensors with any adapter merged in, a PEFT adapter, or a megatron-core checkpoint."""
     format: Literal["torch_dist", "legacy"] | None = None
-    """For mcore: one that loads at any layout, or mp_rank_* folders (default: legacy if --tp or --pp is given)."""
+    """For mcore: one that loads at any layout, or mp_rank_* folders (default: legacy with --tp, --pp or --ep)."""
     tp: PositiveInt | None = None
     """Tensor-parallel size to write for (default: 1). The source's own layout is detected."""
     pp: PositiveInt | None = None
     """Pipeline-parallel size to write for (default: 1)."""
+    ep: PositiveInt | None = None
+    """Expert-parallel size to write for (default: 1)."""
+    expert_layout: ExpertLayout | None = None
+    """For hf: a tensor for each expert's projection, or two for a layer's experts (default: as the model came)."""
     names: Literal["te", "local"] | None = None
-    """For legacy: name the norms for Transformer Engine's layers or for the local ones (default: te)."""
+    """For legacy, or experts: name the norms for Transformer Engine's layers or for the local ones (default: te)."""
     dtype: Literal["fp32", "bf16", "fp16"] | None = None
     """Cast the weights (default: keep every bit; what is merged with a base model gets its run's dtype)."""
     base_model: Text | None = None
@@ -37,15 +43,16 @@ class ConvertOptions(Options):
                 "format",
                 "tp",
                 "pp",
+                "ep",
                 "names",
                 because=f"with --to {self.to} (the source's layout is detected)",
             )
-        elif self.written_format == "torch_dist":
-            self.refuse("names", because="on torch_dist, whose keys suit both kinds of layer")
+        if self.to != "hf":
+            self.refuse("expert_layout", because=f"with --to {self.to}")
         return self
 
     @property
     def written_format(self) -> Literal["hf", "adapter", "torch_dist", "legacy"]:
         if self.to != "mcore":
             return self.to
-        return self.format or ("legacy" if self.tp or self.pp else "torch_dist")
+        return self.format or ("legacy" if self.tp or self.pp or self.ep else "torch_dist")

@@ -237,6 +237,6 @@ def cases_of(model: ModelSpec, lora: LoraSpec | None) -> list[str]:
         needed.append("attention, encoder")
     if lora:
         needed += ["LoRA projection", "LoRA dropout"] if lora.dropout else ["LoRA projection"]
-    if lora and any(weight.experts and lora.adapted(weight) for weight in model.weights):
+    if lora and lora.adapts_experts(model):
         needed.append("LoRA on experts")
     return [name for name in CASES if name in needed]

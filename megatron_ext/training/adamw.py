@@ -47,7 +47,7 @@ class Updater(Protocol):
 
 
 class ResidentAdamW:
-    """An `Updater`. It replaces megatron-core's choice, which depends on what is installed and is unfused without it."""
+    """An `Updater`. megatron-core's own choice depends on what is installed, and is unfused without it."""
 
     def __init__(self, shards: Sequence[Shard], options: JobOptions) -> None:
         self.shards = shards

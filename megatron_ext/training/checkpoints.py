@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_ext.checkpoint.containers.torch_dist import Block, Shape, write_blocks, write_index
+from megatron_ext.checkpoint.formats.experts import write_layout_note
 from megatron_ext.checkpoint.formats.training_state import (
     PISSA_START,
     PREFIXES,
@@ -85,6 +86,7 @@ def save_checkpoint(
         }
         write_state(draft, fields | engine.optimizer.counters())
         engine.job.description.write(draft)
+        write_layout_note(draft, engine.job.expert_layout)
         publish(draft, final)
 
     try:

@@ -36,7 +36,8 @@ def _write(engine: Engine, folder: Path, able: list[int]) -> list[Path]:
         )
         written.append(folder / "adapter")
     if job.options.merge_lora:
-        export_model(engine.model, folder / "model", partial(_describe_model, job, folder), job.weights, able)
+        describe = partial(_describe_model, job, folder)
+        export_model(engine.model, folder / "model", describe, job.weights, job.expert_layout, able)
         written.append(folder / "model")
     return written
 

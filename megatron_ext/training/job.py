@@ -11,6 +11,7 @@ import numpy as np
 from megatron_ext import __version__
 from megatron_ext.checkpoint.formats.adapters import fit_adapter, open_adapter
 from megatron_ext.checkpoint.formats.description import Description, describe
+from megatron_ext.checkpoint.formats.detection import find_expert_layout
 from megatron_ext.checkpoint.formats.peft import MERGED_MARK, AdapterSource
 from megatron_ext.checkpoint.formats.training_state import BaseRecord
 from megatron_ext.checkpoint.opening import open_model
@@ -25,6 +26,7 @@ from megatron_ext.models.spec import ModelSpec
 from megatron_ext.models.weights import Weight
 from megatron_ext.objectives import OBJECTIVES, objective_for
 from megatron_ext.objectives.base import Objective
+from megatron_ext.options.convert import ExpertLayout
 from megatron_ext.options.job import Component, JobOptions
 from megatron_ext.parallel.hardware import Hardware, detect
 from megatron_ext.parallel.launch.rendezvous import torchrun_ranks
@@ -58,6 +60,7 @@ class Job:
     folder: Path  # of the starting model
     spec: ModelSpec
     weights: TensorSource
+    expert_layout: ExpertLayout  # of the files that the model came in, and so of its export
     additions: Additions  # to the vocabulary; `spec` and `weights` include them, and `folder` does not
     base: BaseRecord  # which checkpoints and adapters name, since they lack its frozen weights
     adapter: AdapterSource | None
@@ -239,6 +242,7 @@ def prepare_job(options: JobOptions, hardware: Hardware | None = None, *, first_
         folder=folder,
         spec=spec,
         weights=model.weights,
+        expert_layout=find_expert_layout(folder, spec),
         additions=additions,
         base=base.record,
         adapter=adapter,

@@ -1,4 +1,4 @@
-"""Checks the layout that the options ask for, and switches on what it requires. A refusal names the nearest that works."""
+"""Checks the layout that is asked for, and switches on what it requires. A refusal names the nearest that works."""
 
 from collections.abc import Iterator
 from math import gcd

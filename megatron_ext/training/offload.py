@@ -127,7 +127,7 @@ class OffloadedAdamW:
         computing = self._driver.current_stream()
         self._inbound.wait_stream(computing)  # the buffers' memory may have held something else
         self._inbound.wait_stream(self._outbound)  # the last step's pages
-        emptied = []  # for each page so far: when it has left its buffer
+        emptied: list[object] = []  # for each page so far: when it has left its buffer
         for (first, pieces), buffer in zip(self._pages.items(), cycle(self._buffers)):
             host = {kind: values[first : first + PAGE_ELEMENTS] for kind, values in self._host.items()}
             page = {kind: row[: len(host[kind])] for kind, row in zip(self.kinds, buffer, strict=True)}

@@ -50,7 +50,10 @@ def mcore(tiny_model, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--to mcore --tp 4", "--tp 4 cannot split the model's 2 KV heads; use one of [1, 2]"),
+        ("--to mcore --tp 3", "--tp 3 cannot split the model's 32 KV channels; use --tp 2 or 4"),
+        ("--to mcore --tp 8", "megatron-core can load, with 4 heads and 2 KV heads; use one of [1, 2, 4]"),
+        ("--to mcore --ep 2", "--ep 2 splits experts, and this model has none"),
+        ("--to hf --expert-layout stacked", "--expert-layout has no effect on a model without experts"),
         ("--to mcore --pp 6", "--pp 6 is more than the model's 5 layers"),
         ("--to mcore --tp 0", "--tp '0'"),
         ("--to hf --tp 2", "--tp has no effect with --to hf"),

@@ -20,13 +20,16 @@ from megatron_ext.kernels.reference import Reference
 from megatron_ext.selfcheck import comparison
 from megatron_ext.selfcheck.inputs import Draw, Sizes
 
-SIZES = Sizes(19, 3584, 18944, 4, 7, 128, vocab_size=152064, targets=5, lora_rank=128, eps=1e-6)
+SIZES = Sizes(
+    19, 3584, 18944, 4, 7, 128, vocab_size=152064, targets=5, lora_rank=128, eps=1e-6, expert_size=768
+)
 SHARED_BYTES = 99 << 10  # the most that a program can have on every GPU from Ampere on
 CASES = (
     "softmax rows",
     "residual and norm",
     "query and key norm",
     "SwiGLU",
+    "weighted SwiGLU",
     "RoPE and shared keys",
     "attention, packed",
     "LoRA dropout",

@@ -2,6 +2,8 @@
 
 import json
 from collections import Counter
+from pathlib import Path
+from tempfile import mkdtemp
 
 import pytest
 
@@ -15,9 +17,9 @@ def counted(job, pretend, monkeypatch, tmp_path):
     """`counted(layers, **options)` is each rank's counts for one bf16 step."""
     pretend()
 
-    def run(layers, task="sft", family="qwen2", **options):
-        folder = tmp_path / str(layers)
-        model = tiny.write_model(folder / "model", family, num_hidden_layers=layers)
+    def run(layers, task="sft", family="qwen2", sizes=None, **options):
+        folder = Path(mkdtemp(dir=tmp_path))
+        model = tiny.write_model(folder / "model", family, num_hidden_layers=layers, **sizes or {})
         options = job(
             task, model=model, dtype="bf16", steps=3, save_every=0, **{"global_batch_size": 2} | options
         )
@@ -55,6 +57,29 @@ def test_operators_in_a_layer(counted, name):
     assert more["waits"] and sum(more["waits"].values()) <= 2, more["waits"]
 
 
+EXPERT_LAYERS = {
+    "EP2": (100, 1, {"ep": 2}),
+    "EP1": (100, 0, {}),
+    "EP2, LoRA": (150, 1, {"ep": 2, "lora_rank": 4}),
+}
+
+
+@pytest.mark.parametrize("name", slow_unless(EXPERT_LAYERS, "EP2"))
+def test_an_expert_layer_waits_once_at_most_and_more_experts_add_no_operator(counted, name):
+    budget, waits, options = EXPERT_LAYERS[name]
+    shapes = (1, 4), (2, 4), (2, 32)
+    one, two, wider = (
+        counted(n, family="qwen3-moe", sizes={"num_experts": e}, **options)[0] for n, e in shapes
+    )
+    assert two["microbatches"] == 1
+    layer = Counter(two["launches"]) - Counter(one["launches"])
+    print(name, layer.total(), "operators")
+    assert layer.total() <= budget, layer
+    assert sum(count for key, count in layer.items() if key.startswith("_grouped_mm")) >= 6
+    assert sum(two["waits"].values()) - sum(one["waits"].values()) == waits, two["waits"]
+    assert (wider["launches"], wider["waits"]) == (two["launches"], two["waits"])
+
+
 STEPS = {
     "TP2 x PP2, LoRA with dropout": {
         "tp": 2,
@@ -64,6 +89,7 @@ STEPS = {
         "lora_dropout": 0.1,
     },
     "DP2, sharded and overlapped": {"task": "sft", "family": "qwen2-tied", "nproc": 2, "recompute": True},
+    "CP2, offloaded": {"cp": 2, "offload_optimizer": True},
     "virtual stages": {"pp": 2, "virtual_stages": 2},
 }
 

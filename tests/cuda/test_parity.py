@@ -9,10 +9,12 @@ from megatron_ext import verify
 from megatron_ext.objectives.pair_losses import PAIR_LOSSES
 from tests import ranks, tiny
 from tests.conftest import slow_unless
+from tests.verification import test_wide_layouts as wide
 
 pytestmark = [pytest.mark.parity, pytest.mark.usefixtures("gpu")]
 
 LORA, BF16 = {"lora_rank": 4}, {"dtype": "bf16", "lr": 1e-4}
+FEW = {"global_batch_size": 4}
 SEQUENCE = {"tp": 2, "sequence_parallel": True}
 # In fp32 the limits are tight, and every Triton kernel runs. Flash attention needs half precision.
 CASES = {
@@ -27,6 +29,7 @@ CASES = {
     "DP2, sharded, tied": {"task": "dpo", "nproc": 2, "family": "qwen2-tied", "micro_batch_size": 2},
     "bf16, DPO, TP2 x PP2": {"task": "dpo", **SEQUENCE, "pp": 2, **BF16},
     "bf16, LoRA, DP2": {"nproc": 2, **LORA, **BF16},
+    "bf16, DPO, CP2 x EP2": {"task": "dpo", "family": "qwen2-moe", "cp": 2, "ep": 2, **BF16, **FEW},
     "one rank, stacked": {"task": "dpo", "batch_form": "stacked", "micro_batch_size": 3},
     "PP3": {"pp": 3, "family": "llama3", "micro_batch_tokens": 97},
     "TP2, Qwen3, recomputed": {"task": "dpo", "family": "qwen3", **SEQUENCE, "recompute": True},
@@ -44,6 +47,16 @@ CASES = {
     "bf16, DP2, Qwen3": {"task": "dpo", "nproc": 2, "family": "qwen3", **BF16},
     "bf16, LoRA, virtual stages": {"task": "dpo", "pp": 2, "virtual_stages": 2, **LORA, **BF16},
     "bf16, plain text, TP2": {"task": "pretrain", "tp": 2, "max_length": 31, **BF16},
+    "TP2 x EP2, balanced": {"family": "qwen3-moe", "tp": 2, "ep": 2, "balance_loss": 0.5, **FEW},
+    "bf16, LoRA, EP2 x PP2": {"task": "dpo", "family": "mixtral", "ep": 2, "pp": 2, **LORA, **BF16, **FEW},
+    "bf16, EP2 x DP4, offloaded": {
+        "family": "mixtral",
+        "ep": 2,
+        "nproc": 4,
+        "offload_optimizer": True,
+        **BF16,
+    },
+    "9 heads, TP2 x CP2": {"task": "dpo", "family": "9 heads", "tp": 2, "cp": 2, "recompute": True, **FEW},
     "fp16, PP2": {"dtype": "fp16", "pp": 2},
     "bf16, only torch's kernels": {"task": "dpo", "kernels": "torch", **BF16},
 }
@@ -58,11 +71,41 @@ def assert_parity(options):
 @pytest.mark.parametrize(
     "name",
     slow_unless(
-        CASES, *list(CASES)[:6], releases=[*list(CASES)[1:4], "bf16, DPO, TP2 x PP2", "bf16, plain text, TP2"]
+        CASES,
+        *list(CASES)[:7],
+        releases=[*list(CASES)[1:4], "bf16, DPO, CP2 x EP2", "bf16, DPO, TP2 x PP2", "bf16, plain text, TP2"],
     ),
 )
 def test_case(job, name):
     assert_parity(job(**CASES[name]))
+
+
+def wide_cases():
+    """All that `test_wide_layouts` has on the CPU's kernels."""
+    yield from (pytest.param(case.values[0], id=case.id) for case in wide.pairs())
+    for name, options in wide.CASES.items():
+        if name != "EP2 x virtual stages":  # it needs a deeper model
+            yield pytest.param(options, id=name)
+
+
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.parametrize("options", list(wide_cases()))
+def test_wide_layout(job, options):
+    assert_parity(job(**{name: value for name, value in options.items() if name != "layers"} | FEW))
+
+
+@pytest.mark.slow
+def test_a_rank_whose_experts_get_no_token(job, tmp_path):
+    model = tiny.write_with_idle_experts(tmp_path / "model")
+    assert_parity(job(model=model, ep=2, recompute=True, **BF16, **FEW))
+
+
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.parametrize("task", ["dpo", "sft"])
+def test_answers_shorter_than_cp(job, tmp_path, task):
+    wide.test_answers_shorter_than_cp_and_a_replica_without_samples(job, tmp_path, task)
 
 
 @pytest.mark.slow

@@ -37,7 +37,7 @@ def _place(value):
 def _move(tensor, target, dtype=None, non_blocking=False, copy=False):
     if target == _place(tensor):
         return tensor.to(dtype or tensor.dtype, copy=copy)
-    if not (non_blocking and marks.is_pinned(tensor)):
+    if not (non_blocking and (target == HOST or marks.is_pinned(tensor))):  # torch pins what it copies into
         marks.wait("blocking copy")
     with marks.placing(target, asked=True):
         return tensor.to(dtype or tensor.dtype, copy=True)
@@ -56,6 +56,8 @@ def _moved(function, arguments, keywords):
         return _move(
             arguments[0], GPU if function is Tensor.cuda else HOST, None, keywords.get("non_blocking")
         )
+    if function is Tensor.record_stream:
+        return arguments[0]
     if function is Tensor.pin_memory:
         with marks.placing(HOST):
             copy = arguments[0].clone()

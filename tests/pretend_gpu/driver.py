@@ -14,6 +14,14 @@ from tests.pretend_gpu import marks
 class Stream:
     def __init__(self, *_, **__): ...
 
+    def record_event(self):
+        event = Event()
+        event.record()
+        return event
+
+    def synchronize(self):
+        marks.wait("synchronize")
+
     def __getattr__(self, name):
         return lambda *_, **__: None
 
@@ -26,6 +34,15 @@ class Event(Stream):
 
     def query(self):
         return self.done
+
+
+def _register(address, size, _flags):
+    marks.pinned_ranges.add(range(address, address + size))
+    return 0
+
+
+def _unregister(address):
+    marks.pinned_ranges -= {own for own in marks.pinned_ranges if own.start == address}
 
 
 def _install_process_groups():
@@ -76,6 +93,7 @@ def install(card):
         "get_rng_state": torch.Generator().get_state(),
         "current_stream": Stream(),
         "default_stream": Stream(),
+        "cudart": SimpleNamespace(cudaHostRegister=_register, cudaHostUnregister=_unregister),
         **dict.fromkeys(["manual_seed", "manual_seed_all", "set_rng_state", "empty_cache"]),
     }
     for name, value in constants.items():

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 GPU, HOST = "cuda", "cpu"
 gpu_storages, pinned_storages = weakref.WeakSet(), weakref.WeakSet()
+pinned_ranges = set()  # of addresses
 launches, waits = Counter(), Counter()  # by "operator @ line of source"
 compiled = set()  # the forms of Triton kernels that were launched; a GPU would compile each apart
 before_wait = []  # functions
@@ -39,7 +40,8 @@ def on_gpu(tensor):
 
 
 def is_pinned(tensor):
-    return tensor.untyped_storage() in pinned_storages
+    storage = tensor.untyped_storage()
+    return storage in pinned_storages or any(storage.data_ptr() in own for own in pinned_ranges)
 
 
 def tensors_in(*trees):

@@ -34,6 +34,10 @@ def _check_devices(operator, name, arguments, keywords, gpu, host):
         written = tensors_in(arguments[0]) if operator._schema.is_mutable else []
         if host or not all(map(on_gpu, written)):
             marks.refuse(f"{operator} mixes cuda and cpu")
+    # torch's grouped matmul loops over the groups unless it is in bf16, and the other must learn its result's size.
+    loops = name == "_grouped_mm" and arguments[0].dtype != torch.bfloat16
+    if gpu and (loops or (name == "repeat_interleave" and keywords.get("output_size") is None)):
+        marks.wait(name)
     if gpu and (name in _WAITS or (name == "segment_reduce" and not keywords.get("unsafe"))):
         marks.wait(name)
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,13 +42,27 @@ class ShardedTensors:
         self.blocks = blocks
         self.files = files
         self.shapes = {name: boxes[0].whole for name, boxes in blocks.items()}
+        self._corners: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+
+    def _near(self, name: str, box: list[tuple[int, int]]) -> list[Box]:
+        """Those that overlap `box`. One tensor of all layers' experts has tens of thousands."""
+        blocks = self.blocks[name]
+        if name not in self._corners:
+            starts = np.array([block.offsets for block in blocks], dtype=np.float64)
+            self._corners[name] = (
+                starts,
+                starts + np.array([block.sizes for block in blocks], dtype=np.float64),
+            )
+        starts, stops = self._corners[name]
+        low, high = np.array(box, dtype=np.float64).reshape(-1, 2).T
+        return [blocks[n] for n in np.flatnonzero(((starts < high) & (stops > low)).all(1)).tolist()]
 
     def read_box(self, name: str, ranges: Mapping[int, tuple[int, int]]) -> Tensor:
         """`ranges` maps an axis to [start, stop); other axes are read whole."""
         box = [ranges.get(axis, (0, size)) for axis, size in enumerate(self.shapes[name])]
         result = torch.empty([stop - start for start, stop in box], dtype=self.blocks[name][0].dtype)
         filled = 0
-        for block in self.blocks[name]:
+        for block in self._near(name, box):
             edges = list(zip(box, block.offsets, block.sizes, strict=True))
             common = [(max(start, at), min(stop, at + size), start, at) for (start, stop), at, size in edges]
             if all(low < high for low, high, _, _ in common):

@@ -13,6 +13,12 @@ from megatron_ext.checkpoint.formats.bases import (
     is_base_of,
     record_base,
 )
+from megatron_ext.checkpoint.formats.experts import (
+    SeparateExperts,
+    detect_layout,
+    read_layout_note,
+    stored_parts,
+)
 from megatron_ext.checkpoint.formats.legacy import open_legacy
 from megatron_ext.checkpoint.formats.mcore_arguments import check_arguments
 from megatron_ext.checkpoint.formats.mcore_reading import McoreWeights
@@ -22,6 +28,7 @@ from megatron_ext.checkpoint.formats.trained import CheckpointAdapter, TrainedWe
 from megatron_ext.checkpoint.tensors import DTYPES, TensorSource, check_tensors, check_tied
 from megatron_ext.families import read_model
 from megatron_ext.models.spec import ModelSpec
+from megatron_ext.options.convert import ExpertLayout
 from megatron_ext.util import progress
 from megatron_ext.util.adapter_view import View, read_view
 from megatron_ext.util.digests import files_digest
@@ -66,15 +73,28 @@ def find_weights(folder: Path) -> tuple[Format, Path]:
     return "hf", folder
 
 
-def _open_safetensors(folder: Path, spec: ModelSpec) -> Safetensors:
+def find_expert_layout(folder: Path, spec: ModelSpec) -> ExpertLayout:
+    """That of the Hugging Face files which the model first came in. Call it once the weights have opened."""
+    if not spec.decoder.experts:
+        return "separate"
+    if view := read_view(folder):
+        return find_expert_layout(model_folder(view.base_model), spec)
+    kind, inner = find_weights(folder)
+    if kind == "hf":
+        return detect_layout(spec, Safetensors(folder).shapes)
+    return read_layout_note(inner) or "separate"
+
+
+def _open_safetensors(folder: Path, spec: ModelSpec) -> TensorSource:
     source = Safetensors(folder)
+    layout = detect_layout(spec, source.shapes)
     spare = {name for name in source.shapes if name.endswith(_DERIVED) or spec.carries(name)}
     if stores_head := spec.decoder.tied and spec.head_name in source.shapes:
         spare.add(spec.head_name)
-    check_tensors(source, spec.parts, folder, spare)
+    check_tensors(source, [part for w in spec.weights for part in stored_parts(w, layout)], folder, spare)
     if stores_head:
         check_tied(source, spec.head_name, spec.embedding.parts[0], folder)
-    return source
+    return source if layout == "separate" else SeparateExperts(source, spec, layout)
 
 
 def _open_base(name: str, above: tuple[Path, ...]) -> Base:

@@ -1,4 +1,4 @@
-"""Reads Megatron's legacy checkpoints, `mp_rank_TT[_PPP]/model_optim_rng.pt`: a pickle for each TP and PP rank."""
+"""Reads Megatron's legacy checkpoints, `mp_rank_TT[_PPP][_EEE]/model_optim_rng.pt`: a pickle for each rank."""
 
 import re
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ import torch
 from megatron_ext.checkpoint.containers.archives import Stored, damaged, read_archive, stored_tensor
 from megatron_ext.checkpoint.containers.sharded_tensors import Box, ShardedTensors
 from megatron_ext.checkpoint.formats.mcore_arguments import check_arguments
-from megatron_ext.checkpoint.formats.mcore_layout import Name, shard_runs
+from megatron_ext.checkpoint.formats.mcore_layout import FINAL_NORM, Name, shard_runs, stock_weights
 from megatron_ext.models.spec import HEAD, ModelSpec
 from megatron_ext.models.weights import Weight
 from megatron_ext.util import progress
@@ -18,11 +18,12 @@ from megatron_ext.util.errors import InputError
 
 Chunk = dict[str, Stored]  # one rank's share of one pipeline stage
 _FILE = "model_optim_rng.pt"
-_RANK_FOLDER = re.compile(r"mp_rank_(\d\d)(?:_(\d{3}))?(_\d{3})?")  # TP, PP and EP ranks
+_RANK_FOLDER = re.compile(r"mp_rank_(\d\d)((?:_\d{3}){0,2})")  # the TP rank, then any PP and EP ranks
 
 
-def rank_file(tp_rank: int, pp_rank: int, pp: int) -> str:
-    return f"mp_rank_{tp_rank:02d}" + (f"_{pp_rank:03d}" if pp > 1 else "") + f"/{_FILE}"
+def rank_file(tp_rank: int, pp_rank: int, pp: int, ep_rank: int, ep: int) -> str:
+    others = "".join(f"_{rank:03d}" for rank, size in ((pp_rank, pp), (ep_rank, ep)) if size > 1)
+    return f"mp_rank_{tp_rank:02d}{others}/{_FILE}"
 
 
 def _read_file(path: Path) -> tuple[list[Chunk], object]:
@@ -51,22 +52,55 @@ def _read_file(path: Path) -> tuple[list[Chunk], object]:
     return [{name: tensor for name, tensor in chunk.items() if tensor} for chunk in chunks], arguments
 
 
-def _read_stages(folder: Path, spec: ModelSpec) -> list[list[Chunk]]:
-    """[stage][TP rank], with stages in the order that a token meets them."""
+def _sizes(folder: Path, spec: ModelSpec) -> tuple[int, int, int]:
+    """TP, PP and EP. The saved arguments reveal a lost last folder, which the folders' names cannot."""
     found = (_RANK_FOLDER.fullmatch(path.name) for path in sorted(folder.iterdir()))
     ranks = [match for match in found if match]
-    if not ranks or any(match[3] for match in ranks):
-        raise InputError(
-            f"{folder}: only mp_rank_TT and mp_rank_TT_PPP are supported, not expert parallelism"
-        )
-    # The arguments reveal a lost last folder, which the folders' names cannot.
-    _, arguments = _read_file(folder / ranks[0][0] / _FILE)
+    if not ranks:
+        raise InputError(f"{folder}: only folders named mp_rank_TT[_PPP][_EEE] are read; rename them")
+    chunks, arguments = _read_file(folder / ranks[0][0] / _FILE)
     check_arguments(arguments, spec, folder)
-    sizes = (getattr(arguments, f"{kind}_model_parallel_size", 1) for kind in ("tensor", "pipeline"))
-    tp, pp = (size if isinstance(size, int) else 1 for size in sizes)
-    tp = max(tp, *(int(match[1]) + 1 for match in ranks))
-    pp = max(pp, *(max(2, int(match[2]) + 1) if match[2] else 1 for match in ranks))
-    files = [[_read_file(folder / rank_file(t, p, pp))[0] for t in range(tp)] for p in range(pp)]
+    saved = (
+        getattr(arguments, f"{kind}_model_parallel_size", 1) for kind in ("tensor", "pipeline", "expert")
+    )
+    sizes = [size if isinstance(size, int) else 1 for size in saved]
+    is_one_stage = any(FINAL_NORM in chunk for chunk in chunks)
+    for match in ranks:
+        sizes[0] = max(sizes[0], int(match[1]) + 1)
+        others = match[2].split("_")[1:]
+        # A single number is the PP rank, unless the first file holds a whole pipeline with experts.
+        first = 2 if len(others) == 1 and is_one_stage and spec.decoder.experts else 1
+        for axis, rank in enumerate(others, first):
+            sizes[axis] = max(sizes[axis], 2, int(rank) + 1)
+    tp, pp, ep = sizes
+    if ep > 1 and (not spec.decoder.experts or spec.decoder.experts % ep):
+        raise InputError(
+            f"{folder} was saved with expert parallelism of {ep}, and config.json has {spec.decoder.experts} experts; "
+            "give the right config with --base-model"
+        )
+    return tp, pp, ep
+
+
+def _read_rank(paths: list[Path], spec: ModelSpec) -> list[Chunk]:
+    """From one TP and PP rank's file for each EP rank. They differ only in their experts, which each counts from 0."""
+    chunks = _read_file(paths[0])[0]
+    for ep_rank, path in enumerate(paths[1:], 1):
+        first = ep_rank * spec.decoder.experts // len(paths)
+        for chunk, other in zip(chunks, _read_file(path)[0], strict=False):
+            names = ((Name.parse(key), tensor) for key, tensor in other.items())
+            chunk |= {
+                name.with_experts_from(-first).spelt(): t for name, t in names if name.expert is not None
+            }
+    return chunks
+
+
+def _read_stages(folder: Path, spec: ModelSpec) -> list[list[Chunk]]:
+    """[stage][TP rank], with stages in the order that a token meets them."""
+    tp, pp, ep = _sizes(folder, spec)
+    files = [
+        [_read_rank([folder / rank_file(t, p, pp, e, ep) for e in range(ep)], spec) for t in range(tp)]
+        for p in range(pp)
+    ]
     if len({len(chunks) for stage in files for chunks in stage}) > 1:
         raise InputError(
             f"{folder}: the ranks differ in their virtual stages, so they are not of one checkpoint"
@@ -105,7 +139,7 @@ def _shards(folder: Path, name: str, weight: Weight | None, tensors: list[Stored
 def open_legacy(folder: Path, spec: ModelSpec) -> ShardedTensors:
     """Whole parameters under their local names, with layers numbered through the whole model."""
     stages = _read_stages(folder, spec)
-    table = {weight.name: weight for weight in spec.weights}
+    table = {weight.name: weight for weight in stock_weights(spec)}
     table.setdefault(HEAD, spec.embedding)  # the last stage's copy of a tied embedding
     blocks: dict[str, list[_Shard]] = {}
     first_layer = 0

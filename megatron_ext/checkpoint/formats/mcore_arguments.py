@@ -3,6 +3,7 @@
 from argparse import Namespace
 from pathlib import Path
 
+from megatron_ext.checkpoint.formats.mcore_layout import block_arguments
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.util import progress
 from megatron_ext.util.configs import Config, trainable_config
@@ -23,23 +24,19 @@ _LEADING = (
 )
 
 
-def _block_arguments(spec: ModelSpec) -> dict[str, int]:
-    return {name: n for own in spec.decoder.sublayers for name, n in own.megatron_arguments().items()}
-
-
 def _text_config(spec: ModelSpec) -> Config:
     config = trainable_config(spec.config)
     return getattr(config, "text_config", config)
 
 
-def saved_arguments(spec: ModelSpec, tp: int, stages: list[range], *, engine: bool) -> Namespace:
+def saved_arguments(spec: ModelSpec, tp: int, ep: int, stages: list[range], *, engine: bool) -> Namespace:
     """`--use-checkpoint-args` keeps Megatron-LM's default for whatever is absent here."""
     d = spec.decoder
     config = _text_config(spec)
     even = len({len(stage) for stage in stages}) == 1
     theta = config.rope_parameters["rope_theta"]
     arguments = Namespace(
-        **_block_arguments(spec),
+        **block_arguments(spec),
         num_layers=d.layers,
         hidden_size=d.hidden,
         normalization="RMSNorm",
@@ -59,6 +56,11 @@ def saved_arguments(spec: ModelSpec, tp: int, stages: list[range], *, engine: bo
         decoder_last_pipeline_num_layers=None if even else len(stages[-1]),
         transformer_impl="transformer_engine" if engine else "local",
     )
+    if d.experts:
+        pattern = [int(layer in d.routed_layers) for layer in range(d.layers)]
+        arguments.moe_layer_freq = 1 if d.is_uniform else pattern
+        arguments.expert_model_parallel_size = ep
+        arguments.expert_tensor_parallel_size = tp
     return Namespace(**dict.fromkeys(_LEADING.split()) | vars(arguments))
 
 
@@ -67,8 +69,9 @@ def flags_never_restored(spec: ModelSpec) -> str:
     rope = _text_config(spec).rope_parameters
     flags = f"--norm-epsilon {spec.decoder.norm_eps:g} --rotary-base {rope['rope_theta']:.0f}"
     flags += " --attention-dropout 0 --hidden-dropout 0"
-    if _block_arguments(spec)["qk_layernorm"]:
-        flags += " --qk-layernorm"
+    for name in ("qk_layernorm", "moe_router_pre_softmax", "moe_shared_expert_gate"):
+        if block_arguments(spec).get(name):
+            flags += f" --{name.replace('_', '-')}"
     scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
     if rope["rope_type"] == "llama3":
         flags += f" --use-rope-scaling --rope-scaling-factor {rope['factor']:g}"
@@ -91,13 +94,21 @@ def check_arguments(saved: object, spec: ModelSpec, folder: Path) -> None:
                 f"{folder} was saved with {name}={quote(stated(name))}, and {spec.config['model_type']} has "
                 f"{implemented}, so its weights would compute something else; export it with the code that trained it"
             )
-    sizes = _block_arguments(spec)
+    sizes = block_arguments(spec)
     expected = {
         "rotary_base": ("rope_theta", _text_config(spec).rope_parameters["rope_theta"]),
         "num_attention_heads": ("num_attention_heads", sizes["num_attention_heads"]),
     }
     if stated("group_query_attention"):
         expected["num_query_groups"] = "num_key_value_heads", sizes["num_query_groups"]
+    if d.experts:
+        expected["moe_router_topk"] = "num_experts_per_tok", d.experts_per_token
+        if stated("moe_router_pre_softmax") not in (None, pre_softmax := sizes["moe_router_pre_softmax"]):
+            raise InputError(
+                f"{folder} was saved with moe_router_pre_softmax={not pre_softmax}, so its experts are weighed as "
+                f"with norm_topk_prob {str(pre_softmax).lower()}; correct the config, or give the right one with "
+                "--base-model"
+            )
     for name, (key, value) in expected.items():
         if stated(name) not in (None, value):
             raise InputError(

@@ -2,15 +2,67 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from megatron_ext.models.blocks.base import NORMS
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.models.weights import Weight
+from megatron_ext.util.errors import InputError
 
 LAYERS = "decoder.layers."
 CARRIED = "carried"  # the stem of the safetensors that hold what no parameter does, such as Omni's talker
 FINAL_NORM = "decoder.final_layernorm.weight"
+STACKED_EXPERTS = "mlp.experts.experts."  # in `torch_dist`, where one tensor holds a layer's experts
+_ONE_EXPERT = re.compile(r"mlp\.experts\.local_experts\.(\d{1,9})\.(.+)")
+_GROUPED_EXPERT = re.compile(r"mlp\.experts\.(linear_fc[12]\.weight)(\d{1,9})")  # Transformer Engine's
+
+
+def expert_name(expert: int, inner: str) -> str:
+    """Within a layer."""
+    return f"mlp.experts.local_experts.{expert}.{inner}"
+
+
+def _rows_of(weight: Weight) -> Iterator[Weight]:
+    if not weight.experts:
+        is_gate = weight.name.endswith((".router.weight", ".shared_experts.gate.weight"))  # bare parameters
+        yield (
+            replace(weight, name=weight.name.replace(".gate.", ".gate_"), role="other") if is_gate else weight
+        )
+        return
+    layer, _, inner = weight.name.partition("mlp.experts.")
+    fused = len(weight.parts) // weight.experts
+    for expert in range(weight.experts):
+        parts = weight.parts[expert * fused : (expert + 1) * fused]
+        yield Weight(layer + expert_name(expert, inner), parts, 0 if fused > 1 else 1, "linear")
+
+
+def stock_weights(spec: ModelSpec) -> list[Weight]:
+    """The table as megatron-core's own model has it. There each expert is an MLP, which TP splits like any other."""
+    return [row for weight in spec.weights for row in _rows_of(weight)]
+
+
+def check_stock_tp(spec: ModelSpec, tp: int) -> None:
+    """megatron-core's attention allows fewer sizes than ours."""
+    arguments = block_arguments(spec)
+    heads = arguments["num_attention_heads"]
+    kv_heads = arguments["num_query_groups"]
+    sizes = [heads, arguments.get("moe_ffn_hidden_size", 0), *(size for _, size in spec.split_sizes())]
+    usable = [
+        n
+        for n in range(1, heads + 1)
+        if not any(size % n for size in sizes) and not (kv_heads % n and n % kv_heads)
+    ]
+    if tp not in usable:
+        spec.check_tp(tp)
+        raise InputError(
+            f"--tp {tp} is not one that megatron-core can load, with {heads} heads and {kv_heads} KV heads; "
+            f"use one of {usable}"
+        )
+
+
+def block_arguments(spec: ModelSpec) -> dict[str, int]:
+    return {name: n for own in spec.decoder.sublayers for name, n in own.megatron_arguments().items()}
 
 
 class Name(NamedTuple):
@@ -25,8 +77,20 @@ class Name(NamedTuple):
         match = re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)", name)
         if not match:
             return cls(None, name)
+        if grouped := _GROUPED_EXPERT.fullmatch(match[2]):
+            return cls(int(match[1]), expert_name(int(grouped[2]), grouped[1]))
         fused = re.fullmatch(r"(self_attention|mlp)\.\w+\.layer_norm_weight", match[2])
         return cls(int(match[1]), NORMS[fused[1]] if fused else match[2])
+
+    @property
+    def expert(self) -> int | None:
+        match = _ONE_EXPERT.fullmatch(self.rest)
+        return int(match[1]) if match else None
+
+    def with_experts_from(self, first: int) -> "Name":
+        """Numbered from `first`, as an EP rank has them."""
+        match = _ONE_EXPERT.fullmatch(self.rest)
+        return Name(self.layer, expert_name(int(match[1]) - first, match[2])) if match else self
 
     def in_engine(self, spec: ModelSpec) -> "Name":
         """Transformer Engine fuses each norm into the linear layer that follows it."""
@@ -40,9 +104,25 @@ class Name(NamedTuple):
         """With layers numbered from `first_layer`, as a pipeline stage has them."""
         return self.rest if self.layer is None else f"{LAYERS}{self.layer - first_layer}.{self.rest}"
 
-    def stacked(self, spec: ModelSpec) -> str:
-        """The `torch_dist` key: one tensor holds every layer, under Transformer Engine's name."""
-        return self.rest if self.layer is None else LAYERS + self.in_engine(spec).rest
+    def stacked(self, spec: ModelSpec, engine: bool) -> tuple[str, list[tuple[int, int]]]:
+        """The `torch_dist` key, and each leading axis's size with this parameter's index there.
+
+        One tensor holds every layer if all are alike, and every expert of a layer. Keys have Transformer Engine's
+        names. Only the norm before a router has a different key under the local layers.
+        """
+        if self.layer is None:
+            return self.rest, []
+        decoder = spec.decoder
+        rest = self.in_engine(spec).rest
+        if rest == NORMS["mlp"] and not engine:
+            rest = "mlp.linear_fc1.layer_norm_weight"
+        axes = []
+        if match := _ONE_EXPERT.fullmatch(rest):
+            rest = STACKED_EXPERTS + match[2]
+            axes.append((decoder.experts, int(match[1])))
+        if not decoder.is_uniform:
+            return Name(self.layer, rest).spelt(), axes
+        return LAYERS + rest, [(decoder.layers, self.layer), *axes]
 
 
 def shard_runs(weight: Weight, length: int, rank: int, tp: int) -> Iterator[tuple[int, int, int]]:

@@ -9,45 +9,64 @@ from torch import Tensor
 
 from megatron_ext.checkpoint.containers.safetensors_files import Safetensors
 from megatron_ext.checkpoint.containers.sharded_tensors import ShardedTensors
-from megatron_ext.checkpoint.formats.mcore_layout import CARRIED, LAYERS, Name
+from megatron_ext.checkpoint.formats.mcore_layout import (
+    CARRIED,
+    LAYERS,
+    STACKED_EXPERTS,
+    Name,
+    expert_name,
+    stock_weights,
+)
 from megatron_ext.checkpoint.tensors import check_tensors, check_tied
 from megatron_ext.models.spec import EMBEDDING, HEAD, ModelSpec
 from megatron_ext.models.weights import Part, Weight
 from megatron_ext.util.errors import InputError
 
 _NOT_WEIGHTS = re.compile(r"(chained_\d+\.)?optimizer\b|rng_state|rerun_state|.*_extra_state")
-_MOST_LAYERS = 2**12  # so that a damaged index cannot ask for billions
+# So that a damaged index cannot ask for billions.
+_MOST_LAYERS = 2**12
+_MOST_TENSORS = 2**18
 
 
 class Parameters:
-    """A `TensorSource` of whole parameters under the weight table's names, with any vocabulary padding."""
+    """A `TensorSource` of whole parameters under the names of `stock_weights`, with any vocabulary padding."""
 
     def __init__(self, stored: ShardedTensors) -> None:
         self.stored = stored
         self.files = stored.files
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._homes: dict[str, tuple[str, int | None]] = {}  # the key, and the index on its layer axis
+        self._homes: dict[str, tuple[str, tuple[int, ...]]] = {}  # the key, and indices on its leading axes
         for key, shape in stored.shapes.items():
-            if _NOT_WEIGHTS.match(key):
-                continue
-            if key.startswith(LAYERS) and Name.parse(key).layer is None and shape:
-                for layer in range(min(shape[0], _MOST_LAYERS)):
-                    self._add(key.replace(LAYERS, f"{LAYERS}{layer}.", 1), key, layer, shape[1:])
-            else:
-                self._add(key, key, None, shape)
+            if not _NOT_WEIGHTS.match(key):
+                self._add(key, key, (), shape)
 
-    def _add(self, name: str, key: str, layer: int | None, shape: tuple[int, ...]) -> None:
-        local = Name.parse(name).spelt()
-        if local in self.shapes:
+    def _add(self, name: str, key: str, indices: tuple[int, ...], shape: tuple[int, ...]) -> None:
+        """Takes a stack of layers or experts apart."""
+        if len(self.shapes) > _MOST_TENSORS:
+            raise InputError(
+                f"{self.stored.folder} lists over {_MOST_TENSORS:,} tensors; use another checkpoint"
+            )
+        parsed = Name.parse(name)
+        if name.startswith(LAYERS) and parsed.layer is None and shape:
+            for layer in range(min(shape[0], _MOST_LAYERS)):
+                self._add(name.replace(LAYERS, f"{LAYERS}{layer}.", 1), key, (layer,), shape[1:])
+        elif parsed.rest.startswith(STACKED_EXPERTS) and shape:
+            for expert in range(shape[0]):
+                own = Name(parsed.layer, expert_name(expert, parsed.rest.removeprefix(STACKED_EXPERTS)))
+                self._add(own.spelt(), key, (*indices, expert), shape[1:])
+        elif (local := parsed.spelt()) in self.shapes:
             raise InputError(f"{self.stored.folder} holds {local} under two names; use another checkpoint")
-        self.shapes[local] = shape
-        self._homes[local] = (key, layer)
+        else:
+            self.shapes[local] = shape
+            self._homes[local] = key, indices
 
     def read_box(self, name: str, ranges: Mapping[int, tuple[int, int]]) -> Tensor:
-        key, layer = self._homes[name]
-        if layer is None:
-            return self.stored.read_box(key, ranges)
-        return self.stored.read_box(key, {0: (layer, layer + 1)} | {a + 1: r for a, r in ranges.items()})[0]
+        key, indices = self._homes[name]
+        leading = {axis: (index, index + 1) for axis, index in enumerate(indices)}
+        values = self.stored.read_box(
+            key, leading | {len(indices) + axis: own for axis, own in ranges.items()}
+        )
+        return values[(0,) * len(indices)]
 
     def read(self, name: str, axis: int = 0, start: int = 0, stop: int | None = None) -> Tensor:
         return self.read_box(name, {axis: (start, self.shapes[name][axis] if stop is None else stop)})
@@ -69,8 +88,9 @@ class McoreWeights:
         self.parameters = Parameters(stored)
         self.files = stored.files
         self.shapes = {part.name: part.shape for part in spec.parts}
-        self._homes = {part.name: weight for weight in spec.weights for part in weight.parts}
-        self.padding = self._check(stored.folder, spec)
+        table = stock_weights(spec)
+        self._homes = {part.name: weight for weight in table for part in weight.parts}
+        self.padding = self._check(stored.folder, spec, table)
         self._carried = Safetensors(root, CARRIED) if any(root.glob(f"{CARRIED}.safetensors*")) else None
         if self._carried:
             check_tensors(self._carried, [], root, set(filter(spec.carries, self._carried.shapes)))
@@ -81,7 +101,7 @@ class McoreWeights:
                 f"{root} lacks {lost[0]}; copy the {CARRIED}.safetensors that `convert` wrote into it"
             )
 
-    def _check(self, folder: Path, spec: ModelSpec) -> int:
+    def _check(self, folder: Path, spec: ModelSpec, table: list[Weight]) -> int:
         """Returns the rows by which the vocabulary is padded."""
         shapes = self.parameters.shapes
         vocab_size = spec.decoder.vocab_size
@@ -93,7 +113,7 @@ class McoreWeights:
             )
         expected = [
             Part(w.name, (rows, spec.decoder.hidden) if w.name in (EMBEDDING, HEAD) else w.local_shape(1))
-            for w in spec.weights
+            for w in table
         ]
         if copied := spec.decoder.tied and HEAD in shapes:
             expected.append(Part(HEAD, (rows, spec.decoder.hidden)))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from megatron_ext.checkpoint.containers.safetensors_files import Safetensors
 from megatron_ext.checkpoint.formats.description import Description
+from megatron_ext.checkpoint.formats.experts import stored_parts
 from megatron_ext.checkpoint.tensors import DTYPES, DtypeName, TensorSource, check_tensors
 from megatron_ext.models.lora_spec import LoraSpec
 from megatron_ext.models.spec import ModelSpec, respell
@@ -101,6 +102,14 @@ def _aliases(model: ModelSpec) -> dict[str, Part]:
     return names | {model.optional_prefix + name: part for name, part in names.items()}
 
 
+def _peft_path(weight: Weight, part: Part, model: ModelSpec) -> str:
+    """As a target. PEFT finds a layer's experts as one module, under the name that it has in memory."""
+    stored = stored_parts(weight, "stacked")[0]
+    if weight.experts:
+        return f"{stored.module}.{part.module.rpartition('.')[2]}"
+    return model.installed_name(part.module if stored == weight.parts[0] else stored.module)
+
+
 def adapter_config(lora: LoraSpec, model: ModelSpec, base_model: str, revision: str | None) -> JsonObject:
     """The schema of `CONFIG` as it is written. The keys are PEFT's."""
     linear = [part.module for weight in model.weights if weight.role == "linear" for part in weight.parts]
@@ -108,6 +117,10 @@ def adapter_config(lora: LoraSpec, model: ModelSpec, base_model: str, revision: 
     short = {module.rpartition(".")[2] for module in adapted}
     short_names_suffice = adapted == {module for module in linear if module.rpartition(".")[2] in short}
     short_names_suffice &= not model.towers  # they would also match blocks that never run, and a talker's
+    paths = {_peft_path(weight, part, model) for weight in model.weights for part in lora.adapted(weight)}
+    if lora.rank_stabilised and lora.adapts_experts(model):
+        # PEFT doubles the rank and alpha of the fused gate and up, which keeps only the plain scale as it is.
+        lora = replace(lora, alpha=lora.scale * lora.rank, rank_stabilised=False)
     tied = ties_trained_embedding(lora, model)
     return {
         "peft_type": "LORA",
@@ -120,7 +133,7 @@ def adapter_config(lora: LoraSpec, model: ModelSpec, base_model: str, revision: 
         "lora_dropout": lora.dropout,
         "use_rslora": lora.rank_stabilised,
         "bias": "none",
-        "target_modules": sorted(short if short_names_suffice else map(model.installed_name, adapted)),
+        "target_modules": sorted(short if short_names_suffice else paths),
         "modules_to_save": list(map(model.installed_name, whole_modules(lora, model))) or None,
         **({"ensure_weight_tying": True} if tied else {}),
     }

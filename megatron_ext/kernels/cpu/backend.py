@@ -59,6 +59,11 @@ class CpuBackend(Reference):
             return super().swiglu(gate_up)
         return functions.SwiGLU.apply(gate_up.contiguous())
 
+    def weighted_swiglu(self, gate_up: Tensor, weights: Tensor) -> Tensor:
+        if not (native.supports(gate_up) and len(gate_up)):
+            return super().weighted_swiglu(gate_up, weights)
+        return functions.WeightedSwiGLU.apply(gate_up.contiguous(), weights)
+
     def attention(self, qkv: Tensor, geometry: Geometry) -> Tensor:
         if geometry.segments is None or not native.supports(qkv):
             return super().attention(qkv, geometry)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 # megatron-core's names for a layer's two modules, and for the norm before each
 NORMS = {"self_attention": "input_layernorm.weight", "mlp": "pre_mlp_layernorm.weight"}
-Read = Callable[..., "Tensor"]  # `TensorSource.read` in fp32, by a parameter's name within a sublayer
+Read = Callable[[str], "Tensor"]  # a whole fp32 parameter, by megatron-core's name for it within a sublayer
 Rotate = Callable[["Tensor"], "Tensor"]  # applies RoPE to [heads, tokens, head_dim]
 
 

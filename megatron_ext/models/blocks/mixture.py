@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from megatron_ext.models.blocks.base import Context, Read, Rotate, Sublayer
 from megatron_ext.models.blocks.gated_mlp import GatedMLP
@@ -114,7 +114,7 @@ class MixtureOfExperts(Sublayer):
             module.shared_experts.gate = token_linear(config, 1)
         return module
 
-    def forward(self, module: ExpertLayer, x: Tensor, context: Context) -> Tensor:
+    def forward(self, module: Any, x: Tensor, context: Context) -> Tensor:
         routed = context.routed
         assert routed is not None
         keys = module.own_keys(context.dropout_keys)
@@ -139,12 +139,10 @@ class MixtureOfExperts(Sublayer):
             weights = weights / weights.sum(-1, keepdim=True)
         y = x.new_zeros(x.shape)
         for expert in chosen.unique().tolist():
-            rows = 2 * self.intermediate_size
-            gate_up = read("experts.linear_fc1.weight", 0, expert * rows, (expert + 1) * rows)
-            down = read("experts.linear_fc2.weight", 0, expert * self.hidden, (expert + 1) * self.hidden)
+            gate_up, down = (read(f"experts.local_experts.{expert}.linear_fc{n}.weight") for n in (1, 2))
             gate, up = F.linear(x, gate_up).chunk(2, -1)
             y += (weights * (chosen == expert)).sum(-1, keepdim=True) * F.linear(F.silu(gate) * up, down)
         if self.shared:
             shared = self.shared.reference(lambda name: read(f"shared_experts.{name}"), x, rotate)
-            y += F.linear(x, read("shared_experts.gate.weight")).sigmoid() * shared
+            y += F.linear(x, read("shared_experts.gate_weight")).sigmoid() * shared
         return y

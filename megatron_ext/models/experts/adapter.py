@@ -39,7 +39,7 @@ class ExpertAdapter(nn.Module):
         )
 
     def _blocks(self, a: Tensor, b: Tensor) -> list[Tensor]:
-        """The views of joined matrices that hold the factors: [experts, parts * rank, in], [experts, parts, out, rank]."""
+        """Where the factors lie in joined matrices: [experts, parts * rank, in] and [experts, parts, out, rank]."""
         used = self.parts * self.spec.rank
         grid = b[..., :used].unflatten(2, (self.parts, -1)).unflatten(1, (self.parts, -1))
         return [a[:, :used], grid.diagonal(dim1=1, dim2=3).movedim(-1, 1)]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from megatron_ext.kernels.experts import Shuffle
+from megatron_ext.parallel import status
 from megatron_ext.parallel.mcore import MoEAlltoAllTokenDispatcher
 
 
@@ -32,7 +33,10 @@ class Dispatcher(MoEAlltoAllTokenDispatcher):
         return self.by_expert.spread(x.flatten(0, 1)), self.by_expert.reorder(weights.flatten())
 
     def token_dispatch(self, rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        return super().token_dispatch(rows, weights) if self.ep_size > 1 else (rows, weights)
+        if self.ep_size == 1:
+            return rows, weights
+        status.mark()
+        return super().token_dispatch(rows, weights)
 
     def dispatch_postprocess(self, rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each of this rank's experts' rows in turn, how many each has, and their weights."""
