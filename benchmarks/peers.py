@@ -45,12 +45,13 @@ class _StepTimer(transformers.TrainerCallback):
         self.times.append(time.perf_counter() - self.began)
 
 
-def _load(model: str, narrow: bool = False, tuning: Tuning | None = None) -> Any:
+def _load(model: str, narrow: bool = False, tuning: Tuning | None = None, experts: str | None = None) -> Any:
     """Trained weights stay in fp32 under autocast, as our masters do. A frozen base can be stored `narrow`."""
     return transformers.AutoModelForCausalLM.from_pretrained(
         model,
         dtype=torch.bfloat16 if narrow or tuning else torch.float32,
         attn_implementation=tuning.attention if tuning else "sdpa",
+        experts_implementation=experts,
     )
 
 
@@ -95,6 +96,8 @@ def trl_dpo(
     lora: bool = False,
     recompute: bool = False,
     tuning: Tuning | None = None,
+    experts: str | None = None,
+    narrow: bool = False,
 ) -> Figures:
     from datasets import Dataset
     from trl import DPOConfig, DPOTrainer
@@ -111,7 +114,7 @@ def trl_dpo(
 
     with tempfile.TemporaryDirectory() as folder:
         trainer = Timed(
-            model=_load(model, narrow=lora and dtype == "bf16", tuning=tuning),
+            model=_load(model, narrow=(narrow or lora) and dtype == "bf16", tuning=tuning, experts=experts),
             args=DPOConfig(
                 precompute_ref_log_probs=True,
                 **_settings(folder, batch, micro_batch, dtype, recompute) | tuned,

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import peers
+import random_models
 import torch
 import transformers
 from harness import (
@@ -72,6 +73,14 @@ CONTENDERS = {
     "trl-2": partial(peers.trl_dpo, micro_batch=2),
     "trl-recompute-stock": partial(peers.trl_dpo, recompute=True),
     "trl-lora": partial(peers.trl_dpo, lora=True),
+    **{
+        f"trl-{experts}-{size}{'-narrow' * narrow}": partial(
+            peers.trl_dpo, micro_batch=size, experts=experts, narrow=narrow
+        )
+        for experts in ("grouped_mm", "eager")
+        for size in (1, 2, 4)
+        for narrow in (False, True)  # with bf16 weights and optimizer state, where ours are fp32
+    },
     "plain": peers.plain_dpo,
     **{f"trl-sft-{size}": partial(peers.trl_sft, micro_batch=size) for size in (1, 2, 4, 8)},
     "one-rank": partial(ours, threads=1),
@@ -84,6 +93,7 @@ SUITES = {
     "dpo": ("dpo", 8, 4, ["ours", "trl", "plain"]),
     "memory": ("dpo", 8, 4, ["ours-recompute", "trl-recompute-stock", "trl-stock"]),
     "lora": ("dpo", 8, 4, ["ours-lora", "trl-lora"]),
+    "experts": ("dpo", 16, 8, ["ours", "trl-grouped_mm-1", "trl-grouped_mm-1-narrow"]),
     "sft": ("sft", 32, 16, ["ours", "trl-sft-1", "trl-sft-2"]),
     "scaling": ("sft", 32, 32, ["one-rank", "dp2", "pp2", "tp2"]),
 }
@@ -137,6 +147,8 @@ def main() -> None:
         return
     with tempfile.TemporaryDirectory() as folder:
         model = write_even_model(given.model, folder) if given.suite == "scaling" else given.model
+        if given.suite == "experts":
+            model = str(random_models.write_model(random_models.MIXTURE, Path(folder)))
         arguments = [*sys.argv[1:], "--model", model]
         results = alternate(__file__, given.only or names, given.repeats, arguments, gpus)
 

@@ -12,10 +12,12 @@ Settings are environment variables. A flag overrides the setting of the same nam
   MODEL              a folder or hub name
   DATA               a data file, folder, glob or shard prefix
   OUTPUT             default: runs/MODEL-TASK
-  TP, PP             default: the script's layout, or 1
+  TP, PP, CP, EP     default: the script's layout, or 1
   SEQUENCE_PARALLEL  default: 1, which takes effect with TP above 1
+  RECOMPUTE, OFFLOAD_OPTIMIZER
+                     1 switches one on; default: the script's, or 0
   MAX_LENGTH         default: 4096
-  GLOBAL_BATCH_SIZE, MICRO_BATCH_SIZE, LR, EPOCHS, STEPS, LORA_RANK
+  GLOBAL_BATCH_SIZE, MICRO_BATCH_SIZE, LR, EPOCHS, STEPS, LORA_RANK, BALANCE_LOSS
                      default: those of `megatron-ext train`
   GPUS_PER_NODE      ranks on each node; default: every GPU
   NNODES             above 1, run the script on each node with NODE_RANK (from 0) and MASTER_ADDR (node 0)
@@ -63,11 +65,14 @@ whole_number SHUTDOWN_TIMEOUT 1
 action=train
 if switched_on VERIFY 0; then action=verify; fi
 options=(--task "$task")
-for name in MODEL DATA OUTPUT TP PP MAX_LENGTH GLOBAL_BATCH_SIZE MICRO_BATCH_SIZE LR EPOCHS STEPS LORA_RANK; do
+for name in MODEL DATA OUTPUT TP PP CP EP MAX_LENGTH GLOBAL_BATCH_SIZE MICRO_BATCH_SIZE LR EPOCHS STEPS LORA_RANK \
+    BALANCE_LOSS; do
     flag=--$(tr 'A-Z_' 'a-z-' <<<"$name")
     if [[ -n ${!name:-} ]] && ! has_flag "$flag"; then options+=("$flag" "${!name}"); fi
 done
 if ((TP > 1)) && switched_on SEQUENCE_PARALLEL 1; then options+=(--sequence-parallel); fi
+if switched_on RECOMPUTE 0; then options+=(--recompute); fi
+if switched_on OFFLOAD_OPTIMIZER 0; then options+=(--offload-optimizer); fi
 
 if ((NNODES == 1 && MAX_RESTARTS == 0)); then
     command=(megatron-ext "$action")

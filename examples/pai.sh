@@ -15,12 +15,10 @@ one_of ENV dsw dlc
 one_of PR bf16 fp16 fp8 fp32
 one_of MP_DATASET_TYPE idxmap raw
 for name in SP "DO" FL SFT MP_SFT_PACKING; do one_of "$name" true false; done
-for name in BATCH_SIZE GLOBAL_BATCH_SIZE SEQ_LEN PAD_LEN TP PP SAVE_INTERVAL TRAIN_LENGTH; do whole_number "$name" 1; done
+for name in BATCH_SIZE GLOBAL_BATCH_SIZE SEQ_LEN PAD_LEN TP PP CP EP SAVE_INTERVAL TRAIN_LENGTH; do whole_number "$name" 1; done
 whole_number WARMUP 0
-only CP "context parallelism" 1
-only EP "expert parallelism" 1
 only AC "offloading activations" none sel full
-only OPTIMIZER_OFFLOAD "offloading the optimizer" false
+one_of OPTIMIZER_OFFLOAD false static auto
 [[ $AC != full ]] || only MP_AC_LAYERS "recomputing several layers at once" 1
 [[ $MP_DATASET_TYPE != raw ]] || only PAD_LEN "a length other than SEQ_LEN" "$SEQ_LEN"
 [[ $PRETRAIN_CHECKPOINT_PATH != none ]] ||
@@ -39,6 +37,7 @@ flags+=(--warmup-steps $((WARMUP / tokens_per_step)))
 if [[ $PR == fp8 ]]; then flags+=(--dtype bf16 --transformer-engine --fp8); else flags+=(--dtype "$PR"); fi
 [[ $DO == true ]] || flags+=(--no-distributed-optimizer)
 [[ $AC != full ]] || flags+=(--recompute)
+[[ $OPTIMIZER_OFFLOAD == false ]] || flags+=(--offload-optimizer)
 
 if [[ -n ${MP_VP:-} ]]; then # layers in each virtual stage
     whole_number MP_VP 1
@@ -65,8 +64,8 @@ if [[ $ENV == dlc ]]; then # here these two count nodes, not ranks
     whole_number RANK 0
     export NNODES=$WORLD_SIZE NODE_RANK=$RANK GPUS_PER_NODE=$KUBERNETES_CONTAINER_RESOURCE_GPU
 fi
-unset WORLD_SIZE RANK EPOCHS LORA_RANK
+unset WORLD_SIZE RANK EPOCHS LORA_RANK BALANCE_LOSS RECOMPUTE OFFLOAD_OPTIMIZER
 export MODEL=$PRETRAIN_CHECKPOINT_PATH OUTPUT=$OUTPUT_BASEPATH/checkpoint/$stage-mcore-$family-$MODEL_SIZE
-export TP PP LR GLOBAL_BATCH_SIZE MICRO_BATCH_SIZE=$BATCH_SIZE MAX_LENGTH=$SEQ_LEN SEQUENCE_PARALLEL=$SP
+export TP PP CP EP LR GLOBAL_BATCH_SIZE MICRO_BATCH_SIZE=$BATCH_SIZE MAX_LENGTH=$SEQ_LEN SEQUENCE_PARALLEL=$SP
 export STEPS=$((TRAIN_LENGTH / tokens_per_step))
 exec "$examples/launch.sh" "$task" "${flags[@]}" ${rest[@]+"${rest[@]}"}

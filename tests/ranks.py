@@ -9,17 +9,16 @@ import signal
 import sys
 import threading
 import time
-from bisect import bisect_left, bisect_right
 from functools import partial
 from importlib import import_module
 from itertools import count
-from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
 import psutil
 import torch
 
+from benchmarks.tensor_memory import allocations, peak_of
 from megatron_ext.checkpoint import export
 from megatron_ext.checkpoint.containers import safetensors_files, torch_dist
 from megatron_ext.kernels import head
@@ -80,6 +79,18 @@ def fault(number, rank, kind, phase, step=0, delay=0.0, log=None):
 
     if number == rank:
         wrap(status, "enter", enter)
+
+
+def stop_in_all_to_all(number, rank, kind):
+    """In step 2, `rank` is frozen or hangs where it would have exchanged tokens."""
+
+    def exchange(real, *arguments, **keywords):
+        if status.current.step == 2:
+            time.sleep(600) if kind == "hang" else os.kill(os.getpid(), getattr(signal, kind))
+        return real(*arguments, **keywords)
+
+    if number == rank:
+        wrap(torch.distributed, "all_to_all_single", exchange)
 
 
 SAVING_POINTS = {
@@ -287,30 +298,6 @@ def watch_resources(number, folder, every):
 
     gc.freeze()  # so that collections pass over the imported libraries
     log_after_updates(Path(folder, f"{number}.jsonl"), describe, every)
-
-
-def allocations(profile):
-    events = list(profile.profiler.kineto_results.experimental_event_tree())
-    while events:
-        event = events.pop()
-        events += event.children
-        if event.tag == torch._C._profiler._EventType.Allocation:
-            yield event.start_time_ns, event.extra_fields.ptr, event.extra_fields.alloc_size
-
-
-def peak_of(events):
-    """Takes (time, address, size) events, whose size is negative for a free.
-
-    The profiler misses a free in another thread, such as gloo's. Reuse of the address then shows it.
-    """
-    live, total, peak = [], 0, 0  # sorted (start, stop)
-    for _, address, size in sorted(events):
-        first = bisect_right(live, address, key=itemgetter(1))
-        last = bisect_left(live, (address + abs(size),))
-        total += max(size, 0) - sum(stop - start for start, stop in live[first:last])
-        live[first:last] = [(address, address + size)] if size > 0 else []
-        peak = max(peak, total)
-    return peak
 
 
 def trace_memory(number, folder):

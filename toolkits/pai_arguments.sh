@@ -32,9 +32,8 @@ only() { # NAME FEATURE VALUE...
 }
 
 check_size() { # FAMILY; the checkpoint's config.json decides the real sizes
-    [[ $MODEL_SIZE != *A14B ]] || fail "MODEL_SIZE=$MODEL_SIZE: mixture-of-experts models are not supported"
     case $1 in
-        qwen2) one_of MODEL_SIZE 0.5B 1.5B 7B 72B ;;
+        qwen2) one_of MODEL_SIZE 0.5B 1.5B 7B 72B A14B ;;
         *) one_of MODEL_SIZE 0.5B 1.5B 3B 7B 14B 32B 72B ;;
     esac
 }
@@ -50,9 +49,9 @@ convert_checkpoint() { # FAMILY SOURCE DESTINATION FLAGS...
     print_and_run megatron-ext convert "$2" "$3" "${flags[@]}" --dtype "$PR" ${rest[@]+"${rest[@]}"}
 }
 
-convert_legacy() { # FAMILY
+convert_legacy() { # FAMILY [FLAGS...]
     one_of USE_TE true false
     local names=local
     [[ $USE_TE == false ]] || names=te
-    convert_checkpoint "$1" "$SRC" "$DST" --format legacy --tp "$TP" --pp "$PP" --names "$names"
+    convert_checkpoint "$1" "$SRC" "$DST" --format legacy --tp "$TP" --pp "$PP" --names "$names" "${@:2}"
 }

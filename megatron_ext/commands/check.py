@@ -28,6 +28,9 @@ RANK_ENTRY = "megatron_ext.verification.probe:operations_rank"
 _PAIRS = Path(demonstration.__file__).with_name("dpo.jsonl")
 _PACKAGES = ("torch", "triton", "megatron-core", "transformers", "flash_attn_3", "transformer-engine")
 _TIMEOUT = 180.0
+# The folders of the two tiny models.
+_DENSE = "dense"
+_MIXTURE = "mixture"
 
 
 def _versions() -> dict[str, str]:
@@ -63,8 +66,8 @@ def _operations(
     return facts | {"Kernels": reports[0]["kernels"]}, findings, timings
 
 
-def _record(hardware: Hardware, model: Path, folder: Path, settings: JsonObject) -> Job:
-    fixed = {"task": "dpo", "model": model, "data": _PAIRS, "steps": STEPS, "lr": 1e-4, "micro_batch_size": 2}
+def _record(hardware: Hardware, folder: Path, settings: JsonObject) -> Job:
+    fixed = {"task": "dpo", "data": _PAIRS, "steps": STEPS, "lr": 1e-4, "micro_batch_size": 2}
     options = JobOptions.parse(fixed | settings)
     folder.mkdir()
 
@@ -83,27 +86,37 @@ def _runs(hardware: Hardware, ranks: int) -> dict[str, JsonObject]:
         replicas = f" x DP{even // 2}" if even > 2 else ""
         runs[f"TP2{replicas}"] = {"nproc": even, "dtype": "fp32", "tp": 2, "sequence_parallel": True}
         runs[f"PP2{replicas}"] = {"nproc": even, "dtype": "fp32", "pp": 2}
-    if hardware.default_dtype() != "fp32":  # flash attention and master weights run only then
-        name = list(runs)[min(1, len(runs) - 1)]
-        runs[f"{name}, half precision"] = runs[name] | {"dtype": hardware.default_dtype()}
+    dense = list(runs)[min(1, len(runs) - 1)]
+    # One run has the all-to-alls of both CP and EP, and the copies to and from the host.
+    wide = {"nproc": ranks - ranks % 2, "cp": 2, "ep": 2} if ranks > 1 else {"nproc": 1}
+    experts = f"experts, {'CP2, EP2, ' * (ranks > 1)}offloaded"
+    runs[experts] = {"model": _MIXTURE, "dtype": "fp32", "offload_optimizer": True, **wide}
+    if (
+        hardware.default_dtype() != "fp32"
+    ):  # flash attention, grouped matmuls and master weights run only then
+        for name in (dense, experts):
+            runs[f"{name}, half precision"] = runs[name] | {"dtype": hardware.default_dtype()}
     return runs
 
 
 def _training(hardware: Hardware, ranks: int, folder: Path) -> list[Finding]:
-    model = folder / "model"
     findings = []
-    write_tiny_qwen2(model, [_PAIRS.read_text()])
+    write_tiny_qwen2(folder / _DENSE, [_PAIRS.read_text()])
+    write_tiny_qwen2(folder / _MIXTURE, [_PAIRS.read_text()], experts=4)
     alone = folder / "run-0"
     for number, (name, settings) in enumerate(_runs(hardware, ranks).items()):
         progress.say(f"Training a tiny model: {name}")
         own = folder / f"run-{number}"
         dtype = settings["dtype"]
+        model = settings.get("model", _DENSE)
         try:
-            job = _record(hardware, model, own, settings | {"global_batch_size": max(4, ranks)})
+            job = _record(
+                hardware, own, settings | {"model": folder / model, "global_batch_size": max(4, ranks)}
+            )
         except RunError as error:
             findings.append(Finding(name, dtype, math.inf, 0, str(error)))
             continue
-        if own != alone and dtype == "fp32" and (alone / "figures.json").exists():
+        if own != alone and (model, dtype) == (_DENSE, "fp32") and (alone / "figures.json").exists():
             peer = "one rank"
             comparisons = against_run(own, alone)
         else:
@@ -115,7 +128,7 @@ def _training(hardware: Hardware, ranks: int, folder: Path) -> list[Finding]:
 
 
 def check(**options: object) -> Checkup:
-    """Compares every fast operation with its reference on this machine, and TP and PP with one rank."""
+    """Compares every fast operation with its reference on this machine, and trains under each kind of parallelism."""
     settings = CheckOptions.parse(options)
     if torchrun_ranks():
         raise InputError("check starts its own ranks on one machine; run it without torchrun")

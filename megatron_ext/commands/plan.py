@@ -34,11 +34,17 @@ class Plan:
 
     def _row(self, estimate: Estimate) -> dict[str, object]:
         share = estimate.recomputed_share
-        sizes = vars(estimate.memory) | {"total": estimate.memory.total}
+        sizes = estimate.memory.on_device | {"total": estimate.memory.total}
+        if any(other.offload_optimizer for other in self.estimates):
+            sizes["host"] = max(rank.host for rank in estimate.ranks)
+        used = [
+            axis for axis in ("cp", "ep") if any(getattr(other.layout, axis) > 1 for other in self.estimates)
+        ]
         return {
             "TP": estimate.layout.tp,
             "PP": estimate.layout.pp,
             "DP": estimate.layout.dp,
+            **{axis.upper(): getattr(estimate.layout, axis) for axis in used},
             "recompute": {0.0: "no", 1.0: "yes"}.get(share, f"{share:.0%}"),
             **{name: f"{size / 1e9:.1f}" for name, size in sizes.items()},
             "bubble": f"{estimate.bubble:.0%}",
@@ -114,8 +120,8 @@ def plan(config: str | Path | None = None, **options: object) -> Plan:
     gpu_bytes = settings.gpu_memory * 1e9 if settings.gpu_memory else own
     settings = _with_one_batch_size(settings, gpus)
     work = read_workload(settings, Cuda())
-    found = list(search(work, gpus, settings.gpus_per_node, settings.model_fields_set))
+    found = search(work, gpus, settings.gpus_per_node, gpu_bytes, settings.model_fields_set)
     if not found:
         check_layout(settings, work.spec, gpus)  # the layout as given was among those refused; this says why
-    found.sort(key=lambda e: (0, e.relative_time) if e.fits(gpu_bytes) else (1, e.memory.total))
+    found.sort(key=lambda estimate: estimate.rank(gpu_bytes))
     return Plan(tuple(found), gpu_bytes, _command(settings, found[0]) if found[0].fits(gpu_bytes) else None)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -28,9 +29,16 @@ def chatml_tokenizer(texts: Iterable[str], size: int) -> "transformers.Qwen2Toke
     return tokenizer
 
 
-def write_tiny_qwen2(folder: Path, texts: Iterable[str]) -> None:
+def write_tiny_qwen2(folder: Path, texts: Iterable[str], experts: int = 0) -> None:
+    """With `experts`, it is a Qwen2-MoE."""
     tokenizer = chatml_tokenizer(texts, 1024)
-    config = transformers.Qwen2Config(
+    sizes = {"num_experts_per_tok": 2, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
+    make = (
+        partial(transformers.Qwen2MoeConfig, num_experts=experts, **sizes)
+        if experts
+        else transformers.Qwen2Config
+    )
+    config = make(
         vocab_size=len(tokenizer),
         hidden_size=128,
         intermediate_size=256,
@@ -43,5 +51,5 @@ def write_tiny_qwen2(folder: Path, texts: Iterable[str]) -> None:
     transformers.logging.disable_progress_bar()
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        transformers.Qwen2ForCausalLM(config).save_pretrained(folder)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)

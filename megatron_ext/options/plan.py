@@ -7,7 +7,7 @@ from megatron_ext.options.job import JobOptions
 
 
 class PlanOptions(JobOptions):
-    """Cluster (--tp, --pp, --sequence-parallel and recomputation are searched, unless they are given)."""
+    """Cluster (--tp, --pp, --cp, --ep, recomputation and offloading are searched, unless they are given)."""
 
     gpus: PositiveInt | None = None
     """GPUs in the whole job (default: --nproc, or those present)."""

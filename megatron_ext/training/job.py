@@ -35,6 +35,7 @@ from megatron_ext.training.adding_tokens import also_trained, resolve_additions
 from megatron_ext.training.costs import unit_costs
 from megatron_ext.training.datasets import load_data
 from megatron_ext.training.layouts import check_layout
+from megatron_ext.training.offload_sizes import check_host_room
 from megatron_ext.training.schedule import Schedule, check_own_rates, with_global_batch
 from megatron_ext.util import progress
 from megatron_ext.util.configs import stop_ids
@@ -206,8 +207,6 @@ def prepare_job(options: JobOptions, hardware: Hardware | None = None, *, first_
     ranks, hardware = _ranks(options, hardware or detect())
     options = with_global_batch(options, ranks)
     layout = check_layout(options, spec, ranks)
-    if not spec.decoder.experts:
-        options.refuse_changed("balance_loss", because="on a model without experts")
     dtype = options.dtype or hardware.default_dtype()
     hardware.check_options(options, dtype)
     additions = resolve_additions(options, folder, spec)
@@ -223,6 +222,8 @@ def prepare_job(options: JobOptions, hardware: Hardware | None = None, *, first_
     model.stamps.include(Stamps(adapter_files))
     trained = trained_weights(spec, lora, options.components("frozen"))
     check_own_rates(options, spec, trained)
+    if options.offload_optimizer:
+        check_host_room(trained, dtype, ranks)
     adapter_folder = adapter.files[0].parent if adapter else None
     data = load_data(
         options, objective.record_kind, spec, folder, additions, adapter_folder, first_rules=first_rules

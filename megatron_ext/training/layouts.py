@@ -48,6 +48,8 @@ def needs_sequence_parallel(spec: ModelSpec, tp: int) -> bool:
 def check_layout(options: JobOptions, spec: ModelSpec, ranks: int) -> Layout:
     spec.check_tp(options.tp)
     spec.check_ep(options.ep)
+    if not spec.decoder.experts:
+        options.refuse_changed("balance_loss", because="on a model without experts")
     _check_ranks(options, spec, ranks)
     layout = Layout(
         tp=options.tp,

@@ -20,10 +20,9 @@ from megatron_ext.parallel.groups import Groups
 from megatron_ext.parallel.mcore import DistributedDataParallel
 from megatron_ext.parallel.transfers import pinned_zeros
 from megatron_ext.training.adamw import MOMENTS, Shard
+from megatron_ext.training.offload_sizes import BUFFERS, PAGE_ELEMENTS
 from megatron_ext.util import progress
 
-PAGE_ELEMENTS = 1 << 24  # 64 MB of each kind of state
-BUFFERS = 3  # pages on the GPU: one coming, one being updated and one leaving
 _ALIGNMENT = 16  # elements; the fused kernel is slower on unaligned tensors
 
 

@@ -18,17 +18,37 @@ with warnings.catch_warnings():
     from megatron.core.dist_checkpointing.strategies import torch as _  # noqa: F401  (adapted only if imported)
     from megatron.core.models.common.embeddings import rotary_pos_embedding
     from megatron.core.models.gpt import GPTModel
-    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+    from megatron.core.transformer.moe import moe_utils
 
 PADDED = 512  # as Megatron-LM pads 317 rows at TP2
 
 
+def expert_settings(hf, layout):
+    if "moe_intermediate_size" not in hf:
+        return {}
+    shared, dense = hf.get("shared_expert_intermediate_size"), hf["mlp_only_layers"]
+    return {
+        "num_moe_experts": hf.get("num_experts") or hf["num_local_experts"],
+        "moe_router_topk": hf["num_experts_per_tok"],
+        "moe_ffn_hidden_size": hf["moe_intermediate_size"],
+        "moe_router_pre_softmax": not hf["norm_topk_prob"],
+        "moe_router_load_balancing_type": "none",
+        "moe_token_dispatcher_type": "alltoall",
+        "moe_shared_expert_intermediate_size": shared,
+        "moe_shared_expert_gate": bool(shared),
+        "moe_layer_freq": [int(n not in dense) for n in range(hf["num_hidden_layers"])] if dense else 1,
+        "expert_model_parallel_size": layout.ep,
+    }
+
+
 def build(folder, groups, rows):
     hf, layout, stage = json.loads((folder / "config.json").read_text()), groups.layout, groups.pp.rank()
-    qwen3 = hf["model_type"] == "qwen3"
+    qwen3 = hf["model_type"].startswith("qwen3")
+    experts = expert_settings(hf, layout)
     config = mcore.TransformerConfig(
         num_layers=hf["num_hidden_layers"],
-        num_layers_in_first_pipeline_stage=3 if layout.pp > 1 else None,
+        num_layers_in_first_pipeline_stage=(hf["num_hidden_layers"] + 1) // 2 if layout.pp > 1 else None,
         hidden_size=hf["hidden_size"],
         ffn_hidden_size=hf["intermediate_size"],
         num_attention_heads=hf["num_attention_heads"],
@@ -49,10 +69,11 @@ def build(folder, groups, rows):
         use_cpu_initialization=groups.device.type == "cpu",
         transformer_impl="local",
         init_method_std=0.125,
+        **experts,
     )
     model = GPTModel(
         config,
-        get_gpt_layer_local_spec(normalization="RMSNorm", qk_layernorm=qwen3),
+        get_gpt_decoder_block_spec(config, use_transformer_engine=False, normalization="RMSNorm"),
         vocab_size=rows,
         max_sequence_length=TOKENS.shape[1],
         pre_process=stage == 0,
@@ -76,13 +97,14 @@ def save_logits(model, groups, path):
     output = model(tokens, torch.arange(length, device=groups.device)[None], future)
     if not model.post_process:
         dist.send(output.contiguous(), group=groups.pp, group_dst=groups.pp.rank() + 1)
-    elif groups.tp.rank() == 0:
+    elif groups.tp.rank() == groups.dp.rank() == 0:
         torch.save(output.cpu(), path)
 
 
 def rank_file(folder, groups):
     stage = f"_{groups.pp.rank():03d}" if groups.layout.pp > 1 else ""
-    return folder / f"mp_rank_{groups.tp.rank():02d}{stage}" / "model_optim_rng.pt"
+    experts = f"_{groups.ep.rank():03d}" if groups.layout.ep > 1 else ""
+    return folder / f"mp_rank_{groups.tp.rank():02d}{stage}{experts}" / "model_optim_rng.pt"
 
 
 def load_ours(case, groups):
@@ -117,6 +139,7 @@ def exchange(layout, cases, rank):
     with joined_groups(rank, layout, detect(), {}) as groups, torch.compiler.set_stance("force_eager"):
         if groups.device.type == "cpu":  # newer releases name the device here
             vars(rotary_pos_embedding.torch)["device"] = lambda *_: groups.device
+        vars(moe_utils).setdefault("te_general_gemm", None)  # 0.16 forgets it without Transformer Engine
         for case in cases:
             load_ours(case, groups)
             save_theirs(case, groups)

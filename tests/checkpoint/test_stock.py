@@ -60,6 +60,29 @@ def test_we_import_what_the_stock_model_saved(exchanged, tiny_model, tmp_path, f
     assert_logits(exchanged / family / "stock.logits", tmp_path / "hf")
 
 
+@pytest.mark.slow
+@pytest.mark.releases
+def test_experts_go_both_ways(tiny_model, tmp_path, fork_server):
+    """Qwen2-MoE's layers are not all alike, so its `torch_dist` keys have layer numbers."""
+    families, layout = ("qwen2-moe", "qwen3-moe"), Layout(pp=2, dp=2, ep=2)
+    for family in families:
+        source, case = tiny_model(family), tmp_path / family
+        convert(source, case / "torch_dist", to="mcore", names="local")
+        convert(
+            source, case / "torch_dist_sharded", to="mcore", format="torch_dist", tp=2, pp=3, names="local"
+        )
+        convert(source, case / "legacy", to="mcore", pp=2, ep=2, names="local")
+        (case / "stock_torch_dist").mkdir()
+    on_ranks("exchange", layout, [tmp_path / family for family in families])
+    for family in families:
+        case = tmp_path / family
+        for kind in ("torch_dist", "torch_dist_sharded", "legacy"):
+            assert_logits(case / f"{kind}.logits", tiny_model(family))
+        for kind in ("torch_dist", "legacy"):
+            convert(case / f"stock_{kind}", case / f"hf_{kind}", to="hf", base_model=tiny_model(family))
+            assert_logits(case / "stock.logits", case / f"hf_{kind}")
+
+
 @pytest.mark.releases
 def test_stock_loader_opens_a_training_checkpoint(job, tmp_path):
     run = train(**job(tp=2, steps=1, output=tmp_path / "run"))

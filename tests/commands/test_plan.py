@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from benchmarks.tensor_memory import peak_of
 from megatron_ext import plan, train
 from megatron_ext.cli.main import main
 from megatron_ext.commands.plan import read_workload
@@ -46,7 +47,7 @@ def test_the_recommended_command_trains_and_no_weights_were_needed(job, tmp_path
 
 def test_what_cannot_run_is_explained(capsys):
     common = ["plan", "--task", "sft", "--model", str(CONFIGS / "72B"), "--max-length", "4096"]
-    assert main([*common, "--gpus", "8"]) == 2
+    assert main([*common, "--gpus", "4"]) == 2
     assert "no layout fits" in capsys.readouterr().err
     assert main([*common, "--gpus", "8", "--tp", "3"]) == 2
     assert "--tp 3 cannot split" in capsys.readouterr().err
@@ -74,7 +75,11 @@ def test_each_scripts_layout_fits_80_gb_in_the_worst_case(script, task):
     options = job_options(printed(script, task, DATA="data.jsonl", **NODE)).model_dump(exclude_unset=True)
     del options["data"]
     gpus = int(re.search(r"(\d+) or more GPUs", path.read_text())[1])
-    fixed = {"recompute": False} | options | {"model": path.parent / "configs" / path.stem}
+    fixed = (
+        {"recompute": False, "cp": 1, "ep": 1, "offload_optimizer": False}
+        | options
+        | {"model": path.parent / "configs" / path.stem}
+    )
     result = plan(**fixed, gpus=gpus, gpu_memory=80)
     assert len(result.estimates) == 1 and result.command, str(result)
 
@@ -87,6 +92,45 @@ def test_recomputing_more_layers_of_each_stage_saves_more_memory():
     assert none > one > eight > every == whole
     assert [len(own.estimates) for own in plans] == [1] * 5
     assert "--recompute-layers 8" in plans[2].command
+
+
+def test_offloading_lets_7b_train_in_full_on_one_card_and_is_only_a_last_resort():
+    options = {"task": "dpo", "model": CONFIGS / "7B", "max_length": 2048, "gpu_memory": 80}
+    alone = plan(**options, gpus=1)
+    assert "--offload-optimizer" in alone.command and " host " in str(alone)
+    assert alone.estimates[0].memory.host == 12 * read_model(CONFIGS / "7B").size
+    assert not any(own.offload_optimizer or own.layout.cp > 1 for own in plan(**options, gpus=8).estimates)
+
+
+def test_7b_can_use_eight_gpus_for_tp_and_long_samples_bring_in_cp():
+    options = {
+        "task": "sft",
+        "model": CONFIGS / "7B",
+        "max_length": 65536,
+        "gpus": 8,
+        "pp": 1,
+        "recompute": False,
+    }
+    found = {(own.layout.tp, own.layout.cp): own.memory for own in plan(**options).estimates}
+    assert {(8, 1), (4, 2), (1, 8)} <= found.keys()
+    assert 0.5 < found[1, 2].activations / found[1, 1].activations < 0.55
+
+
+def test_ep_divides_the_experts_memory_and_is_chosen_for_the_user():
+    folder = ROOT / "examples" / "qwen3" / "configs" / "30B-A3B"
+    options = {
+        "task": "sft",
+        "model": folder,
+        "max_length": 2048,
+        "gpus": 16,
+        "tp": 1,
+        "pp": 1,
+        "recompute": True,
+    }
+    one, two = (plan(**options, ep=ep).estimates[0].memory for ep in (1, 2))
+    in_experts = sum(weight.size for weight in read_model(folder).weights if weight.experts)
+    assert (one.weights - two.weights, one.gradients - two.gradients) == (in_experts, 2 * in_experts)
+    assert "--ep 8" in plan(**options).command
 
 
 def test_a_tower_that_trains_is_counted():
@@ -104,7 +148,7 @@ from pathlib import Path
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from megatron_ext.models.cuts import stage_layers
 from megatron_ext.models.model import Model
-from megatron_ext.models.stage import PrecisionSettings
+from megatron_ext.models.config import PrecisionSettings
 from megatron_ext.parallel import mcore
 from megatron_ext.parallel.mcore import on_cpu
 from megatron_ext.parallel.groups import Groups
@@ -138,7 +182,7 @@ def test_one_rank_of_72b_has_the_predicted_parameters():
 
 def test_the_measured_peak_survives_a_missed_free():
     events = [(0, 100, 50), (1, 150, 30), (2, 120, 20), (3, 150, -30), (4, 200, 70)]
-    assert ranks.peak_of(events) == 90  # the first block was gone by the third event
+    assert peak_of(events) == 90  # the first block was gone by the third event
 
 
 SETTINGS = {

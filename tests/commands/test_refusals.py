@@ -15,6 +15,7 @@ from megatron_ext.cli.main import _parser, main
 from megatron_ext.options.base import flags
 from megatron_ext.options.job import JobOptions
 from tests import tiny
+from tests.checkpoint.helpers import edit_config
 
 
 @pytest.fixture
@@ -38,7 +39,29 @@ def model(tiny_model, tmp_path):
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({"tp": 4}, "--tp 4 cannot split the model's 2 KV heads; use one of [1, 2]"),
+        ({"tp": 3}, "--tp 3 cannot split the model's 32 KV channels; use --tp 2 or 4, or --pp"),
+        ({"tp": 2, "cp": 4, "nproc": 4}, "a multiple of 8 ranks, not 4; use --cp 2, or --nproc 8"),
+        ({"ep": 2}, "--ep 2 splits experts, and this model has none"),
+        ({"balance_loss": 0.01}, "--balance-loss has no effect on a model without experts"),
+        ({"offload_optimizer": True, "optimizer": "apex"}, "remove --optimizer apex"),
+        ({"family": "qwen3-moe", "ep": 3}, "--ep 3 cannot split the model's 8 experts; use --ep 2 or 4"),
+        (
+            {"family": "qwen3-moe", "ep": 4, "pp": 2, "nproc": 4},
+            "TP x CP x DP is 2; use --ep 2, or --nproc 8",
+        ),
+        (
+            {"family": "mixtral", "lora_rank": 2, "lora_dropout": 0.1},
+            "--lora-dropout 0.1 cannot apply to experts",
+        ),
+        (
+            {"family": "mixtral", "lora_rank": 2, "lora_targets": "w1"},
+            "leave out model.layers.0.block_sparse_moe",
+        ),
+        ({"family": "qwen3-moe", "lora_rank": 2, "lora_targets": "3.down_proj"}, "adapted all or none"),
+        (
+            {"family": "qwen2-moe", "lora_rank": 2, "lora_init": "pissa"},
+            "mlp.shared_expert_gate, which PiSSA",
+        ),
         ({"pp": 6}, "only 5 layers"),
         ({"pp": 3, "virtual_stages": 2}, "only 5 layers"),
         ({"tp": 2, "nproc": 3}, "multiple of 2 ranks, not 3"),
@@ -61,6 +84,27 @@ def model(tiny_model, tmp_path):
 )
 def test_options(refusal, options, expected):
     assert expected in refusal(**options)
+
+
+def test_offloading_more_than_the_host_holds(refusal, monkeypatch):
+    monkeypatch.setattr("megatron_ext.training.offload_sizes.memory_bytes", lambda: 10**6)
+    assert "GB of host memory here, and this machine has" in refusal(offload_optimizer=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "expected"),
+    [
+        ("mixtral", {"router_jitter_noise": 0.01}, "router_jitter_noise=0.01 is not implemented"),
+        ("mixtral", {"sliding_window": 64}, "set sliding_window to null"),
+        ("qwen3-moe", {"use_sliding_window": True, "sliding_window": 64}, "set use_sliding_window to false"),
+        ("qwen3-moe", {"num_experts_per_tok": 9}, "must not exceed the 8 experts"),
+        ("qwen2-moe", {"mlp_only_layers": []}, "lacks model.layers.1.mlp.gate.weight"),
+    ],
+)
+def test_configs_with_experts(refusal, tiny_model, tmp_path, family, change, expected):
+    folder = shutil.copytree(tiny_model(family), tmp_path / "model")
+    edit_config(folder, **change)
+    assert expected in refusal(model=folder)
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,12 @@ def test_a_cpu_passes_offline(fork_server, monkeypatch, capsys):
     assert report["passed"] and report["versions"]["megatron-ext"] == megatron_ext.__version__
     assert {row["name"] for row in report["operations"]} == CASES.keys()
     runs = {row["name"].partition(":")[0] for row in report["training"]}
-    assert runs >= {"one rank against Transformers", "TP2 against one rank", "PP2 against one rank"}
+    assert runs >= {
+        "one rank against Transformers",
+        "TP2 against one rank",
+        "PP2 against one rank",
+        "experts, CP2, EP2, offloaded against Transformers",
+    }
 
 
 @pytest.mark.slow
@@ -67,8 +72,10 @@ def test_a_wrong_cpu_kernel_and_a_run_that_dies_are_reported_with_the_timings(
         "residual and norm",
         "query and key norm",
     }
-    (run,) = report["training"]
-    assert run["error"] is None and "ZeroDivisionError: planted" in run["detail"]
+    assert len(report["training"]) == 2
+    assert all(
+        run["error"] is None and "ZeroDivisionError: planted" in run["detail"] for run in report["training"]
+    )
     assert [row["name"] for row in report["timings"] if row["seconds"] > 0] == list(CASES)
 
 

@@ -58,7 +58,7 @@ def test_operators_in_a_layer(counted, name):
 
 
 EXPERT_LAYERS = {
-    "EP2": (100, 1, {"ep": 2}),
+    "EP2": (102, 1, {"ep": 2}),
     "EP1": (100, 0, {}),
     "EP2, LoRA": (150, 1, {"ep": 2, "lora_rank": 4}),
 }

@@ -30,7 +30,7 @@ def job(model, data, fork_server, cached_oracle):
     def options(task, family, **overrides):
         inputs = {"task": task, "model": model(family), "data": data(task, tiny.KINDS[family])}
         settings = {"dtype": "fp32", "timeout": 120, "global_batch_size": 5, "lr": 1e-3, "weight_decay": 0.1}
-        ranks = overrides.get("tp", 1) * overrides.get("pp", 1)
+        ranks = overrides.get("tp", 1) * overrides.get("cp", 1) * overrides.get("pp", 1)
         return inputs | settings | {"nproc": ranks, "shuffle": False} | overrides
 
     return options

@@ -12,7 +12,7 @@ CASES = {
         "dpo",
         {"tp": 2, "sequence_parallel": True, "lora_rank": 4, "tower": "lora", "projector": "lora"},
     ),
-    "qwen2_5_vl": ("dpo", {"dtype": "bf16", "lr": 1e-4, "tower": "full"}),
+    "qwen2_5_vl": ("dpo", {"cp": 2, "dtype": "bf16", "lr": 1e-4, "tower": "full"}),
     "qwen2_vl": ("sft", {"pp": 2, "pipeline_cuts": ["vision.2"], "tower": "full"}),
     "llava": ("sft", {"dtype": "bf16", "lr": 1e-4, "nproc": 2, "tower": "full"}),
     "llava-dinov2": ("dpo", {"tower": "full", "recompute": True}),

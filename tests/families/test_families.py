@@ -39,7 +39,7 @@ def test_each_script_fits_its_model(script):
 def test_tp_must_split_the_towers_too():
     config = json.loads((EXAMPLES / "qwen_vl/configs/7B/config.json").read_text())
     spec = describe_model(config | {"num_attention_heads": 32, "num_key_value_heads": 8, "hidden_size": 4096})
-    with pytest.raises(InputError, match=r"3420 vision MLP channels; use one of \[1, 2, 4\]"):
+    with pytest.raises(InputError, match=r"3420 vision MLP channels; use --tp 4, or"):
         spec.check_tp(8)
 
 

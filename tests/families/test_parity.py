@@ -33,6 +33,19 @@ def test_family(job, family, layout, task):
     assert_parity(job(task, family, **options))
 
 
+WITH_CP = {
+    "omni": ("dpo", {"cp": 2, "pp": 2, "pipeline_cuts": ["audio.1"], "audio_in_video": True}),
+    "qwen2_5_vl": ("sft", {"cp": 2, "tp": 2, "sequence_parallel": True, "batch_form": "stacked"}),
+    "llava": ("dpo", {"cp": 3, "recompute": True}),
+}
+
+
+@pytest.mark.parametrize("family", slow_unless(WITH_CP, "omni"))
+def test_context_parallel(job, family):
+    task, options = WITH_CP[family]
+    assert_parity(job(task, family, tower="full", micro_batch_size=2, **options))
+
+
 BOTH_TOWERS = {"pp": 4, "pipeline_cuts": ["vision.1", "audio.2", "decoder.1"], "micro_batch_size": 1}
 OMNI = {
     "PP4, cut inside both towers": BOTH_TOWERS | {"tower": "full", "audio_in_video": True},

@@ -7,7 +7,7 @@ python=$1
 shift
 
 # The most valuable come first.
-all_parts=(kernels runs parity lora-7b dpo-0.5b sft-1.5b families nccl dpo-7b)
+all_parts=(kernels runs parity expert-layer lora-7b dpo-0.5b sft-1.5b families nccl dpo-7b)
 part_seconds=450
 size=()
 workers=4 # each test spends most of its time starting ranks
@@ -42,9 +42,10 @@ run_part() {
             tests tests/cuda/test_kernels.py -k "not compiles" && [[ -z ${failed:-} ]]
             ;;
         runs) tests tests/cuda/test_runs.py -k random_qwen ;;
-        parity) tests tests/cuda/test_parity.py ;;
-        families) tests tests/families/test_cuda.py tests/training/test_resume.py -m parity ;;
+        parity) tests tests/cuda/test_parity.py -m "not long" ;;
+        families) tests tests/families/test_cuda.py tests/training/test_resume.py tests/training/test_offload.py -m parity ;;
         nccl) MEGATRON_EXT_SHARE_GPUS=nccl tests tests/cuda/test_parity.py -m "not slow" ;;
+        expert-layer) "$python" benchmarks/expert_layer.py "${size[@]}" ;;
         *) "$python" benchmarks/gpu.py "$1" "${size[@]}" ;;
     esac
 }

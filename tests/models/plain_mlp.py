@@ -21,8 +21,8 @@ class PlainMLP(Sublayer):
         yield from linear_weights("linear_fc1", {"mlp.0": self.width}, self.hidden, 0)
         yield from linear_weights("linear_fc2", {"mlp.2": self.hidden}, self.width, 1)
 
-    def saved_size(self, tp):
-        return self.width / tp
+    def saved_size(self, layout):
+        return self.width / layout.tp
 
     def split_sizes(self):
         return {"plain channels": self.width}

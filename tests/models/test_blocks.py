@@ -51,7 +51,7 @@ def test_costs_plan_and_layout_follow_each_layers_own_block(tiny_model, monkeypa
     assert dense.activations - memory.activations == 2 * 3 * 32 * (3 * GATED - 2 * PLAIN)
 
     alternate(monkeypatch, 31)
-    with pytest.raises(InputError, match=r"cannot split the model's 31 plain channels; use one of \[1\]"):
+    with pytest.raises(InputError, match=r"cannot split the model's 31 plain channels; use --tp 1, or"):
         read_model(tiny_model()).check_tp(2)
 
 

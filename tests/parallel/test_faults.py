@@ -76,6 +76,28 @@ def test_one_faulty_rank(job, tmp_path, monkeypatch, rank, kind, phase):
     assert [step["step"] for step in read_metrics(train(**options, steps=2))] == [1, 2]
 
 
+@pytest.mark.parametrize(
+    ("layout", "kind", "named"),
+    [
+        ({"ep": 4}, "SIGSTOP", r"\(tp 0, pp 0, dp 2, ep 2; .*stopped responding"),
+        pytest.param(
+            {"cp": 2, "nproc": 4, "ep": 2},
+            "hang",
+            r"\(tp 0, pp 0, cp 0, dp 1, ep 0; .*stalled",
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["EP", "CP"],
+)
+def test_a_rank_stopped_inside_an_all_to_all_is_named(job, tmp_path, monkeypatch, layout, kind, named):
+    ranks.plant(monkeypatch, "stop_in_all_to_all", rank=2, kind=kind)
+    with pytest.raises(RunError, match=f"^rank 2 {named}") as failure:
+        train(
+            **job(family="mixtral", **layout, timeout=TIMEOUT, global_batch_size=4), output=tmp_path / "run"
+        )
+    assert "waiting in all_to_all_single (forward, step 2" in str(failure.value)
+
+
 def test_a_rank_that_dies_between_two_notes_is_named_with_its_place(job, tmp_path, monkeypatch):
     ranks.plant(monkeypatch, "die_before_second_note", rank=1)
     with pytest.raises(RunError, match=r"^rank 1 \(tp 0, pp 1, dp 0; .*was killed by SIGKILL"):

@@ -52,6 +52,20 @@ def test_dry_run_at_its_own_size(script, task):
         assert layout.sequence_parallel == (layout.tp > 1)
 
 
+@pytest.mark.parametrize(("size", "billions", "active"), [("30B-A3B", 30.5, 3), ("235B-A22B", 235.1, 22)])
+def test_dry_run_with_experts(size, billions, active):
+    settings = {"CP": 2, "BALANCE_LOSS": 0.001, "RECOMPUTE": 1, "OFFLOAD_OPTIMIZER": 1}
+    words = printed(f"examples/qwen3/{size}.sh", "dpo", DATA="data.jsonl", **settings, **NODE)
+    options, spec = job_options(words), read_model(ROOT / "examples/qwen3/configs" / size)
+    assert (options.model, round(spec.size / 1e9, 1)) == (f"Qwen/Qwen3-{size}", billions)
+    assert (
+        round((sum(block.matmul_size for block in spec.decoder.blocks) + spec.embedding.size) / 1e9) == active
+    )
+    assert (options.balance_loss, options.recompute, options.offload_optimizer) == (0.001, True, True)
+    layout = check_layout(options, spec, 16 * int(after("--nnodes", words)))
+    assert (layout.cp, layout.ep, layout.sequence_parallel) == (2, 8, True)
+
+
 @pytest.mark.parametrize(
     ("script", "task"),
     [

@@ -90,6 +90,11 @@ def test_sft_at_its_own_size(family):
             {"sequence_parallel": False, "recompute": True},
         ),
         ({"PR": "fp8"}, {}, {"dtype": "bf16", "fp8": True, "transformer_engine": True}),
+        (
+            {"MODEL_SIZE": "A14B", "CP": 2, "EP": 4, "OPTIMIZER_OFFLOAD": "auto"},
+            {},
+            {"cp": 2, "ep": 4, "offload_optimizer": True},
+        ),
         ({}, {"MP_VP": 2}, {"virtual_stages": 7}),
         ({"DATASET_PATH": "0.3 a 0.7 b"}, {}, {"data": ["a", "b"], "data_weights": [0.3, 0.7]}),
     ],
@@ -109,12 +114,10 @@ def test_dlc_counts_nodes():
 @pytest.mark.parametrize(
     ("changes", "settings", "message"),
     [
-        ({"CP": 2}, {}, "CP=2: context parallelism is not supported"),
-        ({"EP": 4}, {}, "EP=4: expert parallelism"),
-        ({"MODEL_SIZE": "A14B"}, {}, "mixture-of-experts"),
+        ({"CP": 0}, {}, "CP must be a whole number from 1"),
         ({"MODEL_SIZE": "3B"}, {}, "MODEL_SIZE is '3B'"),
         ({"AC": "offload"}, {}, "AC=offload"),
-        ({"OPTIMIZER_OFFLOAD": "auto"}, {}, "OPTIMIZER_OFFLOAD=auto"),
+        ({"OPTIMIZER_OFFLOAD": "true"}, {}, "OPTIMIZER_OFFLOAD is 'true'"),
         ({"AC": "full"}, {"MP_AC_LAYERS": 2}, "MP_AC_LAYERS=2"),
         ({"PAD_LEN": 64}, {"MP_DATASET_TYPE": "raw"}, "PAD_LEN=64"),
         ({"PRETRAIN_CHECKPOINT_PATH": "none"}, {}, "random weights"),
@@ -216,11 +219,13 @@ def test_converter_at_its_own_size(script):
     read_model(ROOT / "examples/qwen2/configs/72B").check_tp(options.tp or 1)
 
 
-def test_converter_refusals():
-    assert_refused(run(LEGACY.format("2"), "7B", "a", "b", 1, 1, 4, "bf16", "true", "false"), "EP=4")
-    assert_refused(
-        run(LEGACY.format("2"), "A14B", "a", "b", 1, 1, 1, "bf16", "true", "false"), "mixture-of-experts"
+def test_converter_passes_on_ep():
+    assert (
+        after("--ep", printed(LEGACY.format("2"), "A14B", "a", "b", 1, 1, 4, "bf16", "true", "false")) == "4"
     )
+
+
+def test_converter_refusals():
     assert_refused(
         run(LEGACY.format("2.5"), "7B", "a", "b", 1, 1, 1, "bf16", "true", "false"), "USE_TE is 'bf16'"
     )

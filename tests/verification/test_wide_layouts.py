@@ -1,13 +1,15 @@
 """Experts, CP, TP that cuts through heads and an offloaded optimizer, on real ranks against Transformers."""
 
 import json
+import re
 from itertools import combinations
 
 import pytest
+import torch
 
-from megatron_ext import verify
-from tests import ranks, tiny
-from tests.conftest import slow_unless
+from megatron_ext import train, verify
+from tests import oracles, ranks, tiny
+from tests.conftest import read_metrics, slow_unless
 from tests.verification.test_parity import assert_parity
 
 pytestmark = pytest.mark.parity
@@ -111,7 +113,14 @@ def test_case(job, tmp_path, name):
 
 def test_experts_and_a_whole_rank_that_get_no_token(job, tmp_path):
     model = tiny.write_with_idle_experts(tmp_path / "model")
-    assert_parity(job("dpo", model=model, ep=2, recompute=True, global_batch_size=4))
+    options = job("dpo", model=model, ep=2, recompute=True, global_batch_size=4)
+    assert_parity(options)
+    run = train(**options, steps=1, output=tmp_path / "run")
+    start, end = oracles.weights(model), oracles.weights(run / "model")
+    decay = 1 - 1e-3 * 0.1
+    for name in (name for name in start if re.search(r"experts\.[4-7]\.", name)):
+        torch.testing.assert_close(end[name], start[name] * decay, rtol=1e-6, atol=0)
+    assert read_metrics(run)[0]["idle_experts"] >= 0.5
 
 
 @pytest.mark.parametrize("task", slow_unless(["dpo", "sft"], "dpo"))

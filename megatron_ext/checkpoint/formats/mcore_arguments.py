@@ -104,10 +104,9 @@ def check_arguments(saved: object, spec: ModelSpec, folder: Path) -> None:
     if d.experts:
         expected["moe_router_topk"] = "num_experts_per_tok", d.experts_per_token
         if stated("moe_router_pre_softmax") not in (None, pre_softmax := sizes["moe_router_pre_softmax"]):
-            raise InputError(
-                f"{folder} was saved with moe_router_pre_softmax={not pre_softmax}, so its experts are weighed as "
-                f"with norm_topk_prob {str(pre_softmax).lower()}; correct the config, or give the right one with "
-                "--base-model"
+            progress.warn(  # Pai's converter saves the default, whatever the model
+                f"{folder} was saved with moe_router_pre_softmax={not pre_softmax}, and config.json's router is "
+                f"used. If it was trained that way, set norm_topk_prob to {str(pre_softmax).lower()} there"
             )
     for name, (key, value) in expected.items():
         if stated(name) not in (None, value):

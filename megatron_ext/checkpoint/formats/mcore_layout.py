@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from megatron_ext.models.blocks.base import NORMS
-from megatron_ext.models.spec import ModelSpec
+from megatron_ext.models.spec import ModelSpec, respell
 from megatron_ext.models.weights import Weight
 from megatron_ext.util.errors import InputError
 
@@ -16,6 +16,10 @@ FINAL_NORM = "decoder.final_layernorm.weight"
 STACKED_EXPERTS = "mlp.experts.experts."  # in `torch_dist`, where one tensor holds a layer's experts
 _ONE_EXPERT = re.compile(r"mlp\.experts\.local_experts\.(\d{1,9})\.(.+)")
 _GROUPED_EXPERT = re.compile(r"mlp\.experts\.(linear_fc[12]\.weight)(\d{1,9})")  # Transformer Engine's
+_OLDER_PAI = (
+    (r"^mlp\.shared_expert_gate\.weight", "mlp.shared_experts.gate_weight"),
+    (r"^mlp\.shared_expert\.", "mlp.shared_experts."),
+)
 
 
 def expert_name(expert: int, inner: str) -> str:
@@ -79,8 +83,9 @@ class Name(NamedTuple):
             return cls(None, name)
         if grouped := _GROUPED_EXPERT.fullmatch(match[2]):
             return cls(int(match[1]), expert_name(int(grouped[2]), grouped[1]))
-        fused = re.fullmatch(r"(self_attention|mlp)\.\w+\.layer_norm_weight", match[2])
-        return cls(int(match[1]), NORMS[fused[1]] if fused else match[2])
+        if fused := re.fullmatch(r"(self_attention|mlp)\.\w+\.layer_norm_weight", match[2]):
+            return cls(int(match[1]), NORMS[fused[1]])
+        return cls(int(match[1]), respell(match[2], _OLDER_PAI))
 
     @property
     def expert(self) -> int | None:

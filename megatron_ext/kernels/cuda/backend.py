@@ -9,9 +9,10 @@ from megatron_ext.kernels.geometry import Geometry, Segments
 from megatron_ext.kernels.reference import Reference
 
 
-def _has_whole_words(*widths: int) -> bool:
-    """`grouped_mm` needs every matrix's rows to be multiples of 16 bytes."""
-    return all(width % 8 == 0 for width in widths)
+def _is_aligned(matrix: Tensor) -> bool:
+    """`grouped_mm` needs every row to start at a multiple of 16 bytes."""
+    widths = matrix.shape[1:]
+    return all(size * matrix.element_size() % 16 == 0 for size in (*widths, matrix.storage_offset()))
 
 
 class CudaBackend(Reference):
@@ -44,19 +45,20 @@ class CudaBackend(Reference):
         return F.embedding_bag(ids, table, mode="sum")  # one kernel, which sums in fp32
 
     def grouped_matmul(self, x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-        if not (self._groups_matmuls(x) and _has_whole_words(*matrices.shape[1:])):
+        if not self._can_group(x, matrices):
             return super().grouped_matmul(x, matrices, ends)
         return F.grouped_mm(x, matrices, offs=ends)
 
     def add_grouped_products(self, total: Tensor, a: Tensor, b: Tensor, ends: Tensor) -> None:
-        if self._groups_matmuls(a) and _has_whole_words(*total.shape[1:]):
-            total.add_(F.grouped_mm(a.t(), b, offs=ends))  # it cannot add into its result, or widen it
+        if self._can_group(a, b):
+            # Only this order of operands takes any number of rows, none included. It cannot add into its result.
+            total.add_(F.grouped_mm(a.t(), b, offs=ends))
         else:
             super().add_grouped_products(total, a, b, ends)
 
-    def _groups_matmuls(self, rows: Tensor) -> bool:
+    def _can_group(self, rows: Tensor, other: Tensor) -> bool:
         """torch has one kernel for bf16 on Hopper and Blackwell. From Ampere on it has a loop for the rest."""
-        return self.has_flash and len(rows) > 0
+        return self.has_flash and len(rows) > 0 and _is_aligned(rows) and _is_aligned(other)
 
     def segment_sums(self, values: Tensor, lengths: Tensor) -> Tensor:
         return torch.segment_reduce(values, "sum", lengths=lengths, unsafe=True)  # its checks would wait

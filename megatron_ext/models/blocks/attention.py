@@ -52,8 +52,14 @@ class Attention(Sublayer):
     def mixing_size(self, context: float) -> float:
         return 2.0 * self.heads * self.head_dim * context
 
-    def saved_size(self, tp: int) -> float:
-        return (self.heads + 2 * self.kv_heads) * self.head_dim / tp * (1 + self.qk_norm)
+    def saved_size(self, layout: Layout) -> float:
+        shares = (
+            head_share(self.heads, self.kv_heads, layout, rank) for rank in range(layout.tp * layout.cp)
+        )
+        heads, groups = max((sum(map(len, share.groups)), len(share.groups)) for share in shares)
+        # After an exchange, the output projection's input is no longer attention's own result.
+        result = heads if layout.cp > 1 or self.kv_heads % layout.tp else 0
+        return ((heads + 2 * groups) * (1 + self.qk_norm) + result) * self.head_dim * layout.cp
 
     def split_sizes(self) -> dict[str, int]:
         return {"KV channels": self.kv_heads * self.head_dim}

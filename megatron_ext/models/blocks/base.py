@@ -72,10 +72,10 @@ class Sublayer(ABC):
         return 0.0
 
     @abstractmethod
-    def saved_size(self, tp: int) -> float:
-        """The elements that a rank keeps of a token for backward, apart from its linear layers' inputs."""
+    def saved_size(self, layout: Layout) -> float:
+        """The elements that a rank keeps for backward, for a token of its CP run, beside its linear layers' inputs."""
 
-    def working_size(self, tp: int) -> float:
+    def working_size(self, layout: Layout) -> float:
         """The further elements of a token that are live while it runs, if they are many beside `saved_size`."""
         return 0.0
 

@@ -35,8 +35,8 @@ class GatedMLP(Sublayer):
         down = {f"{self.module}.down_proj": self.hidden}
         yield from linear_weights("linear_fc2", down, self.intermediate_size, 1)
 
-    def saved_size(self, tp: int) -> float:
-        return 2 * self.intermediate_size / tp
+    def saved_size(self, layout: Layout) -> float:
+        return 2 * self.intermediate_size / layout.tp
 
     def split_sizes(self) -> dict[str, int]:
         return {"MLP channels": self.intermediate_size}

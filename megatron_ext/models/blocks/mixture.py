@@ -68,14 +68,14 @@ class MixtureOfExperts(Sublayer):
             gate = {f"{self.module}.shared_expert_gate": 1}
             yield from linear_weights("shared_experts.gate", gate, self.hidden, None)
 
-    def saved_size(self, tp: int) -> float:
-        # The router's probabilities are fp32, and counted as two elements each.
+    def saved_size(self, layout: Layout) -> float:
+        """With tokens spread evenly over the experts. The router's fp32 probabilities count as two elements each."""
         routed = 2 * self.chosen * self.intermediate_size + 2 * self.experts
-        return (routed + (2 * self.shared_size + self.hidden if self.shared else 0)) / tp
+        return (routed + (2 * self.shared_size + self.hidden if self.shared else 0)) / layout.tp
 
-    def working_size(self, tp: int) -> float:
-        """A token's row for each of its experts, before and after it is moved."""
-        return 2 * self.chosen * self.hidden / tp
+    def working_size(self, layout: Layout) -> float:
+        """A token's row for each of its experts, and under EP another as it is moved."""
+        return (1 + (layout.ep > 1)) * self.chosen * self.hidden / layout.tp
 
     def split_sizes(self) -> dict[str, int]:
         return {"shared expert's channels": self.shared_size} if self.shared else {}

@@ -20,6 +20,10 @@ from megatron_ext.options.foreign.rules import (
 _TASKS = "the tasks here are SFT, DPO and pretraining"
 _SFT_TERM = "the SFT term is a mean over the step's chosen tokens"
 _PACKING = "samples are always packed, and the batch size counts samples, not packs"
+_BALANCE = "the balance loss is taken over the global batch"
+_MEGATRON_BALANCE = (
+    "the balance loss is Transformers', and Megatron's is about layers / top-k times as strong"
+)
 _PLACEHOLDERS = "write it into a copy of the self-cognition rows, or leave that dataset out"
 _DTYPES: dict[object, Settings] = {
     "bfloat16": {"dtype": "bf16"},
@@ -125,6 +129,8 @@ _WHAT_TRAINS: dict[str, Rule] = {
 }
 
 _OBJECTIVE: dict[str, Rule] = {
+    **each("moe_aux_loss_coef router_aux_loss_coef", differing(to("balance_loss"), _BALANCE)),
+    "moe_aux_loss_coeff": differing(to("balance_loss"), _MEGATRON_BALANCE),
     "pref_beta": to("beta"),
     **each("pref_loss loss_type", conversions.loss),
     **each("pref_ftx rpo_alpha cpo_alpha", differing(to("sft_weight"), _SFT_TERM)),
@@ -170,6 +176,9 @@ _OPTIMIZATION: dict[str, Rule] = {
 _LAYOUT: dict[str, Rule] = {
     "tensor_model_parallel_size": to("tp"),
     "pipeline_model_parallel_size": to("pp"),
+    **each("context_parallel_size sequence_parallel_size", to("cp")),
+    "expert_model_parallel_size": to("ep"),
+    "optimizer_cpu_offload": to("offload_optimizer", truth),
     "virtual_pipeline_model_parallel_size": to("virtual_stages"),
     "use_distributed_optimizer": to("distributed_optimizer", truth),
     **each("gradient_checkpointing activation_checkpointing", to("recompute", truth)),

@@ -18,9 +18,9 @@ _IGNORED = {
         bias_activation_fusion apply_rope_fusion gradient_accumulation_fusion attention_softmax_in_fp32
         upcast_layernorm upcast_lmhead_output accumulate_allreduce_grads_in_fp32 experts_impl
         moe_grouped_gemm moe_permute_fusion moe_shared_expert_overlap moe_token_dispatcher_type
-        moe_router_dtype moe_enable_deepep""",
+        moe_router_dtype moe_enable_deepep expert_tensor_parallel_size""",
     "memory": """gradient_checkpointing_kwargs activation_checkpointing_kwargs vit_gradient_checkpointing
-        use_reentrant_gc recompute_modules activation_offloading optimizer_cpu_offload
+        use_reentrant_gc recompute_modules activation_offloading
         optimizer_offload_fraction use_precision_aware_optimizer manual_gc manual_gc_steps
         precompute_ref_log_probs precompute_ref_batch_size""",
     "processes": """deepspeed zero_hpz_partition_size fsdp fsdp_config fsdp_transformer_layer_cls_to_wrap
@@ -116,11 +116,8 @@ _REFUSED: list[tuple[str, tuple[object, ...], str]] = [
     ("ld_alpha loss_weights", (1,), _PLAIN_LOSS),
     ("f_divergence_type", ("reverse_kl",), "write that loss as --loss FILE.py:FUNCTION"),
     ("calculate_per_token_loss average_tokens_across_devices", (True,), "see --loss-average"),
-    (
-        "moe_aux_loss_coef moe_aux_loss_coeff router_aux_loss_coef moe_z_loss_coeff moe_expert_capacity_factor",
-        (0,),
-        "only dense models are trained; remove it",
-    ),
+    ("moe_z_loss_coeff", (0,), "--balance-loss is the only loss on routers; remove it"),
+    ("moe_expert_capacity_factor", (0,), "no token is dropped; remove it"),
     # Optimization
     ("optim", ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused"), _ADAMW),
     ("use_galore use_apollo use_badam use_adam_mini use_muon optim_args", (False,), _ADAMW),
@@ -129,8 +126,6 @@ _REFUSED: list[tuple[str, tuple[object, ...], str]] = [
     ("lr_wsd_decay_style", ("cosine",), "use cosine"),
     ("max_epochs", (), "use --epochs"),
     # Layout and saving
-    ("context_parallel_size sequence_parallel_size", (1,), "split tokens with --tp N --sequence-parallel"),
-    ("expert_model_parallel_size expert_tensor_parallel_size", (1,), "only dense models are trained"),
     ("ray_num_workers use_ray", (1, False), "use --nproc, or torchrun for several nodes"),
     (
         "metric_for_best_model",

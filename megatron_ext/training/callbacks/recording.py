@@ -31,6 +31,7 @@ _SHOWN = {
     "margin": ".3f",
     "accuracy": ".2f",
     "token_accuracy": ".3f",
+    "expert_load": ".2f",
     "grad_norm": ".3g",
     "lr": ".2e",
     "eval_loss": ".4f",

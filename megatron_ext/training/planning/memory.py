@@ -1,7 +1,8 @@
 """The tensors that one rank holds at its peak, counted from the weight table and the layers' saved inputs."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from math import prod
+from typing import NamedTuple
 
 from megatron_ext.kernels.head import tile_rows
 from megatron_ext.models.cuts import stage_weights
@@ -9,6 +10,7 @@ from megatron_ext.models.spec import TowerSpec
 from megatron_ext.models.weights import Weight
 from megatron_ext.parallel.layout import Layout
 from megatron_ext.training.costs import passes
+from megatron_ext.training.offload_sizes import BUFFERS, PAGE_ELEMENTS, state_bytes
 from megatron_ext.training.planning.workload import Load, Workload
 
 
@@ -21,10 +23,23 @@ class Memory:
     optimizer: float
     activations: float
     head: float  # its tiles
+    host: float = 0.0  # the optimizer's state, if it is offloaded
+
+    @property
+    def on_device(self) -> dict[str, float]:
+        return {name: size for name, size in vars(self).items() if name != "host"}
 
     @property
     def total(self) -> float:
-        return sum(astuple(self))
+        return sum(self.on_device.values())
+
+
+class _Activations(NamedTuple):
+    """One unit's elements for one microbatch."""
+
+    entering: float  # its input
+    saved: float  # for backward
+    passing: float = 0.0  # `Sublayer.working_size`
 
 
 @dataclass
@@ -52,29 +67,36 @@ class _Rank:
 
     def _linear_inputs(self, unit: int, whole_input: float) -> float:
         """A linear layer keeps its input only to train its weight or an adapter."""
-        kept = 0.0
-        lora = self.work.lora
+        inputs: dict[str, float] = {}  # by what it is, since a router and a shared expert read the same one
+        lows = 0.0
         for weight in self.work.linears[unit]:
-            adapters = len(lora.adapted(weight)) if lora else 0
-            if adapters or weight.name in self.trained_names:
-                kept += whole_input if weight.axis != 1 else self._local_shape(weight)[1]
-            kept += adapters * lora.rank if lora else 0
-        return kept
+            adapters = self.work.adapter_counts[weight.name]
+            # An expert's rows are copies of this TP rank's tokens.
+            rows = self.spec.decoder.experts_per_token / self.layout.tp if weight.experts else 1
+            if not (adapters or weight.name in self.trained_names):
+                continue
+            if weight.experts or weight.axis == 1:
+                inputs[weight.name] = rows * self._local_shape(weight)[1]
+            else:
+                inputs[weight.name.split(".")[3]] = whole_input  # the sublayer's
+            lows += rows * adapters * self.work.lora.rank if self.work.lora else 0
+        return sum(inputs.values()) + lows
 
-    def _decoder_layer(self, unit: int) -> tuple[float, float]:
-        """Elements of the layer's input, and of all that it keeps for backward."""
-        block = self.spec.decoder.blocks[self.spec.units[unit].layer]
+    def _decoder_layer(self, unit: int) -> _Activations:
+        sublayers = self.spec.decoder.blocks[self.spec.units[unit].layer].sublayers.values()
+        tokens = self.load.tokens / self.layout.cp
         # A sequence-parallel layer keeps its shard, and gathers it again.
         own = self.spec.decoder.hidden / (self.layout.tp if self.layout.sequence_parallel else 1)
-        inner = sum(sublayer.saved_size(self.layout.tp) for sublayer in block.sublayers.values())
+        inner = sum(sublayer.saved_size(self.layout) for sublayer in sublayers)
         kept = 2 * own + inner + self._linear_inputs(unit, own)
-        return own * self.load.tokens, kept * self.load.tokens
+        passing = max(sublayer.working_size(self.layout) for sublayer in sublayers)
+        return _Activations(own * tokens, kept * tokens, passing * tokens)
 
-    def _tower_block(self, unit: int, tower: TowerSpec) -> tuple[float, float]:
+    def _tower_block(self, unit: int, tower: TowerSpec) -> _Activations:
         rows = self.load.rows[tower.name]
         inner = (5 * tower.hidden + tower.fc1_width) / self.layout.tp
         kept = 2 * tower.hidden + inner + self._linear_inputs(unit, tower.hidden)
-        return tower.hidden * rows, kept * rows
+        return _Activations(tower.hidden * rows, kept * rows)
 
     def _microbatch(self, units: range) -> tuple[float, float]:
         """Elements that one microbatch leaves in these units, and the most that one unit needs while it runs."""
@@ -83,12 +105,12 @@ class _Rank:
         working = 0.0
         for unit in units:
             tower = towers.get(self.spec.units[unit].stack)
-            entering, saved = self._tower_block(unit, tower) if tower else self._decoder_layer(unit)
+            entering, saved, passing = self._tower_block(unit, tower) if tower else self._decoder_layer(unit)
             recomputed = unit in self.work.recomputed(units)
             if self.work.options.recomputes and not recomputed:
                 working -= saved  # backward frees this layer before it recomputes an earlier one
             kept += 0 if self.passes[unit] == 1 else entering if recomputed else saved
-            working = max(working, saved * (1.5 if recomputed else 0.5))
+            working = max(working, saved * recomputed + max(0.5 * saved, passing))
         return kept, working
 
     def _in_flight(self) -> int:
@@ -102,6 +124,7 @@ class _Rank:
         vocab_size = -(-self.spec.decoder.vocab_size // self.layout.tp)
         size = self.work.element_bytes
         rows = min(tile_rows(vocab_size, self.work.hardware), self.load.targets)
+        vocab_size //= self.layout.cp
         row_bytes = rows * size
         trains_head = any(weight.role == "vocabulary" for weight in self.work.trained)
         if (buffers := self.work.objective.head_buffers) and trains_head:
@@ -113,21 +136,23 @@ class _Rank:
     def memory(self) -> Memory:
         work = self.work
         size = work.element_bytes
-        table = [*self.spec.weights, *(work.lora.weights(self.spec) if work.lora else ())]
-        weights = size * sum(count for count, _ in self._held(table))
+        weights = size * sum(count for count, _ in self._held(work.table))
         trained = self._held(work.trained)
         gradients = 4 * sum(count for count, _ in trained)
         sharded = work.options.distributed_optimizer
         updated = sum(count / (copies if sharded else 1) for count, copies in trained)
-        # Two moments, and a master weight unless the model is fp32.
-        state = (8 if size == 4 else 12) * updated
+        state = state_bytes(work.dtype) * updated
+        offloaded = 0.0
+        if work.options.offload_optimizer:
+            offloaded = state
+            state = state_bytes(work.dtype) * BUFFERS * min(updated, PAGE_ELEMENTS)
 
         kept, working = (size * max(each) for each in zip(*map(self._microbatch, self.chunks), strict=True))
         waiting = kept * self._in_flight()
         moments = [(waiting + working, 0.0)]
         if self.rank == self.layout.pp - 1:
             moments.append((waiting, self._head()))
-        return Memory(weights, gradients, state, *max(moments, key=sum))
+        return Memory(weights, gradients, state, *max(moments, key=sum), offloaded)
 
 
 def rank_memories(work: Workload, layout: Layout, stages: tuple[range, ...], load: Load) -> list[Memory]:

@@ -21,6 +21,7 @@ from megatron_ext.training.schedule import Schedule
 from megatron_ext.training.step_plan import divide
 
 _STEPS_SAMPLED = 16
+_OF_ANY_LAYOUT = ("costs", "linears", "steps", "table", "adapter_counts")
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class Workload:
     def varied(self, options: JobOptions, default_tokens: int | None = None) -> "Workload":
         """With other layout options or another budget, keeping what has been read from the data."""
         variant = replace(self, options=options, default_tokens=default_tokens or self.default_tokens)
-        vars(variant).update(costs=self.costs, linears=self.linears, steps=self.steps)
+        vars(variant).update({name: getattr(self, name) for name in _OF_ANY_LAYOUT})
         return variant
 
     @property
@@ -89,6 +90,22 @@ class Workload:
     @cached_property
     def costs(self) -> list[float]:
         return unit_costs(self.spec, self.trained, self.dataset)
+
+    @cached_property
+    def table(self) -> list[Weight]:
+        """With the adapters' rows."""
+        return [*self.spec.weights, *(self.lora.weights(self.spec) if self.lora else ())]
+
+    @cached_property
+    def adapter_counts(self) -> dict[str, int]:
+        """By a weight's name: how many of its parts have an adapter, or how many of one expert's."""
+        adapted = self.lora.adapted if self.lora else lambda _: []
+        return {weight.name: len(adapted(weight)) // (weight.experts or 1) for weight in self.spec.weights}
+
+    @property
+    def longest(self) -> int:
+        """The tokens of the longest sample."""
+        return max(int(self.dataset.lengths(step).max()) for step in self.steps)
 
     @cached_property
     def linears(self) -> list[list[Weight]]:

@@ -7,7 +7,7 @@ from megatron_ext.training.report.record import Record
 from megatron_ext.util.files import JsonObject
 
 _PAIR_OPTIONS = LossOptions.model_fields.keys() - {"loss_average"}
-_OFF_AT_ZERO = ("label_smoothing", "sft_weight")
+_OFF_AT_ZERO = ("label_smoothing", "sft_weight", "balance_loss")
 _DATA_WORDS = {"held_out": "validation", "cut": "truncated", "_": " "}
 
 
@@ -23,9 +23,10 @@ def _without_effect(record: Record, *, on_pairs: bool) -> set[str]:
         (not record.data.get("media_items"), MediaOptions.model_fields),
         (options.get("pp") == 1, ["virtual_stages"]),
         (
-            record.layout.split(" x ")[-1].split(",")[0] == "DP1",
+            record.layout.split(" x ")[-1].split(",")[0] == "DP1" and options.get("cp", 1) == 1,
             ["distributed_optimizer", "overlap_grad_reduce"],
         ),
+        *((options.get(name) == 1, [name]) for name in ("cp", "ep")),
         (options.get("lr_schedule") == "constant", ["min_lr"]),
         (options.get("warmup_ratio") is not None, ["warmup_steps"]),
         (not options.get("save_every"), ["keep_checkpoints"]),

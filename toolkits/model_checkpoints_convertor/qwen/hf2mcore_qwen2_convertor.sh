@@ -5,5 +5,4 @@ set -euo pipefail
 source "$(dirname "$0")/../../pai_arguments.sh"
 
 read_arguments "MODEL_SIZE SRC DST TP PP EP PR USE_TE MG2HF [HF_DIR]" "$@"
-only EP "expert parallelism" 1
-convert_legacy qwen2
+convert_legacy qwen2 --ep "$EP"
