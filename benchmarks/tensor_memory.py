@@ -1,4 +1,4 @@
-"""Measures a rank's memory by its tensors. Resident memory would also count libraries and the allocator's spare room."""
+"""Measures a rank by its tensors. Resident memory would also count libraries and the allocator's spare room."""
 
 import gc
 from bisect import bisect_left, bisect_right

@@ -15,7 +15,7 @@ Settings are environment variables. A flag overrides the setting of the same nam
   TP, PP, CP, EP     default: the script's layout, or 1
   SEQUENCE_PARALLEL  default: 1, which takes effect with TP above 1
   RECOMPUTE, OFFLOAD_OPTIMIZER
-                     1 switches one on; default: the script's, or 0
+                     1 switches one on; default: 0
   MAX_LENGTH         default: 4096
   GLOBAL_BATCH_SIZE, MICRO_BATCH_SIZE, LR, EPOCHS, STEPS, LORA_RANK, BALANCE_LOSS
                      default: those of `megatron-ext train`
