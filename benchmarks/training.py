@@ -93,7 +93,7 @@ SUITES = {
     "dpo": ("dpo", 8, 4, ["ours", "trl", "plain"]),
     "memory": ("dpo", 8, 4, ["ours-recompute", "trl-recompute-stock", "trl-stock"]),
     "lora": ("dpo", 8, 4, ["ours-lora", "trl-lora"]),
-    "experts": ("dpo", 16, 8, ["ours", "trl-grouped_mm-1", "trl-grouped_mm-1-narrow"]),
+    "experts": ("dpo", 16, 8, ["ours", "trl-grouped_mm-1-narrow"]),
     "sft": ("sft", 32, 16, ["ours", "trl-sft-1", "trl-sft-2"]),
     "scaling": ("sft", 32, 32, ["one-rank", "dp2", "pp2", "tp2"]),
 }

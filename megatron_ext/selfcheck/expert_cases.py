@@ -25,11 +25,12 @@ def _ends(sizes: Sizes, draw: Draw) -> Tensor:
 
 
 def _matmuls(sizes: Sizes, draw: Draw) -> Run:
-    """As forward, the input gradient and the weight gradient lay them out."""
-    width = sizes.matmul_width
+    """As forward, the input gradient and the weight gradient lay them out. Widths are aligned as the model's are."""
+    width = sizes.matmul_width + (sizes.hidden - sizes.matmul_width) % 16
+    outputs = width + 16 + (sizes.expert_size - width) % 16
     x = draw.normal(sizes.tokens, width)
-    dy = draw.normal(sizes.tokens, width + 8)
-    weight = draw.normal(_EXPERTS, width + 8, width, std=width**-0.5)
+    dy = draw.normal(sizes.tokens, outputs)
+    weight = draw.normal(_EXPERTS, outputs, width, std=width**-0.5)
     main_grad = draw.normal(*weight.shape, dtype=torch.float32, std=sizes.tokens**0.5)
     ends = _ends(sizes, draw)
 

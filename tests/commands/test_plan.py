@@ -18,6 +18,7 @@ from megatron_ext.options.base import flags
 from megatron_ext.options.plan import PlanOptions
 from megatron_ext.parallel.hardware import Cpu, Cuda
 from megatron_ext.parallel.layout import Layout
+from megatron_ext.training.layouts import check_layout
 from megatron_ext.training.planning.search import estimate
 from tests import ranks, tiny
 from tests.scripts.helpers import ROOT, job_options, printed
@@ -208,19 +209,40 @@ def test_memory_is_within_15_percent_on_smollm2(job, smollm2_name, tmp_path, mon
         micro_batch_size=1,
         **SETTINGS[name],
     )
-    copies = max(options["nproc"] // options.get("tp", 1), 1)
-    text, answer = " ".join(tiny.WORDS * 12), "chosen" if options["task"] == "dpo" else "response"
+    assert_within_15_percent(options, tmp_path, monkeypatch, name)
+
+
+WIDE = {"hidden_size": 256, "num_hidden_layers": 4, "head_dim": 64, "intermediate_size": 1024}
+MIXTURE = WIDE | {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 128}
+WIDE_SETTINGS = {
+    "EP2": ("qwen3-moe", MIXTURE, {"task": "dpo", "ep": 2}),
+    "TP2, shared experts, LoRA": ("qwen2-moe", MIXTURE, {"tp": 2, "ep": 2, "lora_rank": 8}),
+    "CP2": ("qwen2", WIDE, {"task": "dpo", "cp": 2}),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", WIDE_SETTINGS)
+def test_memory_is_within_15_percent_with_experts_and_cp(job, tmp_path, monkeypatch, name):
+    """On samples so long that activations are most of it."""
+    family, sizes, settings = WIDE_SETTINGS[name]
+    model = tiny.write_model(tmp_path / "model", family, max_position_embeddings=8192, **sizes)
+    options = job(model=model, steps=1, save_every=0, micro_batch_size=1, max_length=8192, **settings)
+    assert_within_15_percent(options, tmp_path, monkeypatch, name, repeats=70)
+
+
+def assert_within_15_percent(options, tmp_path, monkeypatch, name, repeats=12):
+    copies = max(options["nproc"] // options.get("tp", 1) // options.get("cp", 1), 1)
+    text, answer = " ".join(tiny.WORDS * repeats), "chosen" if options["task"] == "dpo" else "response"
     row = {"prompt": text, answer: text} | ({"rejected": "No."} if options["task"] == "dpo" else {})
     (data := tmp_path / "rows.jsonl").write_text((json.dumps(row) + "\n") * copies)
     options |= {"data": data, "global_batch_size": copies}
     ranks.plant(monkeypatch, "trace_memory", folder=str(tmp_path))
     train(**options, output=tmp_path / "run")
 
-    layout = Layout(
-        options.get("tp", 1), options.get("pp", 1), sequence_parallel="sequence_parallel" in options
-    )
-    layout = Layout(**vars(layout) | {"dp": options["nproc"] // layout.ranks})
-    predicted = estimate(read_workload(PlanOptions.parse(options), Cpu()), layout)
+    work = read_workload(PlanOptions.parse(options), Cpu())
+    layout = check_layout(work.options, work.spec, options["nproc"])
+    predicted = estimate(work, layout)
     for rank in range(layout.ranks):
         measured = int((tmp_path / f"{rank}.peak").read_text())
         expected = predicted.ranks[rank * layout.pp // layout.ranks]

@@ -30,6 +30,7 @@ CASES = (
     "query and key norm",
     "SwiGLU",
     "weighted SwiGLU",
+    "expert matmuls",
     "RoPE and shared keys",
     "attention, packed",
     "LoRA dropout",

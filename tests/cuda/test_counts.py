@@ -1,6 +1,7 @@
 """What a step asks of the host, counted on the pretend GPU. These are counts, and no measure of a GPU's speed."""
 
 import json
+import re
 from collections import Counter
 from pathlib import Path
 from tempfile import mkdtemp
@@ -15,9 +16,9 @@ from tests.conftest import slow_unless
 @pytest.fixture
 def counted(job, pretend, monkeypatch, tmp_path):
     """`counted(layers, **options)` is each rank's counts for one bf16 step."""
-    pretend()
 
-    def run(layers, task="sft", family="qwen2", sizes=None, **options):
+    def run(layers, task="sft", family="qwen2", sizes=None, capability=(9, 0), **options):
+        pretend(capability=capability)
         folder = Path(mkdtemp(dir=tmp_path))
         model = tiny.write_model(folder / "model", family, num_hidden_layers=layers, **sizes or {})
         options = job(
@@ -60,6 +61,7 @@ def test_operators_in_a_layer(counted, name):
 EXPERT_LAYERS = {
     "EP2": (102, 1, {"ep": 2}),
     "EP1": (100, 0, {}),
+    "EP1 on Ampere": (100, 0, {"capability": (8, 0)}),
     "EP2, LoRA": (150, 1, {"ep": 2, "lora_rank": 4}),
 }
 
@@ -75,7 +77,7 @@ def test_an_expert_layer_waits_once_at_most_and_more_experts_add_no_operator(cou
     layer = Counter(two["launches"]) - Counter(one["launches"])
     print(name, layer.total(), "operators")
     assert layer.total() <= budget, layer
-    assert sum(count for key, count in layer.items() if key.startswith("_grouped_mm")) >= 6
+    assert sum(count for key, count in layer.items() if re.match("_grouped_mm|triton grouped", key)) >= 6
     assert sum(two["waits"].values()) - sum(one["waits"].values()) == waits, two["waits"]
     assert (wider["launches"], wider["waits"]) == (two["launches"], two["waits"])
 

@@ -84,6 +84,21 @@ def test_dropout_over_several_spans_and_blocks_of_rank(dtype):
     assert on_gpu(dropout_error, sizes, dtype) <= TEST_LIMITS[dtype]
 
 
+def grouped_error(device, dtype):
+    backend = ops.select(device)
+    backend.has_grouped_mm = False
+    sizes = Sizes(
+        tokens=2 * 128 + 75, matmul_width=128 + 9
+    )  # an expert has two tiles of rows, and of each width
+    return max(operation_error(name, sizes, device, dtype) for name in ("expert matmuls", "LoRA on experts"))
+
+
+@pytest.mark.slow
+def test_our_grouped_matmuls_in_bf16():
+    """Hopper takes torch's, so `test_against_fp64` runs ours only in the other dtypes."""
+    assert on_gpu(grouped_error, "bf16") <= TEST_LIMITS["bf16"]
+
+
 def non_finite_rows(device):
     backend = ops.select(device)
     logits = torch.randn(4, 50, device=device) * 3000

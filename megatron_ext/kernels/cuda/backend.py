@@ -21,8 +21,9 @@ class CudaBackend(Reference):
     alignment = 8
     pointwise = "PyTorch's pointwise operations"
 
-    def __init__(self, flash_name: str | None) -> None:
+    def __init__(self, flash_name: str | None, has_grouped_mm: bool = False) -> None:
         """`flash_name` is None for a GPU older than Ampere, which has no flash attention."""
+        self.has_grouped_mm = has_grouped_mm
         self.has_flash = flash_name is not None
         self.description = f"{self.pointwise}, {flash_name or 'attention by segment'}"
 
@@ -57,8 +58,9 @@ class CudaBackend(Reference):
             super().add_grouped_products(total, a, b, ends)
 
     def _can_group(self, rows: Tensor, other: Tensor) -> bool:
-        """torch has one kernel for bf16 on Hopper and Blackwell. From Ampere on it has a loop for the rest."""
-        return self.has_flash and len(rows) > 0 and _is_aligned(rows) and _is_aligned(other)
+        """Whether `grouped_mm` would be one kernel. Otherwise it loops over the experts, as the reference does."""
+        is_fit = len(rows) > 0 and rows.dtype == torch.bfloat16 and _is_aligned(rows) and _is_aligned(other)
+        return self.has_grouped_mm and is_fit
 
     def segment_sums(self, values: Tensor, lengths: Tensor) -> Tensor:
         return torch.segment_reduce(values, "sum", lengths=lengths, unsafe=True)  # its checks would wait

@@ -55,9 +55,10 @@ def _select_flash(device: torch.device, on_every_rank: OnEveryRank, only_torch: 
 
 def best_cuda_backend(device: torch.device, on_every_rank: OnEveryRank, only_torch: bool) -> CudaBackend:
     flash_name = _select_flash(device, on_every_rank, only_torch)
+    has_grouped_mm = on_every_rank(torch.cuda.get_device_capability(device)[0] in (9, 10))  # Hopper, B200
     otherwise = "slower PyTorch operations are used. It needs a C compiler and Python's headers"
     if only_torch or not _launches("Triton", lambda: _try_triton(device), otherwise, on_every_rank):
-        return CudaBackend(flash_name)
+        return CudaBackend(flash_name, has_grouped_mm)
     from megatron_ext.kernels.cuda.triton_backend import TritonBackend
 
-    return TritonBackend(flash_name)
+    return TritonBackend(flash_name, has_grouped_mm)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from megatron_ext.kernels.cuda import dropout, softmax
+from megatron_ext.kernels.cuda import dropout, grouped, softmax
 from megatron_ext.kernels.cuda.backend import CudaBackend
 from megatron_ext.kernels.cuda.head_norm import HeadNorm
 from megatron_ext.kernels.cuda.norm import AddRMSNorm
@@ -18,6 +18,17 @@ class TritonBackend(CudaBackend):
 
     def exp_rows(self, logits: Tensor, targets: Tensor) -> Tensor:
         return softmax.exp_rows(logits, targets)
+
+    def grouped_matmul(self, x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+        if self._can_group(x, matrices) or not len(x):
+            return super().grouped_matmul(x, matrices, ends)
+        return grouped.matmul(x.contiguous(), matrices, ends)
+
+    def add_grouped_products(self, total: Tensor, a: Tensor, b: Tensor, ends: Tensor) -> None:
+        if self._can_group(a, b) or not len(a):
+            super().add_grouped_products(total, a, b, ends)
+        else:
+            grouped.add_products(total, a.contiguous(), b.contiguous(), ends)
 
     def dropped_matmul(self, x: Tensor, a: Tensor, masks: Masks) -> Tensor:
         return dropout.matmul(x.contiguous(), a, masks)
