@@ -60,9 +60,9 @@ def test_operators_in_a_layer(counted, name):
 
 EXPERT_LAYERS = {
     "EP2": (102, 1, {"ep": 2}),
-    "EP1": (100, 0, {}),
-    "EP1 on Ampere": (100, 0, {"capability": (8, 0)}),
-    "EP2, LoRA": (150, 1, {"ep": 2, "lora_rank": 4}),
+    "EP1": (75, 0, {}),
+    "EP1 on Ampere": (75, 0, {"capability": (8, 0)}),
+    "EP2, LoRA": (141, 1, {"ep": 2, "lora_rank": 4}),
 }
 
 
