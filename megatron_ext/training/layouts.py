@@ -1,7 +1,7 @@
 """Checks the layout that is asked for, and switches on what it requires. A refusal names the nearest that works."""
 
 from collections.abc import Iterator
-from math import gcd
+from math import gcd, prod
 
 from megatron_ext.models.cuts import stage_layers
 from megatron_ext.models.spec import ModelSpec
@@ -21,9 +21,8 @@ def _smaller_layouts(options: JobOptions, spec: ModelSpec, ranks: int) -> Iterat
 def _check_ranks(options: JobOptions, spec: ModelSpec, ranks: int) -> None:
     if ranks % options.replica_ranks:
         asked = {"--tp": options.tp, "--cp": options.cp, "--pp": options.pp}
-        nearest = max(
-            _smaller_layouts(options, spec, ranks), key=lambda sizes: sizes[0] * sizes[1] * sizes[2]
-        )
+        # Of those that use the most ranks, the one with the least CP, since TP and PP also split the weights.
+        nearest = max(_smaller_layouts(options, spec, ranks), key=lambda sizes: (prod(sizes), -sizes[1]))
         changes = [
             f"{flag} {size}" for (flag, old), size in zip(asked.items(), nearest, strict=True) if size != old
         ]

@@ -12,8 +12,8 @@ import torch
 from megatron_ext import InputError, RunError, convert
 from megatron_ext.checkpoint.containers.archives import read_archive, stored_tensor
 from megatron_ext.checkpoint.containers.torch_dist import TorchDist
+from megatron_ext.checkpoint.formats import hf_writing
 from megatron_ext.cli.main import main
-from megatron_ext.commands import convert as command
 from megatron_ext.models.blocks import gated_mlp
 from megatron_ext.models.weights import linear_weights
 from tests.checkpoint.helpers import (
@@ -96,12 +96,12 @@ def test_a_failed_write_leaves_nothing(tiny_model, tmp_path, options):
 
 
 def test_the_tensor_check_catches_a_faulty_writer(tiny_model, tmp_path, monkeypatch):
-    write = command.write_safetensors
+    write = hf_writing.write_safetensors
 
     def flipping(folder, entries, values, stem):
         write(folder, entries, (tensor.flip(0) for tensor in values), stem)
 
-    monkeypatch.setattr(command, "write_safetensors", flipping)
+    monkeypatch.setattr(hf_writing, "write_safetensors", flipping)
     with pytest.raises(RunError, match="read back differently"):
         convert(tiny_model(), tmp_path / "out", to="hf")
     assert not list(tmp_path.iterdir())

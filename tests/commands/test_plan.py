@@ -137,6 +137,7 @@ def test_ep_divides_the_experts_memory_and_is_chosen_for_the_user():
 def test_a_tower_that_trains_is_counted():
     folder = ROOT / "examples" / "omni" / "configs" / "7B"
     options = {"task": "sft", "model": folder, "max_length": 512, "gpus": 1, "recompute": False}
+    options["offload_optimizer"] = False
     frozen, full = (plan(**options, tower=tuning).estimates[0].memory for tuning in ("frozen", "full"))
     size = sum(weight.size for weight in read_model(folder).weights if weight.component == "tower")
     assert size > 1e9 and full.weights == frozen.weights

@@ -177,14 +177,14 @@ def test_a_deeply_nested_config(refusal, model, depth):
         ({"SLURM_STEP_NUM_TASKS": "4"}, "one of 4 copies"),
         (
             {"PET_NNODES": "1", "RANK": "0", "WORLD_SIZE": "8", "MASTER_ADDR": "127.0.0.1"},
-            "--tp 4 cannot split",
+            "--tp 3 cannot split",
         ),
     ],
 )
 def test_copies_that_a_scheduler_started_do_not_each_train_alone(refusal, monkeypatch, variables, expected):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert expected in refusal(tp=4)
+    assert expected in refusal(tp=3)
 
 
 def test_too_little_room_is_refused_and_leaves_no_folder(refusal, monkeypatch, tmp_path):
@@ -222,7 +222,7 @@ def test_a_missing_login_is_found_before_ranks_start(refusal, monkeypatch, tmp_p
 @pytest.mark.parametrize(
     ("change", "expected"),
     [
-        ({"model_type": "qwen2_moe"}, "model_type 'qwen2_moe' is not supported"),
+        ({"model_type": "gpt2"}, "model_type 'gpt2' is not supported"),
         (
             {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1, "layer_types": None},
             "sliding-window",

@@ -124,6 +124,17 @@ from tests.options.runs import FACTORY, MEGATRON, OURS, SWIFT, TRL, load
             f"{MEGATRON} --recompute_granularity full --recompute_method block --recompute_num_layers 2",
             {"recompute_layers": 2},
         ),
+        # Experts, long contexts and offloading
+        (
+            f"{MEGATRON} --expert_model_parallel_size 4 --context_parallel_size 2 --expert_tensor_parallel_size 1",
+            {"ep": 4, "cp": 2, "balance_loss": 0},
+        ),
+        (
+            f"{MEGATRON} --moe_aux_loss_coeff 1e-3 --optimizer_cpu_offload true",
+            {"balance_loss": 1e-3, "offload_optimizer": True},
+        ),
+        (f"{SWIFT} --sequence_parallel_size 2 --router_aux_loss_coef 0.01", {"cp": 2, "balance_loss": 0.01}),
+        ("lora_sft.yaml moe_aux_loss_coef=0.02", {"balance_loss": 0.02}),
         # Flags override the file, in either spelling
         ("lora_sft.yaml --lr 1 --global-batch-size 8", {"lr": 1, "gradient_accumulation": None, "seed": 42}),
         ("--learning_rate=1 --plot_loss false lora_sft.yaml --resume", {"lr": 1, "overwrite": False}),

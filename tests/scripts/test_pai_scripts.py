@@ -91,7 +91,7 @@ def test_sft_at_its_own_size(family):
         ),
         ({"PR": "fp8"}, {}, {"dtype": "bf16", "fp8": True, "transformer_engine": True}),
         (
-            {"MODEL_SIZE": "A14B", "CP": 2, "EP": 4, "OPTIMIZER_OFFLOAD": "auto"},
+            {"family": "qwen2", "MODEL_SIZE": "A14B", "CP": 2, "EP": 4, "OPTIMIZER_OFFLOAD": "auto"},
             {},
             {"cp": 2, "ep": 4, "offload_optimizer": True},
         ),
