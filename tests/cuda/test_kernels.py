@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -124,6 +125,7 @@ def _run_only_the_last_programs():
 
     interpreter.InterpretedFunction.run = last
     pretend_gpu.interpreter.round_like_a_gpu()
+    pretend_gpu.interpreter.loop_to_computed_bounds()
 
 
 def _rope(backend, qkv, sharing):
@@ -227,4 +229,4 @@ def test_every_kernel_compiles(tmp_path, architecture, dtypes):
     done = subprocess.run(command, env=os.environ | settings, cwd=root, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     sources = "".join(path.read_text() for path in Path(tiles.__file__).parent.glob("*.py"))
-    assert len(set(done.stdout.split())) == sources.count("@triton.jit(") > 0
+    assert len(set(done.stdout.split())) == len(re.findall(r"^def \w+_kernel\(", sources, re.M)) > 0

@@ -30,6 +30,17 @@ def round_like_a_gpu():
     interpreter.InterpreterBuilder.create_dot = widened_dot
 
 
+def loop_to_computed_bounds():
+    """Triton 3.6's interpreter cannot under NumPy 2.5. Kernels need such a `for`, since no `while` is pipelined."""
+    patch = interpreter._patch_lang_tensor
+
+    def with_index(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    interpreter._patch_lang_tensor = with_index
+
+
 def skip_repeated_work():
     """Halves the interpreter's time. Integers still wrap, and are only not checked for it, as on a GPU."""
     builder = interpreter.interpreter_builder
@@ -88,6 +99,7 @@ def install(tile_elements):
 
     interpreter.InterpretedFunction.run = checked
     round_like_a_gpu()
+    loop_to_computed_bounds()
     skip_repeated_work()
     if tile_elements > tiles.ELEMENTS:  # two such tiles hold a test's microbatch, and the rest would be empty
         norm.TILES_PER_SUM = head_norm.TILES_PER_SUM = 2

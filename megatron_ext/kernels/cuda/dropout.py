@@ -94,8 +94,7 @@ def dropped_input_gradient_kernel(
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     tokens = tl.load(token_keys + rows, mask=rows < count, other=0)
     total = _load_tile(dx, rows, columns, count, WIDTH, WIDTH).to(tl.float32)
-    part = 0
-    while part < parts:  # Triton 3.6's interpreter cannot run a `for` up to an argument
+    for part in range(parts):
         term = tl.zeros([ROWS, COLUMNS], tl.float32)
         for first in range(0, RANK, RANKS):
             ranks = first + tl.arange(0, RANKS)
@@ -104,7 +103,6 @@ def dropped_input_gradient_kernel(
             term = tl.dot(upstream, factor, term, input_precision="ieee")
         channels = tl.load(channel_keys + part * WIDTH + columns, mask=columns < WIDTH, other=0)
         total += scale * _drop(term, tokens, channels, threshold)
-        part += 1
     offsets = rows[:, None] * WIDTH + columns[None, :]
     tl.store(dx + offsets, total, mask=(rows < count)[:, None] & (columns < WIDTH)[None, :])
 

@@ -121,7 +121,7 @@ def rope_backward_kernel(
         start = tl.load(copy_starts + rows, mask=rows < token_count, other=0)
         copies = tl.load(copy_starts + rows + 1, mask=rows < token_count, other=0) - start
         left = tl.max(copies)
-        while left > 0:  # Triton 3.6's interpreter cannot run a `for` up to a computed bound
+        while left > 0:
             left -= 1
             row = tl.load(copy_rows + start + left, mask=left < copies, other=0).to(tl.int64)
             copy = (row * GROUPS + group) * (2 * HALF) + columns
