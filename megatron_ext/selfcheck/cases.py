@@ -20,7 +20,7 @@ from megatron_ext.models.lora_spec import LoraSpec
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.models.weights import Part, Weight
 from megatron_ext.selfcheck.expert_cases import EXPERT_CASES
-from megatron_ext.selfcheck.inputs import Draw, Run, Sizes
+from megatron_ext.selfcheck.inputs import Draw, Run, Sizes, adapter_run
 
 
 def _matmuls(sizes: Sizes, draw: Draw) -> Run:
@@ -173,25 +173,15 @@ def _adapted(sizes: Sizes, draw: Draw, width: int, part_count: int, dropout: flo
             factor.copy_(draw.normal(*factor.shape, std=factor.shape[1] ** -0.5))
     join_factors([adapter])
 
-    def by_autograd(leaf: Tensor) -> list[Tensor]:
+    def plain(leaf: Tensor) -> Tensor:
         terms = []
         for part, (a, b) in enumerate(zip(adapter.a.values(), adapter.b.values(), strict=True)):
             mask = 1.0 if keys is None else adapter.masks(keys).drop(torch.ones_like(x), part) / (1 - dropout)
             terms.append((leaf * mask) @ a.t() @ b.t())
-        y = F.linear(leaf, base) + lora.scale * torch.cat(terms, 1)
-        return [y.detach(), *torch.autograd.grad(y, [leaf, *adapter.factors], dy)]
+        return F.linear(leaf, base) + lora.scale * torch.cat(terms, 1)
 
-    def run(backend: Reference) -> list[Tensor]:
-        leaf = x.detach().requires_grad_()
-        if type(backend) is Reference:
-            return by_autograd(leaf)
-        totals = [torch.zeros_like(factor, dtype=torch.float32) for factor in adapter.factors]
-        for factor, total in zip(adapter.factors, totals, strict=True):
-            vars(factor)["main_grad"] = total
-        y = linear(leaf, base, term=adapter, dropout_keys=keys)
-        return [y.detach(), *torch.autograd.grad(y, leaf, dy), *totals]
-
-    return run
+    fused = partial(linear, weight=base, term=adapter, dropout_keys=keys)
+    return adapter_run(plain, fused, x, dy, adapter.factors)
 
 
 def _lora(sizes: Sizes, draw: Draw) -> Run:

@@ -9,7 +9,7 @@ from megatron_ext.kernels.reference import Reference
 from megatron_ext.models.experts.adapter import ExpertAdapter
 from megatron_ext.models.lora_spec import LoraSpec
 from megatron_ext.models.weights import Part, Weight
-from megatron_ext.selfcheck.inputs import Draw, Run, Sizes
+from megatron_ext.selfcheck.inputs import Draw, Run, Sizes, adapter_run
 
 _EXPERTS = 6
 _CHOSEN = 3
@@ -80,23 +80,14 @@ def _lora(sizes: Sizes, draw: Draw) -> Run:
             factor.copy_(draw.normal(*factor.shape, std=factor.shape[1] ** -0.5))
     adapter.join()
 
-    def by_autograd(leaf: Tensor) -> list[Tensor]:
+    def plain(leaf: Tensor) -> Tensor:
         a, b = (factor.unflatten(0, (len(parts), -1)) for factor in adapter.factors)
         merged = (base + lora.scale * (b @ a).flatten(0, 1)).chunk(_EXPERTS)
-        y = torch.cat([rows @ own.t() for rows, own in zip(leaf.split(_counts(len(x))), merged, strict=True)])
-        return [y.detach(), *torch.autograd.grad(y, [leaf, *adapter.factors], dy)]
+        return torch.cat(
+            [rows @ own.t() for rows, own in zip(leaf.split(_counts(len(x))), merged, strict=True)]
+        )
 
-    def run(backend: Reference) -> list[Tensor]:
-        leaf = x.detach().requires_grad_()
-        if type(backend) is Reference:
-            return by_autograd(leaf)
-        totals = [torch.zeros_like(factor, dtype=torch.float32) for factor in adapter.factors]
-        for factor, total in zip(adapter.factors, totals, strict=True):
-            vars(factor)["main_grad"] = total
-        y = grouped_linear(leaf, base, ends, adapter)
-        return [y.detach(), *torch.autograd.grad(y, leaf, dy), *totals]
-
-    return run
+    return adapter_run(plain, lambda leaf: grouped_linear(leaf, base, ends, adapter), x, dy, adapter.factors)
 
 
 EXPERT_CASES = {

@@ -71,3 +71,26 @@ class Draw:
 
     def keys(self, count: int) -> Tensor:
         return self.array(self.random.integers(-(2**31), 2**31, count, dtype=np.int32))
+
+
+def adapter_run(
+    plain: Callable[[Tensor], Tensor],
+    fused: Callable[[Tensor], Tensor],
+    x: Tensor,
+    dy: Tensor,
+    factors: Sequence[Tensor],
+) -> Run:
+    """An adapted layer's output and gradients: by autograd for the reference, and from `main_grad` for the others."""
+
+    def run(backend: Reference) -> list[Tensor]:
+        leaf = x.detach().requires_grad_()
+        if type(backend) is Reference:
+            y = plain(leaf)
+            return [y.detach(), *torch.autograd.grad(y, [leaf, *factors], dy)]
+        totals = [torch.zeros_like(factor, dtype=torch.float32) for factor in factors]
+        for factor, total in zip(factors, totals, strict=True):
+            vars(factor)["main_grad"] = total
+        y = fused(leaf)
+        return [y.detach(), *torch.autograd.grad(y, leaf, dy), *totals]
+
+    return run

@@ -32,10 +32,10 @@ def assert_same_folder(found, expected):
     assert [name for name in files[0] if files[0][name] != files[1][name]] == []
 
 
-def assert_converts_to_exports(source, run, scratch):
+def assert_converts_to_exports(source, run, scratch, **options):
     for to, name in (("hf", "model"), ("adapter", "adapter")):
         if (run / name).exists():
-            assert_same_folder(convert(source, scratch / to, to=to).folder, run / name)
+            assert_same_folder(convert(source, scratch / to, to=to, **options).folder, run / name)
 
 
 def as_format_2(checkpoint):
@@ -263,7 +263,8 @@ def test_added_tokens_convert(job, tmp_path, lora_rank):
     options = job(add_tokens=tokens, lora_rank=lora_rank, steps=1, dtype="bf16")
     run = train(**options, output=tmp_path / "run")
     assert len(tensors(run / "model")["lm_head.weight"]) > tiny.VOCABULARY
-    assert_converts_to_exports(run / "checkpoints", run, tmp_path / "checkpoint")
+    cast = {} if lora_rank else {"dtype": "bf16"}  # a whole checkpoint would keep its fp32 master weights
+    assert_converts_to_exports(run / "checkpoints", run, tmp_path / "checkpoint", **cast)
     if lora_rank:
         assert_converts_to_exports(run / "adapter", run, tmp_path / "adapter")
         jobs = [prepare_job(JobOptions.parse(job(adapter=run / name))) for name in ("checkpoints", "adapter")]

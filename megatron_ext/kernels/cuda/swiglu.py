@@ -11,6 +11,31 @@ from megatron_ext.kernels.gradients import AutogradContext
 _WIDEST_TILE = 1024  # wider ones would leave much of a row's last tile empty
 
 
+@triton.jit
+def load_gate_and_up(
+    gate_up: tl.tensor, rows: tl.tensor, columns: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile of each half of [rows, 2 * WIDTH], in fp32."""
+    gates = gate_up + rows * (2 * WIDTH) + columns
+    gate = tl.load(gates, mask=inside, other=0.0).to(tl.float32)
+    return gate, tl.load(gates + WIDTH, mask=inside, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def store_gradients(
+    dgates: tl.tensor,
+    upstream: tl.tensor,
+    gate: tl.tensor,
+    up: tl.tensor,
+    inside: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    """`dgates` points at a tile of the gate's gradient. The up projection's lies WIDTH further on."""
+    sigmoid = tl.sigmoid(gate)
+    tl.store(dgates, upstream * up * sigmoid * (1 + gate * (1 - sigmoid)), mask=inside)
+    tl.store(dgates + WIDTH, upstream * gate * sigmoid, mask=inside)
+
+
 @triton.jit(do_not_specialize=["count"])
 def swiglu_kernel(
     gate_up: tl.tensor,
@@ -23,9 +48,7 @@ def swiglu_kernel(
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = (rows < count) & (columns < WIDTH)
-    gates = rows * (2 * WIDTH) + columns
-    gate = tl.load(gate_up + gates, mask=inside, other=0.0).to(tl.float32)
-    up = tl.load(gate_up + gates + WIDTH, mask=inside, other=0.0).to(tl.float32)
+    gate, up = load_gate_and_up(gate_up, rows, columns, inside, WIDTH)
     tl.store(y + rows * WIDTH + columns, gate * tl.sigmoid(gate) * up, mask=inside)
 
 
@@ -42,13 +65,9 @@ def swiglu_backward_kernel(
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = (rows < count) & (columns < WIDTH)
-    gates = rows * (2 * WIDTH) + columns
-    gate = tl.load(gate_up + gates, mask=inside, other=0.0).to(tl.float32)
-    up = tl.load(gate_up + gates + WIDTH, mask=inside, other=0.0).to(tl.float32)
+    gate, up = load_gate_and_up(gate_up, rows, columns, inside, WIDTH)
     upstream = tl.load(dy + rows * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
-    sigmoid = tl.sigmoid(gate)
-    tl.store(dgate_up + gates, upstream * up * sigmoid * (1 + gate * (1 - sigmoid)), mask=inside)
-    tl.store(dgate_up + gates + WIDTH, upstream * gate * sigmoid, mask=inside)
+    store_gradients(dgate_up + rows * (2 * WIDTH) + columns, upstream, gate, up, inside, WIDTH)
 
 
 def _launch(kernel: triton.JITFunction, gate_up: Tensor, *others: Tensor) -> None:

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from megatron_ext.kernels.cuda import tiles
+from megatron_ext.kernels.cuda.swiglu import load_gate_and_up, store_gradients
 from megatron_ext.kernels.gradients import AutogradContext
 
 _WIDEST_TILE = 256  # experts are narrow, and their widths are seldom powers of two
@@ -26,9 +27,7 @@ def weighted_swiglu_kernel(
     for first in range(0, WIDTH, COLUMNS):
         columns = first + tl.arange(0, COLUMNS)[None, :]
         inside = (rows < count) & (columns < WIDTH)
-        gates = rows * (2 * WIDTH) + columns
-        gate = tl.load(gate_up + gates, mask=inside, other=0.0).to(tl.float32)
-        up = tl.load(gate_up + gates + WIDTH, mask=inside, other=0.0).to(tl.float32)
+        gate, up = load_gate_and_up(gate_up, rows, columns, inside, WIDTH)
         tl.store(y + rows * WIDTH + columns, weight * gate * tl.sigmoid(gate) * up, mask=inside)
 
 
@@ -51,15 +50,10 @@ def weighted_swiglu_backward_kernel(
     for first in range(0, WIDTH, COLUMNS):
         columns = first + tl.arange(0, COLUMNS)[None, :]
         inside = (rows < count) & (columns < WIDTH)
-        gates = rows * (2 * WIDTH) + columns
-        gate = tl.load(gate_up + gates, mask=inside, other=0.0).to(tl.float32)
-        up = tl.load(gate_up + gates + WIDTH, mask=inside, other=0.0).to(tl.float32)
+        gate, up = load_gate_and_up(gate_up, rows, columns, inside, WIDTH)
         upstream = tl.load(dy + rows * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
-        sigmoid = tl.sigmoid(gate)
-        total += upstream * gate * sigmoid * up
-        upstream *= weight
-        tl.store(dgate_up + gates, upstream * up * sigmoid * (1 + gate * (1 - sigmoid)), mask=inside)
-        tl.store(dgate_up + gates + WIDTH, upstream * gate * sigmoid, mask=inside)
+        total += upstream * gate * tl.sigmoid(gate) * up
+        store_gradients(dgate_up + rows * (2 * WIDTH) + columns, weight * upstream, gate, up, inside, WIDTH)
     tl.store(dweights + rows, tl.sum(total, 1)[:, None], mask=rows < count)
 
 
