@@ -101,7 +101,8 @@ def test_what_does_not_fit_is_refused_by_name(tiny_model, tmp_path):
         convert(root, tmp_path / "out", to="hf")
 
 
-@pytest.mark.parametrize("layout", slow_unless(["stacked", "transposed"], "transposed"))
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["stacked", "transposed"])
 def test_a_run_and_its_checkpoint_export_the_layout_that_came_in(job, tiny_model, tmp_path, layout):
     source = in_layout(tiny_model("mixtral"), tmp_path / "source", layout)
     options = job(family="mixtral", ep=2, pp=2, steps=1)

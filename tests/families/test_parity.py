@@ -40,7 +40,7 @@ WITH_CP = {
 }
 
 
-@pytest.mark.parametrize("family", slow_unless(WITH_CP, "omni"))
+@pytest.mark.parametrize("family", slow_unless(WITH_CP, "qwen2_5_vl"))
 def test_context_parallel(job, family):
     task, options = WITH_CP[family]
     assert_parity(job(task, family, tower="full", micro_batch_size=2, **options))
@@ -69,7 +69,7 @@ OMNI = {
 
 
 @pytest.mark.parametrize("task", slow_unless(["sft", "dpo"], "dpo"))
-@pytest.mark.parametrize("name", OMNI)
+@pytest.mark.parametrize("name", slow_unless(OMNI, "PP4, cut inside both towers"))
 def test_omni(job, name, task):
     assert_parity(job(task, "omni", **OMNI[name]))
 

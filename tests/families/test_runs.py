@@ -62,7 +62,7 @@ IDLE = {
 }
 
 
-@pytest.mark.parametrize("family", slow_unless(IDLE, "omni"))
+@pytest.mark.parametrize("family", slow_unless(IDLE, "llava"))
 def test_resume_at_another_layout_and_export(job, model, tmp_path, family):
     options = job("sft", family, tower="full", lr_schedule="constant")
     unbroken = train(**options, steps=2, save_every=0, output=tmp_path / "unbroken")

@@ -13,7 +13,7 @@ from megatron_ext.kernels.dropout import Masks
 from megatron_ext.models.lora import dropout_keys
 from tests import oracles, ranks
 from tests.commands.test_train import assert_gives_trainers_log_probs
-from tests.conftest import read_metrics
+from tests.conftest import read_metrics, slow_unless
 
 ADAPTERS = {
     "sequence parallel": {"tp": 2, "pp": 2, "sequence_parallel": True},
@@ -23,7 +23,7 @@ ADAPTERS = {
 }
 
 
-@pytest.mark.parametrize("name", ADAPTERS)
+@pytest.mark.parametrize("name", slow_unless(ADAPTERS, "head", "tied embeddings"))
 def test_adapter_and_merged_model_give_the_trainers_log_probs(job, tiny_data, tmp_path, name):
     options = job("dpo", lora_rank=4, lr=3e-3, eval_data=tiny_data("dpo", 11, 1), **ADAPTERS[name])
     output, base = train(**options, output=tmp_path / "run"), options["model"]

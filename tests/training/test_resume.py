@@ -76,7 +76,9 @@ RUNS = {
 
 
 @pytest.mark.parity
-@pytest.mark.parametrize("name", slow_unless(RUNS, *RUNS, releases=["bf16, sharded optimizer, tied"]))
+@pytest.mark.parametrize(
+    "name", slow_unless(RUNS, *list(RUNS)[:2], releases=["bf16, sharded optimizer, tied"])
+)
 def test_sigterm_inside_the_second_epoch_saves_and_resumes_bit_for_bit(job, tmp_path, monkeypatch, name):
     options = job(epochs=3, global_batch_size=6, eval_split=0.1, **RUNS[name])
     unbroken, output = train(**options, save_every=0, output=tmp_path / "unbroken"), tmp_path / "run"
