@@ -81,19 +81,18 @@ def _record(hardware: Hardware, folder: Path, settings: JsonObject) -> Job:
 def _runs(hardware: Hardware, ranks: int) -> dict[str, JsonObject]:
     """The first is what the other fp32 runs are compared with."""
     runs: dict[str, JsonObject] = {"one rank": {"nproc": 1, "dtype": "fp32"}}
+    even = ranks - ranks % 2
     if ranks > 1:
-        even = ranks - ranks % 2
         replicas = f" x DP{even // 2}" if even > 2 else ""
         runs[f"TP2{replicas}"] = {"nproc": even, "dtype": "fp32", "tp": 2, "sequence_parallel": True}
         runs[f"PP2{replicas}"] = {"nproc": even, "dtype": "fp32", "pp": 2}
     dense = list(runs)[min(1, len(runs) - 1)]
     # One run has the all-to-alls of both CP and EP, and the copies to and from the host.
-    wide = {"nproc": ranks - ranks % 2, "cp": 2, "ep": 2} if ranks > 1 else {"nproc": 1}
+    wide = {"nproc": even, "cp": 2, "ep": 2} if ranks > 1 else {"nproc": 1}
     experts = f"experts, {'CP2, EP2, ' * (ranks > 1)}offloaded"
     runs[experts] = {"model": _MIXTURE, "dtype": "fp32", "offload_optimizer": True, **wide}
-    if (
-        hardware.default_dtype() != "fp32"
-    ):  # flash attention, grouped matmuls and master weights run only then
+    # Flash attention, grouped matmuls and master weights run only in half precision.
+    if hardware.default_dtype() != "fp32":
         for name in (dense, experts):
             runs[f"{name}, half precision"] = runs[name] | {"dtype": hardware.default_dtype()}
     return runs

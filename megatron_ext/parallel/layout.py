@@ -41,11 +41,6 @@ class Layout:
         return self.stage_ranks // self.ep
 
     @property
-    def token_shards(self) -> int:
-        """The ranks that share a microbatch's tokens between layers."""
-        return self.cp * (self.tp if self.sequence_parallel else 1)
-
-    @property
     def replicas_exchange_tokens(self) -> bool:
         """Whether a group of `ep` ranks reaches across replicas, which must then run their microbatches in step."""
         return (self.tp * self.cp) % self.ep != 0

@@ -31,9 +31,8 @@ class ExpertLoad:
     def add(self, choices: dict[int, Choices]) -> None:
         for layer, own in choices.items():
             counts = own.rows.counts.double()[:, None].expand(own.experts.shape)
-            self.totals[layer].index_add_(
-                0, own.experts.flatten(), counts.flatten()
-            )  # whole numbers, so exact
+            # They are whole numbers, so the order of the additions does not matter.
+            self.totals[layer].index_add_(0, own.experts.flatten(), counts.flatten())
             if own.probability_sums is not None:
                 self.totals[-1] += own.probability_sums
 

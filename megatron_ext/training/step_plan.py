@@ -42,7 +42,8 @@ def divide(lengths: Ints, options: JobOptions, layout: Layout, default_tokens: i
     if not layout.replicas_exchange_tokens:
         return shares
     # They wait for each other in every layer, so a replica with fewer microbatches would only idle.
-    return [_split_into(share, max(map(len, shares)), lengths) for share in shares]
+    most = max(map(len, shares))
+    return [_split_into(share, most, lengths) for share in shares]
 
 
 def fewest_microbatches(layout: Layout) -> int:

@@ -79,9 +79,8 @@ class Routers:
     def __init__(self, model: Any, spec: ModelSpec, dtype: torch.dtype) -> None:
         self.width = tie_width(dtype)
         self.given: Ints | None = None  # the ranks' choices for the coming answer
-        self.seen: list[
-            tuple[Tensor, Tensor]
-        ] = []  # each layer's probabilities and choices for the last answer
+        # Each layer's probabilities and choices for the last answer.
+        self.seen: list[tuple[Tensor, Tensor]] = []
         for layer in spec.decoder.routed_layers:
             model.get_decoder().layers[layer].mlp.gate.register_forward_hook(partial(self._choose, layer))
 

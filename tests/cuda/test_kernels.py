@@ -88,9 +88,8 @@ def test_dropout_over_several_spans_and_blocks_of_rank(dtype):
 def grouped_error(device, dtype):
     backend = ops.select(device)
     backend.has_grouped_mm = False
-    sizes = Sizes(
-        tokens=2 * 128 + 75, matmul_width=128 + 9
-    )  # an expert has two tiles of rows, and of each width
+    # An expert has two tiles of rows, and of each width.
+    sizes = Sizes(tokens=2 * 128 + 75, matmul_width=128 + 9)
     return max(operation_error(name, sizes, device, dtype) for name in ("expert matmuls", "LoRA on experts"))
 
 

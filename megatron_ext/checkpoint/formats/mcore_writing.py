@@ -62,12 +62,10 @@ class McoreWriter:
 
     def _shard(self, weight: Weight, rank: int, dtype: torch.dtype, is_copy: bool = False) -> Tensor:
         release_freed_memory()
-        if (
-            weight.groups and weight.groups % self.tp
-        ):  # megatron-core cuts the whole fused weight, through a KV head
-            whole = read_shard(
-                self.source, weight.slices(0, 1), torch.empty(weight.local_shape(1), dtype=dtype)
-            )
+        if weight.groups and weight.groups % self.tp:
+            # megatron-core cuts the whole fused weight, through a KV head.
+            whole = torch.empty(weight.local_shape(1), dtype=dtype)
+            read_shard(self.source, weight.slices(0, 1), whole)
             local = whole.chunk(self.tp)[rank].clone()
         else:
             local = torch.empty(weight.local_shape(self.tp), dtype=dtype)
