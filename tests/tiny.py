@@ -2,6 +2,7 @@
 
 import json
 import random
+from copy import deepcopy
 from functools import cache
 
 import torch
@@ -14,7 +15,49 @@ VOCABULARY = 317  # a prime, and more than the tokenizer has
 
 EXPERTS = {"num_hidden_layers": 3, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 
+WINDOW = 16
+# Key and value heads differ in number and in size, and a quarter of each attention head turns.
+HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_num_value_heads": 8,
+    "linear_value_head_dim": 8,
+}
+SHARED = {"shared_expert_intermediate_size": 48}
+
 FAMILIES = {
+    "qwen3.5": (transformers.Qwen3_5TextConfig, HYBRID),
+    "qwen3.5-moe": (transformers.Qwen3_5MoeTextConfig, EXPERTS | SHARED | HYBRID),
+    "qwen3-next": (transformers.Qwen3NextConfig, EXPERTS | SHARED | HYBRID | {"mlp_only_layers": [1]}),
+    "mistral": (transformers.MistralConfig, {"num_hidden_layers": 3, "sliding_window": WINDOW}),
+    "qwen2-window": (
+        transformers.Qwen2Config,
+        {
+            "num_hidden_layers": 3,
+            "use_sliding_window": True,
+            "sliding_window": WINDOW,
+            "max_window_layers": 1,
+        },
+    ),
+    # Tied, as published. The attention scale is not that of the head size, and each kind of layer has its RoPE.
+    "gemma3": (
+        transformers.Gemma3TextConfig,
+        {
+            "num_hidden_layers": 3,
+            "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+            "head_dim": 24,
+            "query_pre_attn_scalar": 40,
+            "sliding_window": WINDOW,
+            "tie_word_embeddings": True,
+            "rope_parameters": {
+                "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+                "full_attention": {"rope_type": "linear", "rope_theta": 1000.0, "factor": 2.0},
+            },
+        },
+    ),
     "qwen2": (transformers.Qwen2Config, {}),
     "qwen2-tied": (transformers.Qwen2Config, {"tie_word_embeddings": True}),
     "qwen2-yarn": (
@@ -73,7 +116,9 @@ def randomise(model):
     """Zero biases, unit norms and near-uniform attention would hide mapping mistakes."""
     for name, parameter in model.named_parameters():
         is_experts = ".experts." in name
-        if parameter.ndim == 1:
+        if name.endswith("A_log"):  # the stock decay forgets within a token or two, which hides a lost state
+            parameter.uniform_(-5.0, -2.0)
+        elif parameter.ndim == 1:
             parameter.add_(0.1 * torch.randn_like(parameter))
         else:
             parameter.normal_(std=(parameter.shape[2] if is_experts else parameter[0].numel()) ** -0.5)
@@ -97,7 +142,9 @@ def write_model(folder, family="qwen2", seed=0, **overrides):
         "pad_token_id": tokenizer().convert_tokens_to_ids("<|im_end|>") if family == "qwen3" else None,
     }
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(config_class(**sizes | settings | overrides))
+    model = transformers.AutoModelForCausalLM.from_config(
+        config_class(**deepcopy(sizes | settings | overrides))
+    )
     randomise(model)
     model.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
@@ -115,11 +162,11 @@ def write_with_idle_experts(folder):
     return folder
 
 
-def rows(task, count, seed=0):
+def rows(task, count, seed=0, words=(1, 1, 2, 5, 9, 23)):
     draw = random.Random(seed)
 
     def text():
-        return " ".join(draw.choices(WORDS, k=draw.choice([1, 1, 2, 5, 9, 23])))
+        return " ".join(draw.choices(WORDS, k=draw.choice(words)))
 
     def turn(role):
         return {"role": role, "content": text()}
@@ -135,6 +182,6 @@ def rows(task, count, seed=0):
             yield {"prompt": prompt, "chosen": [turn("assistant")], "rejected": [rejected]}
 
 
-def write_data(path, task, count=19, seed=0):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows(task, count, seed)))
+def write_data(path, task, count=19, seed=0, **lengths):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows(task, count, seed, **lengths)))
     return path

@@ -18,10 +18,11 @@ inline void add_row(float* to, const float* from, Index width) {
     sweep(width, LANEWISE(at, n) { store(to + at, load(to + at, n) + load(from + at, n), n); });
 }
 
-// Rotates a head by the token's angles, or back (direction -1), pairing channel d with d + width / 2.
+// Rotates a head by the token's angles, or back (direction -1), pairing channel d with d + pairs.
 template <class To, class From>
 inline void rotate(To* to, const From* from, const AttentionShape& shape, Index token, float direction, float scale) {
-    Index half = shape.width / 2;
+    Index half = shape.pairs;
+    copy_row(to + 2 * half, from + 2 * half, shape.width - 2 * half, scale);
     sweep(half, LANEWISE(at, n) {
         Vec cos = load(shape.cos + token * half + at, n) * scale;
         Vec sin = load(shape.sin + token * half + at, n) * (direction * scale);

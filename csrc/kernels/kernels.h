@@ -34,7 +34,8 @@ struct Segment {
 // qkv is [tokens, groups, heads_per_group + 2, width]: a group's query heads, its key, its value.
 struct AttentionShape {
     Index tokens, groups, heads_per_group, width;
-    const float *cos, *sin;  // [tokens, width / 2]
+    Index pairs;             // of channels that rotate, which are a head's first
+    const float *cos, *sin;  // [tokens, pairs]
     const Segment* segments;
     Index segment_count;
 };
@@ -57,9 +58,9 @@ struct Sums {
 template <class T>
 struct Kernels {
     void (*exp_rows)(T* logits, const Index* targets, float* stats, Index rows, Index width, int threads);
-    void (*rms_norm)(const T* x, const T* weight, T* y, float* scales, float eps, Index rows, Index width,
+    void (*rms_norm)(const T* x, const float* weight, T* y, float* scales, float eps, Index rows, Index width,
                      int threads);
-    void (*rms_norm_backward)(const T* dy, const T* x, const T* weight, const float* scales, T* dx,
+    void (*rms_norm_backward)(const T* dy, const T* x, const float* weight, const float* scales, T* dx,
                               float* dweight_parts, Index parts, Index rows, Index width, int threads);
     void (*swiglu)(const T* gate_up, T* y, Index rows, Index width, int threads);
     void (*swiglu_backward)(const T* dy, const T* gate_up, T* dgate_up, Index rows, Index width, int threads);

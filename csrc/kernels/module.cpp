@@ -72,7 +72,8 @@ void dispatch(const py::array& array, Body body) {
 
 AttentionShape attention_shape(py::array& qkv, py::array& cos, py::array& sin, py::array& segments) {
     require(qkv.ndim() == 4 && qkv.shape(2) > 2 && qkv.shape(3) % 2 == 0, "qkv must be [tokens, groups, heads + 2, even]");
-    Index tokens = qkv.shape(0), angles = tokens * qkv.shape(3) / 2, count = segments.shape(0);
+    require(cos.ndim() > 0 && 2 * cos.shape(cos.ndim() - 1) <= qkv.shape(3), "cos must have at most half a head's channels");
+    Index tokens = qkv.shape(0), pairs = cos.shape(cos.ndim() - 1), angles = tokens * pairs, count = segments.shape(0);
     auto* list = reinterpret_cast<const Segment*>(buffer<Index>(segments, 4 * count));
     Index covered = 0, owner = 0;
     for (const Segment* s = list; s < list + count; covered += s->length, ++s) {
@@ -82,7 +83,8 @@ AttentionShape attention_shape(py::array& qkv, py::array& cos, py::array& sin, p
                      "a prefix must lie in the segments just before");
     }
     require(covered == tokens, "segments must tile the tokens");
-    return {tokens, qkv.shape(1), qkv.shape(2) - 2, qkv.shape(3), buffer<float>(cos, angles), buffer<float>(sin, angles), list, count};
+    return {tokens, qkv.shape(1), qkv.shape(2) - 2, qkv.shape(3), pairs,
+            buffer<float>(cos, angles), buffer<float>(sin, angles), list, count};
 }
 
 }  // namespace
@@ -111,7 +113,7 @@ PYBIND11_MODULE(_cpu, m) {
         Index rows = scales.size(), width = weight.size(), size = rows * width;
         dispatch(x, [&](auto& kernels, auto type) {
             using T = decltype(type);
-            run(kernels.rms_norm, buffer<T>(x, size), buffer<T>(weight, width), buffer<T>(y, size),
+            run(kernels.rms_norm, buffer<T>(x, size), buffer<float>(weight, width), buffer<T>(y, size),
                 buffer<float>(scales, rows), eps, rows, width, threads);
         });
     });
@@ -119,7 +121,7 @@ PYBIND11_MODULE(_cpu, m) {
         Index rows = scales.size(), width = weight.size(), size = rows * width, parts = dweight_parts.shape(0);
         dispatch(x, [&](auto& kernels, auto type) {
             using T = decltype(type);
-            run(kernels.rms_norm_backward, buffer<T>(dy, size), buffer<T>(x, size), buffer<T>(weight, width),
+            run(kernels.rms_norm_backward, buffer<T>(dy, size), buffer<T>(x, size), buffer<float>(weight, width),
                 buffer<float>(scales, rows), buffer<T>(dx, size), buffer<float>(dweight_parts, parts * width), parts,
                 rows, width, threads);
         });

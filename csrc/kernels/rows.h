@@ -21,7 +21,7 @@ void exp_rows(T* logits, const Index* targets, float* stats, Index rows, Index w
 }
 
 template <class T>
-void rms_norm(const T* x, const T* weight, T* y, float* scales, float eps, Index rows, Index width, int threads) {
+void rms_norm(const T* x, const float* weight, T* y, float* scales, float eps, Index rows, Index width, int threads) {
 #pragma omp parallel for num_threads(threads)
     for (Index i = 0; i < rows; ++i) {
         const T* row = x + i * width;
@@ -34,7 +34,7 @@ void rms_norm(const T* x, const T* weight, T* y, float* scales, float eps, Index
 
 // Each of `parts` runs of rows adds its share of the weight gradient to its own row of dweight_parts.
 template <class T>
-void rms_norm_backward(const T* dy, const T* x, const T* weight, const float* scales, T* dx,
+void rms_norm_backward(const T* dy, const T* x, const float* weight, const float* scales, T* dx,
                        float* dweight_parts, Index parts, Index rows, Index width, int threads) {
 #pragma omp parallel for num_threads(threads)
     for (Index part = 0; part < parts; ++part) {

@@ -15,7 +15,7 @@ from megatron_ext.checkpoint.formats.experts import as_stored, stored_parts
 from megatron_ext.checkpoint.formats.mcore_layout import FINAL_NORM, LAYERS
 from megatron_ext.checkpoint.tensors import TensorSource, row_ranges
 from megatron_ext.checkpoint.transformers_model import plain_experts
-from megatron_ext.models.blocks.base import NORMS
+from megatron_ext.models.blocks.base import NORMS, OUTPUT_NORMS
 from megatron_ext.models.spec import EMBEDDING, HEAD, DecoderSpec, ModelSpec
 from megatron_ext.models.weights import Weight
 from megatron_ext.util import progress
@@ -49,13 +49,6 @@ def _projected(read: Read, name: str, d: DecoderSpec, x: Tensor) -> Tensor:
     return torch.cat([x @ read(name, 0, *span).T for span in row_ranges((d.vocab_size, d.hidden))], 1)
 
 
-def _rotated(d: DecoderSpec, x: Tensor) -> Tensor:
-    angles = torch.arange(_TOKENS)[:, None] * torch.tensor(d.frequencies)
-    low, high = x.chunk(2, -1)
-    rotated = low * angles.cos() - high * angles.sin(), high * angles.cos() + low * angles.sin()
-    return torch.cat(rotated, -1) * d.rotary_scale
-
-
 def _within(read: Read, prefix: str) -> Read:
     return lambda name: read(prefix + name)
 
@@ -66,25 +59,30 @@ def fused_logits(
     """From megatron-core's parameters, as its `GPTModel` reads them."""
     d = spec.decoder
     read = _reader(parameters, rounded_to)
-    x = _embedded(read, EMBEDDING, ids)
+
+    def norm(x: Tensor, weight: Tensor) -> Tensor:
+        return F.rms_norm(x, (d.hidden,), weight + d.centred_norms, d.norm_eps)
+
+    x = _embedded(read, EMBEDDING, ids) * d.embedding_scale
     for layer, block in enumerate(d.blocks):
         own = _within(read, f"{LAYERS}{layer}.")
         for module, sublayer in block.sublayers.items():
-            normed = F.rms_norm(x, (d.hidden,), own(NORMS[module]), d.norm_eps)
-            x = x + sublayer.reference(_within(own, f"{module}."), normed, partial(_rotated, d))
-    x = F.rms_norm(x, (d.hidden,), read(FINAL_NORM), d.norm_eps)
-    return _projected(read, EMBEDDING if d.tied else HEAD, d, x)
+            update = sublayer.reference(_within(own, f"{module}."), norm(x, own(NORMS[module])))
+            x = x + (norm(update, own(OUTPUT_NORMS[module])) if block.output_norms else update)
+    return _projected(read, EMBEDDING if d.tied else HEAD, d, norm(x, read(FINAL_NORM)))
 
 
 def _load_module(
     read: Read, stacked: Mapping[str, Weight], prefix: str, module: nn.Module, _: object
 ) -> None:
-    for name in dict(module.named_parameters(recurse=False)):
+    """With its children's weights, which it may read without calling them."""
+    for name in dict(module.named_parameters()):
         if weight := stacked.get(f"{prefix}.{name}"):
             (values,) = as_stored(weight, "stacked", (read(part.name) for part in weight.parts))
         else:
             values = read(f"{prefix}.{name}")
-        setattr(module, name, nn.Parameter(values))
+        owner, _, attribute = name.rpartition(".")
+        setattr(module.get_submodule(owner), attribute, nn.Parameter(values))
 
 
 def _unload_module(module: nn.Module, *_: object) -> None:
@@ -108,9 +106,10 @@ def transformers_logits(
     embedding = spec.embedding.parts[0].name
     # In memory, Transformers holds experts stacked.
     stacked = {own[0].name: w for w in spec.weights if (own := stored_parts(w, "stacked")) != w.parts}
-    for name, module in body.named_modules(prefix=embedding.removesuffix(".embed_tokens.weight")):
+    for name, module in body.named_modules(prefix=embedding.rsplit(".", 2)[0]):
         if dict(module.named_parameters(recurse=False)):
             module.register_forward_pre_hook(partial(_load_module, read, stacked, name))
             module.register_forward_hook(_unload_module)
-    x = body(inputs_embeds=_embedded(read, embedding, ids)[None], use_cache=False).last_hidden_state[0]
+    x = _embedded(read, embedding, ids) * d.embedding_scale
+    x = body(inputs_embeds=x[None], use_cache=False).last_hidden_state[0]
     return _projected(read, embedding if d.tied else spec.head_name, d, x)

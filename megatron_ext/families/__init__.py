@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from megatron_ext.data.media.modalities import MediaFormat
 from megatron_ext.data.samples import Sample
-from megatron_ext.families import mixtures, text
+from megatron_ext.families import gemma, hybrid, mixtures, text
 from megatron_ext.families.llava import media as llava_media
 from megatron_ext.families.llava import spec as llava
 from megatron_ext.families.qwen_vl import media as qwen_media
@@ -44,6 +44,8 @@ class Family:
 _REGISTERED = (
     Family(text.MODEL_TYPES, text.describe),
     Family(mixtures.MODEL_TYPES, mixtures.describe),
+    Family(hybrid.MODEL_TYPES, hybrid.describe),
+    Family(gemma.MODEL_TYPES, gemma.describe),
     Family(
         qwen_vl.MODEL_TYPES,
         qwen_vl.describe,

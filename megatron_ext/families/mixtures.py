@@ -12,14 +12,14 @@ from megatron_ext.util.errors import InputError
 MODEL_TYPES = ("qwen2_moe", "qwen3_moe", "mixtral")
 
 
-def _qwen(config: Config) -> MixtureOfExperts:
+def qwen_mixture(config: Config, renormalise: bool, shared: bool = False) -> MixtureOfExperts:
     return MixtureOfExperts(
         hidden=config.hidden_size,
         experts=config.num_experts,
         chosen=config.num_experts_per_tok,
         intermediate_size=config.moe_intermediate_size,
-        renormalise=bool(config.norm_topk_prob),
-        shared_size=config.shared_expert_intermediate_size if config.model_type == "qwen2_moe" else 0,
+        renormalise=renormalise,
+        shared_size=config.shared_expert_intermediate_size if shared else 0,
     )
 
 
@@ -36,13 +36,18 @@ def _mixtral(config: Config) -> MixtureOfExperts:
     )
 
 
-def with_experts(decoder: DecoderSpec, config: Config, mixture: MixtureOfExperts) -> DecoderSpec:
-    """Layers that the config leaves dense keep their MLP."""
+def checked(mixture: MixtureOfExperts) -> MixtureOfExperts:
     if not 1 <= mixture.chosen <= mixture.experts or mixture.intermediate_size < 1:
         raise InputError(
             f"sizes must be positive, and num_experts_per_tok, {mixture.chosen}, must not exceed the "
             f"{mixture.experts} experts"
         )
+    return mixture
+
+
+def with_experts(decoder: DecoderSpec, config: Config, mixture: MixtureOfExperts) -> DecoderSpec:
+    """Layers that the config leaves dense keep their MLP."""
+    checked(mixture)
     dense = getattr(config, "mlp_only_layers", None) or ()
     step = max(1, getattr(config, "decoder_sparse_step", 1))
     blocks = (
@@ -53,13 +58,12 @@ def with_experts(decoder: DecoderSpec, config: Config, mixture: MixtureOfExperts
 
 
 def describe(config: Settings, parsed: Config, stored: Collection[str]) -> ModelSpec:
-    is_mixtral = parsed.model_type == "mixtral"
-    if parsed.model_type != "qwen2_moe" and parsed.sliding_window:  # these two have no `layer_types`
-        fix = "sliding_window to null" if is_mixtral else "use_sliding_window to false"
-        raise InputError(f"sliding-window attention is not implemented; set {fix}")
-    bias = parsed.model_type == "qwen2_moe" and bool(parsed.qkv_bias)
-    dense = decoder_spec(
-        parsed, bool(parsed.tie_word_embeddings), bias, qk_norm=parsed.model_type == "qwen3_moe"
-    )
-    decoder = with_experts(dense, parsed, _mixtral(parsed) if is_mixtral else _qwen(parsed))
+    is_qwen2 = parsed.model_type == "qwen2_moe"
+    features = {"qkv_bias": is_qwen2 and bool(parsed.qkv_bias), "qk_norm": parsed.model_type == "qwen3_moe"}
+    dense = decoder_spec(parsed, bool(parsed.tie_word_embeddings), **features)
+    if parsed.model_type == "mixtral":
+        mixture = _mixtral(parsed)
+    else:
+        mixture = qwen_mixture(parsed, bool(parsed.norm_topk_prob), shared=is_qwen2)
+    decoder = with_experts(dense, parsed, mixture)
     return ModelSpec(config, decoder, tuple(decoder_weights(decoder)))

@@ -1,45 +1,98 @@
-"""Qwen2, Qwen2.5, Qwen3 and Llama: one decoder, which differs in QKV biases and in norms on Q and K."""
+"""Qwen2, Qwen2.5, Qwen3, Llama and Mistral: one decoder, which differs in QKV biases, norms on Q and K, and windows.
 
-from collections.abc import Collection, Iterator
+The other families translate their configs with the functions here.
+"""
+
+from collections.abc import Collection, Iterable, Iterator
 
 from megatron_ext.models.blocks.attention import Attention
 from megatron_ext.models.blocks.base import BlockSpec
 from megatron_ext.models.blocks.gated_mlp import GatedMLP
+from megatron_ext.models.rotary import Rotary
 from megatron_ext.models.spec import EMBEDDING, HEAD, DecoderSpec, ModelSpec
 from megatron_ext.models.weights import Part, Weight, plain
 from megatron_ext.util.configs import Config, Settings
 from megatron_ext.util.errors import InputError
 
 # What each model type's attention has beyond Llama's.
-ATTENTION = {"qwen2": {"qkv_bias": True}, "qwen3": {"qk_norm": True}, "llama": {}}
+ATTENTION = {"qwen2": {"qkv_bias": True}, "qwen3": {"qk_norm": True}, "llama": {}, "mistral": {}}
 MODEL_TYPES = tuple(ATTENTION)
+FULL = "full_attention"  # kinds of layer, as in `layer_types`
+SLIDING = "sliding_attention"
 
-_FIXED = {
-    "hidden_act": "silu",
-    "attention_dropout": 0.0,
-    "attention_bias": False,
-    "mlp_bias": False,
-    "is_causal": True,
-}
+_FIXED = {"attention_dropout": 0.0, "attention_bias": False, "mlp_bias": False, "is_causal": True}
 _STATIC_ROPE = ("default", "linear", "llama3", "yarn")  # the others change with each batch's length
+_WINDOW_IN_EVERY_LAYER = ("mistral", "mixtral", "qwen3_moe")  # if they have one; they have no `layer_types`
 
 
-def _rotary(config: Config, head_dim: int) -> tuple[tuple[float, ...], float]:
+def require(config: Config, **fixed: object) -> None:
+    """Refuses other values of settings of which only one is implemented."""
+    for name, implemented in fixed.items():
+        if (value := getattr(config, name, implemented)) != implemented:
+            raise InputError(f"{name}={value!r} is not implemented; only {implemented!r} is")
+
+
+def require_positive(config: Config, *names: str) -> None:
+    for name in names:
+        if (getattr(config, name, None) or 0) <= 0:
+            raise InputError(f"sizes must be positive, and {name} is {getattr(config, name, None)!r}")
+
+
+def _head_dim(config: Config) -> int:
+    require_positive(config, "hidden_size", "num_attention_heads", "num_key_value_heads")
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def rotary(config: Config, kind: str | None = None, may_be_partial: bool = False) -> Rotary:
+    """`kind` is for a model that has a RoPE for each kind of layer."""
     import torch
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    rope = config.rope_parameters
+    rope = config.rope_parameters[kind] if kind else config.rope_parameters
     if rope["rope_type"] not in _STATIC_ROPE:
         choices = ", ".join(_STATIC_ROPE)
         raise InputError(f"RoPE type {rope['rope_type']!r} is not implemented; use one of {choices}")
-    if (fraction := rope.get("partial_rotary_factor") or 1) != 1:
+    fraction = rope.get("partial_rotary_factor") or 1
+    if fraction != 1 and not may_be_partial:
         raise InputError(f"partial_rotary_factor {fraction} is not implemented; only 1 is")
+    turning = int(_head_dim(config) * fraction)
+    if turning % 2 or not 0 < turning <= _head_dim(config):
+        raise InputError(
+            f"RoPE turns pairs of a head's {_head_dim(config)} channels, and cannot turn {turning}"
+        )
     if rope["rope_type"] == "default":
-        frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim)
-        scale = 1.0
-    else:
-        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
-    return tuple(frequencies.tolist()), float(scale)
+        frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, turning, 2).float() / turning)
+        return Rotary(tuple(frequencies.tolist()))
+    frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, layer_type=kind)
+    return Rotary(tuple(frequencies.tolist()), float(scale))
+
+
+def layer_kinds(config: Config, allowed: Collection[str] = (FULL, SLIDING)) -> list[str]:
+    """Each layer's, as Transformers' model has them. A `layer_types` that it would not follow is refused."""
+    require_positive(config, "num_hidden_layers")
+    is_windowed = config.model_type in _WINDOW_IN_EVERY_LAYER and config.sliding_window is not None
+    implied = SLIDING if is_windowed else FULL
+    if not hasattr(type(config), "layer_types"):
+        allowed = (implied,)
+    kinds = getattr(config, "layer_types", None) or [implied] * config.num_hidden_layers
+    for kind in kinds:
+        if kind not in allowed:
+            choices = " or ".join(allowed)
+            raise InputError(f"layer_types has {kind!r}, which is not implemented here; use only {choices}")
+    return kinds
+
+
+def attention(config: Config, kind: str, rope: Rotary, **features: bool) -> Attention:
+    """`features` are fields of `Attention`."""
+    head_dim = _head_dim(config)
+    heads = config.num_attention_heads
+    kv_heads = config.num_key_value_heads
+    if heads % kv_heads:
+        raise InputError(f"sizes must be positive, and the {kv_heads} KV heads must divide the {heads} heads")
+    require_positive(config, *["sliding_window"] * (kind == SLIDING))
+    window = config.sliding_window if kind == SLIDING else None
+    sizes = config.hidden_size, heads, kv_heads, head_dim
+    return Attention(*sizes, config.rms_norm_eps, rope, window=window, **features)
 
 
 def _longest(config: Config) -> int | None:
@@ -58,39 +111,29 @@ def _padding_id(config: Config) -> int | None:
     return number + config.vocab_size if number is not None and number < 0 else number
 
 
-def require(config: Config, **fixed: object) -> None:
-    """Refuses other values of settings of which only one is implemented."""
-    for name, implemented in fixed.items():
-        if (value := getattr(config, name, implemented)) != implemented:
-            raise InputError(f"{name}={value!r} is not implemented; only {implemented!r} is")
-
-
-def decoder_spec(config: Config, tied: bool, qkv_bias: bool = False, qk_norm: bool = False) -> DecoderSpec:
-    """Translates a Transformers text config, refusing whatever the decoder would not honour."""
+def decoder_of(config: Config, blocks: Iterable[BlockSpec], tied: bool) -> DecoderSpec:
+    """Adds to the layers what every text config gives."""
     require(config, **_FIXED)
-    if set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:
-        raise InputError("sliding-window attention is not implemented; set use_sliding_window to false")
-    hidden = config.hidden_size
-    heads = config.num_attention_heads
-    kv_heads = config.num_key_value_heads
-    sizes = config.num_hidden_layers, hidden, config.intermediate_size, config.vocab_size, heads, kv_heads
-    if min(sizes) < 1 or heads % kv_heads:
-        raise InputError(f"sizes must be positive, and the {kv_heads} KV heads must divide the {heads} heads")
-    head_dim = getattr(config, "head_dim", None) or hidden // heads
-    frequencies, rotary_scale = _rotary(config, head_dim)
-    attention = Attention(hidden, heads, kv_heads, head_dim, config.rms_norm_eps, qkv_bias, qk_norm)
-    block = BlockSpec(attention, GatedMLP(hidden, config.intermediate_size))
+    require_positive(config, "hidden_size", "vocab_size")
     return DecoderSpec(
-        blocks=(block,) * config.num_hidden_layers,
-        hidden=hidden,
+        blocks=tuple(blocks),
+        hidden=config.hidden_size,
         vocab_size=config.vocab_size,
         norm_eps=config.rms_norm_eps,
         tied=tied,
-        frequencies=frequencies,
-        rotary_scale=rotary_scale,
         longest=_longest(config),
         padding_id=_padding_id(config),
     )
+
+
+def decoder_spec(config: Config, tied: bool, **features: bool) -> DecoderSpec:
+    """Translates the config of a Llama-like decoder, refusing whatever the blocks would not honour."""
+    require(config, hidden_act="silu")
+    require_positive(config, "intermediate_size")
+    rope = rotary(config)
+    mlp = GatedMLP(config.hidden_size, config.intermediate_size)
+    blocks = (BlockSpec(attention(config, kind, rope, **features), mlp) for kind in layer_kinds(config))
+    return decoder_of(config, blocks, tied)
 
 
 def decoder_weights(d: DecoderSpec, body: str = "model.", head: str = "lm_head.weight") -> Iterator[Weight]:

@@ -6,7 +6,9 @@ Their tables are written with the names of a loaded Transformers model, and resp
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from megatron_ext.models.spec import ModelSpec, Spelling, TowerSpec, respell
+from megatron_ext.models.blocks.attention import Attention
+from megatron_ext.models.blocks.base import BlockSpec
+from megatron_ext.models.spec import DecoderSpec, ModelSpec, Spelling, TowerSpec, respell
 from megatron_ext.models.weights import Part, Weight, linear_weights, plain
 from megatron_ext.util.errors import InputError
 
@@ -47,9 +49,9 @@ def norm(ours: str, theirs: str, tower: TowerSpec) -> Iterator[Weight]:
 def _block(tower: TowerSpec, names: BlockNames) -> Iterator[Weight]:
     hidden = tower.hidden
     inner = tower.intermediate_size
-    sections = 3 // len(names.qkv)
+    sections = (hidden,) * 3 if len(names.qkv) == 1 else ()
     yield from norm("input_layernorm", names.norms[0], tower)
-    qkv = dict.fromkeys(names.qkv, sections * hidden)
+    qkv = dict.fromkeys(names.qkv, sum(sections) or hidden)
     weight, bias = linear_weights("linear_qkv", qkv, hidden, 0, bias=True, groups=tower.heads)
     if not tower.key_bias:
         bias = replace(bias, name="query_value_bias", parts=bias.parts[::2])
@@ -75,6 +77,18 @@ def projector_weights(tower: TowerSpec, first: str, second: str, outputs: int) -
     bias = tower.projector_bias
     yield from linear_weights(f"{ours}linear_fc1", {first: width}, tower.hidden * tower.merge**2, 0, bias)
     yield from linear_weights(f"{ours}linear_fc2", {second: outputs}, width, 1, bias)
+
+
+def with_mrope(decoder: DecoderSpec, axes: Sequence[int]) -> DecoderSpec:
+    """`axes` tells for each rotary frequency whether it follows time, height or width."""
+
+    def changed(block: BlockSpec) -> BlockSpec:
+        mixer = block.mixer
+        if not isinstance(mixer, Attention):
+            return block
+        return replace(block, mixer=replace(mixer, rotary=replace(mixer.rotary, axes=tuple(axes))))
+
+    return replace(decoder, blocks=tuple(map(changed, decoder.blocks)))
 
 
 def as_stored(spec: ModelSpec, spellings: Sequence[Spelling], stored: Collection[str]) -> ModelSpec:

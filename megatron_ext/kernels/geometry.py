@@ -40,10 +40,11 @@ def _bounds(lengths: NDArray[np.int64], device: torch.device) -> Tensor:
 class Geometry:
     """What the decoder's attention knows of a microbatch."""
 
-    cos: Tensor  # [S, B, head_dim / 2], fp32
+    cos: Tensor  # [S, B, pairs of channels that rotate], fp32
     sin: Tensor
     segments: NDArray[np.int64] | None  # packed: see `Microbatch.segments`
     mask: Tensor | None = None  # stacked: [B, 1, S, S]
+    window: int | None = None  # packed: a query sees this many tokens of its conversation, itself included
 
     @cached_property
     def varlen(self) -> VarlenIndex:

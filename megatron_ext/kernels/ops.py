@@ -12,15 +12,20 @@ backend = Reference()  # right on any device, until a faster one is selected
 
 
 def select(
-    device: torch.device, on_every_rank: Callable[[bool], bool] = bool, *, only_torch: bool = False
+    device: torch.device,
+    on_every_rank: Callable[[bool], bool] = bool,
+    *,
+    only_torch: bool = False,
+    recurrent: bool = False,
 ) -> Reference:
     """`on_every_rank` tells whether something holds on all ranks.
 
-    They must take the same kernels, or their copies of a weight would drift apart.
+    They must take the same kernels, or their copies of a weight would drift apart. Only a `recurrent` model
+    waits for the delta rule's kernels to compile.
     """
     global backend
     if device.type == "cuda":
-        backend = best_cuda_backend(device, on_every_rank, only_torch)
+        backend = best_cuda_backend(device, on_every_rank, only_torch, recurrent)
     else:
         backend = Reference() if only_torch else CpuBackend()
     return backend

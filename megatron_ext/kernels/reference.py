@@ -14,8 +14,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 
+from megatron_ext.kernels.delta_rule import DeltaInputs, chunked_delta_rule
 from megatron_ext.kernels.dropout import Masks
 from megatron_ext.kernels.geometry import Geometry, Segments, SharedKeys
+from megatron_ext.kernels.runs import Round, Runs
+
+_WINDOW_BLOCK = 256  # queries
 
 
 def widened(x: Tensor) -> Tensor:
@@ -24,11 +28,12 @@ def widened(x: Tensor) -> Tensor:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """x is [..., heads, head_dim]; cos and sin are [..., head_dim / 2]. The arithmetic is in fp32."""
-    first, second = widened(x).chunk(2, -1)
+    """Turns the first channels of x [..., heads, head_dim]. cos and sin are [..., pairs]. It computes in fp32."""
+    pairs = cos.shape[-1]
+    first, second, rest = widened(x).split([pairs, pairs, x.shape[-1] - 2 * pairs], -1)
     cos = cos.unsqueeze(-2)
     sin = sin.unsqueeze(-2)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(x.dtype)
 
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
@@ -38,14 +43,30 @@ def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Ten
     return F.scaled_dot_product_attention(query, key, value, mask).permute(2, 0, 1, 3)
 
 
-def _by_segment(query: Tensor, key: Tensor, value: Tensor, segments: NDArray[np.int64]) -> Tensor:
+def _in_window(query: Tensor, key: Tensor, value: Tensor, window: int) -> Iterator[Tensor]:
+    """A block of queries at a time, with the keys that it can see. The last query is at the last key."""
+    stop = len(key) - len(query)
+    for block in query.split(_WINDOW_BLOCK):
+        start = max(0, stop + 1 - window)
+        stop += len(block)
+        own_key = stop - start - len(block)  # of the block's first query
+        mask = torch.ones(len(block), stop - start, dtype=torch.bool, device=key.device)
+        yield _sdpa(block, key[start:stop], value[start:stop], mask.tril(own_key).triu(own_key + 1 - window))
+
+
+def _by_segment(
+    query: Tensor, key: Tensor, value: Tensor, segments: NDArray[np.int64], window: int | None
+) -> Tensor:
     """Never builds an S x S mask."""
-    outputs = []
+    outputs: list[Tensor] = []
     for start, length, prefix_start, prefix_length in segments.tolist():
         own = slice(start, start + length)
         prefix = slice(prefix_start, prefix_start + prefix_length)
         keys, values = (torch.cat([x[prefix], x[own]]) for x in (key, value))
-        outputs.append(_sdpa(query[own], keys, values, causal_lower_right(length, len(keys))))
+        if window:
+            outputs += _in_window(query[own], keys, values, window)
+        else:
+            outputs.append(_sdpa(query[own], keys, values, causal_lower_right(length, len(keys))))
     return torch.cat(outputs)
 
 
@@ -149,7 +170,9 @@ class Reference:
         return table.index_select(0, ids)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return F.rms_norm(x, weight.shape, weight, eps)
+        """`weight` is in the dtype of x, or in fp32."""
+        wide = x.to(torch.promote_types(x.dtype, weight.dtype))
+        return F.rms_norm(wide, weight.shape, weight, eps).to(x.dtype)
 
     def add_rms_norm(
         self, x: Tensor, update: Tensor | None, weight: Tensor, eps: float
@@ -169,6 +192,11 @@ class Reference:
         """[..., 2F] to [..., F], the gate first."""
         gate, up = gate_up.chunk(2, -1)
         return F.silu(gate) * up
+
+    def geglu(self, gate_up: Tensor) -> Tensor:
+        """As `swiglu`, with the tanh form of GELU."""
+        gate, up = gate_up.chunk(2, -1)
+        return F.gelu(gate, approximate="tanh") * up
 
     def weighted_swiglu(self, gate_up: Tensor, weights: Tensor) -> Tensor:
         """SwiGLU of [rows, 2F], times each row's fp32 weight."""
@@ -195,7 +223,7 @@ class Reference:
         query, key, value = (part.unflatten(0, qkv.shape[:2]) for part in parts)
         if geometry.segments is None:
             return _sdpa(query, key, value, geometry.mask).flatten(2)
-        return _by_segment(query, key, value, geometry.segments).flatten(2)
+        return _by_segment(query, key, value, geometry.segments, geometry.window).flatten(2)
 
     def encoder_attention(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
         """All are [N, heads, head_dim]. Neighbouring segments of one length form a batch."""
@@ -206,3 +234,33 @@ class Reference:
             q, k, v = (piece.unflatten(0, run).transpose(1, 2) for piece in pieces)
             outputs.append(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(0, 1))
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+    def convolution(self, x: Tensor, weight: Tensor, runs: Runs) -> Tensor:
+        """SiLU of a causal depthwise convolution, from x [tokens, channels] to the rows of `runs`.
+
+        `weight` is [channels, width]. Each conversation is convolved as if it were alone.
+        """
+        tokens, starts = runs.spaced
+        spaced = self.take_rows(F.pad(x, (0, 0, 1, 0)), tokens)
+        image = spaced[None, :, None].permute(0, 3, 1, 2)  # one column, with its channels last in memory
+        sums = F.conv2d(image, weight[:, None, :, None], groups=len(weight))
+        return F.silu(sums.permute(0, 2, 3, 1).reshape(-1, len(weight)).index_select(0, starts))
+
+    def delta_rule(self, inputs: DeltaInputs, state: Tensor | None, runs: Round) -> tuple[Tensor, Tensor]:
+        """The gated delta rule over one round: outputs like the values, and each run's last state.
+
+        States are [runs, value heads, key width, value width] in fp32. None stands for zeros.
+        """
+        return chunked_delta_rule(inputs, state, runs)
+
+    def branching_delta_rule(self, inputs: DeltaInputs, runs: Runs) -> Tensor:
+        """Over all rounds. A prefix runs once, and gets the gradient of every branch that starts from its state."""
+        sizes = [sum(own.lengths) for own in runs.rounds]
+        outputs = []
+        state = None
+        for own, *pieces in zip(runs.rounds, *(x.split(sizes) for x in inputs), strict=True):
+            if state is not None and own.parents is not None:
+                state = self.take_rows(state, own.parents)
+            output, state = self.delta_rule(DeltaInputs(*pieces), state, own)
+            outputs.append(output)
+        return torch.cat(outputs).index_select(0, runs.rows)  # in the order of the tokens

@@ -37,6 +37,7 @@ def transformer_config(
         num_attention_heads=layout.tp,  # likewise: attention builds its linear layers at their real widths
         normalization="RMSNorm",
         layernorm_epsilon=decoder.norm_eps,
+        layernorm_zero_centered_gamma=decoder.centred_norms,
         add_bias_linear=False,
         hidden_dropout=0.0,
         attention_dropout=0.0,

@@ -6,10 +6,10 @@ Hidden states are [S, B, H]. Between layers, each rank of `Groups.token_shards` 
 from collections.abc import Mapping
 from copy import copy
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from megatron_ext.kernels import ops
-from megatron_ext.models.blocks.base import BlockSpec, Context
+from megatron_ext.models.blocks.base import OUTPUT_NORMS, BlockSpec, Context
 from megatron_ext.models.norm import RMSNorm
 from megatron_ext.parallel import mcore
 from megatron_ext.parallel.groups import Groups
@@ -30,16 +30,20 @@ class Layer(mcore.TransformerLayer):
             own = copy(config)  # layers may differ in their sizes
             vars(own).update(sublayer.config_fields())
             self.add_module(name, sublayer.build(own, groups, number))
+            norm = (
+                RMSNorm(config, config.hidden_size, config.layernorm_epsilon) if block.output_norms else None
+            )
+            self.add_module(OUTPUT_NORMS[name].removesuffix(".weight"), norm or nn.Identity())
 
     def forward(self, hidden_states: Tensor, packed_seq_params: Context, **_: object) -> tuple[Tensor, None]:
         x, normed = self.input_layernorm.on_stream(hidden_states)
         update = self.block.mixer.forward(self.self_attention, normed, packed_seq_params)
-        return self.feed_forward(x, update, packed_seq_params), None
+        return self.feed_forward(x, self.attention_output_norm(update), packed_seq_params), None
 
     def feed_forward(self, x: Tensor, update: Tensor | None, context: Context) -> Tensor:
         """The layer's output, from the stream and the mixer's update to it."""
         x, normed = self.pre_mlp_layernorm.on_stream(x, update)
-        return x + self.block.feed_forward.forward(self.mlp, normed, context)
+        return x + self.mlp_output_norm(self.block.feed_forward.forward(self.mlp, normed, context))
 
 
 class LastLayer(Layer):

@@ -1,6 +1,6 @@
-"""The all-to-alls around attention, under CP or where TP cuts through heads.
+"""The all-to-alls around a mixer, under CP or where TP cuts through heads.
 
-The linear layers give a rank its CP run of the tokens, and its TP share of the channels. Attention needs every token,
+The linear layers give a rank its CP run of the tokens, and its TP share of the channels. The mixer needs every token,
 and whole heads. Both are sets of tiles, where a tile is one CP run by a few channels, so one exchange turns either
 into the other. With CP alone this is DeepSpeed-Ulysses.
 """
@@ -51,7 +51,7 @@ class Exchange(nn.Module):
         runs, count = self.held_shape
         batch = x.shape[1]
         # Tiles come first, since an all-to-all splits axis 0: [tiles, tokens * B, a tile's channels].
-        tiles = x.view(runs, -1, count, x.shape[2] // count).transpose(1, 2).flatten(0, 1)
+        tiles = x.reshape(runs, -1, count, x.shape[2] // count).transpose(1, 2).flatten(0, 1)
         tiles = _take(tiles, self.to_send)
         tiles = tensor_parallel.all_to_all(self.group, tiles, self.received_counts, self.sent_counts)
         tiles = _take(tiles, self.to_keep).unflatten(0, self.wanted_shape)
@@ -77,11 +77,12 @@ def _channels_of(qkv: Weight, tp_rank: int, tp: int) -> Ints:
 
 
 def head_exchanges(
-    qkv: Weight, head_dim: int, shares: Sequence[HeadShare], groups: Groups
+    qkv: Weight, head_dim: int, gated: bool, shares: Sequence[HeadShare], groups: Groups
 ) -> tuple[nn.Module, nn.Module]:
     """From the fused projection's output to a rank's heads, and from their result to the output projection."""
     layout = groups.layout
-    queries, keys, _ = (part.shape[0] // head_dim for part in qkv.parts)  # heads
+    queries, keys, _ = (part.shape[0] // head_dim for part in qkv.parts)  # heads; a gate counts as one
+    slots = 1 + gated  # of each query head
     if layout.cp == 1 and keys % layout.tp == 0:
         return nn.Identity(), nn.Identity()
     width = gcd(head_dim, keys * head_dim // layout.tp)  # of a tile
@@ -94,12 +95,13 @@ def head_exchanges(
         channels = (np.array(heads)[:, None] * head_dim + np.arange(head_dim)).ravel()
         return np.vstack([of_run(channels, run) for run in range(layout.cp)])
 
-    columns = np.split(np.arange(queries * head_dim), layout.tp)
+    columns = np.split(np.arange(queries // slots * head_dim), layout.tp)
     projected, attending, attended, projecting = [], [], [], []
     for rank, share in enumerate(shares):
         run, tp_rank = divmod(rank, layout.tp)
         projected.append(of_run(_channels_of(qkv, tp_rank, layout.tp), run))
-        grouped = zip(share.groups, share.kv_heads, strict=True)
+        with_gates = ([slots * head + slot for head in own for slot in range(slots)] for own in share.groups)
+        grouped = zip(with_gates, share.kv_heads, strict=True)
         attending.append(
             of_heads([n for own, key in grouped for n in (*own, queries + key, queries + keys + key)])
         )
@@ -107,3 +109,16 @@ def head_exchanges(
         attended.append(np.full_like(result, _UNUSED) if share.is_spare else result)
         projecting.append(of_run(columns[tp_rank], run))
     return Exchange(projected, attending, groups), Exchange(attended, projecting, groups)
+
+
+def whole_head_exchanges(heads: int, groups: Groups) -> tuple[nn.Module, nn.Module]:
+    """For heads that TP x CP divides: CP ranks take equal runs of their TP rank's, and give them back."""
+    layout = groups.layout
+    if layout.cp == 1:
+        return nn.Identity(), nn.Identity()
+    # [the tokens' CP run, the TP rank, the CP rank that gets the head, its heads]
+    tiles = np.arange(layout.cp * heads).reshape(layout.cp, layout.tp, layout.cp, -1)
+    ranks = [divmod(rank, layout.tp) for rank in range(layout.tp * layout.cp)]
+    by_token = [tiles[cp_rank, tp_rank].reshape(1, -1) for cp_rank, tp_rank in ranks]
+    by_head = [tiles[:, tp_rank, cp_rank] for cp_rank, tp_rank in ranks]
+    return Exchange(by_token, by_head, groups), Exchange(by_head, by_token, groups)

@@ -2,11 +2,11 @@
 
 It needs no collective of its own. One factor is split like the base weight, so a rank's term joins the sums that
 the base layer makes anyway. The other factor is whole on every rank and gets a partial gradient there, which
-`sum_whole_factors` completes once a step.
+`Model.sum_partial_gradients` completes once a step.
 """
 
 import zlib
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -45,7 +45,8 @@ class Adapter(nn.Module):
         self.skipped = False
         ranks = group.size() if group else 1
         slices = weight.slices(group.rank() if group else 0, ranks)
-        self.slices = [piece for piece in slices if piece.part in spec.adapted(weight)][:: weight.sections]
+        by_part = [[piece for piece in slices if piece.part == part] for part in spec.adapted(weight)]
+        self.slices = [sections[0] for sections in by_part]
         self.a = nn.ParameterDict()
         self.b = nn.ParameterDict()
         channel_keys = []
@@ -65,9 +66,17 @@ class Adapter(nn.Module):
             self.matrices = base.new_zeros(width, base.shape[1]), base.new_zeros(len(base), width)
             # Seen as [out * parts, rank], the joined B has each row of each part's B in one of its rows.
             places = torch.arange(len(base) * len(self.slices), device="cpu").view(len(base), -1)
-            own_rows = [piece.within(places[:, part]).flatten() for part, piece in enumerate(self.slices)]
+            own_rows = [
+                torch.cat([piece.within(places[:, part]) for piece in sections], -1).flatten()
+                for part, sections in enumerate(by_part)
+            ]
             self.b_rows = torch.cat(own_rows).to(base.device)
             self.stacked_b = base.new_empty(len(self.b_rows), spec.rank)
+
+    @property
+    def partial_factors(self) -> list[Tensor]:
+        """Those of which each TP rank has a copy, and gets only its own term of the gradient."""
+        return [] if self.axis is None else list((self.a if self.axis == 0 else self.b).values())
 
     def split_like_factors(self, a: Tensor, stacked_b: Tensor) -> list[Tensor]:
         """A view for each of `factors`, from a joined A and from the parts' B one above the other."""
@@ -147,15 +156,3 @@ def join_factors(adapters: Iterable[Adapter]) -> None:
     torch._foreach_copy_(views, [factor for own in joined for factor in own.factors])
     for own in joined:
         own.matrices[1].view(-1, own.spec.rank).index_copy_(0, own.b_rows, own.stacked_b)
-
-
-def sum_whole_factors(adapters: Collection[Adapter], group: dist.ProcessGroup) -> None:
-    """Sums over TP the gradients of the factors that it does not split."""
-    split = [adapter for adapter in adapters if adapter.axis is not None]
-    if group.size() == 1 or not split:
-        return
-    whole = (adapter.a if adapter.axis == 0 else adapter.b for adapter in split)
-    gradients = [factor.main_grad.view(-1) for factors in whole for factor in factors.values()]
-    flat = torch.cat(gradients)
-    dist.all_reduce(flat, group=group)
-    torch._foreach_copy_(gradients, flat.split([len(gradient) for gradient in gradients]))

@@ -83,8 +83,8 @@ class LoraSpec:
             a, b = self.factors(part)
             short = part.module.rpartition(".")[2]
             b_row = Weight(f"{prefix}.b.{short}", (b,), 0 if weight.axis == 0 else None)
-            if weight.sections > 1:
-                b_row = replace(b_row, groups=weight.groups, sections=weight.sections)
+            if sections := weight.sections_of(part):
+                b_row = replace(b_row, groups=weight.groups, sections=sections)
             yield Weight(f"{prefix}.a.{short}", (a,), 1 if weight.axis == 1 else None), b_row
 
     def weights(self, model: ModelSpec) -> Iterator[Weight]:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 
+import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed import ProcessGroup
 
@@ -96,6 +98,17 @@ class Model:
         for adapter in self.adapters.values():
             if isinstance(adapter, ExpertAdapter):
                 adapter.join()
+
+    def sum_partial_gradients(self) -> None:
+        """Sums over TP those of the parameters that every rank has whole, but applies to its own channels."""
+        partial = [factor for adapter in self.dense_adapters for factor in adapter.partial_factors]
+        partial += [b.parameter for b in self.trained if getattr(b.parameter, "shared_by_heads", False)]
+        if self.groups.tp.size() == 1 or not partial:
+            return
+        gradients = [vars(parameter)["main_grad"].view(-1) for parameter in partial]
+        flat = torch.cat(gradients)
+        dist.all_reduce(flat, group=self.groups.tp)
+        torch._foreach_copy_(gradients, flat.split([len(gradient) for gradient in gradients]))
 
     @contextmanager
     def skipping_zero_adapters(self) -> Iterator[None]:

@@ -12,16 +12,22 @@ class RMSNorm(nn.Module):
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **_: object) -> None:
         super().__init__()
         self.eps = eps
+        self.is_centred = config.layernorm_zero_centered_gamma
         self.weight = nn.Parameter(torch.ones(hidden_size, dtype=config.params_dtype))
         # Each rank then sees only its tokens, so megatron-core must sum this gradient over TP.
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
+    @property
+    def gain(self) -> Tensor:
+        """A weight that is centred on zero stays so: with the 1 added, half precision would lose its digits."""
+        return self.weight.float() + 1 if self.is_centred else self.weight
+
     def forward(self, x: Tensor) -> Tensor:
-        return ops.backend.rms_norm(x, self.weight, self.eps)
+        return ops.backend.rms_norm(x, self.gain, self.eps)
 
     def on_stream(self, x: Tensor, update: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The residual stream `x + update`, and its norm."""
-        return ops.backend.add_rms_norm(x, update, self.weight, self.eps)
+        return ops.backend.add_rms_norm(x, update, self.gain, self.eps)
 
 
 class Embedding(tensor_parallel.VocabParallelEmbedding):

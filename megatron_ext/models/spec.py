@@ -35,11 +35,11 @@ class DecoderSpec:
     vocab_size: int
     norm_eps: float
     tied: bool
-    frequencies: tuple[float, ...]  # rotary, one for each pair of a head's channels
-    rotary_scale: float  # multiplies cos and sin (YaRN)
-    rotary_sections: tuple[int, ...] = ()  # M-RoPE: how many frequencies follow time, height and width
     longest: int | None = None  # tokens; beyond them the model is served with another kind of attention
     padding_id: int | None = None  # as in Transformers, looking this token up gives its row no gradient
+    centred_norms: bool = False  # a norm multiplies by 1 + its weight
+    embedding_scale: float = 1.0  # a tied head does not apply it
+    is_stock: bool = True  # whether Megatron-LM's own layers can load and run the table's parameters
 
     @property
     def layers(self) -> int:
@@ -59,7 +59,8 @@ class DecoderSpec:
 
     @cached_property
     def is_uniform(self) -> bool:
-        return len(set(self.blocks)) == 1
+        """Whether every layer has the same tensors."""
+        return len({tuple(block.weights(self.hidden)) for block in set(self.blocks)}) == 1
 
     @property
     def routed_layers(self) -> list[int]:
@@ -198,6 +199,16 @@ class ModelSpec:
                 raise InputError(
                     f"--tp {tp} cannot split the model's {size} {name}; use --tp {usable}, or --pp"
                 )
+
+    def check_cp(self, tp: int, cp: int) -> None:
+        """Given a `tp` that `check_tp` has passed."""
+        for sublayer in self.decoder.sublayers:
+            for name, size in sublayer.context_split_sizes().items():
+                if size % (tp * cp):
+                    raise InputError(
+                        f"--tp {tp} x --cp {cp} cannot split the model's {size} {name}; "
+                        f"use --cp {nearest_divisors(size // tp, cp)}, or --pp"
+                    )
 
     def check_ep(self, ep: int) -> None:
         experts = self.decoder.experts

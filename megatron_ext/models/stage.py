@@ -16,7 +16,6 @@ from torch.distributed import ProcessGroup
 
 from megatron_ext.data.batch.microbatch import Microbatch, TowerBatch
 from megatron_ext.data.media.modalities import Ints
-from megatron_ext.kernels.geometry import Geometry
 from megatron_ext.kernels.gradients import gradient_placeholder
 from megatron_ext.kernels.head import FusedHead, tile_rows
 from megatron_ext.models.blocks.base import Context
@@ -77,10 +76,8 @@ class Stage(mcore.LanguageModule):
         self.vp_stage = index // layout.pp if layout.virtual_stages > 1 else None
         self.share_embeddings_and_output_weights = spec.tied
         self.head_is_embedding = spec.tied and self.pre_process  # one parameter, not a copy
-        self.frequencies = torch.tensor(spec.frequencies, device=groups.device)
-        # M-RoPE: whether each frequency follows time, height or width
-        axes = np.repeat(np.arange(len(spec.rotary_sections)) % 3, spec.rotary_sections or 0)
-        self.axes = to_device(axes, groups.device)
+        # Rounded to the weights' dtype, as the model was trained.
+        self.embedding_scale = torch.tensor(spec.embedding_scale, dtype=config.params_dtype).item()
         self.received: Tensor | None = None
         self.trained_upstream: set[str] = set()  # the stacks of which earlier stages train something
 
@@ -125,6 +122,7 @@ class Stage(mcore.LanguageModule):
         if self.pre_process:
             tokens = _own_run(batch.tokens.T, self.groups.cp)
             x = self.embedding["word_embeddings"](to_device(tokens, self.device))
+            x = x if self.embedding_scale == 1 else x * self.embedding_scale
         assert x is not None
         for tower in self.towers:
             if tower.spec.name in batch.towers:
@@ -173,18 +171,6 @@ class Stage(mcore.LanguageModule):
         features = features.index_select(0, to_device(media.features[own], self.device))
         return tokens.index_put((places,), features).view(x.shape)
 
-    def _geometry(self, batch: Microbatch) -> Geometry:
-        positions = to_device(batch.positions.T.copy(), self.device).float()  # [S, B] or [S, B, 3]
-        by_frequency = positions[..., self.axes] if positions.ndim == 3 else positions[..., None]
-        angles = by_frequency * self.frequencies
-        cos = angles.cos() * self.spec.rotary_scale
-        sin = angles.sin() * self.spec.rotary_scale
-        mask = None
-        if batch.segments is None:
-            causal = to_device(batch.attention_mask()[:1].copy(), self.device)
-            mask = causal.expand(len(batch.tokens), -1, -1, -1)
-        return Geometry(cos, sin, batch.segments, mask)
-
     def _routed(self, routing: Routing | None, tokens: Ints, counts: Ints) -> RoutedRows | None:
         if routing is None:
             return None
@@ -195,14 +181,15 @@ class Stage(mcore.LanguageModule):
         identities = batch.identities.T
         keys = self._dropout_keys(_own_run(identities, self.groups.cp), seed)
         routed = self._routed(routing, np.arange(identities.size), batch.token_counts)
-        context = Context(self._geometry(batch), keys, routed)
+        mixers = dict.fromkeys(self.spec.blocks[layer].mixer for layer in self.layers)
+        context = Context({mixer: mixer.prepare(batch, self.device) for mixer in mixers}, keys, routed)
         if not self.post_process:
             return context
         padding = 0, -len(batch.sources) % token_multiple(self.config)
         sources = np.pad(batch.sources, padding)
         keys = self._dropout_keys(_own_run(identities.flatten()[sources], self.groups.cp), seed)
         routed = self._routed(routing, sources, np.pad(np.ones_like(batch.sources), padding))
-        of_sources = Context(context.geometry, keys, routed)
+        of_sources = Context(context.prepared, keys, routed)
         return replace(context, sources=to_device(sources, self.device), of_sources=of_sources)
 
     @property

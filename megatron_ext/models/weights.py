@@ -83,8 +83,8 @@ class Weight:
     role: Role = "other"  # a vocabulary is padded with zero rows until TP divides it
     # Parts are interleaved this many times (KV heads). Once on each rank if it is None, or the ranks do not divide it.
     groups: int | None = None
-    # A part that is itself a fusion (all Q, all K, all V) is cut into this many, as if they were parts.
-    sections: int = 1
+    # If the first part is itself a fusion (all Q, all K, all V), the rows of each. They are placed as parts are.
+    sections: tuple[int, ...] = ()
     experts: int = 0  # if any, the parts come expert by expert, and a rank holds its own experts' parts whole
 
     @property
@@ -98,10 +98,9 @@ class Weight:
 
     @property
     def component(self) -> Component:
-        owner, inner = self.name.split(".")[:2]
-        if owner not in ("vision", "audio"):
+        if not self.name.startswith(("vision.", "audio.")):
             return "decoder"
-        return "projector" if inner == "projector" else "tower"
+        return "projector" if ".projector." in self.name else "tower"
 
     @cached_property
     def size(self) -> int:
@@ -113,6 +112,9 @@ class Weight:
         if self.axis is not None:
             shape[self.axis] = -(-shape[self.axis] // ranks)
         return tuple(shape)
+
+    def sections_of(self, part: Part) -> tuple[int, ...]:
+        return self.sections if part == self.parts[0] else ()
 
     def _own_experts(self, rank: int, ranks: int) -> list[Slice]:
         count = len(self.parts) // ranks
@@ -132,13 +134,14 @@ class Weight:
         slices = []
         offset = 0
         for part in self.parts:
-            size = part.shape[axis] // self.sections
-            share = -(-size // ranks)
-            start = min(rank * share, size)
-            stop = min((rank + 1) * share, size)
-            for base in range(0, part.shape[axis], size):
+            base = 0
+            for size in self.sections_of(part) or (part.shape[axis],):
+                share = -(-size // ranks)
+                start = min(rank * share, size)
+                stop = min((rank + 1) * share, size)
                 slices.append(Slice(part, axis, base + start, base + stop, groups, offset))
                 offset += share // groups
+                base += size
         return slices
 
 

@@ -20,7 +20,8 @@ from megatron_ext.models.lora_spec import LoraSpec
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.models.weights import Part, Weight
 from megatron_ext.selfcheck.expert_cases import EXPERT_CASES
-from megatron_ext.selfcheck.inputs import Draw, Run, Sizes, adapter_run
+from megatron_ext.selfcheck.inputs import Draw, Run, Sizes, adapter_run, packed_segments, segment_lengths
+from megatron_ext.selfcheck.recurrent_cases import RECURRENT_CASES
 
 
 def _matmuls(sizes: Sizes, draw: Draw) -> Run:
@@ -123,21 +124,21 @@ def _swiglu(sizes: Sizes, draw: Draw) -> Run:
     return lambda backend: [backend.swiglu(gate_up)]
 
 
-def _lengths(tokens: int) -> list[int]:
-    leading = [tokens // 2 + 3, tokens // 9, 1]
-    return [*leading, tokens - sum(leading)]
+def _geglu(sizes: Sizes, draw: Draw) -> Run:
+    gate_up = draw.leaf(sizes.tokens, 1, 2 * sizes.intermediate_size)
+    return lambda backend: [backend.geglu(gate_up)]
 
 
 def _geometry(sizes: Sizes, draw: Draw, form: str) -> Geometry:
     batch = 3 if form == "stacked" else 1
-    angles = draw.normal(sizes.tokens // batch, batch, sizes.head_dim // 2, dtype=torch.float32, std=2.0)
+    pairs = (sizes.head_dim - sizes.unturned) // 2
+    angles = draw.normal(sizes.tokens // batch, batch, pairs, dtype=torch.float32, std=2.0)
     if form == "stacked":
         mask = draw.array(np.tri(len(angles), dtype=bool)).expand(batch, 1, -1, -1)
         return Geometry(angles.cos(), angles.sin(), None, mask)
-    lengths = _lengths(sizes.tokens)
-    prefixes = [0, lengths[0] - 2, 5, lengths[0] // 2] if form == "shared" else [0] * 4  # all from the first
-    segments = np.array([np.cumsum([0, *lengths[:-1]]), lengths, [0] * 4, prefixes]).T.copy()
-    return Geometry(angles.cos(), angles.sin(), segments)
+    segments = packed_segments(sizes.tokens, shared=form != "packed")
+    window = sizes.tokens // 5 if form == "window" else None
+    return Geometry(angles.cos(), angles.sin(), segments, window=window)
 
 
 def _rope(sizes: Sizes, draw: Draw) -> Run:
@@ -154,7 +155,7 @@ def _attention(sizes: Sizes, draw: Draw, form: str) -> Run:
 
 def _encoder_attention(sizes: Sizes, draw: Draw) -> Run:
     qkv = draw.leaf(sizes.tokens, sizes.groups, 3, sizes.head_dim)
-    segments = Segments(_lengths(sizes.tokens), draw.device)
+    segments = Segments(segment_lengths(sizes.tokens), draw.device)
     return lambda backend: [backend.encoder_attention(qkv[:, :, 0], qkv[:, :, 1], qkv[:, :, 2], segments)]
 
 
@@ -209,14 +210,17 @@ CASES: dict[str, Callable[[Sizes, Draw], Run]] = {
     **_OF_EVERY_MODEL,
     "query and key norm": _head_norm,
     "SwiGLU": _swiglu,
+    "GeGLU": _geglu,
     "RoPE and shared keys": _rope,
     "attention, packed": partial(_attention, form="packed"),
     "attention, shared prefix": partial(_attention, form="shared"),
     "attention, stacked": partial(_attention, form="stacked"),
+    "attention, in a window": partial(_attention, form="window"),
     "attention, encoder": _encoder_attention,
     "LoRA projection": _lora,
     "LoRA dropout": _lora_dropout,
     **EXPERT_CASES,
+    **RECURRENT_CASES,
 }
 
 

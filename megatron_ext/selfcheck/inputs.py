@@ -33,6 +33,13 @@ class Sizes:
     lora_rank: int = 16
     eps: float = 1e-2
     expert_size: int = 264
+    unturned: int = 0  # of a head's channels, by RoPE
+    # Gated DeltaNet
+    key_heads: int = 2
+    key_dim: int = 32
+    values_per_key: int = 2
+    value_dim: int = 48
+    conv_width: int = 4
 
     @classmethod
     def of(cls, decoder: DecoderSpec, layout: Layout, rank: int, lora: LoraSpec | None) -> "Sizes":
@@ -65,12 +72,24 @@ class Draw:
         rounded = values.to(dtype or self.dtype)
         return rounded.double() if self.exact else rounded
 
-    def leaf(self, *shape: int) -> Tensor:
-        self.leaves.append(self.normal(*shape).requires_grad_())
+    def leaf(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        self.leaves.append(self.normal(*shape, dtype=dtype).requires_grad_())
         return self.leaves[-1]
 
     def keys(self, count: int) -> Tensor:
         return self.array(self.random.integers(-(2**31), 2**31, count, dtype=np.int32))
+
+
+def segment_lengths(tokens: int) -> list[int]:
+    leading = [tokens // 2 + 3, tokens // 9, 1]
+    return [*leading, tokens - sum(leading)]
+
+
+def packed_segments(tokens: int, shared: bool) -> NDArray[np.int64]:
+    """If `shared`, the others each borrow a different length of the first."""
+    lengths = segment_lengths(tokens)
+    prefixes = [0, lengths[0] - 2, 5, lengths[0] // 2] if shared else [0] * 4
+    return np.array([np.cumsum([0, *lengths[:-1]]), lengths, [0] * 4, prefixes]).T.copy()
 
 
 def adapter_run(

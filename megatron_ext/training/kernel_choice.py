@@ -6,12 +6,16 @@ from megatron_ext.parallel.groups import Groups
 from megatron_ext.selfcheck.cases import cases_of
 from megatron_ext.selfcheck.comparison import refuse_wrong_kernels
 from megatron_ext.selfcheck.inputs import Sizes
+from megatron_ext.selfcheck.recurrent_cases import DELTA_RULE
 from megatron_ext.training.job import Job
 from megatron_ext.util import progress
 
 
 def select_kernels(job: Job, groups: Groups) -> None:
-    ops.select(groups.device, groups.holds_everywhere, only_torch=job.options.kernels == "torch")
+    specs = [job.spec, job.reference.spec] if job.reference else [job.spec]
+    recurrent = any(DELTA_RULE in cases_of(spec, None) for spec in specs)
+    only_torch = job.options.kernels == "torch"
+    ops.select(groups.device, groups.holds_everywhere, only_torch=only_torch, recurrent=recurrent)
 
 
 def check_kernels(job: Job, groups: Groups) -> None:

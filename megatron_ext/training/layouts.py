@@ -1,6 +1,8 @@
 """Checks the layout that is asked for, and switches on what it requires. A refusal names the nearest that works."""
 
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import product
 from math import gcd, prod
 
 from megatron_ext.models.cuts import stage_layers
@@ -12,10 +14,11 @@ from megatron_ext.util.errors import InputError
 
 def _smaller_layouts(options: JobOptions, spec: ModelSpec, ranks: int) -> Iterator[tuple[int, int, int]]:
     """The (TP, CP, PP) that the model and the ranks allow, with none above what was asked for."""
-    for tp in range(1, options.tp + 1):
-        if not any(size % tp for _, size in spec.split_sizes()):
-            sizes = ((cp, pp) for cp in range(1, options.cp + 1) for pp in range(1, options.pp + 1))
-            yield from ((tp, cp, pp) for cp, pp in sizes if ranks % (tp * cp * pp) == 0)
+    for tp, cp in product(range(1, options.tp + 1), range(1, options.cp + 1)):
+        with suppress(InputError):
+            spec.check_tp(tp)
+            spec.check_cp(tp, cp)
+            yield from ((tp, cp, pp) for pp in range(1, options.pp + 1) if ranks % (tp * cp * pp) == 0)
 
 
 def _check_ranks(options: JobOptions, spec: ModelSpec, ranks: int) -> None:
@@ -46,6 +49,7 @@ def needs_sequence_parallel(spec: ModelSpec, tp: int) -> bool:
 
 def check_layout(options: JobOptions, spec: ModelSpec, ranks: int) -> Layout:
     spec.check_tp(options.tp)
+    spec.check_cp(options.tp, options.cp)
     spec.check_ep(options.ep)
     if not spec.decoder.experts:
         options.refuse_changed("balance_loss", because="on a model without experts")

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from megatron_ext.checkpoint.tensors import is_finite
 from megatron_ext.kernels import ops
-from megatron_ext.models.lora import sum_whole_factors
 from megatron_ext.models.model import Binding, Model
 from megatron_ext.options.job import JobOptions
 from megatron_ext.parallel import mcore
@@ -40,7 +39,7 @@ def _wrap(model: Model, options: JobOptions, sharded: bool) -> list[mcore.Distri
     def finalize(stages: list[torch.nn.Module], _: Tensor, **rest: object) -> None:
         # Without a token count: the objective has already normalised the gradients.
         mcore.finalize_model_grads(stages, None, **rest)
-        sum_whole_factors(model.dense_adapters, groups.tp)
+        model.sum_partial_gradients()
 
     config.finalize_model_grads_func = finalize
     return chunks

@@ -27,6 +27,7 @@ def _check_reads_alike(job: Job, reference: Job) -> None:
 def _open(job: Job, name: str) -> Job:
     described = read_model(model_folder(name, weights=False))  # before any download
     described.check_tp(job.layout.tp)
+    described.check_cp(job.layout.tp, job.layout.cp)
     if described.decoder.experts:
         described.check_ep(job.layout.ep)
     model = open_model(name, job.additions.tokens or job.options.add_tokens)

@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -113,7 +114,10 @@ def _timing(name: str, groups: Groups) -> JsonObject:
 def operations_rank(hardware: Hardware, benchmark: bool, folder: Path, rank: Rank) -> None:
     """Each operation's error on this rank's device."""
     with joined_groups(rank, Layout(dp=rank.world_size), hardware, {}) as groups:
-        backend = ops.select(groups.device, groups.holds_everywhere)
+        has_fla = find_spec("fla") is not None
+        backend = ops.select(
+            groups.device, groups.holds_everywhere, recurrent=groups.holds_everywhere(has_fla)
+        )
         dtypes = ["fp32", "fp16"] if hardware.default_dtype() == "fp16" else ["fp32", "bf16", "fp16"]
         errors = [_attempt(name, groups.device, dtype) for name in CASES for dtype in dtypes]
         timed = benchmark and rank.number == 0 and not any(result["failure"] for result in errors)

@@ -7,6 +7,7 @@ stops before it would run.
 """
 
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -29,6 +30,8 @@ CASES = (
     "residual and norm",
     "query and key norm",
     "SwiGLU",
+    "GeGLU",
+    "convolution",
     "weighted SwiGLU",
     "expert matmuls",
     "RoPE and shared keys",
@@ -59,6 +62,9 @@ def main(architecture, dtypes):
     for dtype in dtypes:
         for name in CASES:
             comparison._prepared(name, SIZES, Draw(torch.device("cpu"), DTYPES[dtype]), ops.backend)()
+        partial_rope = replace(SIZES, head_dim=256, unturned=192)  # Qwen3.5's
+        draw = Draw(torch.device("cpu"), DTYPES[dtype])
+        comparison._prepared("RoPE and shared keys", partial_rope, draw, ops.backend)()
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import torch
 _library = []  # the registrations last as long as this does
 
 
-def _segments(query, key, value, query_bounds, key_bounds, causal, bottom_right):
+def _segments(query, key, value, query_bounds, key_bounds, causal, bottom_right, left=None):
     """Each segment's rows, key rows, [heads, rows, width] inputs and probabilities."""
     assert query.dtype == key.dtype == value.dtype and query.element_size() == 2
     assert query_bounds.dtype == key_bounds.dtype == torch.int32
@@ -25,21 +25,27 @@ def _segments(query, key, value, query_bounds, key_bounds, causal, bottom_right)
             scores += torch.full(scores.shape[1:], -torch.inf).triu(
                 1 + bottom_right * (k.shape[1] - q.shape[1])
             )
+        if left is not None:  # that many keys before the query's own
+            scores += torch.full(scores.shape[1:], -torch.inf).tril(k.shape[1] - q.shape[1] - left - 1)
         yield rows, columns, q, k, v, scores.softmax(-1)
 
 
-def _forward(query, key, value, query_bounds, key_bounds, most_queries, most_keys, causal, bottom_right):
+def _forward(
+    query, key, value, query_bounds, key_bounds, most_queries, most_keys, causal, bottom_right, left=None
+):
     assert query_bounds.diff().max() <= most_queries and key_bounds.diff().max() <= most_keys
     out = query.new_zeros(query.shape)
-    for rows, _, _, _, v, p in _segments(query, key, value, query_bounds, key_bounds, causal, bottom_right):
+    for rows, _, _, _, v, p in _segments(
+        query, key, value, query_bounds, key_bounds, causal, bottom_right, left
+    ):
         out[rows] = (p @ v).transpose(0, 1)
     return out, torch.zeros(query.shape[1], len(query))
 
 
-def _backward(dy, query, key, value, query_bounds, key_bounds, causal, bottom_right):
+def _backward(dy, query, key, value, query_bounds, key_bounds, causal, bottom_right, left=None):
     dq, dk, dv = (tensor.new_zeros(tensor.shape) for tensor in (query, key, value))
     for rows, columns, q, k, v, p in _segments(
-        query, key, value, query_bounds, key_bounds, causal, bottom_right
+        query, key, value, query_bounds, key_bounds, causal, bottom_right, left
     ):
         upstream = dy[rows].transpose(0, 1).float()
         dp = upstream @ v.mT
@@ -50,8 +56,16 @@ def _backward(dy, query, key, value, query_bounds, key_bounds, causal, bottom_ri
     return dq, dk, dv
 
 
-def _flash(query, key, value, query_bounds, key_bounds, most_queries, most_keys, _dropout, causal, *_, **__):
-    results = _forward(query, key, value, query_bounds, key_bounds, most_queries, most_keys, causal, True)
+def _reach(causal, window_size_left=None, window_size_right=None, **_):
+    """The last arguments of `_segments`, for flash."""
+    assert window_size_right in (None, -1, 0)
+    return causal or window_size_right == 0, True, None if window_size_left == -1 else window_size_left
+
+
+def _flash(query, key, value, query_bounds, key_bounds, most_queries, most_keys, _dropout, causal, *_, **kw):
+    results = _forward(
+        query, key, value, query_bounds, key_bounds, most_queries, most_keys, *_reach(causal, **kw)
+    )
     return *results, torch.zeros(2), torch.zeros(()), torch.zeros(0)
 
 
@@ -62,9 +76,9 @@ def _cudnn(query, key, value, _bias, query_bounds, key_bounds, most_queries, mos
 
 
 def _flash_backward(
-    dy, query, key, value, _out, _lse, query_bounds, key_bounds, _q, _k, _dropout, causal, *_, **__
+    dy, query, key, value, _out, _lse, query_bounds, key_bounds, _q, _k, _dropout, causal, *_, **kw
 ):
-    return _backward(dy, query, key, value, query_bounds, key_bounds, causal, True)
+    return _backward(dy, query, key, value, query_bounds, key_bounds, *_reach(causal, **kw))
 
 
 def _cudnn_backward(dy, query, key, value, _out, _lse, _seed, _offset, _bias, *settings, **_):

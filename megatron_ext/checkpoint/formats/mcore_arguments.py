@@ -6,17 +6,10 @@ from pathlib import Path
 from megatron_ext.checkpoint.formats.mcore_layout import block_arguments
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.util import progress
-from megatron_ext.util.configs import Config, trainable_config
+from megatron_ext.util.configs import Config, Settings, trainable_config
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.text import quote
 
-# Each changes what the same tensors compute, and no supported model has it.
-_FIXED = {
-    "rotary_percent": 1.0,
-    "rotary_interleaved": False,
-    "apply_layernorm_1p": False,
-    "layernorm_zero_centered_gamma": False,
-}
 # The stored order of the first arguments. Megatron-LM takes one that stays None for absent.
 _LEADING = (
     "num_layers hidden_size ffn_hidden_size num_attention_heads group_query_attention num_query_groups "
@@ -29,12 +22,37 @@ def _text_config(spec: ModelSpec) -> Config:
     return getattr(config, "text_config", config)
 
 
+def _rope(spec: ModelSpec) -> Settings:
+    """That of the layers without a window, if each kind has its own."""
+    parameters = _text_config(spec).rope_parameters
+    return parameters.get("full_attention", parameters)
+
+
+def _arithmetic(spec: ModelSpec) -> dict[str, float]:
+    """Arguments that change what the same tensors compute."""
+    return {
+        "rotary_percent": _rope(spec).get("partial_rotary_factor") or 1.0,
+        "rotary_interleaved": False,
+        "apply_layernorm_1p": spec.decoder.centred_norms,
+        "layernorm_zero_centered_gamma": spec.decoder.centred_norms,
+    }
+
+
+def _window_flags(spec: ModelSpec) -> str:
+    windows = [getattr(block.mixer, "window", None) for block in spec.decoder.blocks]
+    if not any(windows):
+        return ""
+    pattern = ",".join(str(int(bool(window))) for window in windows)
+    skips = "" if all(windows) else f" --window-attn-skip-freq '[{pattern}]'"
+    return f" --window-size {max(filter(None, windows)) - 1},0{skips}"
+
+
 def saved_arguments(spec: ModelSpec, tp: int, ep: int, stages: list[range], *, engine: bool) -> Namespace:
     """`--use-checkpoint-args` keeps Megatron-LM's default for whatever is absent here."""
     d = spec.decoder
     config = _text_config(spec)
     even = len({len(stage) for stage in stages}) == 1
-    theta = config.rope_parameters["rope_theta"]
+    theta = _rope(spec)["rope_theta"]
     arguments = Namespace(
         **block_arguments(spec),
         num_layers=d.layers,
@@ -47,7 +65,7 @@ def saved_arguments(spec: ModelSpec, tp: int, ep: int, stages: list[range], *, e
         rotary_base=int(theta) if theta == int(theta) else theta,
         attention_dropout=0.0,
         hidden_dropout=0.0,
-        **_FIXED,
+        **_arithmetic(spec),
         untie_embeddings_and_output_weights=not d.tied,
         padded_vocab_size=d.vocab_size + -d.vocab_size % tp,
         tensor_model_parallel_size=tp,
@@ -66,9 +84,12 @@ def saved_arguments(spec: ModelSpec, tp: int, ep: int, stages: list[range], *, e
 
 def flags_never_restored(spec: ModelSpec) -> str:
     """Advice on what `--use-checkpoint-args` passes over. Older releases pass over the base and dropouts too."""
-    rope = _text_config(spec).rope_parameters
+    if not spec.decoder.is_stock:
+        model_type = spec.config["model_type"]
+        return f"Megatron-LM's own layers cannot load this {model_type} checkpoint; `train` and `convert` read it"
+    rope = _rope(spec)
     flags = f"--norm-epsilon {spec.decoder.norm_eps:g} --rotary-base {rope['rope_theta']:.0f}"
-    flags += " --attention-dropout 0 --hidden-dropout 0"
+    flags += " --attention-dropout 0 --hidden-dropout 0" + _window_flags(spec)
     for name in ("qk_layernorm", "moe_router_pre_softmax", "moe_shared_expert_gate"):
         if block_arguments(spec).get(name):
             flags += f" --{name.replace('_', '-')}"
@@ -88,7 +109,7 @@ def check_arguments(saved: object, spec: ModelSpec, folder: Path) -> None:
         return value if isinstance(value, int | float) else None
 
     d = spec.decoder
-    for name, implemented in _FIXED.items():
+    for name, implemented in _arithmetic(spec).items():
         if stated(name) not in (None, implemented):
             raise InputError(
                 f"{folder} was saved with {name}={quote(stated(name))}, and {spec.config['model_type']} has "
@@ -96,8 +117,8 @@ def check_arguments(saved: object, spec: ModelSpec, folder: Path) -> None:
             )
     sizes = block_arguments(spec)
     expected = {
-        "rotary_base": ("rope_theta", _text_config(spec).rope_parameters["rope_theta"]),
-        "num_attention_heads": ("num_attention_heads", sizes["num_attention_heads"]),
+        "rotary_base": ("rope_theta", _rope(spec)["rope_theta"]),
+        "num_attention_heads": ("num_attention_heads", sizes.get("num_attention_heads")),
     }
     if stated("group_query_attention"):
         expected["num_query_groups"] = "num_key_value_heads", sizes["num_query_groups"]

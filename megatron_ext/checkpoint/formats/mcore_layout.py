@@ -48,6 +48,9 @@ def stock_weights(spec: ModelSpec) -> list[Weight]:
 
 def check_stock_tp(spec: ModelSpec, tp: int) -> None:
     """megatron-core's attention allows fewer sizes than ours."""
+    if not spec.decoder.is_stock:
+        spec.check_tp(tp)
+        return
     arguments = block_arguments(spec)
     heads = arguments["num_attention_heads"]
     kv_heads = arguments["num_query_groups"]

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from megatron_ext.families import towers
-from megatron_ext.families.text import decoder_spec, decoder_weights, require
+from megatron_ext.families.text import decoder_spec, decoder_weights, require, rotary
 from megatron_ext.families.towers import BlockNames
 from megatron_ext.models.spec import DecoderSpec, ModelSpec, TowerSpec
 from megatron_ext.models.weights import Part, Weight, linear_weights, plain
@@ -23,9 +23,9 @@ _OLDER_OMNI = [
 def _decoder(config: Config) -> DecoderSpec:
     decoder = decoder_spec(config.text_config, bool(config.tie_word_embeddings), qkv_bias=True)
     sections = tuple(config.text_config.rope_parameters.get("mrope_section", (16, 24, 24)))
-    if sum(sections) != (half := len(decoder.frequencies)):
+    if sum(sections) != (half := len(rotary(config.text_config).frequencies)):
         raise InputError(f"mrope_section {list(sections)} must add up to half the head size, {half}")
-    return replace(decoder, rotary_sections=sections)
+    return towers.with_mrope(decoder, [place % 3 for place, size in enumerate(sections) for _ in range(size)])
 
 
 def _vision(config: Config, windowed: bool) -> TowerSpec:

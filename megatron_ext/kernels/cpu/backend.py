@@ -65,7 +65,7 @@ class CpuBackend(Reference):
         return functions.WeightedSwiGLU.apply(gate_up.contiguous(), weights)
 
     def attention(self, qkv: Tensor, geometry: Geometry) -> Tensor:
-        if geometry.segments is None or not native.supports(qkv):
+        if geometry.segments is None or geometry.window or not native.supports(qkv):
             return super().attention(qkv, geometry)
         segments = torch.from_numpy(geometry.segments)
         out = functions.Attention.apply(qkv.squeeze(1).contiguous(), geometry.cos, geometry.sin, segments)

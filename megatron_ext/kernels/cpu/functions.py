@@ -15,7 +15,7 @@ class RMSNorm(torch.autograd.Function):
     def forward(ctx: AutogradContext, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         y = torch.empty_like(x)
         scales = torch.empty(x.shape[:-1])
-        native.call(_cpu.rms_norm, x, weight, y, scales, eps)
+        native.call(_cpu.rms_norm, x, weight.float(), y, scales, eps)
         ctx.save_for_backward(x, weight, scales)
         return y
 
@@ -24,7 +24,7 @@ class RMSNorm(torch.autograd.Function):
         x, weight, scales = ctx.saved_tensors
         dx = torch.empty_like(x)
         dweight = torch.zeros(_WEIGHT_GRADIENT_PARTS, len(weight))
-        native.call(_cpu.rms_norm_backward, dy.contiguous(), x, weight, scales, dx, dweight)
+        native.call(_cpu.rms_norm_backward, dy.contiguous(), x, weight.float(), scales, dx, dweight)
         return dx, dweight.sum(0).to(weight.dtype), None
 
 

@@ -5,8 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_ext.kernels.cuda import flash
+from megatron_ext.kernels.delta_rule import DeltaInputs
 from megatron_ext.kernels.geometry import Geometry, Segments
 from megatron_ext.kernels.reference import Reference
+from megatron_ext.kernels.runs import Round
 
 
 def _is_aligned(matrix: Tensor) -> bool:
@@ -21,11 +23,13 @@ class CudaBackend(Reference):
     alignment = 8
     pointwise = "PyTorch's pointwise operations"
 
-    def __init__(self, flash_name: str | None, has_grouped_mm: bool = False) -> None:
+    def __init__(self, flash_name: str | None, has_grouped_mm: bool = False, has_fla: bool = False) -> None:
         """`flash_name` is None for a GPU older than Ampere, which has no flash attention."""
         self.has_grouped_mm = has_grouped_mm
         self.has_flash = flash_name is not None
+        self.has_fla = has_fla
         self.description = f"{self.pointwise}, {flash_name or 'attention by segment'}"
+        self.description += ", flash-linear-attention" * has_fla
 
     def wide_matmul(self, a: Tensor, b: Tensor) -> Tensor:
         return a @ b if a.dtype == torch.float32 else torch.mm(a, b, out_dtype=torch.float32)
@@ -73,7 +77,15 @@ class CudaBackend(Reference):
             return super().attention(qkv, geometry)
         index = geometry.varlen
         query, key, value = self.split_rotated(qkv, geometry.cos, geometry.sin, index.shared)
-        return flash.attend(query, key, value, index, causal=True).flatten(1).unsqueeze(1)
+        mixed = flash.attend(query, key, value, index, causal=True, window=geometry.window)
+        return mixed.flatten(1).unsqueeze(1)
+
+    def delta_rule(self, inputs: DeltaInputs, state: Tensor | None, runs: Round) -> tuple[Tensor, Tensor]:
+        if not (self.has_fla and inputs.query.element_size() == 2):  # its fp32 matmuls round to TF32
+            return super().delta_rule(inputs, state, runs)
+        from megatron_ext.kernels.cuda import linear_attention
+
+        return linear_attention.delta_rule(inputs, state, runs)
 
     def encoder_attention(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
         if not (self.has_flash and flash.accepts(query)):

@@ -20,10 +20,12 @@ def accepts(heads: Tensor) -> bool:
     return heads.element_size() == 2 and heads.shape[-1] % 8 == 0 and heads.shape[-1] <= 256
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, index: VarlenIndex, *, causal: bool) -> Tensor:
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, index: VarlenIndex, *, causal: bool, window: int | None = None
+) -> Tensor:
     """All are [rows, heads, head_dim]. With more keys than queries, a segment's last query sees its last key."""
     sizes = index.query_bounds, index.key_bounds, index.longest_query, index.longest_key
-    window = (-1, 0) if causal else (-1, -1)
-    out = varlen_attn(query, key, value, *sizes, window_size=window, **_GROUPED)  # type: ignore[arg-type]
+    reach = (window - 1 if window else -1, 0 if causal else -1)  # keys before and after the query's own
+    out = varlen_attn(query, key, value, *sizes, window_size=reach, **_GROUPED)  # type: ignore[arg-type]
     assert isinstance(out, Tensor)
     return out

@@ -15,9 +15,34 @@ from megatron_ext.kernels.gradients import AutogradContext
 
 
 @triton.jit
-def _load_halves(head: tl.tensor, inside: tl.tensor, HALF: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _pairing(pairs: tl.tensor, HALF: tl.constexpr, TURNING: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Each pair's first channel, and the gap to its second. Channels that do not turn are paired among themselves."""
+    first = pairs
+    gap = HALF
+    if TURNING < HALF:
+        first = tl.where(pairs < TURNING, pairs, pairs + TURNING)
+        gap = tl.where(pairs < TURNING, TURNING, HALF - TURNING)
+    return first, gap
+
+
+@triton.jit
+def _load_angles(
+    cosines: tl.tensor,
+    sines: tl.tensor,
+    tokens: tl.tensor,
+    pairs: tl.tensor,
+    inside: tl.tensor,
+    TURNING: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    turns = inside & (pairs < TURNING)
+    cos = tl.load(cosines + tokens * TURNING + pairs, mask=turns, other=1.0)
+    return cos, tl.load(sines + tokens * TURNING + pairs, mask=turns, other=0.0)
+
+
+@triton.jit
+def _load_halves(head: tl.tensor, inside: tl.tensor, gap: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     first = tl.load(head, mask=inside, other=0.0).to(tl.float32)
-    second = tl.load(head + HALF, mask=inside, other=0.0).to(tl.float32)
+    second = tl.load(head + gap, mask=inside, other=0.0).to(tl.float32)
     return first, second
 
 
@@ -29,10 +54,10 @@ def _store_rotated(
     cos: tl.tensor,
     sin: tl.tensor,
     inside: tl.tensor,
-    HALF: tl.constexpr,
+    gap: tl.tensor,
 ) -> None:
     tl.store(head, first * cos - second * sin, mask=inside)
-    tl.store(head + HALF, second * cos + first * sin, mask=inside)
+    tl.store(head + gap, second * cos + first * sin, mask=inside)
 
 
 @triton.jit(do_not_specialize=["token_count", "key_count"])
@@ -49,34 +74,34 @@ def rope_kernel(
     GROUPS: tl.constexpr,
     QUERIES: tl.constexpr,
     HALF: tl.constexpr,
+    TURNING: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     group = tl.program_id(1)
-    columns = tl.arange(0, COLUMNS)[None, :]
+    pairs = tl.arange(0, COLUMNS)[None, :]
+    columns, gap = _pairing(pairs, HALF, TURNING)
 
-    inside = (rows < token_count) & (columns < HALF)
-    cos = tl.load(cosines + rows * HALF + columns, mask=inside, other=0.0)
-    sin = tl.load(sines + rows * HALF + columns, mask=inside, other=0.0)
+    inside = (rows < token_count) & (pairs < HALF)
+    cos, sin = _load_angles(cosines, sines, rows, pairs, inside, TURNING)
     source = qkv + (rows * GROUPS + group) * ((QUERIES + 2) * 2 * HALF) + columns
     target = query + (rows * GROUPS + group) * (QUERIES * 2 * HALF) + columns
     for head in range(QUERIES):
-        first, second = _load_halves(source + head * 2 * HALF, inside, HALF)
-        _store_rotated(target + head * 2 * HALF, first, second, cos, sin, inside, HALF)
+        first, second = _load_halves(source + head * 2 * HALF, inside, gap)
+        _store_rotated(target + head * 2 * HALF, first, second, cos, sin, inside, gap)
 
     if key_tokens is not None:  # the same rows of the keys then belong to other tokens
-        inside = (rows < key_count) & (columns < HALF)
+        inside = (rows < key_count) & (pairs < HALF)
         tokens = tl.load(key_tokens + rows, mask=rows < key_count, other=0).to(tl.int64)
-        cos = tl.load(cosines + tokens * HALF + columns, mask=inside, other=0.0)
-        sin = tl.load(sines + tokens * HALF + columns, mask=inside, other=0.0)
+        cos, sin = _load_angles(cosines, sines, tokens, pairs, inside, TURNING)
         source = qkv + (tokens * GROUPS + group) * ((QUERIES + 2) * 2 * HALF) + columns
     offsets = (rows * GROUPS + group) * (2 * HALF) + columns
-    first, second = _load_halves(source + QUERIES * 2 * HALF, inside, HALF)
-    _store_rotated(key + offsets, first, second, cos, sin, inside, HALF)
-    first, second = _load_halves(source + (QUERIES + 1) * 2 * HALF, inside, HALF)
+    first, second = _load_halves(source + QUERIES * 2 * HALF, inside, gap)
+    _store_rotated(key + offsets, first, second, cos, sin, inside, gap)
+    first, second = _load_halves(source + (QUERIES + 1) * 2 * HALF, inside, gap)
     tl.store(value + offsets, first, mask=inside)
-    tl.store(value + offsets + HALF, second, mask=inside)
+    tl.store(value + offsets + gap, second, mask=inside)
 
 
 @triton.jit(do_not_specialize=["token_count"])
@@ -93,26 +118,28 @@ def rope_backward_kernel(
     GROUPS: tl.constexpr,
     QUERIES: tl.constexpr,
     HALF: tl.constexpr,
+    TURNING: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     group = tl.program_id(1)
-    columns = tl.arange(0, COLUMNS)[None, :]
+    pairs = tl.arange(0, COLUMNS)[None, :]
+    columns, gap = _pairing(pairs, HALF, TURNING)
 
-    inside = (rows < token_count) & (columns < HALF)
-    cos = tl.load(cosines + rows * HALF + columns, mask=inside, other=0.0)
-    sin = -tl.load(sines + rows * HALF + columns, mask=inside, other=0.0)  # a rotation's transpose turns back
+    inside = (rows < token_count) & (pairs < HALF)
+    cos, sin = _load_angles(cosines, sines, rows, pairs, inside, TURNING)
+    sin = -sin  # a rotation's transpose turns back
     source = dquery + (rows * GROUPS + group) * (QUERIES * 2 * HALF) + columns
     target = dqkv + (rows * GROUPS + group) * ((QUERIES + 2) * 2 * HALF) + columns
     for head in range(QUERIES):
-        first, second = _load_halves(source + head * 2 * HALF, inside, HALF)
-        _store_rotated(target + head * 2 * HALF, first, second, cos, sin, inside, HALF)
+        first, second = _load_halves(source + head * 2 * HALF, inside, gap)
+        _store_rotated(target + head * 2 * HALF, first, second, cos, sin, inside, gap)
 
     if copy_rows is None:
         offsets = (rows * GROUPS + group) * (2 * HALF) + columns
-        key_first, key_second = _load_halves(dkey + offsets, inside, HALF)
-        value_first, value_second = _load_halves(dvalue + offsets, inside, HALF)
+        key_first, key_second = _load_halves(dkey + offsets, inside, gap)
+        value_first, value_second = _load_halves(dvalue + offsets, inside, gap)
     else:
         key_first = tl.zeros([ROWS, COLUMNS], tl.float32)
         key_second = tl.zeros([ROWS, COLUMNS], tl.float32)
@@ -125,23 +152,24 @@ def rope_backward_kernel(
             left -= 1
             row = tl.load(copy_rows + start + left, mask=left < copies, other=0).to(tl.int64)
             copy = (row * GROUPS + group) * (2 * HALF) + columns
-            first, second = _load_halves(dkey + copy, inside & (left < copies), HALF)
+            first, second = _load_halves(dkey + copy, inside & (left < copies), gap)
             key_first += first
             key_second += second
-            first, second = _load_halves(dvalue + copy, inside & (left < copies), HALF)
+            first, second = _load_halves(dvalue + copy, inside & (left < copies), gap)
             value_first += first
             value_second += second
-    _store_rotated(target + QUERIES * 2 * HALF, key_first, key_second, cos, sin, inside, HALF)
+    _store_rotated(target + QUERIES * 2 * HALF, key_first, key_second, cos, sin, inside, gap)
     tl.store(target + (QUERIES + 1) * 2 * HALF, value_first, mask=inside)
-    tl.store(target + (QUERIES + 1) * 2 * HALF + HALF, value_second, mask=inside)
+    tl.store(target + (QUERIES + 1) * 2 * HALF + gap, value_second, mask=inside)
 
 
 def _launch(
-    kernel: triton.JITFunction, shape: torch.Size, rows: int, *arguments: Tensor | int | None
+    kernel: triton.JITFunction, rows: int, qkv: Tensor, cos: Tensor, *others: Tensor | int | None
 ) -> None:
-    groups, slots, width = shape[-3:]
+    groups, slots, width = qkv.shape[-3:]
     tile = tiles.tile(width // 2, tiles.ELEMENTS // 4)  # a program holds several such tiles at once
-    kernel[tiles.blocks(rows, tile["ROWS"]), groups](*arguments, groups, slots - 2, width // 2, **tile)
+    sizes = groups, slots - 2, width // 2, cos.shape[-1]
+    kernel[tiles.blocks(rows, tile["ROWS"]), groups](qkv, cos, *others, *sizes, **tile)
 
 
 class SplitRotated(torch.autograd.Function):
@@ -156,7 +184,7 @@ class SplitRotated(torch.autograd.Function):
         key = qkv.new_empty(key_rows, groups, width)
         value = torch.empty_like(key)
         index = shared.tokens if shared else None
-        _launch(rope_kernel, qkv.shape, key_rows, qkv, cos, sin, index, query, key, value, tokens, key_rows)
+        _launch(rope_kernel, key_rows, qkv, cos, sin, index, query, key, value, tokens, key_rows)
         ctx.save_for_backward(cos, sin)
         ctx.shared = shared
         ctx.shape = qkv.shape
@@ -169,5 +197,5 @@ class SplitRotated(torch.autograd.Function):
         index = (ctx.shared.rows, ctx.shared.starts) if ctx.shared else (None, None)
         tokens = len(dquery)
         tensors = dqkv, *ctx.saved_tensors, *index, dquery, dkey, dvalue
-        _launch(rope_backward_kernel, ctx.shape, tokens, *tensors, tokens)
+        _launch(rope_backward_kernel, tokens, *tensors, tokens)
         return dqkv, None, None, None

@@ -8,7 +8,9 @@ from torch.nn import attention
 
 from megatron_ext.kernels.cuda import flash
 from megatron_ext.kernels.cuda.backend import CudaBackend
+from megatron_ext.kernels.delta_rule import DeltaInputs
 from megatron_ext.kernels.geometry import Segments
+from megatron_ext.kernels.runs import Round
 from megatron_ext.util import progress
 
 OnEveryRank = Callable[[bool], bool]
@@ -31,7 +33,7 @@ def _launches(what: str, attempt: Callable[[], None], otherwise: str, on_every_r
 def _try_triton(device: torch.device) -> None:
     from megatron_ext.kernels.cuda.swiglu import SwiGLU
 
-    SwiGLU.apply(torch.zeros(1, 32, device=device))
+    SwiGLU.apply(torch.zeros(1, 32, device=device), False)
 
 
 def _try_flash_3(device: torch.device) -> None:
@@ -53,7 +55,20 @@ def _select_flash(device: torch.device, on_every_rank: OnEveryRank, only_torch: 
     return "torch's flash attention"
 
 
-def best_cuda_backend(device: torch.device, on_every_rank: OnEveryRank, only_torch: bool) -> CudaBackend:
+def _try_fla(device: torch.device) -> None:
+    """With backward, which it refuses under some releases of Triton."""
+    from megatron_ext.kernels.cuda import linear_attention
+
+    heads = torch.zeros(8, 2, 128, dtype=torch.bfloat16, device=device, requires_grad=True)
+    gates = torch.zeros(8, 2, device=device)
+    inputs = DeltaInputs(heads, heads, heads, gates, gates)
+    output, _ = linear_attention.delta_rule(inputs, None, Round([8], None, device))
+    output.sum().backward()
+
+
+def best_cuda_backend(
+    device: torch.device, on_every_rank: OnEveryRank, only_torch: bool, recurrent: bool
+) -> CudaBackend:
     flash_name = _select_flash(device, on_every_rank, only_torch)
     has_grouped_mm = on_every_rank(torch.cuda.get_device_capability(device)[0] in (9, 10))  # Hopper, B200
     otherwise = "slower PyTorch operations are used. It needs a C compiler and Python's headers"
@@ -61,4 +76,8 @@ def best_cuda_backend(device: torch.device, on_every_rank: OnEveryRank, only_tor
         return CudaBackend(flash_name, has_grouped_mm)
     from megatron_ext.kernels.cuda.triton_backend import TritonBackend
 
-    return TritonBackend(flash_name, has_grouped_mm)
+    otherwise = "Gated DeltaNet runs as slower PyTorch operations. It comes with `pip install fla-core`"
+    has_fla = recurrent and _launches(
+        "flash-linear-attention", lambda: _try_fla(device), otherwise, on_every_rank
+    )
+    return TritonBackend(flash_name, has_grouped_mm, has_fla)

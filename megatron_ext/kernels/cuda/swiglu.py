@@ -1,4 +1,4 @@
-"""SwiGLU in one kernel each way. Only its input is kept for backward."""
+"""SwiGLU or GeGLU in one kernel each way. Only its input is kept for backward."""
 
 import torch
 import triton
@@ -22,6 +22,18 @@ def load_gate_and_up(
 
 
 @triton.jit
+def sigmoid_input(gate: tl.tensor, GELU: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Both activations are x sigmoid(f(x)). This is f(x), and x times its slope."""
+    inner = gate
+    sloped = gate
+    if GELU:  # the tanh form, as tanh(y) = 2 sigmoid(2y) - 1. The factor is 2 sqrt(2 / pi)
+        cubic = 0.044715 * gate * gate * gate
+        inner = 1.5957691216057308 * (gate + cubic)
+        sloped = 1.5957691216057308 * (gate + 3 * cubic)
+    return inner, sloped
+
+
+@triton.jit
 def store_gradients(
     dgates: tl.tensor,
     upstream: tl.tensor,
@@ -29,10 +41,12 @@ def store_gradients(
     up: tl.tensor,
     inside: tl.tensor,
     WIDTH: tl.constexpr,
+    GELU: tl.constexpr,
 ) -> None:
     """`dgates` points at a tile of the gate's gradient. The up projection's lies WIDTH further on."""
-    sigmoid = tl.sigmoid(gate)
-    tl.store(dgates, upstream * up * sigmoid * (1 + gate * (1 - sigmoid)), mask=inside)
+    inner, sloped = sigmoid_input(gate, GELU)
+    sigmoid = tl.sigmoid(inner)
+    tl.store(dgates, upstream * up * sigmoid * (1 + sloped * (1 - sigmoid)), mask=inside)
     tl.store(dgates + WIDTH, upstream * gate * sigmoid, mask=inside)
 
 
@@ -42,6 +56,7 @@ def swiglu_kernel(
     y: tl.tensor,
     count: tl.tensor,
     WIDTH: tl.constexpr,
+    GELU: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -49,7 +64,8 @@ def swiglu_kernel(
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = (rows < count) & (columns < WIDTH)
     gate, up = load_gate_and_up(gate_up, rows, columns, inside, WIDTH)
-    tl.store(y + rows * WIDTH + columns, gate * tl.sigmoid(gate) * up, mask=inside)
+    inner, _ = sigmoid_input(gate, GELU)
+    tl.store(y + rows * WIDTH + columns, gate * tl.sigmoid(inner) * up, mask=inside)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -59,6 +75,7 @@ def swiglu_backward_kernel(
     dgate_up: tl.tensor,
     count: tl.tensor,
     WIDTH: tl.constexpr,
+    GELU: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -67,28 +84,29 @@ def swiglu_backward_kernel(
     inside = (rows < count) & (columns < WIDTH)
     gate, up = load_gate_and_up(gate_up, rows, columns, inside, WIDTH)
     upstream = tl.load(dy + rows * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
-    store_gradients(dgate_up + rows * (2 * WIDTH) + columns, upstream, gate, up, inside, WIDTH)
+    store_gradients(dgate_up + rows * (2 * WIDTH) + columns, upstream, gate, up, inside, WIDTH, GELU)
 
 
-def _launch(kernel: triton.JITFunction, gate_up: Tensor, *others: Tensor) -> None:
+def _launch(kernel: triton.JITFunction, gelu: bool, gate_up: Tensor, *others: Tensor) -> None:
     width = gate_up.shape[-1] // 2
     count = gate_up.numel() // (2 * width)
     tile = tiles.tile(min(width, _WIDEST_TILE))
     grid = tiles.blocks(count, tile["ROWS"]), tiles.blocks(width, tile["COLUMNS"])
-    kernel[grid](gate_up, *others, count, width, **tile)
+    kernel[grid](gate_up, *others, count, width, gelu, **tile)
 
 
 class SwiGLU(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: AutogradContext, gate_up: Tensor) -> Tensor:
+    def forward(ctx: AutogradContext, gate_up: Tensor, gelu: bool) -> Tensor:
         ctx.save_for_backward(gate_up)
+        ctx.gelu = gelu
         y = gate_up.new_empty(*gate_up.shape[:-1], gate_up.shape[-1] // 2)
-        _launch(swiglu_kernel, gate_up, y)
+        _launch(swiglu_kernel, gelu, gate_up, y)
         return y
 
     @staticmethod
-    def backward(ctx: AutogradContext, dy: Tensor) -> Tensor:
+    def backward(ctx: AutogradContext, dy: Tensor) -> tuple[Tensor, None]:
         (gate_up,) = ctx.saved_tensors
         dgate_up = torch.empty_like(gate_up)
-        _launch(swiglu_backward_kernel, gate_up, dy.contiguous(), dgate_up)
-        return dgate_up
+        _launch(swiglu_backward_kernel, ctx.gelu, gate_up, dy.contiguous(), dgate_up)
+        return dgate_up, None

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from megatron_ext.kernels.cuda import dropout, grouped, softmax
 from megatron_ext.kernels.cuda.backend import CudaBackend
+from megatron_ext.kernels.cuda.convolution import Convolution
 from megatron_ext.kernels.cuda.head_norm import HeadNorm
 from megatron_ext.kernels.cuda.norm import AddRMSNorm
 from megatron_ext.kernels.cuda.rope import SplitRotated
@@ -11,6 +12,7 @@ from megatron_ext.kernels.cuda.swiglu import SwiGLU
 from megatron_ext.kernels.cuda.weighted_swiglu import WeightedSwiGLU
 from megatron_ext.kernels.dropout import Masks
 from megatron_ext.kernels.geometry import SharedKeys
+from megatron_ext.kernels.runs import Runs
 
 
 class TritonBackend(CudaBackend):
@@ -53,7 +55,13 @@ class TritonBackend(CudaBackend):
         return HeadNorm.apply(qkv.contiguous(), query_weight, key_weight, eps)
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
-        return SwiGLU.apply(gate_up.contiguous())
+        return SwiGLU.apply(gate_up.contiguous(), False)
+
+    def geglu(self, gate_up: Tensor) -> Tensor:
+        return SwiGLU.apply(gate_up.contiguous(), True)
+
+    def convolution(self, x: Tensor, weight: Tensor, runs: Runs) -> Tensor:
+        return Convolution.apply(x.contiguous(), weight.contiguous(), runs.taps)
 
     def weighted_swiglu(self, gate_up: Tensor, weights: Tensor) -> Tensor:
         return WeightedSwiGLU.apply(gate_up.contiguous(), weights.contiguous())

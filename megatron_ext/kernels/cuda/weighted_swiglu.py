@@ -53,7 +53,9 @@ def weighted_swiglu_backward_kernel(
         gate, up = load_gate_and_up(gate_up, rows, columns, inside, WIDTH)
         upstream = tl.load(dy + rows * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
         total += upstream * gate * tl.sigmoid(gate) * up
-        store_gradients(dgate_up + rows * (2 * WIDTH) + columns, weight * upstream, gate, up, inside, WIDTH)
+        store_gradients(
+            dgate_up + rows * (2 * WIDTH) + columns, weight * upstream, gate, up, inside, WIDTH, False
+        )
     tl.store(dweights + rows, tl.sum(total, 1)[:, None], mask=rows < count)
 
 

@@ -1,4 +1,4 @@
-"""Causal grouped-query attention with RoPE.
+"""Causal grouped-query attention with RoPE, perhaps within a window or behind an output gate.
 
 TP splits it by KV head if it can. If it cannot, or under CP, ranks trade channels before and after attending.
 """
@@ -9,13 +9,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from megatron_ext.models.blocks.base import Context, Read, Rotate, Sublayer
+import numpy as np
+
+from megatron_ext.models.blocks.base import Context, Read, Sublayer
 from megatron_ext.models.head_share import head_share
+from megatron_ext.models.rotary import Rotary
 from megatron_ext.models.weights import Weight, linear_weights, plain
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor, nn
 
+    from megatron_ext.data.batch.microbatch import Microbatch
+    from megatron_ext.kernels.geometry import Geometry
     from megatron_ext.parallel.groups import Groups
     from megatron_ext.parallel.layout import Layout
     from megatron_ext.parallel.mcore import TransformerConfig
@@ -33,33 +39,42 @@ class Attention(Sublayer):
     kv_heads: int
     head_dim: int
     norm_eps: float
+    rotary: Rotary
     qkv_bias: bool = False
     qk_norm: bool = False
+    centred_norms: bool = False  # as in `DecoderSpec`
+    gated: bool = False  # each query head is followed by a gate, whose sigmoid multiplies that head's output
+    window: int | None = None  # a query sees this many tokens of its own conversation, itself included
 
     norm_fused_into = "linear_qkv"
     weightless_modules = ("core_attention",)
 
-    def weights(self) -> Iterator[Weight]:
-        query = self.heads * self.head_dim
+    def _qkv_weights(self) -> Iterator[Weight]:
+        query = self.heads * self.head_dim * (1 + self.gated)
         key = self.kv_heads * self.head_dim
         qkv = {"self_attn.q_proj": query, "self_attn.k_proj": key, "self_attn.v_proj": key}
-        yield from linear_weights("linear_qkv", qkv, self.hidden, 0, self.qkv_bias, groups=self.kv_heads)
+        return linear_weights("linear_qkv", qkv, self.hidden, 0, self.qkv_bias, groups=self.kv_heads)
+
+    def weights(self) -> Iterator[Weight]:
+        yield from self._qkv_weights()
         if self.qk_norm:
             yield plain("q_layernorm.weight", "self_attn.q_norm.weight", self.head_dim)
             yield plain("k_layernorm.weight", "self_attn.k_norm.weight", self.head_dim)
-        yield from linear_weights("linear_proj", {"self_attn.o_proj": self.hidden}, query, 1)
+        attended = self.heads * self.head_dim
+        yield from linear_weights("linear_proj", {"self_attn.o_proj": self.hidden}, attended, 1)
 
     def mixing_size(self, context: float) -> float:
-        return 2.0 * self.heads * self.head_dim * context
+        return 2.0 * self.heads * self.head_dim * min(context, self.window or context)
 
     def saved_size(self, layout: Layout) -> float:
         shares = (
             head_share(self.heads, self.kv_heads, layout, rank) for rank in range(layout.tp * layout.cp)
         )
         heads, groups = max((sum(map(len, share.groups)), len(share.groups)) for share in shares)
-        # After an exchange, the output projection's input is no longer attention's own result.
-        result = heads if layout.cp > 1 or self.kv_heads % layout.tp else 0
-        return ((heads + 2 * groups) * (1 + self.qk_norm) + result) * self.head_dim * layout.cp
+        # After an exchange or a gate, the output projection's input is no longer attention's own result.
+        result = heads if layout.cp > 1 or self.kv_heads % layout.tp or self.gated else 0
+        kept = (heads + 2 * groups) * (1 + self.qk_norm) + result + heads * self.gated
+        return kept * self.head_dim * layout.cp
 
     def split_sizes(self) -> dict[str, int]:
         return {"KV channels": self.kv_heads * self.head_dim}
@@ -78,12 +93,33 @@ class Attention(Sublayer):
         }
 
     def kernel_cases(self) -> list[str]:
-        forms = [f"attention, {form}" for form in ("packed", "shared prefix", "stacked")]
-        return ["RoPE and shared keys", *forms, *["query and key norm"] * self.qk_norm]
+        forms = ["packed", "shared prefix", "stacked", *["in a window"] * bool(self.window)]
+        attention = [f"attention, {form}" for form in forms]
+        return ["RoPE and shared keys", *attention, *["query and key norm"] * self.qk_norm]
 
     def kernel_sizes(self, layout: Layout, rank: int) -> dict[str, int]:
         groups = head_share(self.heads, self.kv_heads, layout, rank).groups
-        return {"groups": len(groups), "queries": len(groups[0]), "head_dim": self.head_dim}
+        unturned = self.head_dim - 2 * len(self.rotary.frequencies)
+        return {
+            "groups": len(groups),
+            "queries": len(groups[0]),
+            "head_dim": self.head_dim,
+            "unturned": unturned,
+        }
+
+    def prepare(self, batch: Microbatch, device: torch.device) -> Geometry:
+        from megatron_ext.kernels.geometry import Geometry
+        from megatron_ext.parallel.transfers import to_device
+
+        cos, sin = self.rotary.tables(batch.positions, device)
+        rows, length = batch.tokens.shape
+        if batch.segments is None:
+            mask = batch.attention_mask()[:1] & ~np.tri(length, k=-(self.window or length), dtype=bool)
+            return Geometry(cos, sin, None, to_device(mask, device).expand(rows, -1, -1, -1))
+        longest = (batch.segments[:, 1] + batch.segments[:, 3]).max()
+        return Geometry(
+            cos, sin, batch.segments, window=self.window if longest > (self.window or 0) else None
+        )
 
     def build(self, config: TransformerConfig, groups: Groups, number: int) -> nn.ModuleDict:
         """Under the names of megatron-core's `SelfAttention`, whose own widths need TP to divide the heads."""
@@ -94,7 +130,7 @@ class Attention(Sublayer):
         from megatron_ext.models.norm import RMSNorm
 
         layout = groups.layout
-        qkv = next(self.weights())
+        qkv = next(self._qkv_weights())
         module = nn.ModuleDict()
         module["linear_proj"] = row_linear(config, groups.tp, self.heads * self.head_dim, self.hidden)
         module["linear_qkv"] = column_linear(
@@ -105,29 +141,48 @@ class Attention(Sublayer):
         shares = [
             head_share(self.heads, self.kv_heads, layout, rank) for rank in range(layout.tp * layout.cp)
         ]
-        module["to_heads"], module["to_tokens"] = head_exchanges(qkv, self.head_dim, shares, groups)
+        module["to_heads"], module["to_tokens"] = head_exchanges(
+            qkv, self.head_dim, self.gated, shares, groups
+        )
         vars(module)["kv_groups"] = len(shares[groups.tp_cp.rank()].groups)
         return module
+
+    def _without_gates(self, fused: Tensor) -> tuple[Tensor, Tensor | None]:
+        """From [..., KV groups, slots, head_dim] to a fused QKV, and the gates' sigmoids [..., heads * head_dim]."""
+        import torch
+
+        if not self.gated:
+            return fused, None
+        paired, key_value = fused.split([fused.shape[-2] - 2, 2], -2)
+        query, gate = paired.unflatten(-2, (-1, 2)).unbind(-2)
+        return torch.cat([query, key_value], -2), gate.sigmoid().flatten(-3)
 
     def forward(self, module: Any, x: Tensor, context: Context) -> Tensor:
         from megatron_ext.kernels.ops import backend
 
-        qkv = module.linear_qkv.project(x, context.dropout_keys)
-        qkv = module.to_heads(qkv).unflatten(-1, (module.kv_groups, -1, self.head_dim))
+        fused = module.to_heads(context.project(module.linear_qkv, x))
+        qkv, gate = self._without_gates(fused.unflatten(-1, (module.kv_groups, -1, self.head_dim)))
         if self.qk_norm:
-            qkv = backend.head_norm(qkv, module.q_layernorm.weight, module.k_layernorm.weight, self.norm_eps)
-        mixed = module.to_tokens(backend.attention(qkv, context.geometry))
-        return module.linear_proj.project(mixed, context.dropout_keys)
+            qkv = backend.head_norm(qkv, module.q_layernorm.gain, module.k_layernorm.gain, self.norm_eps)
+        mixed = backend.attention(qkv, context.prepared[self])
+        return context.project(module.linear_proj, module.to_tokens(mixed if gate is None else mixed * gate))
 
-    def reference(self, read: Read, x: Tensor, rotate: Rotate) -> Tensor:
+    def reference(self, read: Read, x: Tensor) -> Tensor:
+        import torch
         import torch.nn.functional as F
 
-        qkv = F.linear(x, read("linear_qkv.weight"), read("linear_qkv.bias") if self.qkv_bias else None)
-        groups = qkv.view(len(x), self.kv_heads, -1, self.head_dim)
+        fused = F.linear(x, read("linear_qkv.weight"), read("linear_qkv.bias") if self.qkv_bias else None)
+        groups, gate = self._without_gates(fused.view(len(x), self.kv_heads, -1, self.head_dim))
         split = groups.split([self.heads // self.kv_heads, 1, 1], 2)
         q, k, v = (part.flatten(1, 2).transpose(0, 1) for part in split)
         if self.qk_norm:
-            q = F.rms_norm(q, (self.head_dim,), read("q_layernorm.weight"), self.norm_eps)
-            k = F.rms_norm(k, (self.head_dim,), read("k_layernorm.weight"), self.norm_eps)
-        mixed = F.scaled_dot_product_attention(rotate(q), rotate(k), v, is_causal=True, enable_gqa=True)
-        return F.linear(mixed.transpose(0, 1).flatten(1), read("linear_proj.weight"))
+            q = F.rms_norm(
+                q, (self.head_dim,), read("q_layernorm.weight") + self.centred_norms, self.norm_eps
+            )
+            k = F.rms_norm(
+                k, (self.head_dim,), read("k_layernorm.weight") + self.centred_norms, self.norm_eps
+            )
+        mask = torch.ones(len(x), len(x), dtype=torch.bool).tril().triu(1 - (self.window or len(x)))
+        q, k = map(self.rotary.reference, (q, k))
+        mixed = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(0, 1).flatten(1)
+        return F.linear(mixed if gate is None else mixed * gate, read("linear_proj.weight"))

@@ -6,38 +6,49 @@ The launcher reads specs, so a kind imports torch and megatron-core only in the 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from megatron_ext.models.weights import Weight, plain
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor, nn
 
-    from megatron_ext.kernels.geometry import Geometry
+    from megatron_ext.data.batch.microbatch import Microbatch
     from megatron_ext.models.experts.routing import RoutedRows
+    from megatron_ext.models.linear import Linear
     from megatron_ext.parallel.groups import Groups
     from megatron_ext.parallel.layout import Layout
     from megatron_ext.parallel.mcore import TransformerConfig
 
 # megatron-core's names for a layer's two modules, and for the norm before each
 NORMS = {"self_attention": "input_layernorm.weight", "mlp": "pre_mlp_layernorm.weight"}
+OUTPUT_NORMS = {"self_attention": "attention_output_norm.weight", "mlp": "mlp_output_norm.weight"}
 Read = Callable[[str], "Tensor"]  # a whole fp32 parameter, by megatron-core's name for it within a sublayer
-Rotate = Callable[["Tensor"], "Tensor"]  # applies RoPE to [heads, tokens, head_dim]
 
 
 @dataclass(frozen=True)
 class Context:
     """What layers know of a microbatch. It travels as `packed_seq_params`, which recomputation keeps."""
 
-    geometry: Geometry  # of all its tokens
+    prepared: Mapping[Sublayer, Any]  # what each mixer's `prepare` made of all its tokens
     dropout_keys: Tensor | None  # [S / CP, B]
     routed: RoutedRows | None  # for a model with experts
+    is_image: Tensor | None = (
+        None  # [this rank's tokens, B, 1], for Partial LoRA: 1 at an image's tokens, else 0
+    )
     # On the last stage: `Microbatch.sources`, padded like a sequence, and the context of those rows alone.
     sources: Tensor | None = None
     of_sources: Context | None = None
+
+    def project(self, linear: Linear, x: Tensor) -> Tensor:
+        """Runs one of the decoder's linear layers, with all that is added to it."""
+        y = linear.project(x, self.dropout_keys)
+        partial = getattr(linear, "partial", None)
+        return y if partial is None else y + partial(x, self.is_image)
 
 
 class Sublayer(ABC):
@@ -83,6 +94,10 @@ class Sublayer(ABC):
     def split_sizes(self) -> dict[str, int]:
         """What TP must divide, named as an error would say it."""
 
+    def context_split_sizes(self) -> dict[str, int]:
+        """What TP x CP must divide."""
+        return {}
+
     @abstractmethod
     def config_fields(self) -> dict[str, int]:
         """Of megatron-core's `TransformerConfig`."""
@@ -99,6 +114,10 @@ class Sublayer(ABC):
         """Fields of `selfcheck`'s `Sizes`, as a rank of `Groups.tp_cp` has them."""
         return {}
 
+    def prepare(self, batch: Microbatch, device: torch.device) -> object:
+        """A mixer's indices and tables for a microbatch. They are made once for all the layers that have it."""
+        return None
+
     @abstractmethod
     def build(self, config: TransformerConfig, groups: Groups, number: int) -> nn.Module:
         """The module that holds a rank's parameters in layer `number`. `config` is a copy, with `config_fields`."""
@@ -108,7 +127,7 @@ class Sublayer(ABC):
         """The update to the residual stream, from its norm. Both are a rank's run of the tokens of [S, B, H]."""
 
     @abstractmethod
-    def reference(self, read: Read, x: Tensor, rotate: Rotate) -> Tensor:
+    def reference(self, read: Read, x: Tensor) -> Tensor:
         """`forward` for one sequence [tokens, H], in plain PyTorch. `convert` checks its output with this."""
 
 
@@ -118,6 +137,9 @@ class BlockSpec:
 
     mixer: Sublayer
     feed_forward: Sublayer
+    # Hugging Face's names for the norms of the two sublayers' inputs, and of their outputs if those have any.
+    input_norms: tuple[str, str] = ("input_layernorm", "post_attention_layernorm")
+    output_norms: tuple[str, str] | None = None
 
     @property
     def sublayers(self) -> dict[str, Sublayer]:
@@ -126,10 +148,11 @@ class BlockSpec:
 
     def weights(self, hidden: int) -> Iterator[Weight]:
         """Named from within the layer."""
-        yield plain(NORMS["self_attention"], "input_layernorm.weight", hidden)
-        yield from (weight.under("self_attention.") for weight in self.mixer.weights())
-        yield plain(NORMS["mlp"], "post_attention_layernorm.weight", hidden)
-        yield from (weight.under("mlp.") for weight in self.feed_forward.weights())
+        for place, (module, sublayer) in enumerate(self.sublayers.items()):
+            yield plain(NORMS[module], f"{self.input_norms[place]}.weight", hidden)
+            yield from (weight.under(f"{module}.") for weight in sublayer.weights())
+            if self.output_norms:
+                yield plain(OUTPUT_NORMS[module], f"{self.output_norms[place]}.weight", hidden)
 
     @property
     def matmul_size(self) -> int:

@@ -1,4 +1,4 @@
-"""The dense SwiGLU feed-forward. TP splits its inner channels."""
+"""The dense SwiGLU or GeGLU feed-forward. TP splits its inner channels."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from megatron_ext.models.blocks.base import Context, Read, Rotate, Sublayer
+from megatron_ext.models.blocks.base import Context, Read, Sublayer
 from megatron_ext.models.weights import Weight, linear_weights
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ class GatedMLP(Sublayer):
     hidden: int
     intermediate_size: int
     module: str = "mlp"  # its Hugging Face name
+    gelu: bool = False  # the gate's activation is GELU's tanh form, in place of SiLU
 
     norm_fused_into = "linear_fc1"
 
@@ -45,10 +46,10 @@ class GatedMLP(Sublayer):
         return {"ffn_hidden_size": self.intermediate_size, "gated_linear_unit": True}
 
     def megatron_arguments(self) -> dict[str, int]:
-        return {"ffn_hidden_size": self.intermediate_size, "swiglu": True}
+        return {"ffn_hidden_size": self.intermediate_size, "swiglu": not self.gelu}
 
     def kernel_cases(self) -> list[str]:
-        return ["SwiGLU"]
+        return ["GeGLU" if self.gelu else "SwiGLU"]
 
     def kernel_sizes(self, layout: Layout, rank: int) -> dict[str, int]:
         return {"intermediate_size": self.intermediate_size // layout.tp}
@@ -64,11 +65,12 @@ class GatedMLP(Sublayer):
     def forward(self, module: MLP, x: Tensor, context: Context) -> Tensor:
         from megatron_ext.kernels.ops import backend
 
-        gate_up = module.linear_fc1.project(x, context.dropout_keys)
-        return module.linear_fc2.project(backend.swiglu(gate_up), context.dropout_keys)
+        activation = backend.geglu if self.gelu else backend.swiglu
+        return context.project(module.linear_fc2, activation(context.project(module.linear_fc1, x)))
 
-    def reference(self, read: Read, x: Tensor, rotate: Rotate) -> Tensor:
+    def reference(self, read: Read, x: Tensor) -> Tensor:
         import torch.nn.functional as F
 
         gate, up = F.linear(x, read("linear_fc1.weight")).chunk(2, -1)
-        return F.linear(F.silu(gate) * up, read("linear_fc2.weight"))
+        gate = F.gelu(gate, approximate="tanh") if self.gelu else F.silu(gate)
+        return F.linear(gate * up, read("linear_fc2.weight"))

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from megatron_ext.models.blocks.base import Context, Read, Rotate, Sublayer
+from megatron_ext.models.blocks.base import Context, Read, Sublayer
 from megatron_ext.models.blocks.gated_mlp import GatedMLP
 from megatron_ext.models.weights import Part, Weight, linear_weights
 
@@ -131,7 +131,7 @@ class MixtureOfExperts(Sublayer):
         rows, _ = module.routed_experts_compute(*module.dispatch(rows, weights))
         return module.postprocess(module.combine(rows), shared)
 
-    def reference(self, read: Read, x: Tensor, rotate: Rotate) -> Tensor:
+    def reference(self, read: Read, x: Tensor) -> Tensor:
         import torch.nn.functional as F
 
         weights, chosen = F.linear(x, read("router.weight")).softmax(-1).topk(self.chosen)
@@ -143,6 +143,6 @@ class MixtureOfExperts(Sublayer):
             gate, up = F.linear(x, gate_up).chunk(2, -1)
             y += (weights * (chosen == expert)).sum(-1, keepdim=True) * F.linear(F.silu(gate) * up, down)
         if self.shared:
-            shared = self.shared.reference(lambda name: read(f"shared_experts.{name}"), x, rotate)
+            shared = self.shared.reference(lambda name: read(f"shared_experts.{name}"), x)
             y += F.linear(x, read("shared_experts.gate_weight")).sigmoid() * shared
         return y

@@ -1,0 +1,185 @@
+"""Gated DeltaNet: a short convolution, then a recurrence whose state has a fixed size.
+
+TP splits it by key head. Under CP, ranks trade their tokens for some of those heads, and back.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from megatron_ext.models.blocks.base import Context, Read, Sublayer
+from megatron_ext.models.weights import Part, Weight, linear_weights, plain
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor, nn
+
+    from megatron_ext.data.batch.microbatch import Microbatch
+    from megatron_ext.kernels.runs import Runs
+    from megatron_ext.parallel.groups import Groups
+    from megatron_ext.parallel.layout import Layout
+    from megatron_ext.parallel.mcore import TransformerConfig
+
+_CHUNK = 64  # tokens that kernels mix at once
+
+
+@dataclass(frozen=True)
+class GatedDeltaNet(Sublayer):
+    """The rows of the fused input projection come by key head.
+
+    Each has its query and key, and then for its value heads: values, output gates z, strengths b and decays a.
+    The convolution's channels are in the same order, without the last three.
+    """
+
+    hidden: int
+    key_heads: int
+    key_dim: int
+    value_heads: int
+    value_dim: int
+    conv_width: int
+    norm_eps: float
+    stored_by_head: bool = False  # Qwen3-Next's two projections are in that order already; Qwen3.5 has four
+
+    @property
+    def values_per_key(self) -> int:
+        return self.value_heads // self.key_heads
+
+    @property
+    def _qkv_widths(self) -> list[int]:
+        """Of one key head."""
+        return [self.key_dim, self.key_dim, self.values_per_key * self.value_dim]
+
+    @property
+    def _projected_widths(self) -> list[int]:
+        """Of one key head: what is convolved, z, b and a."""
+        return [sum(self._qkv_widths), self._qkv_widths[2], self.values_per_key, self.values_per_key]
+
+    def weights(self) -> Iterator[Weight]:
+        qkv, z, b, a = (self.key_heads * width for width in self._projected_widths)
+        sections = tuple(self.key_heads * width for width in self._qkv_widths)
+        stored = (
+            {"qkvz": qkv + z, "ba": b + a} if self.stored_by_head else {"qkv": qkv, "z": z, "b": b, "a": a}
+        )
+        outputs = {f"linear_attn.in_proj_{name}": size for name, size in stored.items()}
+        (fused,) = linear_weights("linear_in", outputs, self.hidden, 0, groups=self.key_heads)
+        yield fused if self.stored_by_head else replace(fused, sections=sections)
+        taps = Part("linear_attn.conv1d.weight", (qkv, 1, self.conv_width))
+        yield Weight("convolution", (taps,), 0, groups=self.key_heads, sections=sections)
+        yield Weight("log_rates", (Part("linear_attn.A_log", (a,)),), 0)
+        yield Weight("step_bias", (Part("linear_attn.dt_bias", (a,)),), 0)
+        yield plain("output_gain", "linear_attn.norm.weight", self.value_dim)
+        yield from linear_weights("linear_out", {"linear_attn.out_proj": self.hidden}, z, 1)
+
+    def mixing_size(self, context: float) -> float:
+        """Three products with the state, and those within a chunk."""
+        within = 2 * _CHUNK * (self.key_heads * self.key_dim + self.value_heads * self.value_dim)
+        return 3.0 * self.value_heads * self.key_dim * self.value_dim + within
+
+    def saved_size(self, layout: Layout) -> float:
+        """Q, K and V before the convolution's sums, after them and after SiLU; the output, its norm and z."""
+        qkv, z, *_ = self._projected_widths
+        return self.key_heads * (3 * qkv + 3 * z) / layout.tp
+
+    def split_sizes(self) -> dict[str, int]:
+        return {"DeltaNet key heads": self.key_heads}
+
+    def context_split_sizes(self) -> dict[str, int]:
+        return self.split_sizes()
+
+    def config_fields(self) -> dict[str, int]:
+        return {}
+
+    def kernel_cases(self) -> list[str]:
+        return ["convolution", "delta rule", "SwiGLU"]
+
+    def kernel_sizes(self, layout: Layout, rank: int) -> dict[str, int]:
+        sizes = {
+            name: getattr(self, name) for name in ("key_dim", "value_dim", "values_per_key", "conv_width")
+        }
+        return sizes | {"key_heads": self.key_heads // (layout.tp * layout.cp)}
+
+    def prepare(self, batch: Microbatch, device: torch.device) -> Runs:
+        from megatron_ext.kernels.runs import Runs
+
+        return Runs(batch.segments, batch.tokens.shape, self.conv_width, device)
+
+    def build(self, config: TransformerConfig, groups: Groups, number: int) -> nn.ModuleDict:
+        import torch
+        from torch import nn
+
+        from megatron_ext.models.head_exchange import whole_head_exchanges
+        from megatron_ext.models.linear import column_linear, row_linear
+
+        module = nn.ModuleDict()
+        projected = self.key_heads * sum(self._projected_widths)
+        module["linear_in"] = column_linear(config, groups.tp, self.hidden, projected, bias=False)
+        module["linear_out"] = row_linear(config, groups.tp, self.value_heads * self.value_dim, self.hidden)
+        for weight in (weight for weight in self.weights() if weight.role != "linear"):
+            parameter = nn.Parameter(
+                torch.empty(weight.local_shape(groups.tp.size()), dtype=config.params_dtype)
+            )
+            vars(parameter)["shared_by_heads"] = weight.axis is None
+            module.register_parameter(weight.name, parameter)
+        module["to_heads"], module["to_tokens"] = whole_head_exchanges(self.key_heads, groups)
+        vars(module)["cp"] = groups.cp
+        return module
+
+    def forward(self, module: Any, x: Tensor, context: Context) -> Tensor:
+        import torch
+        import torch.nn.functional as F
+
+        from megatron_ext.kernels.ops import backend
+
+        # [S / CP, B, this TP rank's key heads, each one's channels]
+        projected = context.project(module.linear_in, x).unflatten(-1, (-1, sum(self._projected_widths)))
+        qkv, z, b, a = projected.split(self._projected_widths, -1)
+        rates, step_bias = (own.float().view(a.shape[2:]) for own in (module.log_rates, module.step_bias))
+        log_decay = -rates.exp() * F.softplus(a.float() + step_bias)
+        gates = torch.stack([log_decay, b.float().sigmoid()], -1)
+        mixed = self._recur(
+            module, module.to_heads(qkv.flatten(2)), module.to_heads(gates.flatten(2)), context
+        )
+        by_head = module.to_tokens(mixed).unflatten(-1, (-1, self.value_dim))
+        normed = backend.rms_norm(by_head, module.output_gain, self.norm_eps)
+        gated = backend.swiglu(torch.cat([z.flatten(2), normed.flatten(2)], -1))
+        return context.project(module.linear_out, gated)
+
+    def _recur(self, module: Any, qkv: Tensor, gates: Tensor, context: Context) -> Tensor:
+        """Over all the tokens of this rank's heads. Both inputs and the result are [S, B, channels]."""
+        from megatron_ext.kernels.delta_rule import DeltaInputs
+        from megatron_ext.kernels.ops import backend
+
+        runs = context.prepared[self]
+        taps = module.convolution.squeeze(1).chunk(module.cp.size())[module.cp.rank()]
+        rows = backend.convolution(qkv.flatten(0, 1), taps, runs)
+        query, key, value = rows.unflatten(1, (-1, sum(self._qkv_widths))).split(self._qkv_widths, -1)
+        log_decay, strength = (
+            gates.flatten(0, 1).index_select(0, runs.tokens).unflatten(1, (-1, 2)).unbind(-1)
+        )
+        inputs = DeltaInputs(query, key, value.reshape(len(rows), -1, self.value_dim), log_decay, strength)
+        return backend.branching_delta_rule(inputs, runs).view(*qkv.shape[:2], -1)
+
+    def reference(self, read: Read, x: Tensor) -> Tensor:
+        """Token by token."""
+        import torch
+        import torch.nn.functional as F
+
+        projected = F.linear(x, read("linear_in.weight")).view(len(x), self.key_heads, -1)
+        qkv, z, b, a = (part.flatten(1) for part in projected.split(self._projected_widths, -1))
+        padded = F.pad(qkv.T, (self.conv_width - 1, 0))
+        convolved = F.silu(F.conv1d(padded, read("convolution"), groups=len(padded))).T
+        q, k, v = convolved.unflatten(1, (self.key_heads, -1)).split(self._qkv_widths, -1)
+        q, k = (own / (own.square().sum(-1, keepdim=True) + 1e-6).sqrt() for own in (q, k))
+        q, k = (own.repeat_interleave(self.values_per_key, 1)[..., None] for own in (q, k))
+        v = v.reshape(len(x), self.value_heads, 1, self.value_dim)
+        decays = (-read("log_rates").exp() * F.softplus(a + read("step_bias"))).exp()
+        state = x.new_zeros(self.value_heads, self.key_dim, self.value_dim)
+        outputs = []
+        for query, key, value, decay, strength in zip(q, k, v, decays, b.sigmoid(), strict=True):
+            state = state * decay[:, None, None]
+            state = state + key * strength[:, None, None] * (value - key.mT @ state)
+            outputs.append(query.mT @ state * self.key_dim**-0.5)
+        normed = F.rms_norm(torch.stack(outputs), (self.value_dim,), read("output_gain"), self.norm_eps)
+        return F.linear(normed.flatten(1) * F.silu(z), read("linear_out.weight"))
