@@ -1,6 +1,5 @@
 """The `convert` command: read, write under a hidden name, check, and only then publish."""
 
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -32,7 +31,7 @@ from megatron_ext.models.weights import plain
 from megatron_ext.options.convert import ConvertOptions, ExpertLayout
 from megatron_ext.util import progress
 from megatron_ext.util.errors import InputError, RunError
-from megatron_ext.util.files import atomic, check_room, check_writable
+from megatron_ext.util.files import atomic, check_new_folder, check_room
 from megatron_ext.util.hub import TRACKER, model_folder
 
 
@@ -51,14 +50,6 @@ class Conversion:
             f"Wrote {self.folder} ({self.format}). All {self.tensors:,} tensors match the source.\n"
             f"Largest fp32 logit error: {self.logit_error:.1e}, among logits up to {self.largest_logit:.3g}. PASS"
         )
-
-
-def _check_destination(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} already exists, and convert never overwrites; name a new or empty folder")
-    if folder == Path.cwd() or os.path.ismount(folder):
-        raise InputError(f"{folder} cannot be replaced by the finished output; name a new folder inside it")
-    check_writable(folder.parent, str(folder))
 
 
 def _builds_on_a_base(folder: Path) -> bool:
@@ -119,7 +110,7 @@ def _open(options: ConvertOptions, origin: Path, description: Path) -> tuple[Mod
     return spec, source
 
 
-def _export_dtype(source: TensorSource) -> torch.dtype | None:
+def export_dtype(source: TensorSource) -> torch.dtype | None:
     """That of the run which trained the source. Another tool's adapter is merged in its base's, as PEFT does."""
     if isinstance(source, TrainedWeights):
         return torch.float32  # a whole checkpoint keeps every bit of its master weights
@@ -150,7 +141,7 @@ def _to_adapter(options: ConvertOptions, source: Merged, description: Path, dest
         written = peft.StoredAdapter(draft, spec)
         before = replace(source, run_dtype=dtype)
         logits = compare_logits(spec, before, dtype, replace(before, trained=written, adapter=written), dtype)
-        _check_destination(destination)  # something may have appeared there meanwhile
+        check_new_folder(destination, "convert")  # something may have appeared there meanwhile
     for note in peft.serving_notes(adapter.lora, spec):
         progress.warn(note)
     return Conversion(destination, "adapter", len(file.dtypes), *logits)
@@ -175,7 +166,7 @@ def _check_options(options: ConvertOptions, spec: ModelSpec) -> None:
 
 
 def _convert(options: ConvertOptions, destination: Path) -> Conversion:
-    _check_destination(destination)
+    check_new_folder(destination, "convert")
     if options.to == "adapter":
         _refuse_without_adapter(options)
     description = _description(options)
@@ -203,7 +194,7 @@ def _to_model(
     description: Path,
     destination: Path,
 ) -> Conversion:
-    run_dtype = _export_dtype(source)
+    run_dtype = export_dtype(source)
     cast = DTYPES.get(options.dtype or "", run_dtype)
     dtypes = {part.name: cast or source.read(part.name, 0, 0, 0).dtype for part in spec.parts}
     if whole_numbers := [name for name, dtype in dtypes.items() if not dtype.is_floating_point]:
@@ -230,7 +221,7 @@ def _to_model(
         logits = compare_logits(spec, source, cast, written)
         if isinstance(source, Merged) and source.adapter:
             write_merged_mark(source, draft)
-        _check_destination(destination)  # something may have appeared there meanwhile
+        check_new_folder(destination, "convert")  # something may have appeared there meanwhile
     if options.to == "mcore":
         progress.say(flags_never_restored(spec))
     return Conversion(destination, options.written_format, len(dtypes), *logits)

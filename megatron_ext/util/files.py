@@ -107,6 +107,17 @@ def check_writable(folder: Path, name: str) -> None:
         )
 
 
+def check_new_folder(folder: Path, command: str) -> None:
+    """For the output of a command that writes a whole folder with `atomic`."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(
+            f"{folder} already exists, and {command} never overwrites; name a new or empty folder"
+        )
+    if folder == Path.cwd() or os.path.ismount(folder):
+        raise InputError(f"{folder} cannot be replaced by the finished output; name a new folder inside it")
+    check_writable(folder.parent, str(folder))
+
+
 def size_text(count: float) -> str:
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
 
