@@ -14,6 +14,7 @@ __all__ = [
     "InputError",
     "Run",
     "RunError",
+    "assemble",
     "check",
     "convert",
     "demo",

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from megatron_ext.commands.assemble import Assembly
 from megatron_ext.commands.convert import Conversion
 from megatron_ext.commands.plan import Plan
 from megatron_ext.commands.verify import Verdict
@@ -17,6 +18,7 @@ __all__ = [
     "InputError",
     "Run",
     "RunError",
+    "assemble",
     "check",
     "convert",
     "demo",
@@ -692,6 +694,20 @@ def convert(
     base_model: str | Path | None = None,
 ) -> Conversion:
     """Rewrites a model, checkpoint or adapter in another format, on the CPU.
+
+    Keywords are the command's flags. Raises `InputError` for bad input, and `RunError` if writing or
+    checking fails. Either leaves no output.
+    """
+
+def assemble(
+    destination: str | Path,
+    *,
+    decoder: str | Path = ...,
+    tower: str | Path = ...,
+    seed: int = 0,
+    chat_template: str | Path | None = None,
+) -> Assembly:
+    """Makes a LLaVA-style model from a text `decoder` and a vision `tower`, with a new projector, on the CPU.
 
     Keywords are the command's flags. Raises `InputError` for bad input, and `RunError` if writing or
     checking fails. Either leaves no output.

@@ -4,6 +4,7 @@ import json
 import re
 import signal
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import megatron_ext
@@ -65,12 +66,20 @@ def report(values: dict[str, Any]) -> None:
     print(printable(str(megatron_ext.report(**values))))
 
 
-def convert(values: dict[str, Any]) -> None:
+def _write_folder(command: Callable[..., object], values: dict[str, Any]) -> None:
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the draft is removed
     try:
-        print(printable(str(megatron_ext.convert(**values))))
+        print(printable(str(command(**values))))
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+def convert(values: dict[str, Any]) -> None:
+    _write_folder(megatron_ext.convert, values)
+
+
+def assemble(values: dict[str, Any]) -> None:
+    _write_folder(megatron_ext.assemble, values)
 
 
 def verify(values: dict[str, Any]) -> None:

@@ -17,6 +17,7 @@ _USAGE = {
     "inspect": "FILE|PREFIX... ",
     "report": "RUN ",
     "convert": "SRC DST --to hf|adapter|mcore ",
+    "assemble": "--decoder MODEL --tower MODEL DST ",
 }
 
 

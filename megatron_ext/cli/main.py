@@ -22,6 +22,7 @@ _COMMANDS = {
     "evaluate": "score a model, adapter or checkpoint on data, without training",
     "report": "write the report page of a live or finished run",
     "convert": "export a checkpoint, merge an adapter, or change a model's format",
+    "assemble": "make a LLaVA-style model from a text decoder and a vision tower",
     "verify": "check a model, data and layout against plain Transformers",
     "check": "check this machine's kernels and parallel layouts, offline",
     "plan": "list the layouts that fit a cluster, and recommend one",

@@ -8,6 +8,7 @@ from typing import Annotated, Literal, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from megatron_ext.options.assemble import AssembleOptions
 from megatron_ext.options.base import Options
 from megatron_ext.options.convert import ConvertOptions
 from megatron_ext.options.data import InspectOptions, PreprocessOptions
@@ -26,6 +27,7 @@ COMMAND_OPTIONS: dict[str, type[Options]] = {
     "evaluate": EvaluateOptions,
     "report": ReportOptions,
     "convert": ConvertOptions,
+    "assemble": AssembleOptions,
     "verify": VerifyOptions,
     "check": CheckOptions,
     "plan": PlanOptions,

@@ -69,7 +69,7 @@ def _processor_name(settings: Settings) -> str:
     return settings.get("image_processor_type", _PROCESSORS[0]).removesuffix("Fast").removesuffix("Pil")
 
 
-def _format(config: Config, settings: Settings) -> MediaFormat:
+def image_format(config: Config, settings: Settings) -> MediaFormat:
     vision = config.vision_config
     name = _processor_name(settings)
     if name not in _PROCESSORS:
@@ -103,7 +103,7 @@ def _format(config: Config, settings: Settings) -> MediaFormat:
 def read_format(folder: Path, options: MediaOptions, first_rules: bool) -> MediaFormat:
     options.refuse(*MediaOptions.model_fields, because="on LLaVA, which takes images of one size")
     with reading_config(folder) as config:
-        return _format(config, processor_settings(folder))
+        return image_format(config, processor_settings(folder))
 
 
 def transformers_inputs(sample: Sample, folder: Path) -> dict[str, object]:

@@ -1,0 +1,225 @@
+"""The `assemble` command: check the configs, then stream the weights under a hidden name, check and publish."""
+
+from dataclasses import dataclass, replace
+from math import prod
+from pathlib import Path
+
+import torch
+
+from megatron_ext.checkpoint.assembled import Assembled, NewProjector
+from megatron_ext.checkpoint.containers.safetensors_files import Safetensors
+from megatron_ext.checkpoint.containers.state_dicts import StateDict
+from megatron_ext.checkpoint.formats.description import Description, describe
+from megatron_ext.checkpoint.formats.detection import open_weights
+from megatron_ext.checkpoint.formats.hf_writing import write_rows
+from megatron_ext.checkpoint.opening import open_model
+from megatron_ext.checkpoint.read_back import compare_tensors
+from megatron_ext.checkpoint.tensors import TensorSource, check_tensors
+from megatron_ext.checkpoint.vocabulary import Additions, find_additions
+from megatron_ext.commands.convert import export_dtype
+from megatron_ext.data.media.modalities import MediaFormat
+from megatron_ext.data.tokenize.model import TargetModel
+from megatron_ext.data.tokenize.tokenizer import Tokenizer, TokenizerUse, encode, load_tokenizer
+from megatron_ext.families import describe_model, read_model
+from megatron_ext.families.llava import assembly
+from megatron_ext.models.spec import ModelSpec
+from megatron_ext.models.weights import Part, plain
+from megatron_ext.options.assemble import AssembleOptions
+from megatron_ext.util import progress
+from megatron_ext.util.configs import Settings
+from megatron_ext.util.errors import InputError, RunError
+from megatron_ext.util.files import atomic, check_new_folder, check_room, json_bytes, read_json
+from megatron_ext.util.hub import description_files, model_folder, stored_folder
+
+_PICKLED = "pytorch_model.bin"  # some CLIP checkpoints come only so
+_FALLBACK_TEMPLATE = "llava"  # it needs no special token but end-of-text
+_NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
+_PROBE = "One  word,\n\n 2024 it's 字 é"  # where tokenizers' rules differ
+
+
+@dataclass(frozen=True)
+class Assembly:
+    """What `assemble` wrote."""
+
+    folder: Path
+    image_token: str
+    image_token_id: int
+    image_length: int  # tokens
+
+    def __str__(self) -> str:
+        return (
+            f"Wrote {self.folder}. An image takes {self.image_length:,} tokens of {self.image_token} "
+            f"(id {self.image_token_id}).\nIts projector is untrained: train it first, with --decoder frozen."
+        )
+
+
+@dataclass(frozen=True)
+class _Design:
+    """All that follows from the two models' configs and the tokenizer, before any weight is downloaded."""
+
+    spec: ModelSpec
+    additions: Additions  # to the decoder's vocabulary
+    image_token: str
+    form: MediaFormat
+    tokenizer: Tokenizer  # the decoder's, with the image token
+    use: TokenizerUse
+
+
+def _read_config(folder: Path, flag: str) -> Settings:
+    if not (folder / "config.json").is_file():
+        raise InputError(
+            f"{flag} {folder} has no config.json; give a Hugging Face model folder or a hub name"
+        )
+    return read_json(folder / "config.json")
+
+
+def _vision_section(options: AssembleOptions, decoder: Path, tower: Path) -> Settings:
+    """Refuses a pair that the family would not train."""
+    decoder_config = _read_config(decoder, "--decoder")
+    tower_config = _read_config(tower, "--tower")
+    assembly.check_roles(decoder_config, tower_config, options.decoder, options.tower)
+    try:
+        vision = assembly.vision_section(tower_config)
+        describe_model(assembly.joined_config(decoder_config, vision))
+    except InputError as error:
+        raise InputError(f"--decoder {options.decoder} with --tower {options.tower}: {error}") from None
+    return vision
+
+
+def _tokenizer_use(model: TargetModel, image_token: str) -> TokenizerUse:
+    """With the template fitted to show images, as a run would fit it."""
+    tokenizer = model.tokenizer
+    if len(encode(tokenizer, image_token * 2).ids) != 2:
+        raise InputError(
+            f"the tokenizer in {model.folder} has {image_token!r} as a piece that merges with its neighbours, "
+            "and an image's token must stay whole; list it among the tokenizer's special tokens"
+        )
+    question = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What is this?"}]}
+    advice = "choose another with --chat-template"
+    try:
+        prompt = tokenizer.apply_chat_template([question], tokenize=False)
+    except Exception as error:  # a template can raise anything
+        raise InputError(f"the chat template fails on a question with an image ({error}); {advice}") from None
+    if (count := prompt.count(image_token)) != 1:
+        raise InputError(f"the chat template writes {image_token} {count} times for one image; {advice}")
+    return model.tokenizer_use(tokenizer.get_chat_template(), None)
+
+
+def _design(options: AssembleOptions) -> _Design:
+    decoder = model_folder(options.decoder, weights=False)
+    tower = stored_folder(options.tower, weights=False)
+    vision = _vision_section(options, decoder, tower)
+    stored = read_model(decoder)
+    tokenizer = load_tokenizer(decoder, options.chat_template)
+    token = getattr(tokenizer, "image_token", None) or assembly.IMAGE_TOKEN  # as a processor chooses
+    additions = find_additions(decoder, stored, [token])
+    # An image's features replace its token's embedding, so a spare row can keep its values.
+    additions = replace(additions, rows=range(stored.decoder.vocab_size, additions.rows.stop) or range(0))
+    ids = {added["content"]: added["id"] for added in additions.tokens}
+    token_id = ids.get(token, tokenizer.backend_tokenizer.token_to_id(token))
+    spec = describe_model(assembly.joined_config(additions.resized(stored).config, vision, token_id))
+    form = assembly.read_image_format(spec.config, tower)
+    template = options.chat_template
+    if not tokenizer.chat_template:
+        template = _FALLBACK_TEMPLATE
+        progress.warn(f"{options.decoder} has no chat template, so --chat-template {template} stands in")
+    model = TargetModel(decoder, form, spec.decoder.vocab_size, template, added=additions.tokens)
+    return _Design(spec, additions, token, form, model.tokenizer, _tokenizer_use(model, token))
+
+
+def _open_tower(folder: Path, spec: ModelSpec) -> tuple[dict[str, str], TensorSource]:
+    """Its tensors' stored names by their new ones, and the tensors."""
+    is_pickled = (folder / _PICKLED).is_file() and not any(folder.glob("model*.safetensors"))
+    source: TensorSource = StateDict(folder / _PICKLED) if is_pickled else Safetensors(folder)
+    names = assembly.tower_names(spec, source.shapes)
+    parts = (part for part in (*spec.parts, *spec.idle) if part.name in names.stored)
+    check_tensors(source, [Part(names.stored[part.name], part.shape) for part in parts], folder, names.spare)
+    return names.stored, source
+
+
+def _record_tokenizer(description: Description, tokenizer: Tokenizer) -> None:
+    """Transformers chooses a tokenizer's class by the model's type, so the files must hold what that class added."""
+    description.files["tokenizer.json"] = tokenizer.backend_tokenizer.to_str(pretty=True).encode()
+    named = {name: token for name in _NAMED_TOKENS if (token := tokenizer.special_tokens_map.get(name))}
+    defaults = named | description.settings("tokenizer_config.json")
+    description.change("tokenizer_config.json", defaults | {"processor_class": assembly.PROCESSOR_CLASS})
+
+
+def _compare_tokenizers(design: _Design, folder: Path) -> None:
+    text = design.image_token.join([_PROBE, _PROBE, f" {_PROBE}"])
+    if load_tokenizer(folder).encode(text) != design.tokenizer.encode(text):
+        raise RunError("the tokenizer read back differently from the decoder's, so nothing was written")
+
+
+def _description(design: _Design, decoder: Path, tower: Path, dtype: torch.dtype) -> Description:
+    """The decoder's tokenizer and generation settings, and both models' licences."""
+    description = describe(decoder, dtype, design.use)
+    design.additions.record(description, design.spec)
+    _record_tokenizer(description, design.tokenizer)
+    # As an export has it, with RoPE's settings in both spellings.
+    text_config = description.settings("config.json") | {"vocab_size": design.spec.decoder.vocab_size}
+    dtype_name = str(dtype).removeprefix("torch.")
+    files = assembly.model_files(design.spec, text_config, design.form, design.image_token, dtype_name)
+    description.files.update({name: json_bytes(settings) for name, settings in files.items()})
+    for name in description_files(tower):
+        if name.startswith(("LICENSE", "NOTICE")):
+            description.files[f"{name}.tower"] = (tower / name).read_bytes()
+    return description
+
+
+def _assemble(options: AssembleOptions, destination: Path) -> Assembly:
+    check_new_folder(destination, "assemble")
+    design = _design(options)
+    spec = design.spec
+    tower_folder = stored_folder(options.tower)
+    tower_names, tower = _open_tower(tower_folder, spec)
+    decoder = open_model(options.decoder)
+    cast = export_dtype(decoder.weights)  # so that a checkpoint or an adapter gives what `convert` would
+    dtype = cast or decoder.weights.read(decoder.spec.embedding.parts[0].name, 0, 0, 0).dtype
+    grown = design.additions.with_rows(decoder.weights, design.additions.resized(decoder.spec))
+    new = [part for weight in spec.weights if weight.component == "projector" for part in weight.parts]
+    projector = NewProjector({part.name: part.shape for part in new}, options.seed, dtype)
+    source = Assembled(spec, decoder.spec, grown, tower_names, tower, projector)
+
+    dtypes = {}
+    for name in source.shapes:
+        stored = source.read(name, 0, 0, 0).dtype
+        dtypes[name] = cast if cast and name not in tower_names else stored
+        if not stored.is_floating_point:
+            origin = options.tower if name in tower_names else options.decoder
+            raise InputError(f"{origin}: {name} is stored as integers; use unquantized weights")
+    sizes = {name: prod(shape) for name, shape in source.shapes.items()}
+    check_room(destination, sum(size * dtypes[name].itemsize for name, size in sizes.items()))
+    description = _description(design, decoder.folder, tower_folder, dtype)
+
+    progress.say(f"Assembling {options.decoder} and {options.tower} ({spec.size / 1e6:,.1f}M parameters)")
+    if design.additions.rows:
+        progress.say(
+            f"The vocabulary grows from {decoder.spec.decoder.vocab_size:,} to {spec.decoder.vocab_size:,}"
+        )
+    rows = [*spec.weights, *(plain(part.name, part.name, *part.shape) for part in spec.idle)]
+    with atomic(destination) as draft:
+        draft.mkdir()
+        description.write(draft)
+        _compare_tokenizers(design, draft)
+        with progress.track("Writing parameters", sum(sizes.values())) as advance:
+            write_rows(source, dtypes, "separate", draft, advance, rows, "model")
+        compare_tensors(spec, source, dtypes, open_weights(draft, read_model(draft)))
+        check_new_folder(destination, "assemble")  # something may have appeared there meanwhile
+    token_id = design.form.placeholder("image")
+    return Assembly(destination, design.image_token, token_id, assembly.image_length(design.form))
+
+
+def assemble(destination: str | Path, **options: object) -> Assembly:
+    """Makes a LLaVA-style model from a text `decoder` and a vision `tower`, with a new projector, on the CPU.
+
+    Keywords are the command's flags. Raises `InputError` for bad input, and `RunError` if writing or
+    checking fails. Either leaves no output.
+    """
+    settings = AssembleOptions.parse({"destination": destination, **options})
+    folder = settings.destination.expanduser().resolve()
+    try:
+        return _assemble(settings, folder)
+    except OSError as error:
+        cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+        raise RunError(f"could not assemble {folder}: {cause}. Nothing was written") from None
