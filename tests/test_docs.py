@@ -35,6 +35,9 @@ def test_commands(page, job, tiny_model, tiny_data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in set(re.findall(r"\b(?:Qwen|HuggingFaceTB)/[\w.-]+\w", page.read_text())):
         shutil.copytree(tiny_model("qwen3-moe" if re.search(r"-A\d+B", name) else "qwen2"), name)
+    if "megatron-ext assemble" in page.read_text():
+        parts = pytest.importorskip("tests.families.parts", reason="needs the `media` extra")
+        parts.write_examples(page.read_text())
     for name, task in FILES.items():
         Path(name).parent.mkdir(exist_ok=True)
         shutil.copy(tiny_data(task), name)
