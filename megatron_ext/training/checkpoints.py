@@ -36,7 +36,9 @@ def _own_tensors(engine: Engine) -> list[tuple[str, Binding, Tensor]]:
     """What this rank writes, each after its prefix. Replicas take turns, so that all of them share the writing."""
     own = []
     kinds = ["weight"] if engine.job.options.save_weights_only else list(PREFIXES)
-    for number, binding in enumerate(binding for binding in engine.model.trained if binding.primary):
+    # Turns are counted within each group. Experts' copies span TP ranks, which differ in their other primary weights.
+    groups = by_replicas(binding for binding in engine.model.trained if binding.primary).values()
+    for number, binding in (turn for copied in groups for turn in enumerate(copied)):
         is_own = number % binding.replicas.size() == binding.replicas.rank()
         for kind in kinds:
             whole = engine.optimizer.whole(binding, kind)

@@ -7,9 +7,9 @@ import pytest
 import torch
 import transformers
 
-from megatron_ext import InputError, evaluate, train
+from megatron_ext import InputError, convert, evaluate, train
 from tests import oracles, ranks
-from tests.conftest import read_metrics
+from tests.conftest import read_metrics, slow_unless
 from tests.training.test_resume import curve, stop
 from tests.verification.test_parity import assert_parity
 
@@ -77,6 +77,14 @@ def test_a_run_saved_at_ep2_resumes_at_ep1_and_ep4(job, tmp_path, monkeypatch, l
         assert oracles.update_error(found, expected, start) < 1e-3
     with pytest.raises(InputError, match=r"--balance-loss was 0\.0 and is now 0\.1"):
         train(**options, balance_loss=0.1, output=tmp_path / "stopped", resume=True)
+
+
+@pytest.mark.parametrize("layout", slow_unless(["TP2", "TP2 x DP2, EP2"], "TP2"))
+def test_a_checkpoint_has_every_expert_when_tp_ranks_hold_copies(job, tmp_path, layout):
+    wider = {"nproc": 4, "ep": 2} if "EP2" in layout else {}
+    output = train(**job("sft", "qwen3-moe", tp=2, steps=1, **wider), output=tmp_path / "run")
+    convert(output / "checkpoints", tmp_path / "saved", to="hf")
+    torch.testing.assert_close(*map(oracles.weights, (tmp_path / "saved", output / "model")), rtol=0, atol=0)
 
 
 @pytest.mark.slow
