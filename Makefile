@@ -66,9 +66,9 @@ docs: $(VENV)/.tools
 benchmark: $(VENV)/.peers
 	$(BIN)/python benchmarks/head.py
 	$(BIN)/python benchmarks/image_dpo.py
-	for suite in dpo memory lora experts; do $(BIN)/python benchmarks/training.py $$suite --data $(DATA)/dpo_en_demo.json || exit; done
+	for suite in dpo memory lora experts hybrid; do $(BIN)/python benchmarks/training.py $$suite --data $(DATA)/dpo_en_demo.json || exit; done
 	for suite in sft scaling; do $(BIN)/python benchmarks/training.py $$suite --data $(DATA)/alpaca_en_demo.json || exit; done
-	for suite in cp ep; do $(BIN)/python benchmarks/layout_memory.py $$suite || exit; done
+	for suite in cp ep length; do $(BIN)/python benchmarks/layout_memory.py $$suite || exit; done
 
 $(VENV)/.peers: $(VENV)/.tools
 	$(BIN)/python $(INSTALL) --no-deps liger-kernel
@@ -79,11 +79,13 @@ $(VENV)/.installed: $(SOURCES)
 	$(BIN)/python $(INSTALL) --editable .
 	touch $@
 
-# qwen-agent is there only for the Qwen vocabulary file that it ships.
+# qwen-agent is there only for the Qwen vocabulary file that it ships. flash-linear-attention stays off the path,
+# where Transformers would take it, and one test runs its kernels in Triton's interpreter.
 $(VENV)/.tools: $(SOURCES)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python $(INSTALL) --editable ".[test,lint,media,wandb]"
 	$(BIN)/python $(INSTALL) --no-deps qwen-agent
+	$(BIN)/python $(INSTALL) --no-deps --upgrade --target $(VENV)/optional einops fla-core
 	touch $@ $(VENV)/.installed
 
 .venv-floors/.installed .venv-newest/.installed: .venv-%/.installed: $(SOURCES) constraints-%.txt

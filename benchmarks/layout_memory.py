@@ -1,7 +1,8 @@
-"""What CP2 and EP2 save a rank, and how near `plan` comes to the measured figures.
+"""What CP2 and EP2 save a rank, how a hybrid's memory grows with length, and how near `plan` comes to the measured figures.
 
     python benchmarks/layout_memory.py cp
     python benchmarks/layout_memory.py ep
+    python benchmarks/layout_memory.py length
 
 Each layout trains one DPO step of a random model. On a GPU, the layouts of two ranks need two GPUs.
 """
@@ -37,10 +38,11 @@ WORDS = [
     "garden",
 ]  # a token each
 CALLBACK = f"{Path(__file__).with_name('tensor_memory.py')}:StepMemory"
-# The model, a pair's tokens, the pairs in a step, and the layouts.
+# The model, a pair's tokens, the pairs in a step, and the layouts, of which some have `longer` pairs.
 SUITES: dict[str, tuple[dict[str, Any], int, int, dict[str, dict[str, Any]]]] = {
     "cp": (random_models.DENSE, 32768, 1, {"CP1": {"nproc": 1}, "CP2": {"nproc": 2, "cp": 2}}),
     "ep": (random_models.MIXTURE, 1024, 2, {"EP1": {"nproc": 1}, "EP2": {"nproc": 2, "ep": 2}}),
+    "length": (random_models.HYBRID, 2048, 1, {f"{n}x": {"nproc": 1, "longer": n} for n in (1, 3, 10)}),
 }
 
 
@@ -77,15 +79,21 @@ def main() -> None:
         folder = Path(scratch)
         os.environ["MEGATRON_EXT_CACHE"] = str(folder / "cache")
         model = random_models.write_model(settings, folder / "model")
-        data = write_pairs(folder / "pairs.jsonl", tokens, pairs)
-        common = {"task": "dpo", "model": model, "data": data, "dtype": given.dtype, "max_length": tokens}
+        common = {"task": "dpo", "model": model, "dtype": given.dtype}
         common |= {"global_batch_size": pairs, "micro_batch_size": 1, "recompute": given.recompute}
-        found = {name: measure(common | layout, folder / name) for name, layout in layouts.items()}
+        found = {}
+        for name, layout in layouts.items():
+            length = tokens * layout.pop("longer", 1)
+            common |= {"data": write_pairs(folder / f"{name}.jsonl", length, pairs), "max_length": length}
+            found[name] = measure(common | layout, folder / name)
         weights = read_workload(PlanOptions.parse(common), detect()).spec.weights
 
     header = ["Layout", "Held MB", "Added MB", "Peak MB", "Planned MB", "Planned / peak"]
     print_table(header, ([name, *sizes, sizes[3] / sizes[2]] for name, sizes in found.items()))
-    one, two = found.values()
+    one, *_, two = found.values()
+    if given.suite == "length":
+        print(f"\nAt ten times the length, a step adds {two[1] / one[1]:.2f} times as much")
+        return
     if given.suite == "cp":
         print(f"\nAt CP2 a step adds {two[1] / one[1]:.3f} of what it adds at CP1")
         return

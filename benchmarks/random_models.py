@@ -30,6 +30,19 @@ DENSE = {
     "num_key_value_heads": 2,
     "intermediate_size": 1344,
 }
+# Qwen3.5-0.8B at half its widths and depth. As there, the tied head is a third of a token's matmuls.
+HYBRID = {
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 12,
+    "hidden_size": 512,
+    "intermediate_size": 1792,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "linear_num_key_heads": 8,
+    "linear_num_value_heads": 8,
+    "tie_word_embeddings": True,
+}
 
 
 def write_model(settings: dict[str, Any], folder: Path) -> Path:

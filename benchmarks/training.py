@@ -81,6 +81,7 @@ CONTENDERS = {
         for size in (1, 2, 4)
         for narrow in (False, True)  # with bf16 weights and optimizer state, where ours are fp32
     },
+    **{f"trl-{size}-narrow": partial(peers.trl_dpo, micro_batch=size, narrow=True) for size in (1, 2)},
     "plain": peers.plain_dpo,
     **{f"trl-sft-{size}": partial(peers.trl_sft, micro_batch=size) for size in (1, 2, 4, 8)},
     "one-rank": partial(ours, threads=1),
@@ -94,9 +95,11 @@ SUITES = {
     "memory": ("dpo", 8, 4, ["ours-recompute", "trl-recompute-stock", "trl-stock"]),
     "lora": ("dpo", 8, 4, ["ours-lora", "trl-lora"]),
     "experts": ("dpo", 16, 8, ["ours", "trl-grouped_mm-1-narrow"]),
+    "hybrid": ("dpo", 16, 8, ["ours", "trl-1-narrow"]),
     "sft": ("sft", 32, 16, ["ours", "trl-sft-1", "trl-sft-2"]),
     "scaling": ("sft", 32, 32, ["one-rank", "dp2", "pp2", "tp2"]),
 }
+RANDOM_MODELS = {"experts": random_models.MIXTURE, "hybrid": random_models.HYBRID}
 
 
 def first_rows(path: str, task: Any, model: str, count: int) -> list[Any]:
@@ -147,8 +150,8 @@ def main() -> None:
         return
     with tempfile.TemporaryDirectory() as folder:
         model = write_even_model(given.model, folder) if given.suite == "scaling" else given.model
-        if given.suite == "experts":
-            model = str(random_models.write_model(random_models.MIXTURE, Path(folder)))
+        if given.suite in RANDOM_MODELS:
+            model = str(random_models.write_model(RANDOM_MODELS[given.suite], Path(folder)))
         arguments = [*sys.argv[1:], "--model", model]
         results = alternate(__file__, given.only or names, given.repeats, arguments, gpus)
 

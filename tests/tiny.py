@@ -33,6 +33,10 @@ FAMILIES = {
     "qwen3.5-moe": (transformers.Qwen3_5MoeTextConfig, EXPERTS | SHARED | HYBRID),
     "qwen3-next": (transformers.Qwen3NextConfig, EXPERTS | SHARED | HYBRID | {"mlp_only_layers": [1]}),
     "mistral": (transformers.MistralConfig, {"num_hidden_layers": 3, "sliding_window": WINDOW}),
+    "qwen3-moe-window": (
+        transformers.Qwen3MoeConfig,
+        EXPERTS | {"use_sliding_window": True, "sliding_window": WINDOW},
+    ),
     "qwen2-window": (
         transformers.Qwen2Config,
         {

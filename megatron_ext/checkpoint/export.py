@@ -1,7 +1,7 @@
 """Writes a live model as a Hugging Face or PEFT folder. Ranks share out its files, and the model is only read."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import zip_longest
@@ -44,7 +44,9 @@ class _Contents:
     carried: Mapping[str, str]  # names in `base`, and those under which the tensors are stored unchanged
     stem: str
     file_bytes: float
-    expert_layout: ExpertLayout = "separate"
+    # What the files hold for a row, and its values from those of the row's parts
+    stored_parts: Callable[[Weight], Sequence[Part]]
+    as_stored: Callable[[Weight, Iterable[Tensor]], Iterable[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class _Item:
 
 def _items(contents: _Contents, dtype: torch.dtype) -> Iterator[_Item]:
     for weight in contents.weights:
-        stored = stored_parts(weight, contents.expert_layout)
+        stored = contents.stored_parts(weight)
         parts = [Part(name, part.shape) for part in stored for name in contents.names(part)]
         yield _Item(weight, [(part, dtype) for part in parts])
     dtypes = {name: contents.base.read(name, 0, 0, 0).dtype for name in contents.carried}
@@ -96,8 +98,8 @@ def _tensors(file: list[_Item], arriving: Iterator[list[Tensor]], contents: _Con
         if isinstance(item.source, str):
             yield contents.base.read(item.source)
             continue
-        wholes = as_stored(item.source, contents.expert_layout, assemble(item.source, shards))
-        for part, whole in zip(stored_parts(item.source, contents.expert_layout), wholes, strict=True):
+        wholes = contents.as_stored(item.source, assemble(item.source, shards))
+        for part, whole in zip(contents.stored_parts(item.source), wholes, strict=True):
             if not is_finite(whole):
                 raise RunError(f"{part.name} is not finite in {str(whole.dtype).removeprefix('torch.')}")
             yield from [whole] * len(contents.names(part))
@@ -165,7 +167,8 @@ def export_model(
         carried={name: name for name in base.shapes if model.spec.carries(name)},
         stem="model",
         file_bytes=safetensors_files.FILE_BYTES,
-        expert_layout=layout,
+        stored_parts=lambda weight: stored_parts(weight, layout),
+        as_stored=lambda weight, parts: as_stored(weight, layout, parts),
     )
     _write_folder(model, folder, contents, describe, able)
 
@@ -194,14 +197,17 @@ def export_adapter(
     dtype = next(name for name in get_args(DtypeName) if DTYPES[name] == model.dtype)
     origin = peft.AdapterOrigin(dtype=dtype, base_digest=base_model.digest, pissa=model.lora.init == "pissa")
     describe = partial(peft.describe_adapter, description=description, config=config, origin=origin)
+    rows = peft.stored_weights(lora, spec)
     contents = _Contents(
-        weights=peft.stored_weights(lora, spec),
+        weights=rows,
         value=factor,
         names=lambda part: peft.stored_names(part, spec),
         base=base,
         carried=peft.carried_names(lora, spec, base.shapes),
         stem=peft.STEM,
         file_bytes=inf,  # PEFT reads no index
+        stored_parts=lambda row: peft.file_parts(row, rows, spec),
+        as_stored=lambda row, parts: peft.file_values(row, parts, spec),
     )
     _write_folder(model, folder, contents, describe, able=[0])
     for note in peft.serving_notes(lora, spec):

@@ -14,13 +14,12 @@ from torch import Tensor, nn
 from megatron_ext.checkpoint.formats.experts import as_stored, stored_parts
 from megatron_ext.checkpoint.formats.mcore_layout import FINAL_NORM, LAYERS
 from megatron_ext.checkpoint.tensors import TensorSource, row_ranges
-from megatron_ext.checkpoint.transformers_model import plain_experts
+from megatron_ext.checkpoint.transformers_model import empty_model
 from megatron_ext.models.blocks.base import NORMS, OUTPUT_NORMS
 from megatron_ext.models.spec import EMBEDDING, HEAD, DecoderSpec, ModelSpec
 from megatron_ext.models.weights import Weight
 from megatron_ext.util import progress
 from megatron_ext.util.allocator import release_freed_memory
-from megatron_ext.util.configs import trainable_config
 
 Read = Callable[..., Tensor]  # `TensorSource.read`, in fp32
 _TOKENS = 16
@@ -94,14 +93,10 @@ def transformers_logits(
     spec: ModelSpec, weights: TensorSource, rounded_to: torch.dtype | None, ids: list[int]
 ) -> Tensor:
     """Of the decoder alone, from Hugging Face tensors. Each module holds its weights only while it runs."""
-    import transformers
-
     d = spec.decoder
     read = _reader(weights, rounded_to)
     with torch.device("meta"):
-        model = transformers.AutoModelForImageTextToText if spec.towers else transformers.AutoModelForCausalLM
-        config = trainable_config(spec.config)
-        body = model.from_config(config, dtype=torch.float32, **plain_experts(spec)).get_decoder().eval()
+        body = empty_model(spec).get_decoder().eval()
     body.rotary_emb = type(body.rotary_emb)(body.config)  # its frequencies are computed, not stored
     embedding = spec.embedding.parts[0].name
     # In memory, Transformers holds experts stacked.

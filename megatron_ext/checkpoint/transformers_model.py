@@ -3,16 +3,44 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from megatron_ext.checkpoint.formats.experts import as_stored, stored_parts
 from megatron_ext.checkpoint.tensors import TensorSource
-from megatron_ext.families import FAMILIES
+from megatron_ext.families import FAMILIES, transformers_config
 from megatron_ext.models.spec import ModelSpec
-from megatron_ext.util.configs import trainable_config
+from megatron_ext.options.convert import ExpertLayout
 
 
 def plain_experts(spec: ModelSpec) -> dict[str, str]:
     """Keywords for Transformers' loop over the experts. Its grouped matmuls refuse some widths."""
     return {"experts_implementation": "eager"} if spec.decoder.experts else {}
+
+
+def empty_model(spec: ModelSpec) -> Any:
+    """In fp32, with weights that have yet to be loaded."""
+    import transformers
+
+    config = transformers_config(spec)
+    family = FAMILIES[spec.config["model_type"]]
+    if family.build_model:
+        return family.build_model(config)
+    kind = transformers.AutoModelForImageTextToText if spec.towers else transformers.AutoModelForCausalLM
+    model = kind.from_config(config, dtype=torch.float32, **plain_experts(spec))
+    family.adjust_model(model)
+    return model
+
+
+def _state(
+    spec: ModelSpec, weights: TensorSource, rounded_to: torch.dtype, dtype: torch.dtype
+) -> dict[str, Tensor]:
+    state = {part.name: torch.zeros(part.shape, dtype=dtype) for part in spec.idle}
+    layout: ExpertLayout = "stacked" if spec.stacks_experts else "separate"
+    for weight in spec.weights:
+        parts = (weights.read(part.name).to(rounded_to, copy=True).to(dtype) for part in weight.parts)
+        names = [part.name for part in stored_parts(weight, layout)]
+        state.update(zip(names, as_stored(weight, layout, parts), strict=True))
+    return state
 
 
 def load_transformers(
@@ -28,10 +56,13 @@ def load_transformers(
     import transformers
 
     transformers.logging.disable_progress_bar()
-    config = trainable_config(spec.config)
-    state = {part.name: weights.read(part.name).to(rounded_to, copy=True).to(dtype) for part in spec.parts}
-    state |= {part.name: torch.zeros(part.shape, dtype=dtype) for part in spec.idle}
-    FAMILIES[spec.config["model_type"]].complete_config(config)
+    family = FAMILIES[spec.config["model_type"]]
+    state = _state(spec, weights, rounded_to, dtype)
+    if family.build_model:
+        model = empty_model(spec)
+        model.load_state_dict(state, assign=True)
+        return model.eval()
+    config = transformers_config(spec)
     classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if spec.towers:
         classes = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
@@ -39,4 +70,5 @@ def load_transformers(
         None, config=config, state_dict=state, dtype=dtype, output_loading_info=True, **plain_experts(spec)
     )
     assert not report["missing_keys"] and not report["unexpected_keys"], report
+    family.adjust_model(model)
     return model.eval()

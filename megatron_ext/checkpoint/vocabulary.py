@@ -26,6 +26,7 @@ from megatron_ext.data.tokenize.tokenizer import load_tokenizer
 from megatron_ext.families import describe_model
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.util import progress
+from megatron_ext.util.adapter_view import VOCABULARY_TENSORS
 from megatron_ext.util.configs import Settings, nested_sections
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import JsonObject
@@ -130,8 +131,10 @@ def _adapter_rows(adapter: Path) -> int | None:
         shapes = Safetensors(adapter, peft.STEM).shapes
     else:  # `StoredAdapter` refuses it
         return None
-    endings = tuple(f"{module}.weight" for module in peft.VOCABULARY_MODULES)
-    return max((shape[0] for name, shape in shapes.items() if name.endswith(endings) and shape), default=None)
+    return max(
+        (shape[0] for name, shape in shapes.items() if name.endswith(VOCABULARY_TENSORS) and shape),
+        default=None,
+    )
 
 
 def _of_adapter(folder: Path, size: int, entries: Sequence[TokenEntry], adapter: Path) -> Additions:

@@ -7,8 +7,7 @@ from pathlib import Path
 import torch
 
 from megatron_ext.checkpoint.assembled import Assembled, NewProjector
-from megatron_ext.checkpoint.containers.safetensors_files import Safetensors
-from megatron_ext.checkpoint.containers.state_dicts import StateDict
+from megatron_ext.checkpoint.containers.state_dicts import safetensors_or_pickles
 from megatron_ext.checkpoint.formats.description import Description, describe
 from megatron_ext.checkpoint.formats.detection import open_weights
 from megatron_ext.checkpoint.formats.hf_writing import write_rows
@@ -31,7 +30,6 @@ from megatron_ext.util.errors import InputError, RunError
 from megatron_ext.util.files import atomic, check_new_folder, check_room, json_bytes, read_json
 from megatron_ext.util.hub import description_files, model_folder, stored_folder
 
-_PICKLED = "pytorch_model.bin"  # some CLIP checkpoints come only so
 _FALLBACK_TEMPLATE = "llava"  # it needs no special token but end-of-text
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 _PROBE = "One  word,\n\n 2024 it's 字 é"  # where tokenizers' rules differ
@@ -129,8 +127,7 @@ def _design(options: AssembleOptions) -> _Design:
 
 def _open_tower(folder: Path, spec: ModelSpec) -> tuple[dict[str, str], TensorSource]:
     """Its tensors' stored names by their new ones, and the tensors."""
-    is_pickled = (folder / _PICKLED).is_file() and not any(folder.glob("model*.safetensors"))
-    source: TensorSource = StateDict(folder / _PICKLED) if is_pickled else Safetensors(folder)
+    source = safetensors_or_pickles(folder)  # some CLIP checkpoints come only as pickles
     names = assembly.tower_names(spec, source.shapes)
     parts = (part for part in (*spec.parts, *spec.idle) if part.name in names.stored)
     check_tensors(source, [Part(names.stored[part.name], part.shape) for part in parts], folder, names.spare)

@@ -21,6 +21,7 @@ from megatron_ext.checkpoint.formats.mcore_layout import CARRIED, check_stock_tp
 from megatron_ext.checkpoint.formats.mcore_reading import McoreWeights
 from megatron_ext.checkpoint.formats.mcore_writing import McoreWriter
 from megatron_ext.checkpoint.formats.merged import Merged
+from megatron_ext.checkpoint.formats.peft_reading import StoredAdapter
 from megatron_ext.checkpoint.formats.trained import TrainedWeights
 from megatron_ext.checkpoint.formats.training_state import open_checkpoint, read_state
 from megatron_ext.checkpoint.read_back import compare_logits, compare_tensors
@@ -138,7 +139,7 @@ def _to_adapter(options: ConvertOptions, source: Merged, description: Path, dest
         peft.describe_adapter(draft, describe(description), config, origin)
         file.write(draft)
         compare_tensors(spec, file, file.dtypes, Safetensors(draft, peft.STEM))
-        written = peft.StoredAdapter(draft, spec)
+        written = StoredAdapter(draft, spec)
         before = replace(source, run_dtype=dtype)
         logits = compare_logits(spec, before, dtype, replace(before, trained=written, adapter=written), dtype)
         check_new_folder(destination, "convert")  # something may have appeared there meanwhile
@@ -181,7 +182,13 @@ def _convert(options: ConvertOptions, destination: Path) -> Conversion:
         progress.say(f"Its base model is {source.base_record.folder}")
         if options.to == "adapter":
             return _to_adapter(options, source, description, destination)
-    layout = options.expert_layout or find_expert_layout(origin, spec)
+    layout = find_expert_layout(origin, spec)
+    if spec.stacks_experts and options.expert_layout == "separate" != layout:
+        raise InputError(
+            f"--expert-layout separate is not how {spec.config['model_type']} is published, and Transformers may "
+            "not load it; use stacked"
+        )
+    layout = options.expert_layout or layout
     return _to_model(options, spec, source, layout, folder, description, destination)
 
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -13,11 +14,24 @@ from megatron_ext.data.samples import Sample
 from megatron_ext.families import gemma, hybrid, mixtures, text
 from megatron_ext.families.llava import media as llava_media
 from megatron_ext.families.llava import spec as llava
+from megatron_ext.families.qwen3_vl import media as qwen3_media
+from megatron_ext.families.qwen3_vl import omni as qwen3_omni
+from megatron_ext.families.qwen3_vl import spec as qwen3_vl
+from megatron_ext.families.qwen_vl import inputs as qwen_inputs
 from megatron_ext.families.qwen_vl import media as qwen_media
 from megatron_ext.families.qwen_vl import spec as qwen_vl
+from megatron_ext.families.xcomposer import media as xcomposer_media
+from megatron_ext.families.xcomposer import spec as xcomposer
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.options.data import MediaOptions
-from megatron_ext.util.configs import Config, Settings, nested_sections, parse_config, read_settings
+from megatron_ext.util.configs import (
+    Config,
+    Settings,
+    nested_sections,
+    parse_config,
+    read_settings,
+    trainable_config,
+)
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import read_json
 
@@ -39,21 +53,51 @@ class Family:
     transformers_inputs: Callable[[Sample, Path], dict[str, object]] = lambda sample, folder: {}
     # Adds to a parsed config what Transformers' model reads and published configs lack.
     complete_config: Callable[[Config], None] = lambda config: None
+    # Makes Transformers' model fit to compare with: the same result on any machine, and in any batch.
+    adjust_model: Callable[[Any], None] = lambda model: None
+    # For a model that Transformers lacks: its class, a config of a type that Transformers has, and a stand-in for it.
+    architecture: str | None = None
+    as_transformers_config: Callable[[Settings], Settings] = lambda config: config
+    build_model: Callable[[Config], Any] | None = None
 
 
 _REGISTERED = (
     Family(text.MODEL_TYPES, text.describe),
     Family(mixtures.MODEL_TYPES, mixtures.describe),
-    Family(hybrid.MODEL_TYPES, hybrid.describe),
+    Family(hybrid.MODEL_TYPES, hybrid.describe, adjust_model=hybrid.adjust_model),
     Family(gemma.MODEL_TYPES, gemma.describe),
     Family(
         qwen_vl.MODEL_TYPES,
         qwen_vl.describe,
         qwen_media.read_format,
-        qwen_media.transformers_inputs,
+        qwen_inputs.transformers_inputs,
         qwen_media.complete_config,
     ),
+    Family(
+        qwen3_vl.MODEL_TYPES,
+        qwen3_vl.describe,
+        qwen3_media.read_format,
+        qwen_inputs.transformers_inputs,
+        adjust_model=hybrid.adjust_model,
+    ),
+    Family(
+        qwen3_vl.OMNI_TYPES,
+        qwen3_vl.describe,
+        qwen3_omni.read_format,
+        qwen3_omni.transformers_inputs,
+        qwen_media.complete_config,
+        qwen3_omni.adjust_model,
+    ),
     Family(llava.MODEL_TYPES, llava.describe, llava_media.read_format, llava_media.transformers_inputs),
+    Family(
+        xcomposer.MODEL_TYPES,
+        xcomposer.describe,
+        xcomposer_media.read_format,
+        xcomposer_media.transformers_inputs,
+        architecture=xcomposer.ARCHITECTURE,
+        as_transformers_config=xcomposer.as_transformers_config,
+        build_model=xcomposer_media.build_model,
+    ),
 )
 FAMILIES = {model_type: family for family in _REGISTERED for model_type in family.model_types}
 
@@ -69,15 +113,27 @@ def read_media_format(
 def describe_model(config: Settings, stored: Collection[str] = ()) -> ModelSpec:
     """Releases of Transformers name some families' tensors differently; the table follows `stored`."""
     model_type = config.get("model_type")
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise InputError(f"model_type {model_type!r} is not supported; use one of {', '.join(FAMILIES)}")
+    family = FAMILIES.get(model_type) if isinstance(model_type, str) else None
+    choices = ", ".join(
+        name + f" (as {own.architecture})" * bool(own.architecture) for name, own in FAMILIES.items()
+    )
+    if family is None or (family.architecture and [family.architecture] != config.get("architectures")):
+        raise InputError(f"model_type {model_type!r} is not supported; use one of {choices}")
     if config.get("quantization_config"):
         raise InputError("the model is quantized (quantization_config); train from its unquantized weights")
     try:
-        parsed = parse_config(config)
+        parsed = parse_config(family.as_transformers_config(config))
     except Exception as error:  # Transformers' validators raise several types
         raise InputError(f"not a valid {model_type} config: {' '.join(str(error).split())}") from None
-    return FAMILIES[model_type].describe(config, parsed, stored)
+    return family.describe(config, parsed, stored)
+
+
+def transformers_config(spec: ModelSpec) -> Config:
+    """Of the part that trains, as Transformers' model takes it."""
+    family = FAMILIES[spec.config["model_type"]]
+    config = trainable_config(family.as_transformers_config(spec.config))
+    family.complete_config(config)
+    return config
 
 
 def _stored_names(folder: Path) -> set[str]:

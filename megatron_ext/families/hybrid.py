@@ -1,7 +1,11 @@
 """Qwen3.5's decoder and Qwen3-Next: mostly Gated DeltaNet layers, with gated attention in the others."""
 
+import inspect
+import sys
 from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from megatron_ext.families import mixtures, text, towers
 from megatron_ext.models.blocks.base import BlockSpec, Sublayer
@@ -17,6 +21,13 @@ COMPANIONS = ("mtp.",)  # the layers that draft tokens for speculative decoding
 _LINEAR = "linear_attention"
 # A text model that was cut out of a multimodal one may keep that one's prefix.
 _SPELLINGS = [[], [(r"^model\.", "model.language_model.")]]
+# Functions of Transformers' model that give way to flash-linear-attention or causal-conv1d
+_OPTIONAL_KERNELS = (
+    "torch_chunk_gated_delta_rule",
+    "torch_recurrent_gated_delta_rule",
+    "causal_conv1d_fn",
+    "causal_conv1d_update",
+)
 
 
 def _delta_net(config: Config) -> GatedDeltaNet:
@@ -66,4 +77,29 @@ def decoder_spec(config: Config, tied: bool) -> DecoderSpec:
 def describe(config: Settings, parsed: Config, stored: Collection[str]) -> ModelSpec:
     decoder = decoder_spec(parsed, bool(parsed.tie_word_embeddings))
     spec = ModelSpec(config, decoder, tuple(text.decoder_weights(decoder)), companions=COMPANIONS)
-    return spec if parsed.model_type == "qwen3_next" else towers.as_stored(spec, _SPELLINGS, stored)
+    if parsed.model_type == "qwen3_next":
+        return spec
+    return towers.as_stored(replace(spec, stacks_experts=True), _SPELLINGS, stored)
+
+
+def plain_form(function: Any) -> Any:
+    """Without Transformers' wrappers. The `kernels` package adds one that is a module, and holds the rest as `func`."""
+    if hasattr(function, "forward"):
+        function = inspect.getclosurevars(function.forward).nonlocals.get("func", function)
+    return inspect.unwrap(function)
+
+
+def _run_plainly(layer: Any, *arguments: object, **keywords: object) -> object:
+    from unittest.mock import patch
+
+    source = sys.modules[type(layer).__module__]
+    plain = {name: plain_form(getattr(source, name)) for name in _OPTIONAL_KERNELS}
+    with patch.multiple(source, **plain):
+        return type(layer).forward(layer, *arguments, **keywords)
+
+
+def adjust_model(model: Any) -> None:
+    """Keeps Transformers to its plain PyTorch forms. Older releases hand even a CPU's tensors to installed kernels."""
+    for layer in model.modules():
+        if hasattr(layer, "A_log"):
+            layer.forward = partial(_run_plainly, layer)

@@ -71,8 +71,11 @@ def block_weights(tower: TowerSpec, names: BlockNames, layers: range) -> Iterato
             yield weight.under(f"{tower.name}.layers.{layer}.", f"{names.prefix}{layer}.")
 
 
-def projector_weights(tower: TowerSpec, first: str, second: str, outputs: int) -> Iterator[Weight]:
-    ours = f"{tower.name}.projector."
+def projector_weights(
+    tower: TowerSpec, first: str, second: str, outputs: int, ours: str | None = None
+) -> Iterator[Weight]:
+    """`ours` is the prefix of one that is not the tower's last."""
+    ours = ours or f"{tower.name}.projector."
     width = tower.projector_width
     bias = tower.projector_bias
     yield from linear_weights(f"{ours}linear_fc1", {first: width}, tower.hidden * tower.merge**2, 0, bias)

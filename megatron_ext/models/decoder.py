@@ -25,6 +25,7 @@ class Layer(mcore.TransformerLayer):
         norms = mcore.TransformerLayerSubmodules(input_layernorm=RMSNorm, pre_mlp_layernorm=RMSNorm)
         super().__init__(config, norms, **placing)
         self.block = block
+        self.number = number
         self.groups = groups
         for name, sublayer in block.sublayers.items():
             own = copy(config)  # layers may differ in their sizes
@@ -35,10 +36,17 @@ class Layer(mcore.TransformerLayer):
             )
             self.add_module(OUTPUT_NORMS[name].removesuffix(".weight"), norm or nn.Identity())
 
-    def forward(self, hidden_states: Tensor, packed_seq_params: Context, **_: object) -> tuple[Tensor, None]:
+    def forward(
+        self, hidden_states: Tensor, packed_seq_params: Context, context: Tensor | None = None, **_: object
+    ) -> tuple[Tensor, Tensor | None]:
+        """The names are megatron-core's. `context` has the features of `Context.deepstack`."""
         x, normed = self.input_layernorm.on_stream(hidden_states)
         update = self.block.mixer.forward(self.self_attention, normed, packed_seq_params)
-        return self.feed_forward(x, self.attention_output_norm(update), packed_seq_params), None
+        x = self.feed_forward(x, self.attention_output_norm(update), packed_seq_params)
+        deepstack = packed_seq_params.deepstack
+        if deepstack and context is not None and self.number in deepstack.layers:
+            x = deepstack.placeholders.add(x, context[deepstack.layers.index(self.number)])
+        return x, context
 
     def feed_forward(self, x: Tensor, update: Tensor | None, context: Context) -> Tensor:
         """The layer's output, from the stream and the mixer's update to it."""

@@ -91,6 +91,15 @@ def _placing(config: TransformerConfig, group: ProcessGroup) -> dict[str, object
     return {"config": config, "init_method": config.init_method, "tp_group": group, "is_expert": False}
 
 
+def whole_linear(
+    config: TransformerConfig, inputs: int, outputs: int, kind: type[WholeLinear] = WholeLinear
+) -> Linear:
+    """A narrow layer that each TP rank runs on its own tokens."""
+    layer = kind(inputs, outputs, bias=False, dtype=config.params_dtype)
+    vars(layer.weight)["sequence_parallel"] = config.sequence_parallel  # its gradient is then summed over TP
+    return layer
+
+
 def column_linear(
     config: TransformerConfig, group: ProcessGroup, inputs: int, outputs: int, bias: bool
 ) -> Linear:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-from megatron_ext.models.spec import EMBEDDING, ModelSpec
+from megatron_ext.models.spec import EMBEDDING, HEAD, ModelSpec
 from megatron_ext.models.weights import Part, Weight
 from megatron_ext.options.job import Component
 from megatron_ext.util.errors import InputError
@@ -57,9 +57,15 @@ class LoraSpec:
         return any(weight.experts and self.adapted(weight) for weight in model.weights)
 
     def trains_fully(self, weight: Weight, model: ModelSpec) -> bool:
-        tied = weight.name == EMBEDDING and model.decoder.tied and "lm_head" in self.also_train
-        named = weight.component in self.also_train or _matches(weight.parts[0].module, {*self.also_train})
-        return tied or named
+        module = weight.parts[0].module
+        if not module:  # PEFT saves whole modules, so it has no place for a parameter of the model itself
+            return False
+        # These two names stand for the vocabulary's matrices, whatever a family calls them.
+        aliases = {EMBEDDING: ["embed_tokens", *["lm_head"] * model.decoder.tied], HEAD: ["lm_head"]}
+        named = {*self.also_train}
+        return not named.isdisjoint([weight.component, *aliases.get(weight.name, ())]) or _matches(
+            module, named
+        )
 
     def factors(self, part: Part) -> tuple[Part, Part]:
         """A is [rank, in] and B is [out, rank]."""

@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from math import prod
 
 import torch
 import torch.distributed as dist
@@ -13,7 +12,8 @@ from torch.distributed import ProcessGroup
 
 from megatron_ext.data.batch.microbatch import Microbatch
 from megatron_ext.data.media.modalities import Tower
-from megatron_ext.models.config import PrecisionSettings, text_shape, token_multiple, transformer_config
+from megatron_ext.models.boundary import Boundary
+from megatron_ext.models.config import PrecisionSettings, token_multiple, transformer_config
 from megatron_ext.models.experts.adapter import ExpertAdapter
 from megatron_ext.models.lora import Adapter, join_factors
 from megatron_ext.models.lora_spec import LoraSpec, trained_weights
@@ -77,7 +77,8 @@ class Model:
             binding.parameter.requires_grad_(binding.weight.name in names)
         for stage in self.stages:
             earlier = (w for w in self.trained_weights if self.spec.unit_of(w) < stage.units.start)
-            stage.trained_upstream = {weight.name.partition(".")[0] for weight in earlier}
+            stage.trained_upstream = {(weight.name.partition(".")[0], weight.component) for weight in earlier}
+            stage.trained_components = {weight.component for weight in self.trained_weights}
 
     @property
     def trained(self) -> list[Binding]:
@@ -123,12 +124,7 @@ class Model:
 
     def boundary_shape(self, batch: Microbatch, stage: int) -> tuple[int, int, int]:
         """Of the tensor that enters `stage`."""
-        shape = text_shape(batch, self.config)
-        unit = self.spec.units[self.stage_layers[stage].start]
-        for tower in self.spec.towers:
-            if tower.name == unit.stack and unit.layer > 0 and tower.name in batch.towers:
-                return prod(shape) + len(batch.towers[tower.name].identities) * tower.hidden, 1, 1
-        return shape
+        return Boundary(self.spec, self.stage_layers[stage].start, batch, self.config).shape
 
     def _bind(self) -> Iterator[Binding]:
         table = {weight.name: weight for weight in self.table}

@@ -35,7 +35,9 @@ class DecoderSpec:
     vocab_size: int
     norm_eps: float
     tied: bool
-    longest: int | None = None  # tokens; beyond them the model is served with another kind of attention
+    longest: int | None = (
+        None  # tokens; beyond them the model is served with another kind of attention or RoPE
+    )
     padding_id: int | None = None  # as in Transformers, looking this token up gives its row no gradient
     centred_norms: bool = False  # a norm multiplies by 1 + its weight
     embedding_scale: float = 1.0  # a tied head does not apply it
@@ -100,6 +102,10 @@ class TowerSpec:
     projector_norm: bool = False
     projector_activation: str = "gelu"
     projector_bias: bool = True
+    separators: bool = False  # the projector also takes two learnt vectors, which end a line and a view
+    deepstack: tuple[
+        int, ...
+    ] = ()  # blocks with a projector of their own; the kth adds to decoder layer k's output
 
     @property
     def fc1_width(self) -> int:
@@ -133,6 +139,11 @@ class ModelSpec:
     # LLaVA's last vision block, and those under the prefixes of other models, such as Omni's talker.
     idle: tuple[Part, ...] = field(default=(), repr=False)
     companions: tuple[str, ...] = ()
+    carried_pattern: str | None = (
+        None  # matches the names of further ones, which a checkpoint may or may not have
+    )
+    # Whether Transformers and PEFT read its experts only as stacked tensors, and not one by one.
+    stacks_experts: bool = False
     loaded_head_name: str = "lm_head.weight"
     # Loaded names are those of today's Transformers, in checkpoints too. Releases before `renamed_in` differ.
     renamed_in: str | None = None
@@ -147,6 +158,8 @@ class ModelSpec:
         return respell(loaded_name, self.older_spelling) if is_older else loaded_name
 
     def carries(self, name: str) -> bool:
+        if self.carried_pattern and re.fullmatch(self.carried_pattern, name):
+            return True
         return name.startswith(self.companions) or any(part.name == name for part in self.idle)
 
     @cached_property
@@ -159,6 +172,10 @@ class ModelSpec:
         """Those of a stack's layers that lie in a range of `self.units`."""
         layers = [unit.layer for unit in self.units[units.start : units.stop] if unit.stack == stack]
         return range(layers[0], layers[-1] + 1) if layers else range(0)
+
+    def deepstack(self, tower: TowerSpec) -> dict[int, int]:
+        """For a decoder layer, the tower's block that adds to it. No target could see an addition to the last."""
+        return dict(enumerate(tower.deepstack[: self.decoder.layers - 1]))
 
     def unit_of(self, weight: Weight) -> int:
         """Where a row of the table, or of its adapters' table, lives in `self.units`."""

@@ -1,12 +1,11 @@
 """One pipeline stage: a run of layers, with the embedding if it is first and the head if it is last.
 
 Text embeddings pass through every stage, and each tower's features replace their placeholders where that
-tower ends. At a cut inside a tower, its rows follow the text in one flat tensor. Every CP rank runs the towers whole.
+tower ends. Every CP rank runs the towers whole.
 """
 
 import re
 from dataclasses import replace
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -14,19 +13,22 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from megatron_ext.data.batch.microbatch import Microbatch, TowerBatch
+from megatron_ext.data.batch.microbatch import Microbatch
 from megatron_ext.data.media.modalities import Ints
 from megatron_ext.kernels.gradients import gradient_placeholder
 from megatron_ext.kernels.head import FusedHead, tile_rows
-from megatron_ext.models.blocks.base import Context
-from megatron_ext.models.config import text_shape, token_multiple
+from megatron_ext.models.blocks.base import Context, DeepStack
+from megatron_ext.models.boundary import Boundary, Flow
+from megatron_ext.models.config import token_multiple
 from megatron_ext.models.decoder import build_decoder
 from megatron_ext.models.experts.routing import RoutedRows, Routing
 from megatron_ext.models.linear import ColumnLinear
 from megatron_ext.models.lora import dropout_keys
 from megatron_ext.models.norm import Embedding
+from megatron_ext.models.placeholders import Placeholders
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.models.towers.part import TowerPart
+from megatron_ext.options.job import Component
 from megatron_ext.parallel import mcore
 from megatron_ext.parallel.groups import Groups
 from megatron_ext.parallel.mcore import TransformerConfig, tensor_parallel
@@ -65,6 +67,7 @@ class Stage(mcore.LanguageModule):
         super().__init__(config=config, pg_collection=groups.collection)
         spec = model.decoder
         layout = groups.layout
+        self.model_spec = model
         self.spec = spec
         self.units = units
         self.layers = model.layers_in(units, "decoder")
@@ -78,8 +81,11 @@ class Stage(mcore.LanguageModule):
         self.head_is_embedding = spec.tied and self.pre_process  # one parameter, not a copy
         # Rounded to the weights' dtype, as the model was trained.
         self.embedding_scale = torch.tensor(spec.embedding_scale, dtype=config.params_dtype).item()
+        self.reads_image_tokens = any(sublayer.reads_image_tokens for sublayer in spec.sublayers)
         self.received: Tensor | None = None
-        self.trained_upstream: set[str] = set()  # the stacks of which earlier stages train something
+        # `Model` fills these: the stacks and components that earlier stages train, and all that any stage does.
+        self.trained_upstream: set[tuple[str, Component]] = set()
+        self.trained_components: set[Component] = set()
 
         vocab_size = spec.vocab_size + -spec.vocab_size % layout.tp
         self.head_rows = tile_rows(vocab_size // layout.tp, groups.hardware)
@@ -117,24 +123,15 @@ class Stage(mcore.LanguageModule):
         self, batch: Microbatch, dropout_seed: DropoutSeed = None, routing: Routing | None = None
     ) -> Tensor:
         """Hidden states for the next stage; from the last, [targets, H] on every TP and CP rank."""
-        x = self.received
-        self.received = None
-        if self.pre_process:
-            tokens = _own_run(batch.tokens.T, self.groups.cp)
-            x = self.embedding["word_embeddings"](to_device(tokens, self.device))
-            x = x if self.embedding_scale == 1 else x * self.embedding_scale
-        assert x is not None
+        flow = self._start(batch)
         for tower in self.towers:
             if tower.spec.name in batch.towers:
-                x = self._encode(tower, x, batch, dropout_seed)
-        if not self.layers:
-            return x
-        if self.training and self.config.recompute_granularity and not x.requires_grad:
-            x.requires_grad_()  # or recomputed layers above a frozen embedding would get no gradient
-        context = self._context(batch, dropout_seed, routing)
-        x = self.decoder(hidden_states=x, attention_mask=None, packed_seq_params=context)
+                self._encode(tower, flow, batch, dropout_seed)
+        if self.layers:
+            flow.text = self._decode(flow, batch, self._context(batch, dropout_seed, routing))
         if not self.post_process:
-            return x
+            return Boundary(self.model_spec, self.units.stop, batch, self.config).pack(flow)
+        x = flow.text
         # Backward sums the TP and CP ranks' terms of the head's hidden gradient.
         if self.groups.token_shards.size() > 1:
             x = tensor_parallel.gather_from_sequence_parallel_region(x, group=self.groups.token_shards)
@@ -145,31 +142,44 @@ class Stage(mcore.LanguageModule):
     def _dropout_keys(self, identities: Ints, seed: DropoutSeed) -> Tensor | None:
         return None if seed is None else to_device(dropout_keys(identities, *seed), self.device)
 
-    def _encode(self, tower: TowerPart, x: Tensor, batch: Microbatch, dropout_seed: DropoutSeed) -> Tensor:
-        media = batch.towers[tower.spec.name]
-        shape = text_shape(batch, self.config)
-        rows = None
-        if tower.layer_range.start > 0:
-            text, flat = x.flatten().split([prod(shape), x.numel() - prod(shape)])
-            x = text.view(shape)
-            rows = flat.view(-1, 1, tower.spec.hidden)
-            if tower.spec.name not in self.trained_upstream:
-                # So a frozen tower keeps no activations; the text still sends a gradient.
-                rows = rows.detach()
-        rows = tower(media, rows, self._dropout_keys(media.identities[:, None], dropout_seed))
-        if tower.layer_range.stop < tower.spec.layers:
-            return torch.cat([x.flatten(), rows.flatten()]).view(-1, 1, 1)
-        return self._merge(x, rows, media)
+    def _start(self, batch: Microbatch) -> Flow:
+        if self.pre_process:
+            tokens = _own_run(batch.tokens.T, self.groups.cp)
+            x = self.embedding["word_embeddings"](to_device(tokens, self.device))
+            return Flow(x if self.embedding_scale == 1 else x * self.embedding_scale)
+        assert self.received is not None
+        flow = Boundary(self.model_spec, self.units.start, batch, self.config).unpack(self.received)
+        self.received = None
+        stack = self.model_spec.units[self.units.start].stack
+        if flow.rows is not None and (stack, "tower") not in self.trained_upstream:
+            flow.rows = (
+                flow.rows.detach()
+            )  # so a frozen tower keeps no activations; the text still sends a gradient
+        return flow
 
-    def _merge(self, x: Tensor, features: Tensor, media: TowerBatch) -> Tensor:
-        tokens = x.flatten(0, 1)
-        # Each rank takes its own tokens' features. Backward sums over TP here, and DDP sums the weights' over CP.
-        if self.config.sequence_parallel:
-            features = tensor_parallel.copy_to_tensor_model_parallel_region(features, group=self.tp)
-        own = media.places // len(tokens) == self.groups.token_shards.rank()
-        places = to_device(media.places[own] % len(tokens), self.device)
-        features = features.index_select(0, to_device(media.features[own], self.device))
-        return tokens.index_put((places,), features).view(x.shape)
+    def _encode(self, tower: TowerPart, flow: Flow, batch: Microbatch, dropout_seed: DropoutSeed) -> None:
+        media = batch.towers[tower.spec.name]
+        rows, deep = tower(media, flow.rows, self._dropout_keys(media.identities[:, None], dropout_seed))
+        flow.deep |= deep
+        flow.rows = rows if tower.layer_range.stop < tower.spec.layers else None
+        if flow.rows is None:
+            placeholders = Placeholders(media, flow.text, self.groups)
+            flow.text = placeholders.put(flow.text, placeholders.select(rows))
+
+    def _decode(self, flow: Flow, batch: Microbatch, context: Context) -> Tensor:
+        x = flow.text
+        # Recomputed layers above a frozen embedding would get no gradient. And under EP, a replica without media
+        # would skip the all-to-alls of backward, which its peers run for their encoders.
+        peers_may_need = self.groups.layout.ep > 1 and self.trained_components - {"decoder"}
+        if self.training and (self.config.recompute_granularity or peers_may_need) and not x.requires_grad:
+            x.requires_grad_()
+        deep = None
+        if layers := [layer for layer in flow.deep if layer in self.layers]:
+            placeholders = Placeholders(batch.towers["vision"], x, self.groups)
+            deep = torch.stack([placeholders.select(flow.deep[layer]) for layer in layers])
+            context = replace(context, deepstack=DeepStack(placeholders, layers))
+        # Recomputation treats `context` as an input. Inside ours, each layer would run the tower's backward again.
+        return self.decoder(hidden_states=x, attention_mask=None, context=deep, packed_seq_params=context)
 
     def _routed(self, routing: Routing | None, tokens: Ints, counts: Ints) -> RoutedRows | None:
         if routing is None:
@@ -177,19 +187,28 @@ class Stage(mcore.LanguageModule):
         own_tokens, own_counts = (_own_run(each, self.groups.token_shards) for each in (tokens, counts))
         return RoutedRows(routing, own_tokens, to_device(own_counts.astype(np.float32), self.device))
 
+    def _is_image(self, batch: Microbatch, tokens: Ints) -> Tensor | None:
+        """For this rank's run of `tokens` [S, B], which are each an s * B + b."""
+        if "vision" not in batch.towers or not self.reads_image_tokens:
+            return None
+        own = np.isin(_own_run(tokens, self.groups.token_shards), batch.towers["vision"].places)
+        return to_device(own[..., None], self.device).to(self.config.params_dtype)
+
     def _context(self, batch: Microbatch, seed: DropoutSeed, routing: Routing | None) -> Context:
         identities = batch.identities.T
         keys = self._dropout_keys(_own_run(identities, self.groups.cp), seed)
         routed = self._routed(routing, np.arange(identities.size), batch.token_counts)
         mixers = dict.fromkeys(self.spec.blocks[layer].mixer for layer in self.layers)
-        context = Context({mixer: mixer.prepare(batch, self.device) for mixer in mixers}, keys, routed)
+        prepared = {mixer: mixer.prepare(batch, self.device) for mixer in mixers}
+        tokens = np.arange(identities.size).reshape(identities.shape)
+        context = Context(prepared, keys, routed, self._is_image(batch, tokens))
         if not self.post_process:
             return context
         padding = 0, -len(batch.sources) % token_multiple(self.config)
         sources = np.pad(batch.sources, padding)
         keys = self._dropout_keys(_own_run(identities.flatten()[sources], self.groups.cp), seed)
         routed = self._routed(routing, sources, np.pad(np.ones_like(batch.sources), padding))
-        of_sources = Context(context.prepared, keys, routed)
+        of_sources = Context(prepared, keys, routed, self._is_image(batch, sources[:, None]))
         return replace(context, sources=to_device(sources, self.device), of_sources=of_sources)
 
     @property

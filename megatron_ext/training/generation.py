@@ -6,7 +6,8 @@ import torch
 
 from megatron_ext.checkpoint.formats.detection import open_weights
 from megatron_ext.checkpoint.formats.merged import Merged
-from megatron_ext.checkpoint.formats.peft import AdapterSource, StoredAdapter
+from megatron_ext.checkpoint.formats.peft import AdapterSource
+from megatron_ext.checkpoint.formats.peft_reading import StoredAdapter
 from megatron_ext.checkpoint.tensors import DTYPES, TensorSource
 from megatron_ext.checkpoint.transformers_model import load_transformers
 from megatron_ext.data.records.template_arguments import option_arguments

@@ -185,7 +185,7 @@ def _check_lengths(spec: ModelSpec, data: TrainingData) -> None:
             if (length := max(len(side.ids) for side in answers_of(dataset[index]))) > limit:
                 raise InputError(
                     f"{dataset.locate(index)} has {length:,} tokens, and beyond {limit:,} this model uses dual "
-                    f"chunk attention, which is not implemented; use --max-length {limit}"
+                    f"chunk attention or dynamic RoPE, which are not implemented; use --max-length {limit}"
                 )
 
 

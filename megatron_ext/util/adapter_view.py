@@ -20,6 +20,8 @@ from megatron_ext.util.files import cache_folder, json_bytes, read_json, remove
 ADAPTER_CONFIG = "adapter_config.json"
 _NOTE = "adapter_view.json"
 _VOCABULARY = ("tokenizer.*", "*.model", "*.tiktoken", "vocab.json", "merges.txt", "added_tokens.json")
+# How the names of an embedding and a head end, in an adapter or a checkpoint
+VOCABULARY_TENSORS = ("embed_tokens.weight", "tok_embeddings.weight", "lm_head.weight")
 
 
 class View(NamedTuple):
@@ -47,7 +49,7 @@ def _vocabulary_rows(adapter: Path) -> int | None:
     for path in adapter.glob("adapter_model*.safetensors"):
         with suppress(SafetensorError, OSError), safe_open(path, "np") as file:
             for name in file.keys():  # noqa: SIM118
-                if name.endswith(("embed_tokens.weight", "lm_head.weight")):
+                if name.endswith(VOCABULARY_TENSORS):
                     return next(iter(file.get_slice(name).get_shape()), None)
     return None
 

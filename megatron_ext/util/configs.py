@@ -28,6 +28,11 @@ def trainable_config(stored: Settings) -> Config:
     return getattr(parsed, "thinker_config", parsed)
 
 
+def has_remote_code(stored: Settings) -> bool:
+    """Transformers could save such a model again as safetensors only by running that code, so its pickles are read."""
+    return bool(stored.get("auto_map"))
+
+
 def nested_sections(stored: Settings) -> list[Settings]:
     """From the whole config inwards. The last section describes the decoder."""
     sections = [stored]

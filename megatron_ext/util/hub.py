@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from megatron_ext.util import chores, progress
 from megatron_ext.util.adapter_view import ADAPTER_CONFIG, View, is_adapter, make_view
+from megatron_ext.util.configs import has_remote_code, read_settings
 from megatron_ext.util.digests import digest
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import read_json
@@ -185,7 +186,10 @@ def stored_folder(model: str | Path, *, weights: bool = True) -> Path:
             f"{name.repository} has no model in a folder {quote(name.subfolder)}; check the name"
         )
     if weights and not any(folder.glob("*.safetensors")):
-        _refuse_pickles(name)
+        if not has_remote_code(read_settings(folder)):
+            _refuse_pickles(name)
+            return folder
+        _download_once(name, ["pytorch_model*.bin"])
     return folder
 
 

@@ -45,9 +45,12 @@ class MediaInputs:
         return {key: torch.from_numpy(x) if isinstance(x, np.ndarray) else x for key, x in inputs.items()}
 
 
-def misplaces_video(inputs: dict[str, Tensor]) -> bool:
+def misplaces_video(sample: Sample, inputs: dict[str, Tensor]) -> bool:
     """Whether the installed Transformers would, given these keywords of a model."""
-    return "video_grid_thw" in inputs and "mm_token_type_ids" in inputs and transformers_before(FIXED_IN)
+    has_times = any(
+        item.kind == "video" and not item.sampled_frames for item in sample.media
+    )  # not timestamps
+    return has_times and "mm_token_type_ids" in inputs and transformers_before(FIXED_IN)
 
 
 def video_positions(config: Config, inputs: dict[str, Tensor]) -> Tensor:

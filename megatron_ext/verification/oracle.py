@@ -149,7 +149,7 @@ class Oracle:
 
     def _log_prob(self, sample: Sample) -> Tensor:
         inputs = self.media_inputs(sample)
-        if misplaces_video(inputs):
+        if misplaces_video(sample, inputs):
             inputs["position_ids"] = video_positions(self.model.config, inputs)
             self.corrected_positions = True
         for name in inputs.keys() & _FEATURES:

@@ -22,6 +22,7 @@ from tests.checkpoint.helpers import (
     rank_files,
     tensors,
 )
+from tests.conftest import slow_unless
 
 FORMATS = ("torch_dist", "legacy")
 EMBEDDING = "embedding.word_embeddings.weight"
@@ -49,7 +50,20 @@ def test_round_trip_is_bit_exact(tiny_model, tmp_path, family, kind, tp, pp):
     }
 
 
-@pytest.mark.parametrize("family", ["qwen2-yarn", "qwen3", "llama3"])
+OTHERS = [
+    "qwen2-yarn",
+    "qwen3",
+    "llama3",
+    "qwen3.5",
+    "gemma3",
+    "qwen3.5-moe",
+    "qwen3-next",
+    "mistral",
+    "qwen2-window",
+]
+
+
+@pytest.mark.parametrize("family", slow_unless(OTHERS, *OTHERS[:5], releases=["qwen3.5", "gemma3"]))
 def test_each_family_passes_through_every_format(tiny_model, tmp_path, family):
     convert(tiny_model(family), tmp_path / "a", to="mcore", tp=2, pp=2, names="local")
     convert(tmp_path / "a", tmp_path / "b", to="mcore")

@@ -86,6 +86,11 @@ def test_options(refusal, options, expected):
     assert expected in refusal(**options)
 
 
+def test_tp_and_cp_together_must_split_the_deltanet_heads(refusal, tiny_model):
+    message = refusal(model=tiny_model("qwen3.5"), tp=2, cp=3, nproc=6)
+    assert "--tp 2 x --cp 3 cannot split the model's 4 DeltaNet key heads; use --cp 2" in message
+
+
 def test_offloading_more_than_the_host_holds(refusal, monkeypatch):
     monkeypatch.setattr("megatron_ext.training.offload_sizes.memory_bytes", lambda: 10**6)
     assert "GB of host memory here, and this machine has" in refusal(offload_optimizer=True)
@@ -95,13 +100,28 @@ def test_offloading_more_than_the_host_holds(refusal, monkeypatch):
     ("family", "change", "expected"),
     [
         ("mixtral", {"router_jitter_noise": 0.01}, "router_jitter_noise=0.01 is not implemented"),
-        ("mixtral", {"sliding_window": 64}, "set sliding_window to null"),
-        ("qwen3-moe", {"use_sliding_window": True, "sliding_window": 64}, "set use_sliding_window to false"),
+        ("mixtral", {"sliding_window": 0}, "sliding_window is 0"),
+        (
+            "mistral",
+            {"layer_types": ["full_attention"] * 3},
+            "layer_types has 'full_attention', which is not",
+        ),
+        ("llama3", {"layer_types": ["sliding_attention"] * 5}, "use only full_attention"),
+        ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping=30.0 is not implemented"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention=True"),
+        ("gemma3", {"model_type": "gemma3"}, "'gemma3' is not supported; use one of qwen2, "),
+        (
+            "qwen3.5",
+            {"layer_types": ["sliding_attention"] * 3},
+            "use only linear_attention or full_attention",
+        ),
+        ("qwen3.5", {"linear_num_value_heads": 6}, "linear_num_key_heads, 4, must divide"),
+        ("qwen3-next", {"attention_bias": True}, "attention_bias=True is not implemented"),
         ("qwen3-moe", {"num_experts_per_tok": 9}, "must not exceed the 8 experts"),
         ("qwen2-moe", {"mlp_only_layers": []}, "lacks model.layers.1.mlp.gate.weight"),
     ],
 )
-def test_configs_with_experts(refusal, tiny_model, tmp_path, family, change, expected):
+def test_configs_of_other_families(refusal, tiny_model, tmp_path, family, change, expected):
     folder = shutil.copytree(tiny_model(family), tmp_path / "model")
     edit_config(folder, **change)
     assert expected in refusal(model=folder)
@@ -223,10 +243,7 @@ def test_a_missing_login_is_found_before_ranks_start(refusal, monkeypatch, tmp_p
     ("change", "expected"),
     [
         ({"model_type": "gpt2"}, "model_type 'gpt2' is not supported"),
-        (
-            {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1, "layer_types": None},
-            "sliding-window",
-        ),
+        ({"layer_types": ["chunked_attention"] * 5}, "layer_types has 'chunked_attention'"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ({"attention_dropout": 0.1}, "attention_dropout=0.1"),
         ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "'dynamic'"),

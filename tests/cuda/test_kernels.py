@@ -32,8 +32,23 @@ SIZES = {
     "narrow": Sizes(
         139, 77, 45, groups=1, queries=7, head_dim=24, vocab_size=317, matmul_width=13, lora_rank=5
     ),
-    "wide": Sizes(19, 4100, 2100, groups=3, queries=1, head_dim=160, vocab_size=9001, targets=5),
-    "odd heads": Sizes(22, 3, 1, groups=2, queries=2, head_dim=6, vocab_size=5, targets=5),
+    "wide": Sizes(
+        19, 4100, 2100, groups=3, queries=1, head_dim=160, vocab_size=9001, targets=5, unturned=120
+    ),
+    "odd heads": Sizes(
+        22,
+        3,
+        1,
+        groups=2,
+        queries=2,
+        head_dim=6,
+        vocab_size=5,
+        targets=5,
+        unturned=2,
+        key_dim=5,
+        value_dim=3,
+        conv_width=2,
+    ),
 }
 # Tighter than `check`, which must not stop a run on a GPU that we have never seen.
 TEST_LIMITS = LIMITS | {"fp32": 1e-5}
@@ -48,7 +63,7 @@ def on_gpu(function, *arguments):
 
 def errors(device, sizes, dtype):
     use_full_precision()
-    assert "Triton" in ops.select(device).description
+    assert "Triton" in ops.select(device, recurrent=True).description
     return {name: operation_error(name, sizes, device, dtype) for name in CASES}
 
 
@@ -229,3 +244,17 @@ def test_every_kernel_compiles(tmp_path, architecture, dtypes):
     assert done.returncode == 0, done.stderr[-3000:]
     sources = "".join(path.read_text() for path in Path(tiles.__file__).parent.glob("*.py"))
     assert len(set(done.stdout.split())) == len(re.findall(r"^def \w+_kernel\(", sources, re.M)) > 0
+
+
+@pytest.mark.slow
+def test_flash_linear_attentions_own_kernels_carry_states_and_their_gradients():
+    """In fp16, since the interpreter has no bf16 matmul."""
+    optional = Path(sys.prefix) / "optional"
+    if not (optional / "fla").is_dir():
+        pytest.skip("needs fla-core where the Makefile puts it")
+    settings = {"PYTHONPATH": str(optional), "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", "tests.cuda.interpreting_fla"]
+    assert (
+        float(subprocess.check_output(command, env=os.environ | settings, cwd=Path(__file__).parents[2]))
+        < LIMITS["fp16"]
+    )

@@ -57,6 +57,12 @@ CASES = {
         **BF16,
     },
     "9 heads, TP2 x CP2": {"task": "dpo", "family": "9 heads", "tp": 2, "cp": 2, "recompute": True, **FEW},
+    "Qwen3.5, DPO, TP2 x PP2": {"task": "dpo", "family": "qwen3.5", "tp": 2, "pp": 2, **FEW},
+    "Qwen3.5-MoE, bf16, CP2 x EP2": {"family": "qwen3.5-moe", "cp": 2, "ep": 2, **BF16, **FEW},
+    "Qwen3-Next, LoRA": {"task": "dpo", "family": "qwen3-next", **LORA, **FEW},
+    "Mistral, bf16, DPO, TP2": {"task": "dpo", "family": "mistral", "tp": 2, **BF16, **FEW},
+    "Gemma 3, TP2 x PP2": {"family": "gemma3", **SEQUENCE, "pp": 2, **FEW},
+    "Gemma 3, bf16, DPO, DP2": {"task": "dpo", "family": "gemma3", "nproc": 2, **BF16, **FEW},
     "fp16, PP2": {"dtype": "fp16", "pp": 2},
     "bf16, only torch's kernels": {"task": "dpo", "kernels": "torch", **BF16},
 }

@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -214,3 +216,32 @@ def test_a_rank_that_waits_for_its_gpu_is_not_the_one_at_fault(small, pretend, m
     with pytest.raises(RunError, match=r"^rank 1 .* stalled in gradient reduction") as failure:
         train(**small(steps=2, timeout=6, nproc=2), output=tmp_path / "run")
     assert re.search(r"rank 0: waiting in its GPU's queue \(gradient reduction, step 2\)", str(failure.value))
+
+
+@pytest.mark.slow
+def test_a_hybrid_without_flash_linear_attention_takes_the_reference_and_says_so(
+    small, pretend, monkeypatch, tmp_path
+):
+    pretend(may_fall_back=True, has_fla=False)
+    ranks.plant(monkeypatch, "tests.cuda.plants:_log_warnings", log=str(tmp_path / "log"))
+    assert verify(**small("dpo", family="qwen3.5", dtype="bf16", lr=1e-4, steps=2)).passed
+    (line,) = (tmp_path / "log").read_text().splitlines()
+    assert line.startswith("flash-linear-attention cannot launch") and line.endswith("`pip install fla-core`")
+
+
+@pytest.mark.slow
+@pytest.mark.releases
+def test_transformers_checks_a_hybrid_on_the_cpu_beside_flash_linear_attention(tiny_model, tmp_path):
+    """Older releases would hand that library the CPU's tensors."""
+    command = [
+        sys.executable,
+        "-m",
+        "megatron_ext",
+        "convert",
+        tiny_model("qwen3.5"),
+        tmp_path / "mcore",
+        "--to",
+        "mcore",
+    ]
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(pretend_gpu.PACKAGES)}, check=True)
+    assert (tmp_path / "mcore" / "release").is_dir()

@@ -1,3 +1,4 @@
+import math
 from functools import cache
 
 import pytest
@@ -30,7 +31,8 @@ def job(model, data, fork_server, cached_oracle):
     def options(task, family, **overrides):
         inputs = {"task": task, "model": model(family), "data": data(task, tiny.KINDS[family])}
         settings = {"dtype": "fp32", "timeout": 120, "global_batch_size": 5, "lr": 1e-3, "weight_decay": 0.1}
-        ranks = overrides.get("tp", 1) * overrides.get("cp", 1) * overrides.get("pp", 1)
+        tp, cp, ep, pp = (overrides.get(name, 1) for name in ("tp", "cp", "ep", "pp"))
+        ranks = math.lcm(tp * cp, ep) * pp
         return inputs | settings | {"nproc": ranks, "shuffle": False} | overrides
 
     return options

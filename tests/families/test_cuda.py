@@ -7,6 +7,7 @@ from tests.families.test_parity import assert_parity
 
 pytestmark = [pytest.mark.parity, pytest.mark.slow, pytest.mark.usefixtures("gpu")]
 
+FEW = {"global_batch_size": 5, "steps": 2, "max_pixels": 4 * 32 * 32, "layers": 2}
 CASES = {
     "omni": (
         "dpo",
@@ -14,6 +15,11 @@ CASES = {
     ),
     "qwen2_5_vl": ("dpo", {"cp": 2, "dtype": "bf16", "lr": 1e-4, "tower": "full"}),
     "qwen2_vl": ("sft", {"pp": 2, "pipeline_cuts": ["vision.2"], "tower": "full"}),
+    "qwen3_omni": ("dpo", {"tp": 2, "pp": 2, "pipeline_cuts": ["audio.1"], "tower": "full", **FEW}),
+    "xcomposer": (
+        "dpo",
+        {"dtype": "bf16", "lr": 1e-4, "lora_rank": 4, "projector": "full", "global_batch_size": 3},
+    ),
     "llava": ("sft", {"dtype": "bf16", "lr": 1e-4, "nproc": 2, "tower": "full"}),
     "llava-dinov2": ("dpo", {"tower": "full", "recompute": True}),
 }

@@ -17,7 +17,7 @@ from tokenizers import processors
 
 from megatron_ext import InputError, train
 from megatron_ext.checkpoint.formats.description import describe
-from megatron_ext.checkpoint.formats.peft import StoredAdapter
+from megatron_ext.checkpoint.formats.peft_reading import StoredAdapter
 from megatron_ext.data.media import decoding
 from megatron_ext.families import read_model
 from megatron_ext.options.data import DataOptions

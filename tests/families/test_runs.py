@@ -28,8 +28,9 @@ def weights(folder):
 
 
 def load(folder):
-    whole_omni = json.loads((folder / "config.json").read_text())["model_type"] == "qwen2_5_omni"
-    loader = hf.Qwen2_5OmniForConditionalGeneration if whole_omni else hf.AutoModelForImageTextToText
+    config = json.loads((folder / "config.json").read_text())
+    whole_omni = "thinker_config" in config
+    loader = getattr(hf, config["architectures"][0]) if whole_omni else hf.AutoModelForImageTextToText
     model, report = (
         loader.from_pretrained(folder, output_loading_info=True)
         if not whole_omni
@@ -53,6 +54,9 @@ IDLE = {
     "omni": ("talker.", "token2wav.", "thinker.audio_tower.audio_bos_eos_token"),
     "qwen2_5_vl": (),
     "qwen2_vl": (),
+    "qwen3_5": ("mtp.",),
+    # No target could see what the last of three decoder layers adds.
+    "qwen3_omni": ("talker.", "code2wav.", "thinker.visual.merger_list.2."),
     "llava": ("vision_tower.encoder.layers.3.", "vision_tower.post_layernorm."),
     "llava-dinov2": (
         "vision_tower.encoder.layer.3.",
@@ -64,7 +68,8 @@ IDLE = {
 
 @pytest.mark.parametrize("family", slow_unless(IDLE, "llava"))
 def test_resume_at_another_layout_and_export(job, model, tmp_path, family):
-    options = job("sft", family, tower="full", lr_schedule="constant")
+    decay = {"weight_decay": 0.0} if family == "qwen3_omni" else {}  # which would move an unused merger
+    options = job("sft", family, tower="full", lr_schedule="constant", **decay)
     unbroken = train(**options, steps=2, save_every=0, output=tmp_path / "unbroken")
     train(**options | {"tp": 2, "nproc": 2}, steps=1, output=tmp_path / "run")
     output = train(**options, steps=2, resume=True, output=tmp_path / "run")
@@ -74,7 +79,9 @@ def test_resume_at_another_layout_and_export(job, model, tmp_path, family):
 
     before, after = weights(model(family)), weights(output / "model")
     assert before.keys() == after.keys()
-    unchanged = {name for name in before if torch.equal(before[name], after[name])}
+    unchanged = {
+        name for name in before if torch.equal(before[name], after[name]) and ".experts." not in name
+    }
     key_biases = {
         name for name in before if name.endswith(("k_proj.bias", "key.bias"))
     }  # may get no gradient
@@ -116,10 +123,17 @@ ADAPTERS = {
     "qwen2_5_vl": {"tower": "lora", "projector": "full", "tp": 2},
     "llava": {"tower": "lora", "decoder": "full", "lora_targets": ["q_proj"]},
     "llava-dinov2": {"tower": "full", "projector": "full"},
+    "qwen3_vl": {"tower": "lora", "projector": "full"},
+    "qwen3_vl_moe": {"tower": "lora", "projector": "lora", "rslora": True},
+    "qwen3_5": {"tp": 2},
+    "qwen3_5_moe": {"ep": 2, "lora_init": "pissa", "lora_targets": ["in_proj_qkv", "gate_proj", "up_proj"]},
+    "qwen3_omni": {"tower": "lora", "projector": "lora"},
 }
 
 
-@pytest.mark.parametrize("family", slow_unless(ADAPTERS, "qwen2_5_vl", releases=["omni", "llava-dinov2"]))
+@pytest.mark.parametrize(
+    "family", slow_unless(ADAPTERS, "qwen2_5_vl", releases=["omni", "llava-dinov2", "qwen3_omni"])
+)
 def test_adapters_load_in_peft_and_train_on(job, model, tmp_path, family):
     plain = job("sft", family, lr=1e-2, save_every=0)
     output = train(

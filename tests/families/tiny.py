@@ -10,9 +10,11 @@ import numpy as np
 import torch
 import transformers as hf
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 from megatron_ext.demonstration.tiny import chatml_tokenizer
 from tests import tiny
+from tests.families import xcomposer
 
 VOCABULARY, HIDDEN = 331, 64
 QWEN_TOKENS = {
@@ -36,6 +38,12 @@ KINDS = {
     "qwen2_5_vl": ("image", "video"),
     "omni": ("image", "video", "audio"),
     "thinker": ("image", "video", "audio"),
+    "qwen3_vl": ("image", "video"),
+    "qwen3_vl_moe": ("image", "video"),
+    "qwen3_5": ("image", "video"),
+    "qwen3_5_moe": ("image", "video"),
+    "qwen3_omni": ("image", "video", "audio"),
+    "xcomposer": ("image",),
     "llava": ("image",),
     "llava-dinov2": ("image",),
 }
@@ -114,6 +122,51 @@ def _whole_omni(thinker):
     return hf.Qwen2_5OmniForConditionalGeneration(config)
 
 
+def _qwen3(family, tokens, overrides):
+    ids = {name: tokens.convert_tokens_to_ids(token) for name, token in QWEN_TOKENS.items()}
+    decoder = text(tokens, mrope_section=[6, 5, 5], mrope_interleaved=True) | {
+        "head_dim": 32,
+        "num_hidden_layers": 3,
+    }
+    # A 6 x 6 table of positions: small images shrink it, and larger ones stretch it.
+    vision = {"depth": 3, "hidden_size": 32, "intermediate_size": 72, "num_heads": 4}
+    vision |= {"out_hidden_size": HIDDEN, "num_position_embeddings": 36}
+    if family.startswith("qwen3_5"):
+        decoder |= tiny.HYBRID | text(tokens, mrope_section=[3, 3, 2], partial_rotary_factor=0.5)
+        decoder["num_hidden_layers"] = 3
+    else:
+        vision["deepstack_visual_indexes"] = [0, 1, 2]
+    if family.endswith(("moe", "omni")):
+        decoder |= tiny.EXPERTS | (tiny.SHARED if family == "qwen3_5_moe" else {})
+    settings = {
+        "text_config": decoder,
+        "vision_config": vision,
+        "image_token_id": ids["image_token"],
+        "video_token_id": ids["video_token"],
+        "vision_start_token_id": ids["vision_bos_token"],
+        "vision_end_token_id": ids["vision_eos_token"],
+        **overrides,
+    }
+    if family != "qwen3_omni":
+        return hf.AutoModelForImageTextToText.from_config(hf.CONFIG_MAPPING[family](**settings))
+    audio = {"d_model": 48, "encoder_layers": 3, "encoder_attention_heads": 4, "encoder_ffn_dim": 96}
+    thinker = settings | {
+        "audio_config": audio | {"downsample_hidden_size": 8, "output_dim": HIDDEN, "n_window_infer": 200},
+        "position_id_per_seconds": 13,
+        "audio_token_id": ids["audio_token"],
+        "audio_start_token_id": ids["audio_bos_token"],
+        "audio_end_token_id": ids["audio_eos_token"],
+    }
+    config = hf.Qwen3OmniMoeConfig(thinker_config=thinker, enable_audio_output=False)
+    return hf.Qwen3OmniMoeForConditionalGeneration(config)
+
+
+def _add_companions(folder, *names):
+    """Tensors of the parts that are only carried through, which Transformers does not write here."""
+    path = folder / "model.safetensors"
+    save_file(load_file(path) | {name: torch.randn(3, 5) for name in names}, path, {"format": "pt"})
+
+
 def _llava(family, tokens, overrides):
     sizes = {"hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 4, "patch_size": 14}
     if family == "llava":
@@ -130,6 +183,8 @@ def _llava(family, tokens, overrides):
 def write_model(folder, family, **overrides):
     hf.logging.set_verbosity_error()  # the talker's default token ids are outside its tiny vocabulary
     torch.manual_seed(0)
+    if family == "xcomposer":
+        return xcomposer.write_model(folder, **overrides)
     if family.startswith("llava"):
         tokens = tokenizer(["<image>"])
         model = _llava(family, tokens, overrides)
@@ -140,6 +195,11 @@ def write_model(folder, family, **overrides):
             processor = hf.BitImageProcessorPil(
                 size={"shortest_edge": 64}, crop_size=56, image_std=[0.2, 0.3, 0.4]
             )
+    elif family.startswith("qwen3"):
+        tokens = tokenizer(QWEN_TOKENS.values())
+        model = _qwen3(family, tokens, overrides)
+        colours = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+        processor = hf.Qwen2VLImageProcessorPil(patch_size=16, max_pixels=20 * 32 * 32, **colours)
     else:
         tokens = tokenizer(QWEN_TOKENS.values())
         model = _qwen(family, tokens, overrides)
@@ -149,6 +209,10 @@ def write_model(folder, family, **overrides):
         part.save_pretrained(folder)
     if family == "omni":
         torch.save({"voice": {"bos_token": 3}}, folder / "spk_dict.pt")
+    if family == "qwen3_omni":
+        _add_companions(folder, "talker.codec_head.weight", "code2wav.code_embedding.weight")
+    if family.startswith("qwen3_5"):
+        _add_companions(folder, "mtp.fc.weight")
     return folder
 
 

@@ -9,8 +9,10 @@ deadlocks, a GPU's rounding or speed, or an operator that CUDA lacks.
 """
 
 import multiprocessing
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -18,6 +20,7 @@ from megatron_ext.kernels.cuda import selection
 from megatron_ext.parallel.hardware import Cuda
 from tests.pretend_gpu import calls, driver, interpreter, operators, stand_ins
 
+PACKAGES = Path(__file__).with_name("packages")  # stand-ins for optional ones
 _DETECTING = ("training.job", "commands.plan", "parallel.launch.ranks", "commands.check")
 
 
@@ -32,6 +35,8 @@ def install(card=None):
     card = card or PretendCuda()
     driver.install(card)
     stand_ins.install()
+    if card.has_fla:
+        sys.path.insert(0, str(PACKAGES))
     interpreter.install(card.tile_elements)
     if not card.may_fall_back:
         selection._launches = _must_launch
@@ -50,6 +55,7 @@ class PretendCuda(Cuda):
     capability: tuple = (9, 0)
     memory: int = 80 << 30
     may_fall_back: bool = False
+    has_fla: bool = True
     tile_elements: int = 1 << 18  # the interpreter's time goes by programs, so each takes a larger tile
 
     def gpus(self):

@@ -41,6 +41,7 @@ CASES = {
         "lr": 1e-4,
     },
     "qwen3.5, plain text": {"family": "qwen3.5", "task": "pretrain", "max_length": 129},
+    "experts behind a window": {"family": "qwen3-moe-window", "task": "dpo", "ep": 2},
     "mistral, CP2, stacked": {"family": "mistral", "task": "dpo", "cp": 2, "batch_form": "stacked"},
     "gemma3, CP2 x TP2, LoRA": {
         "family": "gemma3",

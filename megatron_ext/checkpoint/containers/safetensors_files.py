@@ -33,21 +33,25 @@ Entry = tuple[Part, torch.dtype]
 Item = TypeVar("Item")
 
 
+def indexed_files(single: Path) -> list[Path]:
+    """That file, or else those which the index named after it lists."""
+    if single.exists():
+        return [single]
+    index = single.with_name(f"{single.name}.index.json")
+    listed = read_json(index).get("weight_map", {}).values() if index.exists() else ()
+    return [single.parent / name for name in sorted({Path(str(name)).name for name in listed})]
+
+
 class Safetensors:
     """A `TensorSource` over `STEM.safetensors`, or over the files that its index lists."""
 
     def __init__(self, folder: Path, stem: str = "model") -> None:
         single = folder / f"{stem}.safetensors"
-        index = folder / f"{stem}.safetensors.index.json"
-        if single.exists():
-            self.files = [single]
-        elif index.exists():
-            names = {Path(str(name)).name for name in read_json(index).get("weight_map", {}).values()}
-            self.files = [folder / name for name in sorted(names)]
-        else:
+        self.files = indexed_files(single)
+        if not self.files:
             hint = "; its .bin files are pickles, so save it again as safetensors"
             pickled = hint if any(folder.glob("*.bin")) else ""
-            raise InputError(f"{folder} has no {single.name} or {index.name}{pickled}")
+            raise InputError(f"{folder} has no {single.name} or {single.name}.index.json{pickled}")
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._homes: dict[str, Path] = {}
         for path in self.files:

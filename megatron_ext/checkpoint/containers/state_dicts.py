@@ -4,8 +4,11 @@ from pathlib import Path
 
 from torch import Tensor
 
-from megatron_ext.checkpoint.containers.archives import read_archive, stored_tensor
+from megatron_ext.checkpoint.containers.archives import Stored, read_archive, stored_tensor
+from megatron_ext.checkpoint.containers.safetensors_files import Safetensors, indexed_files
 from megatron_ext.util.errors import InputError
+
+PICKLED = "pytorch_model.bin"
 
 
 def _unreadable(path: Path, error: Exception) -> InputError:
@@ -14,21 +17,31 @@ def _unreadable(path: Path, error: Exception) -> InputError:
     )
 
 
-class StateDict:
-    """A `TensorSource` over one file, such as `pytorch_model.bin`."""
+def _tensors_in(path: Path) -> dict[str, Stored]:
+    try:
+        found = {str(name): stored_tensor(value) for name, value in read_archive(path).items()}
+    except Exception as error:  # a damaged zip or pickle can raise anything
+        raise _unreadable(path, error) from None
+    return {name: tensor for name, tensor in found.items() if tensor}
 
-    def __init__(self, path: Path) -> None:
-        self.files = [path]
-        try:
-            found = {str(name): stored_tensor(value) for name, value in read_archive(path).items()}
-        except Exception as error:  # a damaged zip or pickle can raise anything
-            raise _unreadable(path, error) from None
-        self._tensors = {name: tensor for name, tensor in found.items() if tensor}
-        self.shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
+
+class StateDict:
+    """A `TensorSource` over `pytorch_model.bin`, or over the files that its index lists."""
+
+    def __init__(self, folder: Path) -> None:
+        self.files = indexed_files(folder / PICKLED)
+        self._tensors = {name: (path, own) for path in self.files for name, own in _tensors_in(path).items()}
+        self.shapes = {name: tensor.shape for name, (_, tensor) in self._tensors.items()}
 
     def read(self, name: str, axis: int = 0, start: int = 0, stop: int | None = None) -> Tensor:
+        path, tensor = self._tensors[name]
         try:
-            values = self._tensors[name].view()
+            values = tensor.view()
         except (OSError, ValueError) as error:
-            raise _unreadable(self.files[0], error) from None
+            raise _unreadable(path, error) from None
         return values[(*[slice(None)] * axis, slice(start, stop))] if values.ndim else values
+
+
+def safetensors_or_pickles(folder: Path) -> Safetensors | StateDict:
+    is_pickled = indexed_files(folder / PICKLED) and not indexed_files(folder / "model.safetensors")
+    return StateDict(folder) if is_pickled else Safetensors(folder)

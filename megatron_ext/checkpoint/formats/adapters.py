@@ -4,7 +4,8 @@ from pathlib import Path
 
 from megatron_ext.checkpoint.formats.bases import Base, CannotCheck, base_name, is_base_of
 from megatron_ext.checkpoint.formats.merged import Merged
-from megatron_ext.checkpoint.formats.peft import AdapterSource, StoredAdapter
+from megatron_ext.checkpoint.formats.peft import AdapterSource
+from megatron_ext.checkpoint.formats.peft_reading import StoredAdapter
 from megatron_ext.checkpoint.formats.trained import CheckpointAdapter, TrainedWeights
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.util import progress

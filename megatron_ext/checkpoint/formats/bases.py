@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from megatron_ext.checkpoint.formats.peft import StoredAdapter
+from megatron_ext.checkpoint.formats.peft_reading import StoredAdapter
 from megatron_ext.checkpoint.formats.training_state import BaseRecord, TrainingState
 from megatron_ext.checkpoint.tensors import TensorSource
 from megatron_ext.models.spec import ModelSpec

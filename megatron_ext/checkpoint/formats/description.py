@@ -14,7 +14,7 @@ from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import JsonObject, json_bytes, read_json
 from megatron_ext.util.hub import NAMED_TEMPLATES, description_files
 
-_UNTRAINED = ("talker_config", "token2wav_config")  # their tensors keep their dtype
+_UNTRAINED = ("talker_config", "token2wav_config", "code2wav_config")  # their tensors keep their dtype
 
 
 @dataclass(frozen=True)

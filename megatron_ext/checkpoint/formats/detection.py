@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Literal
 
 from megatron_ext.checkpoint.containers.safetensors_files import Safetensors
+from megatron_ext.checkpoint.containers.state_dicts import safetensors_or_pickles
 from megatron_ext.checkpoint.containers.torch_dist import METADATA, TorchDist, read_arguments
 from megatron_ext.checkpoint.formats.bases import (
     Base,
@@ -23,7 +24,8 @@ from megatron_ext.checkpoint.formats.legacy import open_legacy
 from megatron_ext.checkpoint.formats.mcore_arguments import check_arguments
 from megatron_ext.checkpoint.formats.mcore_reading import McoreWeights
 from megatron_ext.checkpoint.formats.merged import Merged, Respelt
-from megatron_ext.checkpoint.formats.peft import ORIGIN, AdapterSource, StoredAdapter
+from megatron_ext.checkpoint.formats.peft import ORIGIN, AdapterSource
+from megatron_ext.checkpoint.formats.peft_reading import StoredAdapter
 from megatron_ext.checkpoint.formats.trained import CheckpointAdapter, TrainedWeights
 from megatron_ext.checkpoint.tensors import DTYPES, TensorSource, check_tensors, check_tied
 from megatron_ext.families import read_model
@@ -31,6 +33,7 @@ from megatron_ext.models.spec import ModelSpec
 from megatron_ext.options.convert import ExpertLayout
 from megatron_ext.util import progress
 from megatron_ext.util.adapter_view import View, read_view
+from megatron_ext.util.configs import has_remote_code
 from megatron_ext.util.digests import files_digest
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.hub import TRACKER, TRAINING_STATE, iteration_name, model_folder
@@ -81,12 +84,12 @@ def find_expert_layout(folder: Path, spec: ModelSpec) -> ExpertLayout:
         return find_expert_layout(model_folder(view.base_model), spec)
     kind, inner = find_weights(folder)
     if kind == "hf":
-        return detect_layout(spec, Safetensors(folder).shapes)
+        return detect_layout(spec, safetensors_or_pickles(folder).shapes)
     return read_layout_note(inner) or "separate"
 
 
-def _open_safetensors(folder: Path, spec: ModelSpec) -> TensorSource:
-    source = Safetensors(folder)
+def _open_hf(folder: Path, spec: ModelSpec) -> TensorSource:
+    source = safetensors_or_pickles(folder) if has_remote_code(spec.config) else Safetensors(folder)
     layout = detect_layout(spec, source.shapes)
     spare = {name for name in source.shapes if name.endswith(_DERIVED) or spec.carries(name)}
     if stores_head := spec.decoder.tied and spec.head_name in source.shapes:
@@ -175,7 +178,7 @@ def _open_trained(
 def _open(folder: Path, spec: ModelSpec, base_model: str | None, above: tuple[Path, ...]) -> TensorSource:
     kind, inner = find_weights(folder)
     if kind == "hf":
-        return _open_safetensors(folder, spec)
+        return _open_hf(folder, spec)
     if kind in ("training", "adapter"):
         return _open_trained(folder, spec, base_model, above)
     root = inner.absolute().parent if (inner.absolute().parent / TRACKER).exists() else inner

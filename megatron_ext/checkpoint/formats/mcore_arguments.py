@@ -4,9 +4,10 @@ from argparse import Namespace
 from pathlib import Path
 
 from megatron_ext.checkpoint.formats.mcore_layout import block_arguments
+from megatron_ext.families import transformers_config
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.util import progress
-from megatron_ext.util.configs import Config, Settings, trainable_config
+from megatron_ext.util.configs import Config, Settings
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.text import quote
 
@@ -18,7 +19,7 @@ _LEADING = (
 
 
 def _text_config(spec: ModelSpec) -> Config:
-    config = trainable_config(spec.config)
+    config = transformers_config(spec)
     return getattr(config, "text_config", config)
 
 

@@ -10,7 +10,7 @@ from typing import Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_ext.data.media.modalities import Ints, Media, Tower
+from megatron_ext.data.media.modalities import Ints, Media, Positions, Tower
 from megatron_ext.data.samples import Pair, Sample, answers_of
 
 Form = Literal["packed", "stacked"]
@@ -39,7 +39,7 @@ class Microbatch:
     """
 
     tokens: Ints  # [B, S]
-    positions: Ints  # [B, S]; with media on a rotary grid, [3, B, S] for time, height and width
+    positions: Positions  # [B, S]; with media on a rotary grid, [3, B, S] for time, height and width
     # [B, S]: names a token within its step, the same in either form and any microbatch
     identities: Ints
     # Packed only, [segments, 4]: start, length, prefix start, prefix length. A segment's tokens see the
@@ -74,7 +74,7 @@ class Microbatch:
 @dataclass(frozen=True)
 class _Answer:
     tokens: Ints  # the conversation up to the token that predicts its last target
-    positions: Ints  # [tokens], or [axes, tokens]
+    positions: Positions  # [tokens], or [axes, tokens]
     identities: Ints
     sources: Ints
     targets: Ints
@@ -92,7 +92,7 @@ def _answers(sample: Sample | Pair, slot: int, every_token: bool) -> list[_Answe
         identities[shared:] += side << 31
         targets = conversation.ids[trained]
         media = tuple(item for item in conversation.media if item.start < len(tokens))
-        positions = media[0].format.positions(len(tokens), media) if media else np.arange(len(tokens))
+        positions = media[0].format.positions(tokens, media) if media else np.arange(len(tokens))
         answers.append(_Answer(tokens, positions, identities, trained - 1, targets, shared, media))
     return answers
 
@@ -185,7 +185,9 @@ def build_microbatch(
 
     axes = max(answer.positions.shape[:-1] for answer in answers)  # text is alike on each
     tokens, identities = np.zeros((2, rows, length), dtype=np.int64)
-    positions = np.zeros((*axes, rows, length), dtype=np.int64)
+    positions = np.zeros(
+        (*axes, rows, length), dtype=np.result_type(*{answer.positions.dtype for answer in answers})
+    )
     answer_tokens = []
     prompt_column = 0
     for answer, (row, column, skipped) in zip(answers, places, strict=True):

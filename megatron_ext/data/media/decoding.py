@@ -8,11 +8,9 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cache
-from importlib.util import find_spec
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,13 +19,10 @@ from megatron_ext.data.media.modalities import (
     SAMPLE_RATE,
     SAMPLES_PER_FRAME,
     Image,
-    Kind,
     Media,
-    MediaFormat,
     Tower,
 )
-from megatron_ext.data.report import InvalidRow, Note
-from megatron_ext.options.data import MediaOptions
+from megatron_ext.data.report import Note
 from megatron_ext.util.errors import InputError
 
 if TYPE_CHECKING:
@@ -42,19 +37,10 @@ EXTRACTOR = {"sampling_rate": SAMPLE_RATE, "hop_length": SAMPLES_PER_FRAME, "n_f
 MOST_PIXELS = 120_000_000  # of an image or a frame, before scaling
 _TIFF_BITS = 258  # tags
 _TIFF_SAMPLE_FORMAT = 339
-_WIDEST = 200  # the ratio of sides beyond which Transformers refuses an image
 
 
 class Undecodable(Exception):
     """The message says why, without the file's name."""
-
-
-def _require_decoder(kind: str) -> None:
-    for module in {"image": ["PIL"], "audio": ["av"], "video": ["PIL", "av"]}[kind]:
-        if not find_spec(module):
-            raise InputError(
-                f"reading {kind} files needs {module}; run `pip install pillow av` (the media extra)"
-            )
 
 
 def content_digest(path: str) -> str:
@@ -142,7 +128,7 @@ def waveform(path: str, limit: int) -> NDArray[np.float32]:
     return np.concatenate(pieces)[:limit]
 
 
-def _is_cut_short(path: str, samples: int) -> bool:
+def is_cut_short(path: str, samples: int) -> bool:
     """Whether a file that gave `samples` in all declares clearly more."""
     with open(path, "rb") as file:
         header = file.read(12)
@@ -167,8 +153,15 @@ def _upright(frame: "VideoFrame") -> Image:
     return frame.to_image().rotate(frame.rotation, expand=True)
 
 
-def _scan_video(path: str) -> tuple[int, float, tuple[int, int]]:
-    """Decodes all of it, so that damage shows now. Returns its frames, seconds, and width and height."""
+class Scan(NamedTuple):
+    frames: int
+    seconds: float
+    frame_rate: float  # as the file declares it, which is what Transformers' timestamps go by
+    size: tuple[int, int]  # width and height
+
+
+def scan_video(path: str) -> Scan:
+    """Decodes all of it, so that damage shows now."""
     with _container(path) as container:
         times = list[float]()
         size = (0, 0)
@@ -178,15 +171,14 @@ def _scan_video(path: str) -> tuple[int, float, tuple[int, int]]:
         if not times:
             raise Undecodable("it has no frames")
         period = 1 / float(container.streams.video[0].guessed_rate or 25)
+        declared = container.streams.video[0].average_rate
     if len(times) > 1 and None not in times and max(times) > min(times):
         period = (max(times) - min(times)) / (len(times) - 1)
-    return len(times), len(times) * period, size
+    return Scan(len(times), len(times) * period, float(declared or 1 / period), size)
 
 
 def video_frames(item: Media) -> Iterator[Image]:
-    """Evenly spaced from the first, as Transformers samples them. A very short video repeats frames."""
-    count = item.grid[0] * item.format.frames_per_slice
-    uses = np.bincount(np.arange(count) * item.source_frames // count)
+    uses = np.bincount(item.frame_numbers)
     with _container(item.path) as container:
         for repeats, frame in zip(uses, _frames(container), strict=False):
             if repeats:
@@ -215,9 +207,10 @@ def _mel_filters(bins: int) -> NDArray[np.float64]:
 def _spectrogram(item: Media) -> NDArray[np.float32]:
     """Whisper's. Transformers' extractor would pad each clip to minutes, and take seconds to import in a rank."""
     samples = waveform(item.path, item.audio_samples)
-    silence = item.audio_samples + _FFT_SAMPLES - len(samples)
+    silence = item.audio_samples + _FFT_SAMPLES * item.format.pads_sound - len(samples)
     padded = np.pad(np.pad(samples, (0, silence)), (_FFT_SAMPLES // 2, _FFT_SAMPLES // 2), "reflect")
     frames = np.lib.stride_tricks.sliding_window_view(padded, _FFT_SAMPLES)[::SAMPLES_PER_FRAME]
+    frames = frames if item.format.pads_sound else frames[: item.mel_frames]
     power = np.abs(np.fft.rfft(frames * np.hanning(_FFT_SAMPLES + 1)[:-1])) ** 2
     levels = np.log10(np.maximum(power @ _mel_filters(item.format.mel_bins), 1e-10))
     return (np.maximum(levels, levels.max() - 8)[: item.mel_frames] / 4 + 1).astype(np.float32)
@@ -232,55 +225,3 @@ def tower_input(item: Media, tower: Tower) -> NDArray[np.number]:
     except (Undecodable, OSError) as error:
         raise InputError(f"{item.path} can no longer be used ({error}); restore it") from None
     return decoded
-
-
-def _patch_grid(item: Media, size: tuple[int, int]) -> tuple[int, int]:
-    if max(size) > _WIDEST * min(size):
-        raise Undecodable(f"at {size[0]} x {size[1]}, one side is over {_WIDEST} times the other")
-    return item.format.patches(*size, item.kind)
-
-
-def _with_sound(item: Media, options: MediaOptions, note: Note) -> Media:
-    limit = round(options.max_audio_seconds * SAMPLE_RATE)
-    samples = waveform(item.path, limit + 1)
-    if not np.isfinite(samples).all():
-        raise Undecodable("some of its samples are not finite")
-    if len(samples) > limit:
-        note("audio is longer than --max-audio-seconds, and only its start is heard")
-    elif _is_cut_short(item.path, len(samples)):
-        note("a sound is shorter than its file's header says, so the file may be cut off")
-    heard = replace(item, audio_samples=min(len(samples), limit))
-    if heard.features("audio"):
-        return heard
-    if item.kind == "audio":
-        raise Undecodable("it has no sound, or less than the 0.02 seconds that one token needs")
-    note("a video has no sound, so --audio-in-video leaves it silent")
-    return item
-
-
-def _measured_video(item: Media, options: MediaOptions, note: Note) -> Media:
-    frames, seconds, size = _scan_video(item.path)
-    per_slice = item.format.frames_per_slice
-    wanted = min(max(round(seconds * options.video_fps, 6), 2 * per_slice), frames)
-    if thinned := wanted >= options.max_frames + per_slice:
-        note("a video is sampled below --video-fps, to fit --max-frames")
-    slices = max(1, int(min(wanted, options.max_frames) // per_slice))
-    grid = slices, *_patch_grid(item, size)
-    # A thinned video keeps real time, or its pictures would run ahead of its sound.
-    is_nominal = item.format.nominal_timing and not thinned
-    spacing = per_slice / options.video_fps if is_nominal else seconds / slices
-    item = replace(item, grid=grid, source_frames=frames, seconds_per_slice=float(np.float32(spacing)))
-    return _with_sound(item, options, note) if options.audio_in_video else item
-
-
-def measure(kind: Kind, path: str, form: MediaFormat, options: MediaOptions, note: Note) -> Media:
-    """Checks a file, and decides at what size the model will see it."""
-    _require_decoder(kind)
-    try:
-        item = Media(form, kind, path, content_digest(path))
-        if kind == "image":
-            size = open_image(path, note).size
-            return replace(item, grid=(1, *_patch_grid(item, size)))
-        return _measured_video(item, options, note) if kind == "video" else _with_sound(item, options, note)
-    except (Undecodable, OSError) as error:
-        raise InvalidRow(f"{kind} file {path} cannot be used: {error}") from None

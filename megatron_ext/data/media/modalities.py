@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 Kind = Literal["image", "video", "audio"]
 Tower = Literal["vision", "audio"]
 Ints = NDArray[np.int64]
+Positions = NDArray[Any]  # whole numbers, unless a family places tokens between them
 Image = Any  # Pillow's, which is optional
 
 SAMPLE_RATE = 16_000
@@ -27,10 +28,15 @@ def _stored(key: str, default: object = MISSING, *, since: int = 2) -> Any:
 class MediaFormat:
     """How one model takes media: numbers, which shards record, and rules, which a family's subclass adds.
 
-    Shards that are opened without a model have only the numbers, which are enough for lengths.
+    Shards that are opened without a model have only the numbers, and each item's recorded length.
     """
 
     processor_adds_bos: ClassVar[bool] = False  # to whatever text it is given
+    samples_last_frame: ClassVar[bool] = (
+        False  # a video's frames run from its first to its last, in any number
+    )
+    image_tag: ClassVar[str | None] = None  # with which the model's own data marks an image's place in a text
+    pads_sound: ClassVar[bool] = True  # silence follows it. Otherwise a spectrogram mirrors its end
 
     family: str = _stored("family")
     # By kind: the placeholder, alone or between two markers.
@@ -61,6 +67,10 @@ class MediaFormat:
     frame_std: tuple[float, ...] = _stored("frame_std", (), since=3)
     frame_resample: int | None = _stored("frame_resample", None, since=3)
     nominal_timing: bool = _stored("nominal_timing", False, since=3)  # slices are spaced by --video-fps
+    # Limits on all of a video's frames together, which may leave each frame a budget of its own
+    min_clip_pixels: int = _stored("min_clip_pixels", 0, since=4)
+    max_clip_pixels: int = _stored("max_clip_pixels", 0, since=4)
+    least_frame_budget: int = _stored("least_frame_budget", 0, since=4)
 
     def stored(self) -> dict[str, object]:
         return {key: getattr(self, own.name) for key, own in STORED_FIELDS.items()}
@@ -81,21 +91,38 @@ class MediaFormat:
     def placeholder(self, kind: str) -> int:
         return self.tokens[kind][len(self.tokens[kind]) // 2]
 
-    def patches(self, width: int, height: int, kind: str) -> tuple[int, int]:
-        """Down and across, for an image or a frame of this many pixels."""
+    def mel_frames(self, item: "Media") -> int:
+        return -(-item.audio_samples // SAMPLES_PER_FRAME)
+
+    def rows(self, item: "Media", tower: Tower) -> int:
+        """That pass through each of the tower's blocks."""
+        if tower == "audio":
+            return -(-item.mel_frames // 2)
+        slices, height, width = item.grid
+        return slices * (height * width + self.class_tokens)
+
+    def features(self, item: "Media", tower: Tower) -> int:
+        """That the tower gives the decoder, each in place of one placeholder."""
+        if tower == "audio":
+            return item.rows(tower) // 2
+        slices, height, width = item.grid
+        return slices * (height * width // self.merge**2 + self.keeps_class_token)
+
+    def patches(self, width: int, height: int, item: "Media") -> tuple[int, int]:
+        """Down and across, for an image or a frame of this many pixels. Of the item's grid, only its slices are set."""
         raise NotImplementedError
 
     def resized(self, image: Image, item: "Media") -> Image:
         """An item's image, or one of its frames, at the size of its grid."""
         raise NotImplementedError
 
-    def item_ids(self, item: "Media") -> Ints:
-        """[item.length]: its placeholders and markers."""
-        raise NotImplementedError
+    def pieces(self, item: "Media") -> list[tuple[str, Ints]]:
+        """Its placeholders and markers in runs, each after a text that may be empty."""
+        return [("", np.full(item.length, self.placeholder(item.kind)))]
 
-    def positions(self, length: int, media: tuple["Media", ...]) -> Ints:
-        """[length], or [axes, length]: the rotary positions of a sample that holds these items."""
-        raise NotImplementedError
+    def positions(self, ids: Ints, media: tuple["Media", ...]) -> Positions:
+        """[tokens], or [axes, tokens]: the rotary positions of a sample that holds these items."""
+        return np.arange(len(ids))
 
 
 STORED_FIELDS = {own.metadata["key"]: own for own in fields(MediaFormat) if own.metadata}
@@ -114,6 +141,13 @@ class Media:
     source_frames: int = 0  # in a video's file
     seconds_per_slice: float = 0.0
     audio_samples: int = 0
+    # Under `samples_last_frame`: how many frames are taken, and the file's frames in a second.
+    sampled_frames: int = 0
+    frame_rate: float = 0.0
+    placed_length: int = field(default=0, compare=False)  # once it lies in a sample, with any text inside it
+    is_one_of_several: bool = field(
+        default=False, compare=False
+    )  # in its row. Known only while it is measured
 
     @property
     def colours(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
@@ -128,22 +162,23 @@ class Media:
         return self.format.resample if own is None else own
 
     @property
+    def frame_numbers(self) -> Ints:
+        """Of a video's file, evenly spaced as Transformers samples them. Frames repeat to fill its slices."""
+        count = self.grid[0] * self.format.frames_per_slice
+        if not self.sampled_frames:
+            return np.arange(count) * self.source_frames // count
+        numbers = np.linspace(0, self.source_frames - 1, self.sampled_frames).round().astype(np.int64)
+        return np.pad(numbers, (0, count - len(numbers)), "edge")
+
+    @property
     def mel_frames(self) -> int:
-        return -(-self.audio_samples // SAMPLES_PER_FRAME)
+        return self.format.mel_frames(self)
 
     def rows(self, tower: Tower) -> int:
-        """That pass through each of the tower's blocks."""
-        if tower == "audio":
-            return -(-self.mel_frames // 2)
-        slices, height, width = self.grid
-        return slices * (height * width + self.format.class_tokens)
+        return self.format.rows(self, tower)
 
     def features(self, tower: Tower) -> int:
-        """That the tower gives the decoder, each in place of one placeholder."""
-        if tower == "audio":
-            return self.rows(tower) // 2
-        slices, height, width = self.grid
-        return slices * (height * width // self.format.merge**2 + self.format.keeps_class_token)
+        return self.format.features(self, tower)
 
     def placeholder(self, tower: Tower) -> int:
         return self.format.placeholder("audio" if tower == "audio" else self.kind)
@@ -151,6 +186,8 @@ class Media:
     @property
     def length(self) -> int:
         """In tokens, with its markers."""
+        if self.placed_length:
+            return self.placed_length
         vision = self.features("vision")
         audio = self.features("audio")
         return vision + audio + len(self.format.tokens[self.kind]) - 1 + 2 * bool(vision and audio)

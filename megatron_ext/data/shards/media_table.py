@@ -32,8 +32,12 @@ _COLUMNS = {
     "source_frames": "int64",
     "seconds_per_slice": "float64",
     "audio_samples": "int64",
+    "sampled_frames": "int64",  # from version 4. These two are null unless the family samples to the last frame
+    "frame_rate": "float64",
 }
-_SIZING = ("max_pixels", "max_frame_pixels", "min_frame_pixels", "nominal_timing")  # their results are stored
+# Settings whose results are stored
+_SIZING = ("max_pixels", "max_frame_pixels", "min_frame_pixels", "nominal_timing")
+_CLIP_SIZING = ("min_clip_pixels", "max_clip_pixels", "least_frame_budget")
 _AT_ONCE = 4096
 
 
@@ -57,7 +61,17 @@ def _row(document: int, item: Media) -> dict[str, object]:
     sizes = {"length": item.length, "slices": item.grid[0], "height": item.grid[1], "width": item.grid[2]}
     origin = {"start": item.start, "kind": item.kind, "digest": item.digest}
     timing = {"source_frames": item.source_frames, "seconds_per_slice": item.seconds_per_slice}
-    return {"document": document, **sizes, **origin, **timing, "audio_samples": item.audio_samples}
+    sampling = (
+        {"sampled_frames": item.sampled_frames, "frame_rate": item.frame_rate} if item.sampled_frames else {}
+    )
+    return {
+        "document": document,
+        **sizes,
+        **origin,
+        **timing,
+        "audio_samples": item.audio_samples,
+        **sampling,
+    }
 
 
 class MediaWriter:
@@ -121,6 +135,9 @@ class MediaTable:
                 source_frames=row["source_frames"],
                 seconds_per_slice=row["seconds_per_slice"],
                 audio_samples=row["audio_samples"],
+                sampled_frames=row.get("sampled_frames") or 0,
+                frame_rate=row.get("frame_rate") or 0.0,
+                placed_length=row["length"],
             )
             for row in self._table.slice(first, last - first).to_pylist()
         )
@@ -138,7 +155,7 @@ class MediaTable:
             )
         models = form.stored()
         for name, value in self.format.fingerprinted().items():
-            if name not in _SIZING and value != models[name]:
+            if name not in _SIZING + _CLIP_SIZING and value != models[name]:
                 raise InputError(
                     f"{self._path} was made for another model (its {name} is {value}, and this one's is "
                     f"{models[name]}); run preprocess again with this model"

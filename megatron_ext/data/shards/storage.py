@@ -30,7 +30,7 @@ from megatron_ext.util.digests import digest, file_digest, file_digests, is_inta
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.stamps import Stamps
 
-FORMAT_VERSION = 3  # 2 added media, and 3 checksums
+FORMAT_VERSION = 4  # 2 added media, 3 checksums, and 4 videos with timestamps
 # In publishing order: nothing opens without the index.
 _PARTS = (".bin", ".lines", ".media", MANIFEST_SUFFIX, ".idx")
 _HASHED_AT_ONCE = 1 << 22  # elements

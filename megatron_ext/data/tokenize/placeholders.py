@@ -5,17 +5,26 @@ import re
 from bisect import bisect_right
 from dataclasses import replace
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from pathlib import Path
 
-from megatron_ext.data.media.decoding import measure
+from megatron_ext.data.media.measuring import measure
 from megatron_ext.data.media.modalities import Kind, Media, MediaFormat
-from megatron_ext.data.records.parts import TURN_KEYS, Message, Record, media_parts, text_of
+from megatron_ext.data.records.parts import (
+    TURN_KEYS,
+    Message,
+    Part,
+    Record,
+    join_parts,
+    media_parts,
+    parts_of,
+    text_of,
+)
 from megatron_ext.data.report import InvalidRow, Note, count_of
 from megatron_ext.data.tokenize.documents import CONTEXT, Document
 from megatron_ext.data.tokenize.model import spellings
 from megatron_ext.data.tokenize.record_encoder import TemplateEncoder
-from megatron_ext.data.tokenize.tokenizer import Tokenizer
+from megatron_ext.data.tokenize.tokenizer import Tokenizer, encode
 from megatron_ext.options.data import EncodingOptions
 from megatron_ext.util.text import quote
 
@@ -23,6 +32,15 @@ _FILES_REMEMBERED = 4096  # rows often share a file
 # The first Qwen-VL's form.
 _PATH_IN_TAGS = re.compile(r"<(img|image|audio|video)>[^<>\n]{1,2000}\.\w{3,4}</\1>")
 _BARE_TAG = re.compile("<(image|audio|video)>")
+
+
+def _followed_by(ids: list[int], most: int, text: str, tokenizer: Tokenizer) -> list[int]:
+    """Tokenizes again, with `text` after them, the ordinary tokens that end `ids`, or the last `most` of those."""
+    backend = tokenizer.backend_tokenizer
+    added = backend.get_added_tokens_decoder()
+    count = sum(1 for _ in takewhile(lambda token: token not in added, ids[::-1][:most]))
+    kept = len(ids) - count
+    return ids[:kept] + encode(tokenizer, backend.decode(ids[kept:]) + text).ids
 
 
 def expand(document: Document, media: list[Media], tokenizer: Tokenizer) -> Document:
@@ -46,17 +64,24 @@ def expand(document: Document, media: list[Media], tokenizer: Tokenizer) -> Docu
     ends = list(accumulate(document.lengths))
     lengths = list(document.lengths)
     placed = []
-    expanded = []
+    expanded: list[int] = []
     done = 0
     for start, item in sorted(found, key=lambda entry: entry[0]):
         span = bisect_right(ends, start)
         written = len(form.tokens[item.kind])
         if document.modes[span] != CONTEXT or start + written > ends[span]:
             raise InvalidRow(f"the chat template puts the {item.kind} among the trained tokens")
-        expanded += ids[done:start]
-        placed.append(replace(item, start=len(expanded)))
-        expanded += form.item_ids(item).tolist()
-        lengths[span] += item.length - written
+        (lead, first), *later = form.pieces(item)
+        before = ids[done:start]
+        if lead:  # it may join the row's own text in a token, though never a trained one
+            in_span = min(len(before), start - (ends[span] - document.lengths[span]))
+            before = _followed_by(before, in_span, lead, tokenizer)
+        inside = first.tolist()
+        for text, run in later:
+            inside += [*encode(tokenizer, text).ids, *run.tolist()]
+        placed.append(replace(item, start=len(expanded) + len(before), placed_length=len(inside)))
+        expanded += before + inside
+        lengths[span] += len(before) + len(inside) - (start + written - done)
         done = start + written
     return Document(expanded + ids[done:], lengths, document.modes, tuple(placed))
 
@@ -68,6 +93,17 @@ def _without_paths(message: Message) -> Message:
         raise InvalidRow("an assistant turn holds media, and these models write only text")
     parts = [part if part["type"] == "text" else {"type": part["type"]} for part in message["content"]]
     return message | {"content": parts}
+
+
+def _images_at_tags(message: Message, tag: str) -> Message:
+    """Its text's tags become images, in place of those that it had."""
+    if message["role"] == "assistant":
+        return message
+    first, *others = "".join(part.get("text", "") for part in parts_of(message)).split(tag)
+    parts: list[Part] = [{"type": "text", "text": first}]
+    for text in others:
+        parts += [{"type": "image", "tagged": True}, {"type": "text", "text": text}]
+    return message | {"content": join_parts(parts)}
 
 
 def _check_tags(questions: list[Message], note: Note) -> None:
@@ -100,7 +136,7 @@ class MediaEncoder(TemplateEncoder):
         self.own_ids = [*self.own_ids, *(token for kind in self._spellings for token in form.tokens[kind])]
         self._measured = lru_cache(_FILES_REMEMBERED)(self._measure)
 
-    def _measure(self, kind: Kind, path: str) -> tuple[Media, list[str]]:
+    def _measure(self, kind: Kind, path: str, is_one_of_several: bool) -> tuple[Media, list[str]]:
         if kind not in self._form.tokens:
             kinds = " or ".join(self._form.tokens)
             raise InvalidRow(f"the row has {kind} input, and this model reads only text and {kinds}")
@@ -109,18 +145,27 @@ class MediaEncoder(TemplateEncoder):
                 f"the model's {kind} tokens {list(self._form.tokens[kind])} are not in its tokenizer; add them"
             )
         notes: list[str] = []
-        return measure(kind, path, self._form, self._options, notes.append), notes
+        return measure(kind, path, self._form, self._options, notes.append, is_one_of_several), notes
 
     def document(self, record: Record, folder: Path, note: Note) -> Document:
         turns = {key: list(map(_without_paths, record[key])) for key in TURN_KEYS if key in record}
         _check_tags([turn for side in turns.values() for turn in side if turn["role"] == "user"], note)
         media = []
-        for kind, path in media_parts(record, folder):
+        files = list(media_parts(record, folder))
+        for kind, path in files:
             parent = path.parent.resolve() if ".." in path.parts else path.parent  # it may step out of a link
-            item, notes = self._measured(kind, os.path.abspath(parent / path.name))
+            item, notes = self._measured(kind, os.path.abspath(parent / path.name), len(files) > 1)
             media.append(item)
             for cause in notes:
                 note(cause)
+        tag = self._form.image_tag
+        asked = (turn for turn in turns.get("messages") or turns["prompt"] if turn["role"] != "assistant")
+        if tag and (tags := sum(text_of(turn).count(tag) for turn in asked)):
+            if tags != len(media):
+                raise InvalidRow(
+                    f"{count_of(tags, f'{tag} placeholder')} but {count_of(len(media), 'image')}"
+                )
+            turns = {key: [_images_at_tags(turn, tag) for turn in side] for key, side in turns.items()}
         document = super().document(record | turns, folder, note)
         if self._bos_ids:  # the first span is never trained
             lengths = [document.lengths[0] + len(self._bos_ids), *document.lengths[1:]]

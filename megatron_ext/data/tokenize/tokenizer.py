@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from megatron_ext.data.report import InvalidRow
 from megatron_ext.data.tokenize.added_tokens import TokenEntry, add_tokens
+from megatron_ext.data.tokenize.internlm import is_internlm, load_internlm
 from megatron_ext.util.configs import Settings, read_settings
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import read_json
@@ -126,8 +127,11 @@ def load_tokenizer(
 
     corrections = tokenizer_corrections(folder) if corrected else {}
     try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False, local_files_only=True, **corrections
+        settings = {"trust_remote_code": False, "local_files_only": True, **corrections}
+        tokenizer: Tokenizer = (
+            load_internlm(folder)
+            if is_internlm(folder)
+            else AutoTokenizer.from_pretrained(folder, **settings)
         )
     except Exception as error:  # the Rust tokenizer raises bare Exceptions
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]

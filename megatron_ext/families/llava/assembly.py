@@ -126,8 +126,7 @@ def _image_processor(form: MediaFormat) -> Settings:
 
 def image_length(form: MediaFormat) -> int:
     """The tokens that an image takes."""
-    rows, columns = form.patches(form.crop[1], form.crop[0], "image")
-    return rows * columns
+    return (form.crop[0] // form.patch) * (form.crop[1] // form.patch)
 
 
 def model_files(

@@ -2,10 +2,8 @@
 
 from pathlib import Path
 
-import numpy as np
-
 from megatron_ext.data.media import decoding
-from megatron_ext.data.media.modalities import Image, Ints, Media, MediaFormat
+from megatron_ext.data.media.modalities import Image, Media, MediaFormat
 from megatron_ext.data.samples import Sample
 from megatron_ext.families.media import CLIP_STATISTICS, processor_settings, read_colours, reading_config
 from megatron_ext.options.data import MediaOptions
@@ -20,7 +18,7 @@ _STRIP_ROWS = 64
 class LlavaFormat(MediaFormat):
     processor_adds_bos = True
 
-    def patches(self, width: int, height: int, kind: str) -> tuple[int, int]:
+    def patches(self, width: int, height: int, item: Media) -> tuple[int, int]:
         return self.crop[0] // self.patch, self.crop[1] // self.patch
 
     def _padded_rows(self, image: Image, width: int) -> Image:
@@ -46,12 +44,6 @@ class LlavaFormat(MediaFormat):
         left = (size[0] - self.crop[1]) // 2
         top = (size[1] - self.crop[0]) // 2
         return image.resize(size, self.resample).crop((left, top, left + self.crop[1], top + self.crop[0]))
-
-    def item_ids(self, item: Media) -> Ints:
-        return np.full(item.length, self.placeholder(item.kind))
-
-    def positions(self, length: int, media: tuple[Media, ...]) -> Ints:
-        return np.arange(length)
 
 
 def _sides(size: int | dict[str, int]) -> tuple[int, ...]:

@@ -13,7 +13,7 @@ from megatron_ext.util.errors import InputError
 MODEL_TYPES = ("llava",)
 
 _BODY = "model.vision_tower."
-_CLIP = BlockNames(
+CLIP_NAMES = BlockNames(
     prefix=f"{_BODY}encoder.layers.",
     norms=("layer_norm1", "layer_norm2"),
     qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
@@ -45,7 +45,7 @@ _PUBLISHED_TOWER: dict[str, Spelling] = {
 }
 
 
-def _tower(config: Config) -> TowerSpec:
+def tower_spec(config: Config) -> TowerSpec:
     vision = config.vision_config
     layer = config.vision_feature_layer
     if vision.model_type not in ("clip_vision_model", "dinov2"):
@@ -77,12 +77,12 @@ def _tower(config: Config) -> TowerSpec:
     return towers.checked(tower)
 
 
-def _stem_weights(tower: TowerSpec, config: Config) -> Iterator[Weight]:
+def stem_weights(tower: TowerSpec, config: Config) -> Iterator[Weight]:
     hidden = tower.hidden
     patch = config.patch_size
     body = f"{_BODY}embeddings."
     positions = (config.image_size // patch) ** 2 + 1
-    if tower.stem == "clip":
+    if tower.stem != "dinov2":
         yield plain("vision.stem.patch_weight", f"{body}patch_embedding.weight", hidden, 3, patch, patch)
         yield plain("vision.stem.class_token", f"{body}class_embedding", hidden)
         yield plain("vision.stem.positions", f"{body}position_embedding.weight", positions, hidden)
@@ -102,12 +102,12 @@ def describe(config: Settings, parsed: Config, stored: Collection[str]) -> Model
         raise InputError(f"the decoder {model_type!r} is not supported; use one of {choices}")
     tied = bool(parsed.tie_word_embeddings)
     decoder = text.decoder_spec(parsed.text_config, tied, **text.ATTENTION[model_type])
-    tower = _tower(parsed)
+    tower = tower_spec(parsed)
     vision = parsed.vision_config
     projector = "model.multi_modal_projector.linear_"
-    names, last_norm = (_CLIP, "post_layernorm") if tower.stem == "clip" else (_DINOV2, "layernorm")
+    names, last_norm = (CLIP_NAMES, "post_layernorm") if tower.stem == "clip" else (_DINOV2, "layernorm")
     weights = (
-        *_stem_weights(tower, vision),
+        *stem_weights(tower, vision),
         *towers.block_weights(tower, names, range(tower.layers)),
         *towers.projector_weights(tower, f"{projector}1", f"{projector}2", decoder.hidden),
         *text.decoder_weights(decoder, "model.language_model."),

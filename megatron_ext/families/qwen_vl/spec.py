@@ -28,11 +28,11 @@ def _decoder(config: Config) -> DecoderSpec:
     return towers.with_mrope(decoder, [place % 3 for place, size in enumerate(sections) for _ in range(size)])
 
 
-def _vision(config: Config, windowed: bool) -> TowerSpec:
+def patch_tower(config: Config, hidden: int, intermediate_size: int, activation: str) -> TowerSpec:
+    """What all of Qwen's vision towers have in common."""
     require(config, in_channels=3)
     if (rope_type := config.rope_parameters["rope_type"]) != "axial":
         raise InputError(f"vision RoPE type {rope_type!r} is not implemented; only 'axial' is")
-    hidden = config.hidden_size if windowed else config.embed_dim
     merge = config.spatial_merge_size
     tower = TowerSpec(
         name="vision",
@@ -40,20 +40,31 @@ def _vision(config: Config, windowed: bool) -> TowerSpec:
         layers=config.depth,
         hidden=hidden,
         heads=config.num_heads,
-        intermediate_size=config.intermediate_size if windowed else int(hidden * config.mlp_ratio),
-        activation="swiglu" if windowed else config.hidden_act,
+        intermediate_size=intermediate_size,
+        activation=activation,
         norm_eps=1e-6,
         projector_width=hidden * merge**2,
-        rms_norm=windowed,
         rope_theta=config.rope_parameters["rope_theta"],
         merge=merge,
         projector_norm=True,
     )
-    if windowed:
-        require(config, hidden_act="silu")
-        window = config.window_size // merge // config.patch_size
-        tower = replace(tower, window=window, global_layers=tuple(config.fullatt_block_indexes))
     return towers.checked(tower)
+
+
+def _vision(config: Config, windowed: bool) -> TowerSpec:
+    if not windowed:
+        return patch_tower(
+            config, config.embed_dim, int(config.embed_dim * config.mlp_ratio), config.hidden_act
+        )
+    require(config, hidden_act="silu")
+    tower = patch_tower(config, config.hidden_size, config.intermediate_size, "swiglu")
+    window = config.window_size // tower.merge // config.patch_size
+    return replace(tower, rms_norm=True, window=window, global_layers=tuple(config.fullatt_block_indexes))
+
+
+def patch_weight(tower: TowerSpec, config: Config, body: str) -> Weight:
+    kernel = config.temporal_patch_size, config.patch_size, config.patch_size
+    return plain("vision.stem.patch_weight", f"{body}patch_embed.proj.weight", tower.hidden, 3, *kernel)
 
 
 def _vision_weights(
@@ -68,14 +79,13 @@ def _vision_weights(
         up=("mlp.gate_proj", "mlp.up_proj") if gated else ("mlp.fc1",),
         down="mlp.down_proj" if gated else "mlp.fc2",
     )
-    kernel = config.temporal_patch_size, config.patch_size, config.patch_size
-    yield plain("vision.stem.patch_weight", f"{body}patch_embed.proj.weight", tower.hidden, 3, *kernel)
+    yield patch_weight(tower, config, body)
     yield from towers.block_weights(tower, names, range(tower.layers))
     yield from towers.norm("vision.projector.norm", f"{body}merger.ln_q", tower)
     yield from towers.projector_weights(tower, f"{body}merger.mlp.0", f"{body}merger.mlp.2", outputs)
 
 
-def _audio(config: Config) -> TowerSpec:
+def audio_tower(config: Config) -> TowerSpec:
     """Transformers' audio tower never applies the dropout or `scale_embedding` that its config may name."""
     tower = TowerSpec(
         name="audio",
@@ -95,7 +105,8 @@ def _audio(config: Config) -> TowerSpec:
     return towers.checked(tower)
 
 
-def _audio_weights(tower: TowerSpec, config: Config, body: str, outputs: int) -> Iterator[Weight]:
+def audio_block_weights(tower: TowerSpec, body: str) -> Iterator[Weight]:
+    """With the norm after the last."""
     names = BlockNames(
         prefix=f"{body}layers.",
         norms=("self_attn_layer_norm", "final_layer_norm"),
@@ -104,12 +115,29 @@ def _audio_weights(tower: TowerSpec, config: Config, body: str, outputs: int) ->
         up=("fc1",),
         down="fc2",
     )
+    yield from towers.block_weights(tower, names, range(tower.layers))
+    yield from towers.norm("audio.projector.norm", f"{body}ln_post", tower)
+
+
+def _audio_weights(tower: TowerSpec, config: Config, body: str, outputs: int) -> Iterator[Weight]:
     for conv, inputs in (("conv1", config.num_mel_bins), ("conv2", tower.hidden)):
         yield plain(f"audio.stem.{conv}_weight", f"{body}{conv}.weight", tower.hidden, inputs, 3)
         yield plain(f"audio.stem.{conv}_bias", f"{body}{conv}.bias", tower.hidden)
-    yield from towers.block_weights(tower, names, range(tower.layers))
-    yield from towers.norm("audio.projector.norm", f"{body}ln_post", tower)
+    yield from audio_block_weights(tower, body)
     yield from linear_weights("audio.projector.linear", {f"{body}proj": outputs}, tower.hidden, None, True)
+
+
+def as_omni(spec: ModelSpec, companions: tuple[str, ...], stored: Collection[str]) -> ModelSpec:
+    """Adds the names that a thinker's tensors go by. It has `companions` if it is part of a whole Omni model."""
+    spec = replace(
+        spec,
+        companions=companions,
+        renamed_in="5.21",
+        older_spelling=_OLDER_OMNI,
+        served_spelling=_OLDER_OMNI if companions else (),
+        optional_prefix="thinker.",
+    )
+    return towers.as_stored(spec, [_PUBLISHED, []], stored)
 
 
 def describe(config: Settings, parsed: Config, stored: Collection[str]) -> ModelSpec:
@@ -125,14 +153,11 @@ def describe(config: Settings, parsed: Config, stored: Collection[str]) -> Model
     idle = []
     if omni:
         body = f"{root}model.audio_tower."
-        stacks.append(_audio(parsed.audio_config))
+        stacks.append(audio_tower(parsed.audio_config))
         weights += _audio_weights(stacks[1], parsed.audio_config, body, decoder.hidden)
         idle.append(Part(f"{body}audio_bos_eos_token.weight", (2, decoder.hidden)))
     weights += decoder_weights(decoder, f"{root}model.language_model.", head)
-    companions = ("talker.", "token2wav.") if whole_omni else ()
-    spec = ModelSpec(config, decoder, tuple(weights), head, tuple(stacks), tuple(idle), companions)
+    spec = ModelSpec(config, decoder, tuple(weights), head, tuple(stacks), tuple(idle))
     if omni:
-        spec = replace(spec, renamed_in="5.21", older_spelling=_OLDER_OMNI, optional_prefix="thinker.")
-    if whole_omni:
-        spec = replace(spec, served_spelling=_OLDER_OMNI)
+        return as_omni(spec, ("talker.", "token2wav.") if whole_omni else (), stored)
     return towers.as_stored(spec, [_PUBLISHED, []], stored)

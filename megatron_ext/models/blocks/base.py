@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from megatron_ext.models.weights import Weight, plain
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from megatron_ext.data.batch.microbatch import Microbatch
     from megatron_ext.models.experts.routing import RoutedRows
     from megatron_ext.models.linear import Linear
+    from megatron_ext.models.placeholders import Placeholders
     from megatron_ext.parallel.groups import Groups
     from megatron_ext.parallel.layout import Layout
     from megatron_ext.parallel.mcore import TransformerConfig
@@ -28,6 +29,13 @@ if TYPE_CHECKING:
 NORMS = {"self_attention": "input_layernorm.weight", "mlp": "pre_mlp_layernorm.weight"}
 OUTPUT_NORMS = {"self_attention": "attention_output_norm.weight", "mlp": "mlp_output_norm.weight"}
 Read = Callable[[str], "Tensor"]  # a whole fp32 parameter, by megatron-core's name for it within a sublayer
+
+
+class DeepStack(NamedTuple):
+    """Where a stage adds features from inside the vision tower."""
+
+    placeholders: Placeholders
+    layers: list[int]  # to whose outputs, in the order of the features
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,7 @@ class Context:
     is_image: Tensor | None = (
         None  # [this rank's tokens, B, 1], for Partial LoRA: 1 at an image's tokens, else 0
     )
+    deepstack: DeepStack | None = None
     # On the last stage: `Microbatch.sources`, padded like a sequence, and the context of those rows alone.
     sources: Tensor | None = None
     of_sources: Context | None = None
@@ -48,7 +57,7 @@ class Context:
         """Runs one of the decoder's linear layers, with all that is added to it."""
         y = linear.project(x, self.dropout_keys)
         partial = getattr(linear, "partial", None)
-        return y if partial is None else y + partial(x, self.is_image)
+        return y if partial is None else partial(y, x, self.is_image)
 
 
 class Sublayer(ABC):
@@ -58,6 +67,7 @@ class Sublayer(ABC):
     # that still have extra state.
     norm_fused_into: ClassVar[str | None] = None
     weightless_modules: ClassVar[tuple[str, ...]] = ()
+    reads_image_tokens: ClassVar[bool] = False  # whether it needs `Context.is_image`
 
     @abstractmethod
     def weights(self) -> Iterator[Weight]:

@@ -8,23 +8,19 @@ from torch import Tensor, nn
 from megatron_ext.kernels import ops
 from megatron_ext.kernels.experts import grouped_linear
 from megatron_ext.models.experts.dispatcher import Dispatcher
-from megatron_ext.models.linear import WholeLinear
+from megatron_ext.models.linear import Linear, WholeLinear, whole_linear
 from megatron_ext.parallel import mcore
 from megatron_ext.parallel.groups import Groups
 from megatron_ext.parallel.mcore import TransformerConfig
 
 
 class TokenLinear(WholeLinear):
-    """A narrow layer that each TP rank runs on its own tokens."""
-
     def set_layer_number(self, number: int) -> None:
         """megatron-core tells its routers."""
 
 
-def token_linear(config: TransformerConfig, outputs: int, **_: object) -> TokenLinear:
-    layer = TokenLinear(config.hidden_size, outputs, bias=False, dtype=config.params_dtype)
-    vars(layer.weight)["sequence_parallel"] = config.sequence_parallel  # its gradient is then summed over TP
-    return layer
+def token_linear(config: TransformerConfig, outputs: int, **_: object) -> Linear:
+    return whole_linear(config, config.hidden_size, outputs, TokenLinear)
 
 
 class ExpertLinear(nn.Module):

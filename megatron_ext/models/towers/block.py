@@ -29,10 +29,10 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def _norm(config: TransformerConfig, spec: TowerSpec) -> nn.Module:
+def _norm(config: TransformerConfig, spec: TowerSpec, width: int) -> nn.Module:
     if spec.rms_norm:
-        return RMSNorm(config, spec.hidden, spec.norm_eps)
-    return nn.LayerNorm(spec.hidden, spec.norm_eps, dtype=config.params_dtype)
+        return RMSNorm(config, width, spec.norm_eps)
+    return nn.LayerNorm(width, spec.norm_eps, dtype=config.params_dtype)
 
 
 def _linears(
@@ -53,8 +53,8 @@ class Block(nn.Module):
         empty = partial(torch.empty, dtype=config.params_dtype)
         self.spec = spec
         self.heads = spec.heads // group.size()
-        self.input_layernorm = _norm(config, spec)
-        self.pre_mlp_layernorm = _norm(config, spec)
+        self.input_layernorm = _norm(config, spec, hidden)
+        self.pre_mlp_layernorm = _norm(config, spec, hidden)
         column, row = _linears(config, group)
         self.linear_qkv = column(hidden, 3 * hidden, bias=spec.key_bias)
         self.linear_proj = row(hidden, hidden)
@@ -89,11 +89,17 @@ class Block(nn.Module):
 class Projector(nn.Module):
     """[N, 1, H] to [N / merge^2, the decoder's width]."""
 
-    def __init__(self, config: TransformerConfig, spec: TowerSpec, group: ProcessGroup) -> None:
+    def __init__(
+        self, config: TransformerConfig, spec: TowerSpec, group: ProcessGroup, norms_joined_rows: bool = False
+    ) -> None:
         super().__init__()
         self.spec = spec
         inputs = spec.hidden * spec.merge**2
-        self.norm = _norm(config, spec) if spec.projector_norm else nn.Identity()
+        self.norm_width = inputs if norms_joined_rows else spec.hidden
+        self.norm = _norm(config, spec, self.norm_width) if spec.projector_norm else nn.Identity()
+        if spec.separators:
+            self.view_end = nn.Parameter(torch.empty(1, 1, inputs, dtype=config.params_dtype))
+            self.row_end = nn.Parameter(torch.empty(1, 1, 1, inputs, dtype=config.params_dtype))
         if spec.projector_width:
             column, row = _linears(config, group)
             self.linear_fc1 = column(inputs, spec.projector_width, bias=spec.projector_bias)
@@ -101,9 +107,14 @@ class Projector(nn.Module):
         else:
             self.linear = WholeLinear(inputs, config.hidden_size, dtype=config.params_dtype)
 
+    @property
+    def separator_rows(self) -> Tensor:
+        """Each as the merge^2 rows that it stands in for: the end of a view, then the end of a line."""
+        return torch.cat([self.view_end.flatten(), self.row_end.flatten()]).view(-1, 1, self.spec.hidden)
+
     def forward(self, x: Tensor, dropout_keys: Tensor | None) -> Tensor:
         joined = self.spec.merge**2
-        x = self.norm(x).view(-1, 1, joined * self.spec.hidden)
+        x = self.norm(x.view(-1, 1, self.norm_width)).view(-1, 1, joined * self.spec.hidden)
         keys = None if dropout_keys is None else dropout_keys[::joined]
         if not self.spec.projector_width:
             return self.linear.project(x, keys)[:, 0]

@@ -5,6 +5,7 @@ Stems are small, so every TP rank has a copy.
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from megatron_ext.data.media.modalities import Ints, Media
 from megatron_ext.kernels.linear import linear
 from megatron_ext.models.spec import TowerSpec
+from megatron_ext.models.towers import sound
 from megatron_ext.parallel.transfers import to_device
 
 
@@ -24,7 +26,7 @@ class Rows(NamedTuple):
     order: Ints  # [rows]: which of the stem's rows each is
     windows: list[int]  # the lengths of the segments of attention
     slices: list[int]  # the same for a block with global attention
-    kept: Ints  # the rows that the projector takes, in the decoder's order
+    kept: Ints  # the rows that the projector takes, in the decoder's order. Separators' are negative
     coordinates: Ints | None = None  # [rows, 2]: down and across
 
 
@@ -53,6 +55,25 @@ def _image_rows(spec: TowerSpec, item: Media) -> Rows:
     return Rows(order, [count], [count], order[count - item.features(spec.name) :])
 
 
+def _tile_rows(spec: TowerSpec, item: Media) -> Rows:
+    """A view of the whole image, then its tiles. The projector takes the view line by line, then the stitched tiles."""
+    side = item.format.crop[0] // item.format.patch
+    down, across = (size // side for size in item.grid[1:])
+    order = np.arange(item.rows(spec.name))
+    patches = order.reshape(1 + down * across, -1)[:, 1:]  # without the class tokens
+    stitched = patches[1:].reshape(down, across, side, side).swapaxes(1, 2).reshape(item.grid[1:])
+    view_end, row_end = np.arange(-2 * spec.merge**2, 0).reshape(2, -1)
+
+    def lines(grid: Ints) -> Ints:
+        groups = grid.reshape(len(grid) // spec.merge, spec.merge, -1, spec.merge).swapaxes(1, 2)
+        return np.hstack([groups.reshape(len(groups), -1), np.tile(row_end, (len(groups), 1))]).ravel()
+
+    segments = [side**2 + 1] * len(patches)
+    return Rows(
+        order, segments, segments, np.r_[lines(patches[0].reshape(side, side)), view_end, lines(stitched)]
+    )
+
+
 def _audio_rows(spec: TowerSpec, item: Media) -> Rows:
     count = item.rows(spec.name)
     order = np.arange(count)
@@ -75,14 +96,45 @@ def _patches(spec: TowerSpec, weights: nn.ParameterDict, item: Media, frames: Te
 
 
 def _clip(spec: TowerSpec, weights: nn.ParameterDict, item: Media, frames: Tensor) -> Tensor:
-    x = torch.cat([weights["class_token"][None], _patches(spec, weights, item, frames)])
+    """Each of `frames` is an image of its own."""
+    patches = _patches(spec, weights, item, frames).unflatten(0, (len(frames), -1))
+    x = torch.cat([weights["class_token"].expand(len(frames), 1, -1), patches], 1)
     norm = weights["norm_weight"], weights["norm_bias"], spec.norm_eps
-    return F.layer_norm(x + weights["positions"], (spec.hidden,), *norm)
+    return F.layer_norm(x + weights["positions"], (spec.hidden,), *norm).flatten(0, 1)
 
 
-def _bicubic(old: int, new: int, device: torch.device) -> Tensor:
-    """Resizing as a matrix [new, old]: on CUDA, the backward of `interpolate` would vary between TP ranks."""
-    return F.interpolate(torch.eye(old, device=device)[None, None], (new, old), mode="bicubic")[0, 0]
+def _tiles(spec: TowerSpec, weights: nn.ParameterDict, item: Media, frames: Tensor) -> Tensor:
+    """CLIP's stem on the whole image at the size of a tile, and then on each tile."""
+    tile = item.format.crop[0]
+    image = frames.float()
+    whole = F.interpolate(image.permute(0, 3, 1, 2), (tile, tile), mode="bicubic").permute(0, 2, 3, 1)
+    tiles = image[0].unflatten(1, (-1, tile)).unflatten(0, (-1, tile)).transpose(1, 2).flatten(0, 1)
+    side = tile // item.format.patch
+    return _clip(spec, weights, replace(item, grid=(1 + len(tiles), side, side)), torch.cat([whole, tiles]))
+
+
+def _resizing(old: int, new: int, device: torch.device, mode: str, align_corners: bool) -> Tensor:
+    """As a matrix [new, old]: on CUDA, the backward of `interpolate` would vary between TP ranks."""
+    identity = torch.eye(old, device=device)[None, None]
+    return F.interpolate(identity, (new, old), mode=mode, align_corners=align_corners)[0, 0]
+
+
+def _resized_table(table: Tensor, item: Media, mode: str, align_corners: bool) -> Tensor:
+    """From a square grid of positions [side * side, H] to the item's [height, width, H]."""
+    side = math.isqrt(len(table))
+    down, across = (_resizing(side, size, table.device, mode, align_corners) for size in item.grid[1:])
+    taller = (down @ table.float().view(side, -1)).unflatten(1, (side, -1))  # [height, side, H]
+    return (across @ taller).to(table.dtype)
+
+
+def _placed_patches(spec: TowerSpec, weights: nn.ParameterDict, item: Media, frames: Tensor) -> Tensor:
+    """Every slice gets the same learnt positions."""
+    grid = _resized_table(weights["positions"], item, "bilinear", align_corners=True)
+    by_group = (
+        grid.unflatten(1, (-1, spec.merge)).unflatten(0, (-1, spec.merge)).transpose(1, 2).flatten(0, 3)
+    )
+    x = _patches(spec, weights, item, frames) + weights["patch_bias"]
+    return (x.view(-1, *by_group.shape) + by_group).flatten(0, 1)
 
 
 def _dinov2(spec: TowerSpec, weights: nn.ParameterDict, item: Media, frames: Tensor) -> Tensor:
@@ -90,29 +142,8 @@ def _dinov2(spec: TowerSpec, weights: nn.ParameterDict, item: Media, frames: Ten
     first = weights["positions"][0, :1]
     grid = weights["positions"][0, 1:]
     if item.grid[1:] != (side := math.isqrt(len(grid)), side):
-        down, across = (_bicubic(side, size, x.device) for size in item.grid[1:])
-        table = (down @ grid.float().view(side, -1)).unflatten(1, (side, -1))  # [height, side, H]
-        grid = (across @ table).flatten(0, 1).to(x.dtype)
+        grid = _resized_table(grid, item, "bicubic", align_corners=False).flatten(0, 1)
     return torch.cat([weights["class_token"][0] + first, x + grid])
-
-
-def _convolve(x: Tensor, weight: Tensor, bias: Tensor, stride: int) -> Tensor:
-    """Over [chunks, frames, channels], as a matmul: cuDNN would round to TF32 and vary between TP ranks."""
-    return F.gelu(linear(F.pad(x, (0, 0, 1, 1)).unfold(1, 3, stride).flatten(2), weight.flatten(1), bias))
-
-
-def _whisper(spec: TowerSpec, weights: nn.ParameterDict, item: Media, mel: Tensor) -> Tensor:
-    """`mel` is [frames, bins]. Convolutions and positions start afresh in each chunk."""
-    frames = len(mel)
-    chunk = min(2 * spec.window, frames)
-    x = F.pad(mel, (0, 0, 0, -frames % chunk)).unflatten(0, (-1, chunk)).to(weights["conv1_weight"].dtype)
-    real = torch.arange(len(x) * chunk, device=x.device).view(-1, chunk, 1) < frames
-    x = _convolve(x, weights["conv1_weight"], weights["conv1_bias"], 1) * real
-    x = _convolve(x, weights["conv2_weight"], weights["conv2_bias"], 2)
-    half = spec.hidden // 2
-    rates = torch.exp(-math.log(10_000) / (half - 1) * torch.arange(half, device=x.device))
-    angles = torch.arange(x.shape[1], device=x.device)[:, None] * rates
-    return (x + torch.cat([angles.sin(), angles.cos()], 1).to(x.dtype)).flatten(0, 1)[: item.rows("audio")]
 
 
 class Stem(NamedTuple):
@@ -122,7 +153,10 @@ class Stem(NamedTuple):
 
 STEMS = {
     "patches": Stem(_patches, _patch_rows),
+    "placed patches": Stem(_placed_patches, _patch_rows),
     "clip": Stem(_clip, _image_rows),
+    "tiles": Stem(_tiles, _tile_rows),
     "dinov2": Stem(_dinov2, _image_rows),
-    "whisper": Stem(_whisper, _audio_rows),
+    "whisper": Stem(sound.whisper, _audio_rows),
+    "spectrogram patches": Stem(sound.spectrogram_patches, _audio_rows),
 }

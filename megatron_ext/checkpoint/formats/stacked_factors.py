@@ -1,0 +1,155 @@
+"""Experts' LoRA factors as PEFT's `target_parameters` stores them: one A and one B for each stacked parameter.
+
+With E experts and rank R, A is [E * R, in] and B is [out, R * E]. We give an expert's gate and up projections factors
+of their own, so their fused parameter has twice the rank, and its B is block-diagonal.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron_ext.checkpoint.formats.experts import stored_parts
+from megatron_ext.checkpoint.tensors import TensorSource
+from megatron_ext.models.lora_spec import LoraSpec
+from megatron_ext.models.spec import ModelSpec
+from megatron_ext.models.weights import Part, Weight
+from megatron_ext.util.errors import InputError
+from megatron_ext.util.files import JsonObject
+
+_FUSED = r".*\.gate_up_proj"  # as a key of `rank_pattern`
+_INNER = ".base_layer"  # PEFT wraps a module once for each parameter, the fused one first
+
+
+def _is_parameter(weight: Weight) -> bool:
+    """In Transformers, as opposed to a linear layer."""
+    return bool(weight.experts) or weight.name.endswith(".router.weight")
+
+
+def parameter_targets(lora: LoraSpec, model: ModelSpec) -> list[Weight]:
+    """The adapted rows that `target_parameters` must name."""
+    return [w for w in model.weights if model.stacks_experts and _is_parameter(w) and lora.adapted(w)]
+
+
+def parameter_settings(lora: LoraSpec, model: ModelSpec) -> JsonObject:
+    """For `adapter_config.json`."""
+    if not (targets := parameter_targets(lora, model)):
+        return {}
+    names = [stored_parts(weight, "stacked")[0].loaded_name for weight in targets]
+    doubled = {"rank_pattern": {_FUSED: 2 * lora.rank}, "alpha_pattern": {_FUSED: 2 * lora.alpha}}
+    return {"target_parameters": names, **(doubled if any(map(re.compile(_FUSED).fullmatch, names)) else {})}
+
+
+def stacked_factor(row: Weight, rows: Iterable[Weight]) -> Part:
+    """What stands for a row of experts' factors, among all the `rows` of an adapter."""
+    first = row.parts[0]
+    module, _, _, factor, _ = first.name.rsplit(".", 4)
+    fused = len(row.parts) // row.experts
+    is_inner = fused > 1 and any(other.name == row.name.replace("_fc1.", "_fc2.") for other in rows)
+    if factor == "lora_A":
+        shape = len(row.parts) * first.shape[0], first.shape[1]
+    else:
+        shape = fused * first.shape[0], len(row.parts) * first.shape[1]
+    return Part(f"{module}{_INNER * is_inner}.{factor}.weight", shape)
+
+
+def stack_factors(row: Weight, parts: Iterable[Tensor]) -> Tensor:
+    """From the values of `row.parts` to that of `stacked_factor`."""
+    if ".lora_A." in row.parts[0].name:
+        return torch.cat(list(parts))
+    by_expert = torch.stack(list(parts)).unflatten(0, (row.experts, -1))
+    return torch.stack([torch.block_diag(*own) for own in by_expert], 2).flatten(1)
+
+
+class _Place(NamedTuple):
+    """Of one expert's factor within a stacked one."""
+
+    stored: str
+    rows: slice
+    columns: slice
+
+
+class SeparateFactors:
+    """A `TensorSource` with a pair of factors for each expert's projection, over one that may have them stacked.
+
+    If the fused parameter has the plain rank, as when PEFT trained it, the gate and up projections start from one A.
+    """
+
+    def __init__(self, source: TensorSource, model: ModelSpec, rank: int, folder: Path) -> None:
+        self._source = source
+        self._folder = folder
+        self.files = source.files
+        self.shapes = dict(source.shapes)
+        self._places: dict[str, _Place] = {}
+        self.fused_rank = rank
+        for weight in (weight for weight in model.weights if weight.experts):
+            if module := self._module_of(weight, source.shapes):
+                self._add(weight, module, rank)
+
+    @staticmethod
+    def _module_of(weight: Weight, shapes: Mapping[str, tuple[int, ...]]) -> str | None:
+        """The wrapper whose A takes this weight's inputs and whose B gives its outputs."""
+        outputs, inputs = stored_parts(weight, "stacked")[0].shape[1:]
+        experts = weight.parts[0].loaded_name.rsplit(".", 3)[0]
+        for module in (experts + _INNER, experts):
+            a, b = (shapes.get(f"{module}.lora_{factor}.weight", ()) for factor in "AB")
+            if len(a) == len(b) == 2 and (a[1], b[0], b[1]) == (inputs, outputs, a[0]):
+                return module
+        return None
+
+    def _factors(self, weight: Weight, a: str, b: str, rank: int) -> Iterator[tuple[Part, _Place, _Place]]:
+        fused = len(weight.parts) // weight.experts
+        stored_rank = self._source.shapes[a][0] // weight.experts
+        for number, part in enumerate(weight.parts):
+            expert, turn = divmod(number, fused)
+            first = turn * rank if stored_rank > rank else 0
+            a_rows = slice(expert * stored_rank + first, expert * stored_rank + first + rank)
+            b_rows = slice(turn * part.shape[0], (turn + 1) * part.shape[0])
+            columns = slice(first * weight.experts + expert, (first + rank) * weight.experts, weight.experts)
+            yield part, _Place(a, a_rows, slice(None)), _Place(b, b_rows, columns)
+
+    def _add(self, weight: Weight, module: str, rank: int) -> None:
+        a, b = (f"{module}.lora_{factor}.weight" for factor in "AB")
+        fused = len(weight.parts) // weight.experts
+        stored_rank = self._source.shapes[a][0] / weight.experts
+        if stored_rank != rank and not (stored_rank == fused * rank and self._is_block_diagonal(b)):
+            raise InputError(
+                f"{self._folder}: {b} has a rank of {stored_rank:g} for each expert, and the adapter's is {rank}; "
+                "merge the adapter with PEFT and give the result as --model"
+            )
+        self.fused_rank = max(self.fused_rank, int(stored_rank))
+        del self.shapes[a], self.shapes[b]
+        for part, *places in self._factors(weight, a, b, rank):
+            for factor, place in zip(LoraSpec(rank, 1.0).factors(part), places, strict=True):
+                self.shapes[factor.name] = factor.shape
+                self._places[factor.name] = place
+
+    def _is_block_diagonal(self, name: str) -> bool:
+        gate, up = (half.chunk(2, 1) for half in self._source.read(name).chunk(2))
+        return not (gate[1].any() or up[0].any())
+
+    def read(self, name: str, axis: int = 0, start: int = 0, stop: int | None = None) -> Tensor:
+        if name not in self._places:
+            return self._source.read(name, axis, start, stop)
+        stored, rows, columns = self._places[name]
+        values = self._source.read(stored, 0, rows.start, rows.stop)[:, columns]
+        return values[(*[slice(None)] * axis, slice(start, stop))].contiguous()
+
+    def explains(self, config: JsonObject) -> set[str]:
+        """The keys of `config` that say no more than these tensors do. A fused rank must come with the same scale."""
+        keys = {"target_parameters"}
+        if self.fused_rank == config["r"]:
+            return keys
+        patterns = config.get("rank_pattern"), config.get("alpha_pattern")
+        if config.get("use_rslora") or patterns != (
+            {_FUSED: 2 * config["r"]},
+            {_FUSED: 2 * config["lora_alpha"]},
+        ):
+            raise InputError(
+                f"{self._folder}: gate_up_proj has twice the rank, and not the same scale; merge the adapter with "
+                "PEFT and give the result as --model"
+            )
+        return keys | {"rank_pattern", "alpha_pattern"}

@@ -1,0 +1,92 @@
+"""How Qwen3-VL and Qwen3.5 take media. Images are as in Qwen2-VL, and a video is a series of timestamped images."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from megatron_ext.data.media.modalities import Ints, Media, MediaFormat, Positions
+from megatron_ext.families.media import processor_settings, reading_config
+from megatron_ext.families.qwen_vl import media as qwen2
+from megatron_ext.options.data import MediaOptions
+from megatron_ext.util.configs import Settings
+
+_CLIP_PIXELS = (
+    128 * 32 * 32,
+    768 * 32 * 32,
+)  # Transformers' default range, for all of a video's frames together
+_VIDEO_DEFAULTS = {"image_mean": (0.5,) * 3, "image_std": (0.5,) * 3}
+
+
+class TimestampedFormat(qwen2.QwenFormat):
+    samples_last_frame = True
+
+    def _clip_budget(self, frames: int) -> int:
+        """The most pixels of all of a video's frames."""
+        if not self.least_frame_budget:
+            return min(
+                self.max_clip_pixels, self.max_frame_pixels * (frames + -frames % self.frames_per_slice)
+            )
+        return frames * max(
+            min(self.max_frame_pixels, self.max_clip_pixels // frames), self.least_frame_budget
+        )
+
+    def patches(self, width: int, height: int, item: Media) -> tuple[int, int]:
+        if item.kind != "video":
+            return super().patches(width, height, item)
+        unit = self.patch * self.merge  # a token's side
+        sides = [int(side * max(1, unit / min(width, height))) for side in (height, width)]
+        frames = item.grid[0] * self.frames_per_slice
+        most = self._clip_budget(item.sampled_frames)
+        least = min(self.min_clip_pixels, most)
+        tokens = [round(side / unit) for side in sides]
+        if (pixels := frames * math.prod(tokens) * unit**2) > most:
+            shrinking = math.sqrt(frames * math.prod(sides) / most)
+            tokens = [max(1, math.floor(side / shrinking / unit)) for side in sides]
+        elif pixels < least:
+            growing = math.sqrt(least / (frames * math.prod(sides)))
+            tokens = [math.ceil(side * growing / unit) for side in sides]
+        return tokens[0] * self.merge, tokens[1] * self.merge
+
+    def pieces(self, item: Media) -> list[tuple[str, Ints]]:
+        if item.kind != "video":
+            return super().pieces(item)
+        seconds = item.frame_numbers.reshape(-1, self.frames_per_slice) / item.frame_rate
+        ids = self._lay_out(_one_slice(item))[0].astype(np.int64)
+        return [(f"<{(first + last) / 2:.1f} seconds>", ids) for first, last in seconds[:, [0, -1]].tolist()]
+
+    def positions(self, ids: Ints, media: tuple[Media, ...]) -> Positions:
+        """Each slice is placed as an image is, wherever its timestamp's tokens have left it."""
+        slices = []
+        for item in media:
+            starts = np.flatnonzero(ids[item.start : item.start + item.length] == self.tokens[item.kind][0])
+            slices += [replace(_one_slice(item), start=item.start + start) for start in starts.tolist()]
+        return super().positions(ids, tuple(slices))
+
+
+def _one_slice(item: Media) -> Media:
+    return replace(item, grid=(1, *item.grid[1:]), placed_length=0)
+
+
+def _with_clips(form: MediaFormat, settings: Settings, max_pixels: int | None) -> MediaFormat:
+    least, most = qwen2.pixel_range(settings, _CLIP_PIXELS)
+    area = (form.patch * form.merge) ** 2
+    tokens = qwen2.FRAME_TOKENS
+    if is_capped := bool(settings.get("cap_pixels_per_frame")):
+        tokens = min(tokens, settings.get("max_video_tokens", tokens))
+    frame_pixels = max_pixels or tokens * area
+    return replace(
+        qwen2.with_frame_colours(form, _VIDEO_DEFAULTS | settings),
+        max_frame_pixels=frame_pixels,
+        min_clip_pixels=least,
+        max_clip_pixels=most,
+        least_frame_budget=min(int(least * 1.05), frame_pixels) if is_capped else 0,
+    )
+
+
+def read_format(folder: Path, options: MediaOptions, first_rules: bool) -> MediaFormat:
+    qwen2.refuse_audio_options(options)
+    with reading_config(folder) as config:
+        form = qwen2.for_images(TimestampedFormat, config, processor_settings(folder), options.max_pixels)
+        return _with_clips(form, processor_settings(folder, "video_processor"), options.max_pixels)

@@ -1,0 +1,31 @@
+"""Puts a tower's features at their tokens, of which each rank of `Groups.token_shards` holds one run."""
+
+from torch import Tensor
+
+from megatron_ext.data.batch.microbatch import TowerBatch
+from megatron_ext.parallel.groups import Groups
+from megatron_ext.parallel.mcore import tensor_parallel
+from megatron_ext.parallel.transfers import to_device
+
+
+class Placeholders:
+    """One tower's, among this rank's tokens of a microbatch."""
+
+    def __init__(self, media: TowerBatch, text: Tensor, groups: Groups) -> None:
+        tokens = text.shape[0] * text.shape[1]
+        own = media.places // tokens == groups.token_shards.rank()
+        self.groups = groups
+        self.places = to_device(media.places[own] % tokens, groups.device)
+        self.features = to_device(media.features[own], groups.device)
+
+    def select(self, features: Tensor) -> Tensor:
+        """A row for each placeholder. Backward sums over TP here, and DDP sums the weights' gradients over CP."""
+        if self.groups.layout.sequence_parallel:
+            features = tensor_parallel.copy_to_tensor_model_parallel_region(features, group=self.groups.tp)
+        return features.index_select(0, self.features)
+
+    def put(self, text: Tensor, selected: Tensor) -> Tensor:
+        return text.flatten(0, 1).index_put((self.places,), selected).view(text.shape)
+
+    def add(self, text: Tensor, selected: Tensor) -> Tensor:
+        return text.flatten(0, 1).index_add(0, self.places, selected).view(text.shape)

@@ -1,0 +1,44 @@
+"""The scripts of the later families, against the published sizes in their `configs`."""
+
+import math
+import re
+
+import pytest
+import torch
+
+from megatron_ext import plan
+from megatron_ext.checkpoint.formats.experts import stored_parts
+from megatron_ext.checkpoint.transformers_model import empty_model
+from megatron_ext.families import read_model
+from tests.scripts.helpers import ROOT, after, job_options, printed
+
+FOLDERS = ("qwen3_5", "qwen3_next", "qwen3_vl", "qwen3_omni", "mistral", "gemma3", "xcomposer")
+SCRIPTS = sorted(
+    f"{folder}/{path.stem}" for folder in FOLDERS for path in (ROOT / "examples" / folder).glob("*.sh")
+)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name == "qwen3_5/9B" else pytest.mark.slow) for name in SCRIPTS]
+)
+def test_the_table_is_transformers_model_and_the_layout_fits(name):
+    script = ROOT / "examples" / f"{name}.sh"
+    folder = script.parent / "configs" / script.stem
+    spec = read_model(folder)
+    with torch.device("meta"):
+        shapes = sorted(tuple(parameter.shape) for parameter in empty_model(spec).parameters())
+    parts = [*spec.idle, *(part for weight in spec.weights for part in stored_parts(weight, "stacked"))]
+    assert sorted(part.shape for part in parts) == shapes
+    number, unit = re.match(r"([\d.]+)([MB])", script.stem).groups()
+    assert spec.size == pytest.approx(
+        float(number) * {"M": 1e6, "B": 1e9}[unit], rel=0.25
+    )  # names leave some out
+
+    words = printed(script, "dpo", DATA="data.jsonl", MASTER_ADDR="127.0.0.1", NODE_RANK=0)
+    gpus = int(re.search(r"(\d+) or more GPUs", script.read_text())[1])
+    assert math.ceil(gpus / 8) == (int(after("--nnodes", words)) if "torchrun" in words else 1)
+    options = job_options(words)
+    fixed = ("tp", "pp", "cp", "ep", "sequence_parallel", "recompute", "offload_optimizer", "max_length")
+    settings = {key: getattr(options, key) for key in fixed}
+    (estimate,) = plan(task="dpo", model=folder, gpus=gpus, gpu_memory=80, **settings).estimates
+    assert estimate.fits(80e9)
