@@ -1,4 +1,4 @@
-"""Qwen2.5 on one GPU beside TRL at its best, offline: the models are random, and built from their configs.
+"""Qwen2.5 and Qwen3.5 on one GPU beside TRL at its best, offline: the models are random, and built from their configs.
 
     python benchmarks/gpu.py lora-7b
 
@@ -32,7 +32,7 @@ from harness import DEVICE, Figures, alternate, hand_back, print_table
 import megatron_ext
 from megatron_ext.demonstration.tiny import chatml_tokenizer
 
-CONFIGS = Path(__file__).parents[1] / "examples" / "qwen2_5" / "configs"
+EXAMPLES = Path(__file__).parents[1] / "examples"
 WORDS = ["river", "stone", "lamp", "north", "seven", "quiet", "basket", "copper", "window", "garden"]
 TINY = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
 
@@ -47,6 +47,7 @@ class Suite:
     words: tuple[int, ...]  # the mean of the prompt and of each answer; a word is a token
     spread: float  # of the lengths' logarithms
     peers: dict[str, dict[str, Any]]
+    family: str = "qwen2_5"  # its folder of examples
 
 
 def _micro_batches(*sizes: int, padding_free: bool = False) -> dict[str, dict[str, Any]]:
@@ -69,18 +70,25 @@ SUITES = {
         _micro_batches(4) | _micro_batches(4, 8, padding_free=True),
     ),
     "dpo-7b": Suite("7B", "dpo", True, 32, 3, PAIR_WORDS, 0.6, _micro_batches(1, 2)),
+    # Both sides take flash-linear-attention if it is installed.
+    "dpo-hybrid": Suite("0.8B", "dpo", False, 64, 4, PAIR_WORDS, 0.6, _micro_batches(4, 8), "qwen3_5"),
 }
 
 
 def write_model(suite: Suite, tokenizer: Any, folder: Path, tiny: bool) -> None:
-    config = json.loads((CONFIGS / suite.size / "config.json").read_text())
+    config = json.loads((EXAMPLES / suite.family / "configs" / suite.size / "config.json").read_text())
+    if decoder := config.get("text_config"):  # without the tower
+        config = decoder | {
+            "model_type": f"{config['model_type']}_text",
+            "tie_word_embeddings": config["tie_word_embeddings"],
+        }
     config |= {"bos_token_id": None, "eos_token_id": tokenizer.eos_token_id}
     if tiny:
         config |= TINY | {"num_hidden_layers": 2, "vocab_size": 512}
     torch.manual_seed(0)
     with torch.device(DEVICE):
         model = transformers.AutoModelForCausalLM.from_config(
-            transformers.Qwen2Config.from_dict(config), dtype=torch.bfloat16
+            transformers.AutoConfig.for_model(**config), dtype=torch.bfloat16
         )
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)

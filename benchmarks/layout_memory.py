@@ -1,4 +1,4 @@
-"""What CP2 and EP2 save a rank, how a hybrid's memory grows with length, and how near `plan` comes to the measured figures.
+"""What CP2 and EP2 save a rank, how a hybrid grows with length, and how near `plan` comes to the measured figures.
 
     python benchmarks/layout_memory.py cp
     python benchmarks/layout_memory.py ep

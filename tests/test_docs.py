@@ -13,6 +13,7 @@ import pytest
 
 from megatron_ext import train
 from megatron_ext.cli.main import main
+from megatron_ext.families import FAMILIES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -34,7 +35,8 @@ def runnable(page):
 def test_commands(page, job, tiny_model, tiny_data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in set(re.findall(r"\b(?:Qwen|HuggingFaceTB)/[\w.-]+\w", page.read_text())):
-        shutil.copytree(tiny_model("qwen3-moe" if re.search(r"-A\d+B", name) else "qwen2"), name)
+        family = "qwen3-moe" if re.search(r"-A\d+B", name) else "qwen3.5" if "3.5" in name else "qwen2"
+        shutil.copytree(tiny_model(family), name)
     if "megatron-ext assemble" in page.read_text():
         parts = pytest.importorskip("tests.families.parts", reason="needs the `media` extra")
         parts.write_examples(page.read_text())
@@ -65,6 +67,12 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], (
                 anchor
             )
+
+
+def test_the_readme_lists_every_model_type():
+    table = (ROOT / "README.md").read_text().partition("## Models")[2].partition("## Limits")[0]
+    cells = [line.split("|")[2] for line in table.splitlines() if line.startswith("|")][2:]
+    assert sorted(re.findall(r"`(\w+)`", " ".join(cells))) == sorted(FAMILIES)
 
 
 def test_generated_files_are_current():

@@ -83,7 +83,7 @@ def chunked_delta_rule(inputs: DeltaInputs, state: Tensor | None, runs: Round) -
         state = inputs.log_decay.new_zeros(()).expand(shape)
     slabs = list(_slabs(counts))
     sizes = [CHUNK * sum(slab) for slab in slabs]
-    padded = (x.new_zeros(sum(sizes), *x.shape[1:]).index_copy_(0, places, x).split(sizes) for x in inputs)
+    padded = (x.new_zeros(sum(sizes), *x.shape[1:]).index_put_((places,), x).split(sizes) for x in inputs)
     outputs = []
     finished = []
     for slab, *own in zip(slabs, *padded, strict=True):

@@ -22,8 +22,8 @@ class MediaOptions(Options):
     """Images, video and audio."""
 
     max_pixels: PositiveInt | None = None
-    """Larger images and video frames are scaled down to this area; 784 pixels make a token
-    (default: 1003520 for an image and 200704 for a frame, or the model's own limit if that is lower)."""
+    """Larger images and video frames are scaled down to this area; a token is 784 pixels, or 1024 from Qwen3 on
+    (default: 1280 tokens for an image and 256 for a frame, or the model's own limit if that is lower)."""
     video_fps: PositiveFloat = 2.0
     """Frames taken from each second of a video."""
     max_frames: Annotated[int, Field(ge=2)] = 64

@@ -21,7 +21,7 @@ pytest.importorskip("PIL", reason="needs the `media` extra")
 
 from tests.families import parts, tiny
 
-PAIRS = [("yi", "clip"), ("qwen2-tied", "dinov2"), ("qwen3", "clip_vision_model")]
+PAIRS = [("yi", "clip"), ("qwen2-tied", "dinov2"), ("qwen3", "clip_vision_model"), ("mistral", "dinov2")]
 PROJECTOR = {f"multi_modal_projector.linear_{n}.{kind}" for n in (1, 2) for kind in ("weight", "bias")}
 IMAGE = tiny.picture(90, 70, 0)
 TURNS = [

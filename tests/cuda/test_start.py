@@ -220,11 +220,11 @@ def test_a_rank_that_waits_for_its_gpu_is_not_the_one_at_fault(small, pretend, m
 
 @pytest.mark.slow
 def test_a_hybrid_without_flash_linear_attention_takes_the_reference_and_says_so(
-    small, pretend, monkeypatch, tmp_path
+    small, pretend, tiny_model, monkeypatch, tmp_path
 ):
     pretend(may_fall_back=True, has_fla=False)
     ranks.plant(monkeypatch, "tests.cuda.plants:_log_warnings", log=str(tmp_path / "log"))
-    assert verify(**small("dpo", family="qwen3.5", dtype="bf16", lr=1e-4, steps=2)).passed
+    assert verify(**small("dpo", model=tiny_model("qwen3.5"), lr=1e-4, steps=2)).passed
     (line,) = (tmp_path / "log").read_text().splitlines()
     assert line.startswith("flash-linear-attention cannot launch") and line.endswith("`pip install fla-core`")
 

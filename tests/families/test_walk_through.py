@@ -13,7 +13,7 @@ from tests.families import tiny
 from tests.scripts.helpers import ROOT, printed
 
 PAGE = (ROOT / "docs" / "multimodal.md").read_text()
-FAMILIES = {"omni": "omni", "qwen_vl": "qwen2_5_vl", "llava": "llava"}
+FAMILIES = {"omni": "omni", "qwen_vl": "qwen2_5_vl", "qwen3_vl": "qwen3_vl", "llava": "llava"}
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ python=$1
 shift
 
 # The most valuable come first.
-all_parts=(kernels runs parity expert-layer lora-7b dpo-0.5b sft-1.5b families nccl dpo-7b)
+all_parts=(kernels runs parity expert-layer lora-7b dpo-0.5b dpo-hybrid sft-1.5b families nccl dpo-7b)
 part_seconds=450
 size=()
 workers=4 # each test spends most of its time starting ranks
