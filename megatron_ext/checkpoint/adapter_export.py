@@ -12,7 +12,7 @@ from megatron_ext.checkpoint.formats import peft
 from megatron_ext.checkpoint.formats.merged import Merged
 from megatron_ext.checkpoint.formats.peft_reading import StoredAdapter
 from megatron_ext.checkpoint.formats.stacked_factors import stack_factors
-from megatron_ext.checkpoint.tensors import TensorSource
+from megatron_ext.checkpoint.tensors import TensorSource, span
 from megatron_ext.models.weights import Part, Weight
 from megatron_ext.util.digests import file_digest, file_digests
 
@@ -22,7 +22,7 @@ Reader = Callable[[int, int, int | None], Tensor]  # `TensorSource.read` of one 
 
 def _read_stacked(adapter: TensorSource, row: Weight, axis: int, start: int, stop: int | None) -> Tensor:
     whole = stack_factors(row, (adapter.read(part.name) for part in row.parts))
-    return whole[(*[slice(None)] * axis, slice(start, stop))]
+    return whole[span(axis, start, stop)]
 
 
 class AdapterFile:

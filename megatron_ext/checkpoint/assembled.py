@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megatron_ext.checkpoint.tensors import TensorSource
+from megatron_ext.checkpoint.tensors import TensorSource, span
 from megatron_ext.models.spec import ModelSpec
 
 
@@ -31,7 +31,7 @@ class NewProjector:
             generator = torch.Generator().manual_seed(zlib.crc32(f"{self.seed} {name}".encode()))
             # Scaled in steps of its own, so that no bit depends on a fused multiply-add.
             values.uniform_(generator=generator).sub_(0.5).mul_(2 * shape[1] ** -0.5)
-        return values[(*[slice(None)] * axis, slice(start, stop))].to(self.dtype)
+        return values[span(axis, start, stop)].to(self.dtype)
 
 
 class Assembled:

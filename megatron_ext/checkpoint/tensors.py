@@ -30,6 +30,11 @@ class TensorSource(Protocol):
         """Indices [start, stop) along `axis`, on the CPU and in the stored dtype."""
 
 
+def span(axis: int, start: int, stop: int | None) -> tuple[slice, ...]:
+    """The index for what `TensorSource.read` returns of a whole tensor."""
+    return *[slice(None)] * axis, slice(start, stop)
+
+
 def row_ranges(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
     """Cuts axis 0 into ranges of a few million elements, so that a vocabulary need not be held whole."""
     rows = shape[0] if shape else 1

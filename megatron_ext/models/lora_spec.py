@@ -130,13 +130,26 @@ class LoraSpec:
 
     def check_experts(self, model: ModelSpec) -> None:
         """PEFT adapts a layer's experts as two stacked parameters, and could not load anything else."""
-        for weight in (weight for weight in model.weights if weight.experts):
+        rows = {weight.name: weight for weight in model.weights if weight.experts}
+        for weight in rows.values():
+            if self.trains_fully(weight, model):
+                raise InputError(
+                    "an adapter cannot hold fully trained experts, since PEFT would not load them; "
+                    "use --decoder lora or frozen, or train without --lora-rank"
+                )
             if not (adapted := set(self.adapted(weight))):
                 continue
             if left_out := [part for part in weight.parts if part not in adapted]:
                 raise InputError(
                     f"the LoRA targets leave out {left_out[0].module}; a layer's experts are adapted all or none, "
                     "and their gate and up projections together, so add it or remove the others"
+                )
+            # From factors that are stored one by one, PEFT loads the gate's and up's only beside the down's.
+            down = rows[weight.name.replace("_fc1.", "_fc2.")]
+            if not (model.stacks_experts or self.adapted(down)):
+                raise InputError(
+                    f"the LoRA targets leave out {down.parts[0].module}; PEFT would not load the factors of this "
+                    "model's gate and up projections without it, so add it or remove them"
                 )
             if self.dropout:
                 raise InputError(

@@ -4,6 +4,7 @@ import re
 import shutil
 import warnings
 
+import peft
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -145,3 +146,45 @@ def test_peft_loads_the_adapter(job, tiny_data, tmp_path, name):
     again = job("dpo", model=base, adapter=output / "adapter", lr=2e-2, eval_data=options["eval_data"])
     continued = train(**again, output=tmp_path / "again")
     assert_gives_trainers_log_probs(oracles.load(base, continued / "adapter"), adapted, again, continued)
+
+
+def assert_same_logits(ours, theirs):
+    ids = torch.arange(5, 45)[None]
+    torch.testing.assert_close(ours(input_ids=ids).logits, theirs(input_ids=ids).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [
+        ("mixtral", {"target_modules": "all-linear"}),
+        ("qwen3-moe", {"target_modules": ["q_proj", "gate_proj", "up_proj", "down_proj"]}),
+        (
+            "qwen3-next",
+            {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "experts.down_proj"]},
+        ),
+        ("qwen3.5-moe", {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj"]}),
+    ],
+)
+def test_stacked_factors_that_peft_trained_are_merged_and_written_again(
+    tiny_model, tmp_path, family, targets
+):
+    base = tiny_model(family)
+    settings = peft.LoraConfig(r=4, lora_alpha=12, init_lora_weights=False, **targets)
+    theirs = peft.get_peft_model(oracles.load(base), settings).eval()
+    theirs.save_pretrained(tmp_path / "theirs")
+    convert(tmp_path / "theirs", tmp_path / "merged", to="hf")
+    assert_same_logits(oracles.load(tmp_path / "merged"), theirs)
+    convert(tmp_path / "theirs", tmp_path / "ours", to="adapter")
+    assert_same_logits(oracles.load(base, tmp_path / "ours"), theirs)
+
+
+@pytest.mark.slow
+def test_an_adapter_names_experts_as_they_are_loaded_and_not_as_they_are_stored(job, tiny_model, tmp_path):
+    base = shutil.copytree(tiny_model("qwen3.5-moe"), tmp_path / "base")
+    renamed = {
+        re.sub(r"^model\.(language_model\.)?", "model.language_model.", name): values
+        for name, values in tensors(base).items()
+    }
+    save_file(renamed, base / "model.safetensors", {"format": "pt"})
+    output = train(**job(model=base, lora_rank=4, lr=2e-2, steps=2), output=tmp_path / "run")
+    assert_same_logits(oracles.load(base, output / "adapter"), oracles.load(output / "model"))

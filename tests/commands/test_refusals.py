@@ -57,6 +57,7 @@ def model(tiny_model, tmp_path):
             {"family": "mixtral", "lora_rank": 2, "lora_targets": "w1"},
             "leave out model.layers.0.block_sparse_moe",
         ),
+        ({"family": "mixtral", "lora_rank": 2, "lora_targets": ["w1", "w3"]}, "experts.0.w2; PEFT would not"),
         ({"family": "qwen3-moe", "lora_rank": 2, "lora_targets": "3.down_proj"}, "adapted all or none"),
         (
             {"family": "qwen2-moe", "lora_rank": 2, "lora_init": "pissa"},

@@ -13,7 +13,7 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
 
-from megatron_ext import InputError, train
+from megatron_ext import InputError, convert, train
 from megatron_ext.cli.main import main
 from megatron_ext.options.base import flags
 from megatron_ext.options.job import JobOptions
@@ -160,16 +160,36 @@ def test_a_tied_embedding_trains_beside_an_adapter(job, model, tmp_path):
 
 
 @pytest.mark.releases
-@pytest.mark.parametrize("family", ["llava", "omni"])
+@pytest.mark.parametrize("family", ["llava", "omni", "qwen3_omni"])
 def test_adapters_that_peft_made(job, model, tmp_path, family):
     """A bare q_proj also reaches LLaVA's unused block. Omni's adapter is made for the thinker alone."""
     base = load(model(family))
-    settings = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    experts = ["experts.down_proj"] if family == "qwen3_omni" else None
+    settings = peft.LoraConfig(
+        r=2, target_modules=["q_proj"], target_parameters=experts, init_lora_weights=False
+    )
     adapted = peft.get_peft_model(getattr(base, "thinker", base), settings)
     adapted.save_pretrained(tmp_path / "adapter")
     options = job("sft", family, lr=0, steps=1, save_every=0)
     merged = load(train(**options, adapter=tmp_path / "adapter", output=tmp_path / "run") / "model")
     torch.testing.assert_close(logits(merged, options), logits(adapted, options), atol=1e-4, rtol=0)
+
+
+def test_an_adapter_that_peft_made_for_qwen3_5s_decoder_alone(model, tmp_path):
+    decoder = hf.AutoModelForCausalLM.from_pretrained(model("qwen3_5"))
+    settings = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    adapted = peft.get_peft_model(decoder, settings).eval()
+    adapted.save_pretrained(tmp_path / "adapter")
+    convert(tmp_path / "adapter", tmp_path / "merged", to="hf")
+    ids = torch.arange(5, 45)[None]
+    merged = load(tmp_path / "merged")(input_ids=ids).logits
+    torch.testing.assert_close(merged, adapted(input_ids=ids).logits, atol=1e-4, rtol=0)
+
+
+def test_an_adapter_cannot_hold_fully_trained_experts(job):
+    options = job("sft", "qwen3_vl_moe", lora_rank=4, tower="lora", decoder="full")
+    with pytest.raises(InputError, match="cannot hold fully trained experts"):
+        prepare_job(JobOptions.parse(options))
 
 
 def test_llava_dpo_with_lora_on_text_only_pairs(model, tiny_data, fork_server, tmp_path):

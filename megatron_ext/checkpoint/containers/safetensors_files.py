@@ -11,6 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from megatron_ext.checkpoint.tensors import span
 from megatron_ext.models.weights import Part
 from megatron_ext.util import progress
 from megatron_ext.util.errors import InputError
@@ -74,7 +75,7 @@ class Safetensors:
         with safe_open(self._homes[name], "pt") as file:  # opened each time, so that no pages stay mapped
             if not self.shapes[name]:
                 return file.get_tensor(name)
-            return file.get_slice(name)[(*[slice(None)] * axis, slice(start, stop))]
+            return file.get_slice(name)[span(axis, start, stop)]
 
 
 def _bytes(entry: Entry) -> int:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from megatron_ext.checkpoint.containers.archives import Stored, read_archive, stored_tensor
 from megatron_ext.checkpoint.containers.safetensors_files import Safetensors, indexed_files
+from megatron_ext.checkpoint.tensors import span
 from megatron_ext.util.errors import InputError
 
 PICKLED = "pytorch_model.bin"
@@ -39,7 +40,7 @@ class StateDict:
             values = tensor.view()
         except (OSError, ValueError) as error:
             raise _unreadable(path, error) from None
-        return values[(*[slice(None)] * axis, slice(start, stop))] if values.ndim else values
+        return values[span(axis, start, stop)] if values.ndim else values
 
 
 def safetensors_or_pickles(folder: Path) -> Safetensors | StateDict:

@@ -8,12 +8,13 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import get_args
 
 from torch import Tensor
 
-from megatron_ext.checkpoint.tensors import TensorSource
+from megatron_ext.checkpoint.tensors import TensorSource, span
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.models.weights import Part, Weight
 from megatron_ext.options.convert import ExpertLayout
@@ -24,19 +25,23 @@ LAYOUT_NOTE = "expert_layout.json"  # in a format that has its own names: the la
 _NOTE_FORMAT = 1
 
 
+def _in_block(separate: Part, name: str, shape: tuple[int, ...]) -> Part:
+    """Within the module that holds `separate`. With stacked experts, every family calls that module `mlp`."""
+    respelt = partial(re.sub, r"\w+\.(experts\.0\.\w+|gate)\.weight$", f"mlp.{name}")
+    return Part(respelt(separate.name), shape, separate.renamed and respelt(separate.renamed))
+
+
 def stored_parts(weight: Weight, layout: ExpertLayout) -> tuple[Part, ...]:
     """What a file in this layout holds for a row of the table."""
     if layout == "separate" or not (weight.experts or weight.name.endswith(".router.weight")):
         return weight.parts
     first = weight.parts[0]
-    # With stacked experts, every family calls the module `mlp`.
-    block = re.sub(r"\w+\.(experts\.0\.\w+|gate)\.weight$", "mlp", first.name)
     if not weight.experts:
-        return (Part(f"{block}.gate.weight", first.shape),)
+        return (_in_block(first, "gate.weight", first.shape),)
     fused = len(weight.parts) // weight.experts
     shape = fused * first.shape[0], first.shape[1]
-    name = f"{block}.experts.{'gate_up_proj' if fused > 1 else 'down_proj'}"
-    return (Part(name, (weight.experts, *(shape[::-1] if layout == "transposed" else shape))),)
+    name = "experts.gate_up_proj" if fused > 1 else "experts.down_proj"
+    return (_in_block(first, name, (weight.experts, *(shape[::-1] if layout == "transposed" else shape))),)
 
 
 def as_stored(weight: Weight, layout: ExpertLayout, parts: Iterable[Tensor]) -> Iterator[Tensor]:
@@ -108,4 +113,4 @@ class SeparateExperts:
             return self._source.read(stored, 0, 0, 0).reshape(0, columns)
         values = self._source.read(stored, 0, expert, expert + 1)[0]
         part = (values.t() if self._transposed else values)[first : first + rows]
-        return part[(*[slice(None)] * axis, slice(start, stop))].contiguous()
+        return part[span(axis, start, stop)].contiguous()

@@ -80,14 +80,11 @@ def whole_modules(lora: LoraSpec, model: ModelSpec) -> list[str]:
 
 def _peft_path(weight: Weight, part: Part, model: ModelSpec) -> str:
     """As a target. PEFT finds a layer's experts as one module, under the name that it has in memory."""
-    loaded = replace(weight, parts=tuple(Part(own.loaded_name, own.shape) for own in weight.parts[:1]))
     module = part.module
     if weight.experts:
-        module = (
-            f"{stored_parts(replace(loaded, experts=1), 'stacked')[0].module}.{module.rpartition('.')[2]}"
-        )
+        module = f"{stored_parts(weight, 'stacked')[0].module}.{module.rpartition('.')[2]}"
     elif len(weight.parts) == 1:
-        module = stored_parts(loaded, "stacked")[0].module
+        module = stored_parts(weight, "stacked")[0].module
     return model.installed_name(module)
 
 

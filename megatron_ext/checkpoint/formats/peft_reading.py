@@ -19,9 +19,7 @@ from megatron_ext.checkpoint.formats.peft import (
     AdapterOrigin,
     ties_trained_embedding,
 )
-from megatron_ext.checkpoint.formats.stacked_factors import (
-    SeparateFactors,
-)
+from megatron_ext.checkpoint.formats.stacked_factors import SeparateFactors, stacked_aliases
 from megatron_ext.checkpoint.tensors import check_tensors
 from megatron_ext.models.lora_spec import LoraSpec
 from megatron_ext.models.spec import ModelSpec, respell
@@ -51,9 +49,9 @@ def _aliases(model: ModelSpec) -> dict[str, Part]:
     """Adapters name a tensor as their release of Transformers did, from the whole model or its trained part."""
     parts = [Part(model.head_name, (), model.loaded_head_name), *model.parts, *model.idle]
     names = {}
-    for part in parts:
-        others = (respell(part.loaded_name, rules) for rules in (*model.spellings, model.older_spelling))
-        for name in (*others, part.name, part.loaded_name):
+    for loaded, part in (*stacked_aliases(model), *((part.loaded_name, part) for part in parts)):
+        others = (respell(loaded, rules) for rules in (*model.spellings, model.older_spelling))
+        for name in (*others, part.name, loaded):
             names[name.removeprefix(model.optional_prefix)] = part
     return names | {model.optional_prefix + name: part for name, part in names.items()}
 
@@ -128,8 +126,8 @@ class StoredAdapter:
         dropout = config.get("lora_dropout") or 0.0
         trained = tuple(module for module in VOCABULARY_MODULES if self._weights_of(module))
         lora = LoraSpec(
-            config["r"],
-            config["lora_alpha"],
+            self._stored.rank,
+            config["lora_alpha"] * (self._stored.rank // config["r"]),
             dropout,
             targets,
             bool(config.get("use_rslora")),

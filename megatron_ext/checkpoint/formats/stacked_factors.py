@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from megatron_ext.checkpoint.formats.experts import stored_parts
-from megatron_ext.checkpoint.tensors import TensorSource
+from megatron_ext.checkpoint.tensors import TensorSource, span
 from megatron_ext.models.lora_spec import LoraSpec
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.models.weights import Part, Weight
@@ -64,6 +64,17 @@ def stack_factors(row: Weight, parts: Iterable[Tensor]) -> Tensor:
     return torch.stack([torch.block_diag(*own) for own in by_expert], 2).flatten(1)
 
 
+def stacked_aliases(model: ModelSpec) -> Iterator[tuple[str, Part]]:
+    """The weights of PEFT's wrappers around stacked parameters, by name, and what each stands for."""
+    for weight in filter(_is_parameter, model.weights):
+        stacked = stored_parts(weight, "stacked")[0]
+        if not weight.experts:
+            yield stacked.loaded_name, weight.parts[0]
+            continue
+        for name in (f"{stacked.module}.weight", f"{stacked.module}{_INNER}.weight"):
+            yield name, Part(name, ())
+
+
 class _Place(NamedTuple):
     """Of one expert's factor within a stacked one."""
 
@@ -75,7 +86,8 @@ class _Place(NamedTuple):
 class SeparateFactors:
     """A `TensorSource` with a pair of factors for each expert's projection, over one that may have them stacked.
 
-    If the fused parameter has the plain rank, as when PEFT trained it, the gate and up projections start from one A.
+    Unless the fused parameter's B is block-diagonal, the gate and up projections start from one A. If that has twice
+    the rank, so has the whole adapter here, and zeros fill the other factors.
     """
 
     def __init__(self, source: TensorSource, model: ModelSpec, rank: int, folder: Path) -> None:
@@ -84,17 +96,21 @@ class SeparateFactors:
         self.files = source.files
         self.shapes = dict(source.shapes)
         self._places: dict[str, _Place] = {}
-        self.fused_rank = rank
+        self._padded: set[str] = set()
+        self.rank = rank
+        self._is_doubled = False
         for weight in (weight for weight in model.weights if weight.experts):
             if module := self._module_of(weight, source.shapes):
                 self._add(weight, module, rank)
+        if self.rank > rank:
+            self._widen(rank)
 
     @staticmethod
     def _module_of(weight: Weight, shapes: Mapping[str, tuple[int, ...]]) -> str | None:
         """The wrapper whose A takes this weight's inputs and whose B gives its outputs."""
-        outputs, inputs = stored_parts(weight, "stacked")[0].shape[1:]
-        experts = weight.parts[0].loaded_name.rsplit(".", 3)[0]
-        for module in (experts + _INNER, experts):
+        stacked = stored_parts(weight, "stacked")[0]
+        outputs, inputs = stacked.shape[1:]
+        for module in (stacked.module + _INNER, stacked.module):
             a, b = (shapes.get(f"{module}.lora_{factor}.weight", ()) for factor in "AB")
             if len(a) == len(b) == 2 and (a[1], b[0], b[1]) == (inputs, outputs, a[0]):
                 return module
@@ -115,33 +131,48 @@ class SeparateFactors:
         a, b = (f"{module}.lora_{factor}.weight" for factor in "AB")
         fused = len(weight.parts) // weight.experts
         stored_rank = self._source.shapes[a][0] / weight.experts
-        if stored_rank != rank and not (stored_rank == fused * rank and self._is_block_diagonal(b)):
+        if stored_rank not in (rank, fused * rank):
             raise InputError(
                 f"{self._folder}: {b} has a rank of {stored_rank:g} for each expert, and the adapter's is {rank}; "
                 "merge the adapter with PEFT and give the result as --model"
             )
-        self.fused_rank = max(self.fused_rank, int(stored_rank))
+        if stored_rank > rank:
+            self._is_doubled = True
+            if not self._is_block_diagonal(b):
+                rank = self.rank = fused * rank
         del self.shapes[a], self.shapes[b]
         for part, *places in self._factors(weight, a, b, rank):
             for factor, place in zip(LoraSpec(rank, 1.0).factors(part), places, strict=True):
                 self.shapes[factor.name] = factor.shape
                 self._places[factor.name] = place
 
+    def _widen(self, narrow_rank: int) -> None:
+        for name, shape in self.shapes.items():
+            for axis, ending in enumerate((".lora_A.weight", ".lora_B.weight")):
+                if name.endswith(ending) and len(shape) == 2 and shape[axis] == narrow_rank:
+                    self.shapes[name] = (shape[0], self.rank) if axis else (self.rank, shape[1])
+                    self._padded.add(name)
+
     def _is_block_diagonal(self, name: str) -> bool:
         gate, up = (half.chunk(2, 1) for half in self._source.read(name).chunk(2))
         return not (gate[1].any() or up[0].any())
 
     def read(self, name: str, axis: int = 0, start: int = 0, stop: int | None = None) -> Tensor:
-        if name not in self._places:
+        if name in self._places:
+            stored, rows, columns = self._places[name]
+            values = self._source.read(stored, 0, rows.start, rows.stop)[:, columns]
+        elif name in self._padded:
+            values = self._source.read(name)
+        else:
             return self._source.read(name, axis, start, stop)
-        stored, rows, columns = self._places[name]
-        values = self._source.read(stored, 0, rows.start, rows.stop)[:, columns]
-        return values[(*[slice(None)] * axis, slice(start, stop))].contiguous()
+        height, width = self.shapes[name]
+        values = torch.nn.functional.pad(values, (0, width - values.shape[1], 0, height - values.shape[0]))
+        return values[span(axis, start, stop)].contiguous()
 
     def explains(self, config: JsonObject) -> set[str]:
         """The keys of `config` that say no more than these tensors do. A fused rank must come with the same scale."""
         keys = {"target_parameters"}
-        if self.fused_rank == config["r"]:
+        if not self._is_doubled:
             return keys
         patterns = config.get("rank_pattern"), config.get("alpha_pattern")
         if config.get("use_rslora") or patterns != (

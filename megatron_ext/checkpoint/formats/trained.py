@@ -8,7 +8,7 @@ from megatron_ext.checkpoint.formats.merged import Respelt
 from megatron_ext.checkpoint.formats.peft import AdapterOrigin, doubled, doubled_factor
 from megatron_ext.checkpoint.formats.training_state import PISSA_START, PREFIXES, open_checkpoint
 from megatron_ext.checkpoint.pissa import principal_factors
-from megatron_ext.checkpoint.tensors import TensorSource, check_tensors
+from megatron_ext.checkpoint.tensors import TensorSource, check_tensors, span
 from megatron_ext.models.lora_spec import LoraSpec
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.models.weights import Part
@@ -98,4 +98,4 @@ class CheckpointAdapter:
         whole = doubled_factor(
             Part(name, self.weights.shapes[name]), self.weights.read(name), self._start(name)
         )
-        return whole[(*[slice(None)] * axis, slice(start, stop))]
+        return whole[span(axis, start, stop)]

@@ -16,6 +16,8 @@ MODEL_TYPES = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 OMNI_TYPES = ("qwen3_omni_moe", "qwen3_omni_moe_thinker")
 CHUNK_FRAMES = 100  # of a spectrogram, which the audio stem takes at a time...
 CHUNK_ROWS = 13  # ...and turns into this many rows
+# `AutoModelForCausalLM` loads Qwen3.5's decoder alone, and adapters that were trained on that have its names.
+_HYBRID_SPELLINGS = [[], [(r"^model\.language_model\.", "model.")]]
 
 
 class _MergerNames(NamedTuple):
@@ -139,4 +141,6 @@ def describe(config: Settings, parsed: Config, stored: Collection[str]) -> Model
     spec = ModelSpec(config, decoder, tuple(weights), head, tuple(stacks))
     if omni:
         return qwen2.as_omni(spec, ("talker.", "code2wav.") if root else (), stored)
-    return replace(spec, companions=hybrid.COMPANIONS if is_hybrid else (), stacks_experts=True)
+    if is_hybrid:
+        spec = replace(spec, companions=hybrid.COMPANIONS, spellings=_HYBRID_SPELLINGS)
+    return replace(spec, stacks_experts=True)
