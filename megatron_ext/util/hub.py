@@ -118,14 +118,16 @@ def _progress_bar() -> type:
 def _download(name: HubName, patterns: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download
 
+    # A star matches slashes too, and other folders hold other formats of the same model.
+    ignored = [f"*/{pattern}" for pattern in patterns]
+    ignored.append("consolidated*")  # Mistral's second copy of the weights
     try:
         return Path(
             snapshot_download(
                 name.repository,
                 revision=name.revision,
                 allow_patterns=[name.subfolder + pattern for pattern in (*patterns, _TEMPLATE_FILES)],
-                # A star matches slashes too, and other folders hold other formats of the same model.
-                ignore_patterns=[f"{name.subfolder}*/{pattern}" for pattern in patterns],
+                ignore_patterns=[name.subfolder + pattern for pattern in ignored],
                 tqdm_class=_progress_bar(),
             )
         )

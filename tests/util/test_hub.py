@@ -34,6 +34,8 @@ REPOSITORIES = {
     "org/gated": MODEL,
     "org/large": ["config.json", *(f"model-{number:02}.safetensors" for number in range(30))],
     "org/pickled": ["config.json", "pytorch_model.bin"],
+    "org/remote": ["config.json", "modeling.py", "pytorch_model-00001-of-00001.bin", "training_args.bin"],
+    "org/twice": [*MODEL, "consolidated.safetensors"],
 }
 
 
@@ -60,6 +62,10 @@ class Hub(BaseHTTPRequestHandler):
             info = {"id": repository, "sha": commit, "siblings": [{"rfilename": file} for file in files]}
             return self.answer(200, json.dumps(info).encode())
         contents = {file: f"{file} at {commit}".encode() for file in files}
+        if name in ("pickled", "remote"):
+            contents["config.json"] = json.dumps(
+                {"auto_map": {"AutoModel": "a.B"}} if name == "remote" else {}
+            ).encode()
         digests = {file: hashlib.sha1(content).hexdigest() for file, content in contents.items()}
         if action == "tree":
             tree = [{"type": "file", "path": f, "size": len(contents[f]), "oid": digests[f]} for f in files]
@@ -157,6 +163,14 @@ def test_one_rank_of_each_node_asks_the_hub(hub, tmp_path):
         folder = Path(rank.communicate(timeout=120)[0].strip())
         assert folder.is_relative_to(tmp_path / node) and files_in(folder) == {*MODEL, "notes.json"}
     assert requests.count("GET /api/models/org/model/revision/main") == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("org/remote", {"config.json", "pytorch_model-00001-of-00001.bin"}), ("org/twice", set(MODEL))],
+)
+def test_the_weights_come_once_and_without_code(name, expected):
+    assert files_in(model_folder(name)) == expected
 
 
 @pytest.mark.parametrize(
