@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from megatron_ext.data.media.modalities import MediaFormat
 from megatron_ext.data.samples import Sample
+from megatron_ext.data.tokenize import internlm
 from megatron_ext.families import gemma, hybrid, mixtures, text
 from megatron_ext.families.llava import media as llava_media
 from megatron_ext.families.llava import spec as llava
@@ -94,7 +95,7 @@ _REGISTERED = (
         xcomposer.describe,
         xcomposer_media.read_format,
         xcomposer_media.transformers_inputs,
-        architecture=xcomposer.ARCHITECTURE,
+        architecture=internlm.ARCHITECTURE,
         as_transformers_config=xcomposer.as_transformers_config,
         build_model=xcomposer_media.build_model,
     ),

@@ -68,7 +68,7 @@ def rotary(config: Config, kind: str | None = None, may_be_partial: bool = False
 
 
 def layer_kinds(config: Config, allowed: Collection[str] = (FULL, SLIDING)) -> list[str]:
-    """Each layer's, as Transformers' model has them. A `layer_types` that it would not follow is refused."""
+    """Each layer's, as Transformers' model has them. If its type has no `layer_types`, any given must agree."""
     require_positive(config, "num_hidden_layers")
     is_windowed = config.model_type in _WINDOW_IN_EVERY_LAYER and config.sliding_window is not None
     implied = SLIDING if is_windowed else FULL

@@ -35,9 +35,8 @@ class DecoderSpec:
     vocab_size: int
     norm_eps: float
     tied: bool
-    longest: int | None = (
-        None  # tokens; beyond them the model is served with another kind of attention or RoPE
-    )
+    # In tokens. Beyond them the model is served with another kind of attention or RoPE.
+    longest: int | None = None
     padding_id: int | None = None  # as in Transformers, looking this token up gives its row no gradient
     centred_norms: bool = False  # a norm multiplies by 1 + its weight
     embedding_scale: float = 1.0  # a tied head does not apply it
@@ -139,9 +138,8 @@ class ModelSpec:
     # LLaVA's last vision block, and those under the prefixes of other models, such as Omni's talker.
     idle: tuple[Part, ...] = field(default=(), repr=False)
     companions: tuple[str, ...] = ()
-    carried_pattern: str | None = (
-        None  # matches the names of further ones, which a checkpoint may or may not have
-    )
+    # Matches the names of further ones, which a checkpoint may or may not have.
+    carried_pattern: str | None = None
     # Whether Transformers and PEFT read its experts only as stacked tensors, and not one by one.
     stacks_experts: bool = False
     loaded_head_name: str = "lm_head.weight"

@@ -152,9 +152,8 @@ class Stage(mcore.LanguageModule):
         self.received = None
         stack = self.model_spec.units[self.units.start].stack
         if flow.rows is not None and (stack, "tower") not in self.trained_upstream:
-            flow.rows = (
-                flow.rows.detach()
-            )  # so a frozen tower keeps no activations; the text still sends a gradient
+            # A frozen tower then keeps no activations; the text still sends a gradient.
+            flow.rows = flow.rows.detach()
         return flow
 
     def _encode(self, tower: TowerPart, flow: Flow, batch: Microbatch, dropout_seed: DropoutSeed) -> None:

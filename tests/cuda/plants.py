@@ -82,7 +82,7 @@ def wrong_norm_and_failing_steps(number):
 
 def top_left_flash(number):
     """Flash attention's causal edge is not where we assume it."""
-    wrap(stand_ins, "_segments", lambda real, *arguments: real(*arguments[:-1], False))
+    wrap(stand_ins, "_segments", lambda real, *arguments: real(*arguments[:-2], False, arguments[-1]))
 
 
 def _log_warnings(number, log):

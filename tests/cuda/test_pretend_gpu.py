@@ -27,7 +27,7 @@ MISTAKES = {
     "host tensor in backward": lambda x: HostInBackward.apply(x.clone().requires_grad_()).sum().backward(),
     "module left on the host": lambda x: torch.nn.Linear(4, 4)(x),
     "another rank's GPU": lambda x: torch.ones(4, device="cuda:1"),
-    "CPU tensor to Triton": lambda x: SwiGLU.apply(torch.ones(4, 4)),
+    "CPU tensor to Triton": lambda x: SwiGLU.apply(torch.ones(4, 4), False),
 }
 WAITS = {
     "item": lambda x: x.sum().item(),
@@ -43,7 +43,7 @@ LAUNCHES = {
     "a view": (0, lambda x: x.t()[1:].unsqueeze(0)),
     "a pinned copy": (1, lambda x: to_device(torch.ones(4).numpy(), x.device)),
     "two operators": (2, lambda x: (x @ x).relu_()),
-    "Triton": (1, SwiGLU.apply),
+    "Triton": (1, lambda x: SwiGLU.apply(x, False)),
     "a dense foreach": (1, lambda x: torch._foreach_mul_(list(x), 2)),
     "a strided foreach": (4, lambda x: torch._foreach_mul_(list(x.t()), 2)),
 }

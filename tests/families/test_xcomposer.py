@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from megatron_ext import InputError, convert, train
 from megatron_ext.data.media import decoding
+from megatron_ext.data.tokenize.internlm import is_internlm
 from megatron_ext.data.tokenize.tokenizer import load_tokenizer
 from megatron_ext.families import describe_model
 from tests.checkpoint.helpers import assert_same_bits, tensors
@@ -151,3 +152,10 @@ def test_added_tokens_dropout_and_sample_prompts_survive_an_export(job, tmp_path
     convert(output / "adapter", tmp_path / "merged", to="hf")
     assert_same_bits(tensors(tmp_path / "merged"), tensors(output / "model"))
     assert load_tokenizer(output / "model")("<think>")["input_ids"] == [1, CONFIG["vocab_size"]]
+
+
+def test_another_model_with_the_same_tokenizer_keeps_its_own_template(model, tiny_model, tmp_path):
+    folder = shutil.copytree(model("xcomposer"), tmp_path / "model")
+    assert is_internlm(folder)
+    shutil.copy(tiny_model("llama3") / "config.json", folder)
+    assert not is_internlm(folder)

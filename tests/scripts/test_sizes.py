@@ -30,9 +30,8 @@ def test_the_table_is_transformers_model_and_the_layout_fits(name):
     parts = [*spec.idle, *(part for weight in spec.weights for part in stored_parts(weight, "stacked"))]
     assert sorted(part.shape for part in parts) == shapes
     number, unit = re.match(r"([\d.]+)([MB])", script.stem).groups()
-    assert spec.size == pytest.approx(
-        float(number) * {"M": 1e6, "B": 1e9}[unit], rel=0.25
-    )  # names leave some out
+    # A model's name leaves some parameters out.
+    assert spec.size == pytest.approx(float(number) * {"M": 1e6, "B": 1e9}[unit], rel=0.25)
 
     words = printed(script, "dpo", DATA="data.jsonl", MASTER_ADDR="127.0.0.1", NODE_RANK=0)
     gpus = int(re.search(r"(\d+) or more GPUs", script.read_text())[1])

@@ -32,9 +32,8 @@ class MediaFormat:
     """
 
     processor_adds_bos: ClassVar[bool] = False  # to whatever text it is given
-    samples_last_frame: ClassVar[bool] = (
-        False  # a video's frames run from its first to its last, in any number
-    )
+    # Whether a video's frames run from its first to its last, in any number.
+    samples_last_frame: ClassVar[bool] = False
     image_tag: ClassVar[str | None] = None  # with which the model's own data marks an image's place in a text
     pads_sound: ClassVar[bool] = True  # silence follows it. Otherwise a spectrogram mirrors its end
 
@@ -73,7 +72,9 @@ class MediaFormat:
     least_frame_budget: int = _stored("least_frame_budget", 0, since=4)
 
     def stored(self) -> dict[str, object]:
-        return {key: getattr(self, own.name) for key, own in STORED_FIELDS.items()}
+        """Keys from version 4 on are written only where they are used."""
+        values = ((key, own, getattr(self, own.name)) for key, own in STORED_FIELDS.items())
+        return {key: value for key, own, value in values if own.metadata["since"] < 4 or value != own.default}
 
     def fingerprinted(self) -> dict[str, object]:
         """A key from a later version counts only where it is used, so that older fingerprints hold."""
@@ -145,9 +146,8 @@ class Media:
     sampled_frames: int = 0
     frame_rate: float = 0.0
     placed_length: int = field(default=0, compare=False)  # once it lies in a sample, with any text inside it
-    is_one_of_several: bool = field(
-        default=False, compare=False
-    )  # in its row. Known only while it is measured
+    # Whether its row has other items. This is known only while it is measured.
+    is_one_of_several: bool = field(default=False, compare=False)
 
     @property
     def colours(self) -> tuple[tuple[float, ...], tuple[float, ...]]:

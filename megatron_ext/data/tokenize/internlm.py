@@ -8,6 +8,7 @@ from megatron_ext.util.configs import read_settings
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
+ARCHITECTURE = "InternLMXComposer2ForCausalLM"
 # The vocabulary has no token for an image. The unknown token is free, since bytes spell every other text.
 IMAGE_ID = 0
 IMAGE_TAG = "<ImageHere>"
@@ -38,6 +39,9 @@ _IMAGES_AS_TEXT = """{%- set seen = namespace(images=0, turns=[]) -%}
 
 
 def is_internlm(folder: Path) -> bool:
+    """The placeholder and the chat format here are XComposer's, so they suit no other model with this tokenizer."""
+    if read_settings(folder).get("architectures") != [ARCHITECTURE]:
+        return False
     named = str(read_settings(folder, "tokenizer_config.json").get("tokenizer_class"))
     return named.startswith("InternLM2Tokenizer") and (folder / "tokenizer.model").is_file()
 

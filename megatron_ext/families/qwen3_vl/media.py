@@ -12,10 +12,8 @@ from megatron_ext.families.qwen_vl import media as qwen2
 from megatron_ext.options.data import MediaOptions
 from megatron_ext.util.configs import Settings
 
-_CLIP_PIXELS = (
-    128 * 32 * 32,
-    768 * 32 * 32,
-)  # Transformers' default range, for all of a video's frames together
+# Transformers' default range, for all of a video's frames together
+_CLIP_PIXELS = 128 * 32 * 32, 768 * 32 * 32
 _VIDEO_DEFAULTS = {"image_mean": (0.5,) * 3, "image_std": (0.5,) * 3}
 
 

@@ -60,6 +60,7 @@ def read_format(folder: Path, options: MediaOptions, first_rules: bool) -> Media
         config.audio_end_token_id = getattr(config, "audio_end_token_id", _AUDIO_END)
         form = qwen2.for_images(OmniFormat, config, processor_settings(folder), options.max_pixels)
         form = qwen2.with_audio(form, config, processor_settings(folder, "feature_extractor"))
+        # `with_audio` names Qwen2.5-Omni's family, and so `with_video` takes its defaults, which are the same.
         form = qwen2.with_video(form, processor_settings(folder, "video_processor"), options.max_pixels)
         return replace(form, family="qwen3_omni")
 

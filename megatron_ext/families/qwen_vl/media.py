@@ -153,9 +153,8 @@ def with_video(form: MediaFormat, settings: Settings, max_pixels: int | None) ->
     is_omni = form.family == "omni"
     area = (form.patch * form.merge) ** 2
     default = _VIDEO_TOKENS[0] * area, _VIDEO_TOKENS[1] * area
-    least, most = (
-        default if is_omni else pixel_range(settings, default)
-    )  # Omni's processor overrides the settings
+    # Omni's processor overrides the settings.
+    least, most = default if is_omni else pixel_range(settings, default)
     return replace(
         with_frame_colours(form, settings),
         min_frame_pixels=0 if least == form.min_pixels else least,

@@ -15,7 +15,6 @@ from megatron_ext.util.configs import Config, Settings
 from megatron_ext.util.errors import InputError
 
 MODEL_TYPES = ("internlm2", "internlmxcomposer2")
-ARCHITECTURE = "InternLMXComposer2ForCausalLM"
 
 # The model's own code fixes these. A config may give others, as `vision_config` and `plora_rank`.
 _PARTIAL_RANK = 256

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
     from megatron_ext.data.batch.microbatch import Microbatch
     from megatron_ext.models.experts.routing import RoutedRows
-    from megatron_ext.models.linear import Linear
     from megatron_ext.models.placeholders import Placeholders
     from megatron_ext.parallel.groups import Groups
     from megatron_ext.parallel.layout import Layout
@@ -45,15 +44,14 @@ class Context:
     prepared: Mapping[Sublayer, Any]  # what each mixer's `prepare` made of all its tokens
     dropout_keys: Tensor | None  # [S / CP, B]
     routed: RoutedRows | None  # for a model with experts
-    is_image: Tensor | None = (
-        None  # [this rank's tokens, B, 1], for Partial LoRA: 1 at an image's tokens, else 0
-    )
+    # [this rank's tokens, B, 1], for Partial LoRA: 1 at an image's tokens, else 0
+    is_image: Tensor | None = None
     deepstack: DeepStack | None = None
     # On the last stage: `Microbatch.sources`, padded like a sequence, and the context of those rows alone.
     sources: Tensor | None = None
     of_sources: Context | None = None
 
-    def project(self, linear: Linear, x: Tensor) -> Tensor:
+    def project(self, linear: Any, x: Tensor) -> Tensor:
         """Runs one of the decoder's linear layers, with all that is added to it."""
         y = linear.project(x, self.dropout_keys)
         partial = getattr(linear, "partial", None)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from megatron_ext.parallel.layout import Layout
     from megatron_ext.parallel.mcore import TransformerConfig
 
-_CHUNK = 64  # tokens that kernels mix at once
+_CHUNK = 64  # tokens that kernels mix at once. Only estimates use it, and the launcher cannot import theirs
 
 
 @dataclass(frozen=True)
