@@ -80,7 +80,8 @@ class Stage(mcore.LanguageModule):
         self.share_embeddings_and_output_weights = spec.tied
         self.head_is_embedding = spec.tied and self.pre_process  # one parameter, not a copy
         # Rounded to the weights' dtype, as the model was trained.
-        self.embedding_scale = torch.tensor(spec.embedding_scale, dtype=config.params_dtype).item()
+        scale = torch.tensor(spec.embedding_scale, dtype=config.params_dtype, device="cpu")
+        self.embedding_scale = scale.item()
         self.reads_image_tokens = any(sublayer.reads_image_tokens for sublayer in spec.sublayers)
         self.received: Tensor | None = None
         # `Model` fills these: the stacks and components that earlier stages train, and all that any stage does.

@@ -49,7 +49,7 @@ def test_a_kernel_that_is_wrong_on_the_second_gpu_fails(pretend, monkeypatch, ca
     assert main(["check"]) == 1
     lines = capsys.readouterr().out.splitlines()
     failed = {line.split("|")[1].strip() for line in lines if line.startswith("|") and "FAIL" in line}
-    assert failed == {"SwiGLU"}
+    assert failed == {"SwiGLU", "GeGLU"}  # they are one kernel
     assert "SwiGLU, bf16: device 1" in lines and lines[-1].startswith("FAIL")
 
 
