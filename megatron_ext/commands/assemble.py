@@ -26,7 +26,7 @@ from megatron_ext.models.weights import Part, plain
 from megatron_ext.options.assemble import AssembleOptions
 from megatron_ext.util import progress
 from megatron_ext.util.configs import Settings
-from megatron_ext.util.errors import InputError, RunError
+from megatron_ext.util.errors import InputError, RunError, reporting_failed_write
 from megatron_ext.util.files import atomic, check_new_folder, check_room, json_bytes, read_json
 from megatron_ext.util.hub import description_files, model_folder, stored_folder
 
@@ -215,8 +215,5 @@ def assemble(destination: str | Path, **options: object) -> Assembly:
     """
     settings = AssembleOptions.parse({"destination": destination, **options})
     folder = settings.destination.expanduser().resolve()
-    try:
+    with reporting_failed_write(f"assemble {folder}"):
         return _assemble(settings, folder)
-    except OSError as error:
-        cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-        raise RunError(f"could not assemble {folder}: {cause}. Nothing was written") from None

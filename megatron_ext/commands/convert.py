@@ -31,7 +31,7 @@ from megatron_ext.models.spec import ModelSpec
 from megatron_ext.models.weights import plain
 from megatron_ext.options.convert import ConvertOptions, ExpertLayout
 from megatron_ext.util import progress
-from megatron_ext.util.errors import InputError, RunError
+from megatron_ext.util.errors import InputError, reporting_failed_write
 from megatron_ext.util.files import atomic, check_new_folder, check_room
 from megatron_ext.util.hub import TRACKER, model_folder
 
@@ -245,8 +245,5 @@ def convert(
     given = {"source": source, "destination": destination, **options} | ({"to": to} if to else {})
     settings = ConvertOptions.parse(given)
     folder = settings.destination.expanduser().resolve()
-    try:
+    with reporting_failed_write(f"convert to {folder}"):
         return _convert(settings, folder)
-    except OSError as error:
-        cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-        raise RunError(f"could not convert to {folder}: {cause}. Nothing was written") from None

@@ -63,9 +63,8 @@ class LoraSpec:
         # These two names stand for the vocabulary's matrices, whatever a family calls them.
         aliases = {EMBEDDING: ["embed_tokens", *["lm_head"] * model.decoder.tied], HEAD: ["lm_head"]}
         named = {*self.also_train}
-        return not named.isdisjoint([weight.component, *aliases.get(weight.name, ())]) or _matches(
-            module, named
-        )
+        other_names = [weight.component, *aliases.get(weight.name, ())]
+        return _matches(module, named) or not named.isdisjoint(other_names)
 
     def factors(self, part: Part) -> tuple[Part, Part]:
         """A is [rank, in] and B is [out, rank]."""
