@@ -23,6 +23,7 @@ from megatron_ext.options.foreign.reading import is_foreign, load_foreign
 from megatron_ext.options.layout import LayoutOptions
 from megatron_ext.options.optimization import Fraction, OptimizerOptions
 from megatron_ext.options.saving import SavingOptions
+from megatron_ext.options.weights import WeightOptions
 from megatron_ext.options.yaml_file import read_options_file
 from megatron_ext.util.user_code import UserCode
 
@@ -127,7 +128,14 @@ class ComponentOptions(Options):
 
 
 class JobOptions(
-    DataOptions, SavingOptions, OptimizerOptions, LossOptions, LayoutOptions, LoraOptions, ComponentOptions
+    DataOptions,
+    SavingOptions,
+    OptimizerOptions,
+    LossOptions,
+    LayoutOptions,
+    LoraOptions,
+    WeightOptions,
+    ComponentOptions,
 ):
     """Run."""
 

@@ -11,13 +11,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from megatron_ext.checkpoint.initial import load_initial
-from megatron_ext.checkpoint.tensors import DTYPES
 from megatron_ext.data.batch.microbatch import Microbatch
 from megatron_ext.data.media.modalities import Ints
 from megatron_ext.kernels.head import FusedHead, answer_tallies
-from megatron_ext.models.config import PrecisionSettings
 from megatron_ext.models.experts.routing import Choices, Routing
-from megatron_ext.models.model import Model
 from megatron_ext.models.stage import DropoutSeed
 from megatron_ext.objectives.base import GlobalBatch
 from megatron_ext.parallel import mcore, status
@@ -27,6 +24,7 @@ from megatron_ext.parallel.transfers import to_device
 from megatron_ext.training.batches import Batch, Batcher
 from megatron_ext.training.expert_load import ExpertLoad
 from megatron_ext.training.job import Job
+from megatron_ext.training.model_building import build_model
 from megatron_ext.training.optimizer import Optimizer
 from megatron_ext.training.planning.sizing import micro_batch_tokens
 from megatron_ext.training.step_plan import FILLER
@@ -72,22 +70,11 @@ class Scorer:
     def __init__(self, job: Job, groups: Groups) -> None:
         options = job.options
         status.enter("loading")
-        precision = PrecisionSettings(DTYPES[job.dtype], options.transformer_engine, options.fp8)
         self.job = job
         self.groups = groups
         # `verify` is told what the routers chose in each microbatch.
         self.observe_choices: Callable[[Batch, Microbatch, dict[int, Choices]], None] = lambda *_: None
-        layers = job.stage_layers
-        self.model = Model(
-            job.spec,
-            groups,
-            layers,
-            precision,
-            job.lora,
-            job.frozen,
-            options.recompute,
-            options.recompute_layers,
-        )
+        self.model = build_model(job, groups)
         self.pissa_start = load_initial(self.model, job.weights, job.adapter, options.seed)
         job.check_model_unchanged()
         self.chunks = self._prepare_chunks()  # first, since microbatches are sized from the memory left
