@@ -17,7 +17,15 @@ def question(oracle):
     for name, parameter in oracle.model.named_parameters():
         values.update(f"{name} {parameter.requires_grad}".encode())
         values.update(parameter.detach().float().numpy().tobytes())
-    return job.model_digest, job.lora, job.data.train.fingerprint, oracle.dtype, values.hexdigest()
+    second_model = job.reference and job.reference.model_digest
+    return (
+        job.model_digest,
+        second_model,
+        job.lora,
+        job.data.train.fingerprint,
+        oracle.dtype,
+        values.hexdigest(),
+    )
 
 
 def install(monkeypatch):
@@ -27,7 +35,7 @@ def install(monkeypatch):
         if oracle.job.spec.size > LARGEST_MODEL or oracle.choices:
             return real(oracle, step)
         indices = oracle.job.schedule.indices(step).tolist()
-        reference = tuple(oracle.reference[index].tobytes() for index in indices if oracle.reference)
+        reference = tuple((key, scores.tobytes()) for key, scores in sorted(oracle.reference.items()))
         loss = tuple(oracle.job.objective.signature().items())
         key = question(oracle), tuple(indices), reference, loss, oracle.loss_scale
         if key not in answers:

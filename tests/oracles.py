@@ -2,9 +2,12 @@
 
 import json
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+
+from tests.conftest import read_metrics
 
 
 def load(folder, adapter=None):
@@ -31,6 +34,24 @@ def pair_sums(model, folder, data):
     return torch.stack([answer_log_probs(model, tokenizer, *side).double().sum() for side in sides]).view(
         -1, 2
     )
+
+
+def follow(model, losses, lr=1e-3, weight_decay=0.1):
+    """Takes a step of plain AdamW on each loss as it comes, as the `job` fixture's runs do. Yields their figures."""
+    groups = [{"params": [p], "weight_decay": weight_decay * (p.ndim > 1)} for p in model.parameters()]
+    adamw = torch.optim.AdamW(groups, lr=lr, betas=(0.9, 0.95))
+    for loss in losses:
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        adamw.step()
+        adamw.zero_grad()
+        yield {"loss": loss.item(), "grad_norm": norm.item()}
+
+
+def assert_same_steps(output, expected):
+    found = read_metrics(output)
+    for own, figures in zip(found, expected, strict=True):
+        assert {name: own[name] for name in figures} == pytest.approx(figures, rel=1e-4), own["step"]
 
 
 def weights(folder):

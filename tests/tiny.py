@@ -4,6 +4,7 @@ import json
 import random
 from copy import deepcopy
 from functools import cache
+from pathlib import Path
 
 import torch
 import transformers
@@ -110,6 +111,9 @@ FAMILIES = {
 }
 
 
+REWRITING = str(Path(__file__).with_name("rewriting.jinja"))
+
+
 @cache
 def tokenizer():
     return chatml_tokenizer([" ".join(WORDS)] * 4, 310)
@@ -179,13 +183,49 @@ def rows(task, count, seed=0, words=(1, 1, 2, 5, 9, 23)):
         prompt = [turn(role) for role in ["user", "assistant"] * draw.choice([0, 0, 1])] + [turn("user")]
         if task == "pretrain":
             yield {"text": text() + " " + text()}
-        elif task == "sft":
+        elif task == "kto":
+            yield {"prompt": prompt, "completion": [turn("assistant")], "label": draw.random() < 0.6}
+        elif task in ("sft", "distill"):
             yield {"messages": [*prompt, turn("assistant")]}
         else:
             rejected = {"role": "assistant", "content": "no " + text()}
             yield {"prompt": prompt, "chosen": [turn("assistant")], "rejected": [rejected]}
 
 
-def write_data(path, task, count=19, seed=0, **lengths):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows(task, count, seed, **lengths)))
+def reasoning_rows(count, turns=(3, 6), seed=0, image=None):
+    """Conversations whose every answer has reasoning. In some rounds a tool is called, which may return `image`."""
+    draw = random.Random(seed)
+
+    def text(least, most):
+        return " ".join(draw.choices(WORDS, k=draw.randint(least, most)))
+
+    def answer(**more):
+        return {"role": "assistant", "content": text(1, 4), "reasoning_content": text(1, 6)} | more
+
+    for _ in range(count):
+        messages = []
+        for _ in range(draw.randint(*turns)):
+            messages.append({"role": "user", "content": text(3, 9)})
+            if draw.random() < 0.3:
+                call = {"type": "function", "function": {"name": "look", "arguments": {}}}
+                result = [{"type": "image", "path": str(image)}] if image else text(1, 3)
+                messages += [answer(tool_calls=[call]), {"role": "tool", "content": result}]
+            messages.append(answer())
+        yield {"messages": messages}
+
+
+def as_pair(row):
+    """Its sides part at the second answer, and the rejected one has other words from there on."""
+    messages = row["messages"]
+    edge = [index for index, turn in enumerate(messages) if turn["role"] == "assistant"][1]
+    rejected = [turn | {"content": "no " + turn["content"]} for turn in messages[edge:]]
+    return {"prompt": messages[:edge], "chosen": messages[edge:], "rejected": rejected}
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def write_data(path, task, count=19, seed=0, **lengths):
+    return write_rows(path, rows(task, count, seed, **lengths))

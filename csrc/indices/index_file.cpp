@@ -78,18 +78,43 @@ int64_t IndexView::check() const {
   return bytes;
 }
 
+std::pair<int64_t, int64_t> IndexView::measure_tree(int64_t first, int64_t last) const {
+  std::vector<int64_t> forks = {0};
+  size_t fork = 0;
+  int64_t total = 0, conversation = 0, longest = 0;
+  for (int64_t i = first; i < last; ++i) {
+    const int64_t length = load<int32_t>(lengths_, i);
+    require(length > 0 && modes_[i] <= INT8_MAX, "is damaged: a span is empty or of no known kind");
+    fork += (modes_[i] & kAtNextFork) != 0;
+    require(fork < forks.size(), "is damaged: a branch has no fork");
+    if (modes_[i] & (kAtNextFork | kAtSameFork)) conversation = forks[fork];
+    total += length;
+    conversation += length;
+    longest = std::max(longest, conversation);
+    if (modes_[i] & kFork) forks.push_back(conversation);
+  }
+  require(total <= INT32_MAX, "is damaged: a sample is too long");
+  return {total, longest};
+}
+
 void IndexView::measure(int64_t max_length, int32_t* tokens, uint8_t* fits) const {
   require(has_modes || sequences == 0, "has no span modes");
   require(max_length >= 0, "cannot be cut to a negative length");
   for (int64_t document = 0; document < documents; ++document) {
     const int64_t first = load<int64_t>(boundaries_, document), last = load<int64_t>(boundaries_, document + 1);
     require(0 <= first && first < last && last <= sequences, "is damaged: a sample has no spans");
+    if (*std::max_element(modes_ + first, modes_ + last) > kRejectedContext) {
+      const auto [total, longest] = measure_tree(first, last);
+      tokens[document] = total;
+      fits[document] = longest > max_length ? kTreeTooLong : kFits;
+      continue;
+    }
     const int64_t prompt = load<int32_t>(lengths_, first);
     int64_t chosen = 0, rejected = prompt;
     bool is_pair = false, trains = false;
     for (int64_t i = first; i < last; ++i) {
       const int64_t length = load<int32_t>(lengths_, i);
-      require(length > 0 && modes_[i] <= kRejectedContext, "is damaged: a span is empty or of no known kind");
+      require(length > 0, "is damaged: a span is empty or of no known kind");
       trains |= modes_[i] == kTrained && chosen < max_length;
       is_pair |= modes_[i] >= kRejected;
       (modes_[i] >= kRejected ? rejected : chosen) += length;

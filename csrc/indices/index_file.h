@@ -6,11 +6,13 @@
 #include <cstring>
 #include <memory>
 #include <string>
+#include <utility>
 
 namespace indices {
 
 enum Mode : int8_t { kContext = 0, kTrained = 1, kRejected = 2, kRejectedContext = 3 };
-enum Fit : uint8_t { kFits = 0, kCut = 1, kNothingLeft = 2 };
+enum Flag : int8_t { kFork = 4, kAtNextFork = 8, kAtSameFork = 16 };  // as in data/tokenize/spans.py
+enum Fit : uint8_t { kFits = 0, kCut = 1, kNothingLeft = 2, kTreeTooLong = 3 };
 
 // A mapped .idx file. The constructor throws std::invalid_argument unless every table lies inside it.
 class IndexView {
@@ -20,6 +22,7 @@ class IndexView {
   // Checks every entry, and returns the size in bytes that the .bin must have.
   int64_t check() const;
   // Per document: its tokens once each side is cut to `max_length` (the prompt counted once), and a Fit.
+  // A tree is measured uncut.
   void measure(int64_t max_length, int32_t* tokens, uint8_t* fits) const;
 
   int dtype_code, token_bytes;
@@ -27,6 +30,9 @@ class IndexView {
   bool has_modes;
 
  private:
+  // Of the tree in spans [first, last): all its tokens, and those of its longest conversation.
+  std::pair<int64_t, int64_t> measure_tree(int64_t first, int64_t last) const;
+
   template <typename T>
   static T load(const uint8_t* table, int64_t i) {  // the tables are not aligned
     T value;

@@ -18,9 +18,10 @@ from megatron_ext.data.batch.datasets import NO_LIMIT
 from megatron_ext.data.records.parts import Message, Record, is_trained, parts_of
 from megatron_ext.data.records.reasoning import with_reasoning_inline
 from megatron_ext.data.report import ROW_COUNTS
-from megatron_ext.data.samples import Pair, Sample, answers_of
+from megatron_ext.data.samples import Pair, Sample, answers_of, conversations_of, target_counts, token_count
 from megatron_ext.data.shards.pai import ForeignShards
 from megatron_ext.data.shards.storage import Shards
+from megatron_ext.data.tokenize.spans import ROLE
 from megatron_ext.data.tokenize.tokenizer import Tokenizer
 from megatron_ext.options.data import PreprocessOptions
 from megatron_ext.util import progress
@@ -53,17 +54,28 @@ def _tokens(sample: Sample, tokenizer: Tokenizer | None, start: int = 0) -> Text
     return shown
 
 
+def _branches(sample: Sample, tokenizer: Tokenizer | None) -> Text:
+    shown = Text()
+    for branch in sample.branches:
+        shown.append(f"\nbranch after token {branch.shared:,}: ", "bold")
+        shown += _tokens(branch, tokenizer, branch.shared)
+    return shown
+
+
 def _sample(sample: Sample | Pair, tokenizer: Tokenizer | None) -> Text:
     if isinstance(sample, Sample):
-        return _tokens(sample, tokenizer)
+        label = Text("undesirable: " * sample.undesirable, "bold")
+        return Text.assemble(label, _tokens(sample, tokenizer), _branches(sample, tokenizer))
     edge = sample.prompt_length
     prompt = Sample(sample.chosen.ids[:edge], sample.chosen.trained[:edge])
     return Text.assemble(
         _tokens(prompt, tokenizer),
         ("\nchosen: ", "bold"),
         _tokens(sample.chosen, tokenizer, edge),
+        _branches(sample.chosen, tokenizer),
         ("\nrejected: ", "bold"),
         _tokens(sample.rejected, tokenizer, edge),
+        _branches(sample.rejected, tokenizer),
     )
 
 
@@ -80,7 +92,12 @@ def _record(record: Record) -> Text:
         return _stretch(record["text"], False)
     turns = [_turn(turn["role"], turn, is_trained(turn)) for turn in record.get("messages", [])]
     turns += [_turn(turn["role"], turn, False) for turn in record.get("prompt", [])]
-    turns += [_turn(side, record[side][0], True) for side in ("chosen", "rejected") if side in record]
+    for side in ("chosen", "rejected"):
+        for turn in record.get(side, []):
+            label = side if turn["role"] == "assistant" else f"{side}, {turn['role']}"
+            turns.append(_turn(label, turn, is_trained(turn)))
+    if "label" in record:
+        turns.append(Text("desirable" if record["label"] else "undesirable", "bold"))
     return Text("\n").join(turns)
 
 
@@ -111,10 +128,29 @@ def _sizes(inspection: Inspection, shards: Shards | ForeignShards) -> tuple[NDAr
     lengths = []
     trained = 0
     for _, sample in inspection.samples(shards):
-        sides = answers_of(sample)
-        lengths.append(sum(len(side.ids) for side in sides) - getattr(sample, "prompt_length", 0))
-        trained += sum(int(side.trained.sum()) for side in sides)
+        lengths.append(token_count(sample))
+        trained += int(target_counts([sample]).sum())
     return np.array(lengths, np.int64), trained
+
+
+def _describe_trees(inspection: Inspection, shards: Shards, tokens: int) -> Iterator[Text]:
+    """What branches save, and how the labels divide."""
+    if shards.modes is None or shards.modes.max() <= ROLE:
+        return
+    branches = 0
+    apart = 0
+    undesirable = 0
+    for _, sample in inspection.samples(shards):
+        branches += sum(len(answer.branches) for answer in answers_of(sample))
+        apart += sum(len(own.ids) for own in conversations_of(sample))
+        undesirable += answers_of(sample)[0].undesirable
+    if branches:
+        yield Text(
+            f"branches: {branches:,}; as separate samples they would take {apart:,} tokens, so "
+            f"{apart - tokens:,} ({1 - tokens / apart:.0%}) are saved"
+        )
+    if undesirable:
+        yield Text(f"labels: {undesirable:,} undesirable")
 
 
 def _describe_shards(
@@ -133,6 +169,7 @@ def _describe_shards(
     spread = np.percentile(lengths, [0, 50, 90, 99, 100], method="higher")
     yield Text("length: min {:,}, median {:,}, 90% {:,}, 99% {:,}, max {:,}".format(*spread))
     if isinstance(shards, Shards):
+        yield from _describe_trees(inspection, shards, total)
         yield Text("rows: " + ", ".join(f"{shards.manifest.counts[key]:,} {key}" for key in ROW_COUNTS))
     if inspection.tokenizer is None:
         yield Text("add --tokenizer MODEL to see the ids as text")

@@ -18,7 +18,7 @@ from megatron_ext.data.samples import Pair, Sample
 from megatron_ext.data.shards.building import check_rows, warn_if_not_as_wanted
 from megatron_ext.data.shards.pai import ForeignShards
 from megatron_ext.data.shards.storage import Shards, is_ours
-from megatron_ext.data.tokenize.documents import as_sample, within_limit
+from megatron_ext.data.tokenize.documents import read, within_limit
 from megatron_ext.data.tokenize.tokenizer import Tokenizer, load_tokenizer
 from megatron_ext.data.unused_options import TEMPLATE_OPTIONS, refuse_ineffective
 from megatron_ext.options.data import InspectOptions, MediaOptions
@@ -111,14 +111,17 @@ class Inspection:
                 for document in shards.samples_in(row, report):
                     with report.row(where):
                         kept = within_limit(document, self.options, report, where)
-                        yield where, as_sample(np.array(kept.ids), kept.lengths, kept.modes)
+                        yield where, read(kept)
             report.warn()
 
 
 def _plain(sample: Sample | Pair) -> JsonObject:
     if isinstance(sample, Pair):
         return {"chosen": _plain(sample.chosen), "rejected": _plain(sample.rejected)}
-    return {"input_ids": sample.ids.tolist(), "labels": sample.labels.tolist()}
+    plain: JsonObject = {"input_ids": sample.ids.tolist(), "labels": sample.labels.tolist()}
+    if sample.branches:
+        plain["branches"] = [_plain(branch) | {"shared": branch.shared} for branch in sample.branches]
+    return plain | ({"label": False} if sample.undesirable else {})
 
 
 def inspect(files: object = None, **keywords: object) -> Iterator[JsonObject]:

@@ -65,6 +65,7 @@ def _shortened(job: Job, layers: int) -> Job:
 def _prepare(options: VerifyOptions, folder: Path) -> tuple[int, tuple[Job, range, Path]]:
     check_installed(options)
     job = with_reference(prepare_job(options.model_copy(update={"dtype": options.dtype or "fp32"})))
+    job.objective.check_trainable(job.data.train, job.options.global_batch_size)
     if job.lora and job.lora.dropout:
         progress.say("LoRA dropout is off here, since PEFT would draw other masks")
         job = replace(job, lora=replace(job.lora, dropout=0.0))

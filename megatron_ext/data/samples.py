@@ -1,5 +1,6 @@
 """What every data source gives the trainer."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -13,11 +14,27 @@ IGNORE = -100  # the label of a token that is not trained, as in Transformers
 
 @dataclass(frozen=True)
 class Sample:
-    """One conversation or window of text. `trained[i]` makes token i a target, so `trained[0]` is False."""
+    """One conversation or window of text. `trained[i]` makes token i a target, so `trained[0]` is False.
+
+    Where a template rewrites earlier turns, those are trained in `branches`: whole conversations that end with them.
+    """
 
     ids: NDArray[np.int64]  # [tokens]
     trained: NDArray[np.bool_]  # [tokens]
     media: tuple[Media, ...] = ()  # in order; each lies whole among the untrained tokens
+    branches: tuple["Sample", ...] = ()
+    shared: int = (
+        0  # of a branch: how many of its first tokens are the trunk's. In a pair, `chosen` is the trunk
+    )
+    undesirable: bool = False  # KTO's label
+
+    @property
+    def conversations(self) -> tuple["Sample", ...]:
+        return self, *self.branches
+
+    @property
+    def target_count(self) -> int:
+        return sum(int(own.trained.sum()) for own in self.conversations)
 
     @property
     def labels(self) -> NDArray[np.int64]:
@@ -42,6 +59,32 @@ def answers_of(sample: Sample | Pair) -> tuple[Sample, ...]:
     return (sample.chosen, sample.rejected) if isinstance(sample, Pair) else (sample,)
 
 
+def conversations_of(sample: Sample | Pair) -> list[Sample]:
+    """The trunk comes first. Targets are scored in this order."""
+    return [own for answer in answers_of(sample) for own in answer.conversations]
+
+
+def target_counts(samples: Iterable[Sample | Pair]) -> NDArray[np.int64]:
+    """[samples, answers]"""
+    return np.array([[answer.target_count for answer in answers_of(sample)] for sample in samples])
+
+
+def longest_conversation(sample: Sample | Pair) -> int:
+    return max(len(own.ids) for own in conversations_of(sample))
+
+
+def token_count(sample: Sample | Pair) -> int:
+    """What its conversations share with the trunk counts once."""
+    prompt = sample.prompt_length if isinstance(sample, Pair) else 0
+    return sum(len(own.ids) - own.shared for own in conversations_of(sample)) - prompt
+
+
+def common_length(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:
+    """Of the start that two runs of tokens have in common."""
+    size = min(len(first), len(second))
+    return int(np.argmin(np.r_[first[:size] == second[:size], False]))
+
+
 def encoder_rows(sample: Sample | Pair, tower: Tower) -> int:
     """What a sample sends through each of a tower's blocks. A pair's media count once."""
     return sum(item.rows(tower) for item in sample.media)
@@ -59,7 +102,7 @@ class Dataset(Protocol):
     def __getitem__(self, index: int) -> Sample | Pair: ...
 
     def lengths(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Tokens in each of these samples, a pair's prompt counted once."""
+        """Each of these samples' `token_count`."""
 
     def locate(self, index: int) -> str:
         """Where a sample came from, for a message: `file:line` where that is known."""

@@ -12,7 +12,10 @@ TEMPLATE_OPTIONS = ("chat_template", "chat_template_kwargs", "train_header")
 def _check_described(options: EncodingOptions, kind: RecordKind, entries: list[Entry]) -> None:
     formats = [entry.row_format for entry in entries if entry.row_format]
     for own in formats:
-        advice = ". An entry is for DPO if it has `ranking`, and plain text if its `columns` have no response"
+        advice = (
+            ". An entry is for DPO if it has `ranking`, for KTO if its `columns` have kto_tag, and plain text if "
+            "they have no response"
+        )
         kind.require(KINDS[own.task], own.name, advice)
     if not formats:
         options.refuse("dataset_info", because="when none of the data is given by a name in it")
@@ -30,6 +33,8 @@ def refuse_ineffective(options: EncodingOptions, kind: RecordKind, entries: list
     if kind.windowed:
         for_turns = (*TEMPLATE_OPTIONS, "media_folder", "sep_token", "alpaca_join", "overlong", "system")
         options.refuse(*for_turns, because=f"on plain text (--task {kind.task})")
+    if (kind.windowed or only_shards) and options.given("train_turns"):  # a resumed run may inherit one
+        options.refuse_changed("train_turns", because="on shards or plain text")
     if options.max_length is None and not for_training:  # training has a default limit
         options.refuse("overlong", because="without --max-length")
     if kind.windowed and not for_training:

@@ -55,7 +55,7 @@ def _logits(hidden: Tensor, weight: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class _Tile:
+class Tile:
     """d log p / d logits is `miss` at `column`, and `-scale * others` everywhere else on this rank.
 
     Keeping the target apart avoids the cancellation in 1 - p, and scaling the narrow side of each matmul
@@ -112,9 +112,7 @@ class FusedHead:
 
     @torch.no_grad()
     def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        return torch.cat(
-            [self._tile(hidden[rows], targets[rows]).log_probs for rows in self._split(0, len(targets))]
-        )
+        return torch.cat([self._score_tile(hidden, targets, rows) for rows in self._split(0, len(targets))])
 
     @torch.no_grad()
     def train_tokens(self, hidden: Tensor, targets: Tensor, grad_log_probs: Tensor) -> tuple[Tensor, Tensor]:
@@ -137,6 +135,7 @@ class FusedHead:
 
         `ratios` is each pair's gradient by its rejected sum over that by its chosen sum. Give it only if the loss
         fixes that beforehand, as one of the gap does. It saves a long pair one buffer of the weight's size.
+        `lengths` may also be [rows, 1], for a loss of single answers. Any `ratios` then give it one buffer.
         """
         work = _Pass(self, hidden, targets)
         bounds = np.r_[0, lengths.sum(1).cumsum()]
@@ -193,15 +192,26 @@ class FusedHead:
             for i in range(count)
         ]
 
-    def _tile(self, hidden: Tensor, targets: Tensor) -> _Tile:
-        column = targets - self.first_id
-        others = _logits(hidden, self.weight)
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return _logits(hidden, self.weight)
+
+    def _gathered(self, own: Tensor) -> Tensor:
+        """Every rank's, along a new first axis."""
+        if self.group is None:
+            return own[None]
+        everyone = own.new_empty(self.group.size(), *own.shape)
+        dist.all_gather(list(everyone.unbind()), own, group=self.group)
+        return everyone
+
+    def _score_tile(self, hidden: Tensor, targets: Tensor, rows: slice) -> Tensor:
+        return self._tile(hidden, targets, rows).log_probs
+
+    def _tile(self, hidden: Tensor, targets: Tensor, rows: slice) -> Tile:
+        hidden = hidden[rows]
+        column = targets[rows] - self.first_id
+        others = self._logits(hidden)
         stats = ops.backend.exp_rows(others, column)
-        everyone = stats[None]
-        if self.group is not None:  # the one collective: three numbers a row
-            everyone = stats.new_empty(self.group.size(), *stats.shape)
-            dist.all_gather(list(everyone.unbind()), stats, group=self.group)
-        tops, sums, picked = everyone.unbind(-1)
+        tops, sums, picked = self._gathered(stats).unbind(-1)  # the one collective: three numbers a row
         top = tops.amax(0)
         log_total = (sums * (tops - top).exp()).sum(0).log()
         below_top = picked.sum(0) - top
@@ -210,7 +220,7 @@ class FusedHead:
         here = (column >= 0) & (column < len(self.weight))
         scale = (stats[:, 0] - top - log_total).exp()
         miss = -log_probs.expm1() * here
-        return _Tile(hidden, log_probs, others, scale[:, None], column * here, miss[:, None])
+        return Tile(hidden, log_probs, others, scale[:, None], column * here, miss[:, None])
 
 
 class _Pass:
@@ -223,8 +233,8 @@ class _Pass:
         self.log_probs = hidden.new_empty(len(targets), dtype=torch.float32)
         self.gradient = torch.empty_like(hidden, dtype=torch.float32)
 
-    def score(self, rows: slice) -> _Tile:
-        tile = self.head._tile(self.hidden[rows], self.targets[rows])
+    def score(self, rows: slice) -> Tile:
+        tile = self.head._tile(self.hidden, self.targets, rows)
         self.log_probs[rows] = tile.log_probs
         self.gradient[rows] = tile.hidden_gradient(self.head.weight)
         return tile

@@ -1,6 +1,8 @@
 """What training minimises. An objective is a file here, a line in `OBJECTIVES`, and a choice of `--task`."""
 
 from megatron_ext.objectives.base import Objective
+from megatron_ext.objectives.distillation import Distillation
+from megatron_ext.objectives.kto import KahnemanTversky
 from megatron_ext.objectives.likelihood import Pretraining, SupervisedTuning
 from megatron_ext.objectives.preference import Preference
 from megatron_ext.options.job import JobOptions
@@ -9,6 +11,8 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "sft": SupervisedTuning,
     "dpo": Preference,
     "pretrain": Pretraining,
+    "kto": KahnemanTversky,
+    "distill": Distillation,
 }
 
 

@@ -1,19 +1,24 @@
 """What the trainer, `plan` and `verify` ask of an objective."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from megatron_ext.data.batch.microbatch import Microbatch
 from megatron_ext.data.media.modalities import Ints
 from megatron_ext.data.records.kinds import RecordKind
-from megatron_ext.kernels.head import FusedHead
+from megatron_ext.data.samples import Dataset
+from megatron_ext.kernels.head import FusedHead, SumGradients
 from megatron_ext.options.job import JobOptions, LossOptions
 from megatron_ext.util.errors import InputError
+
+TRAIN_TURNS = "--train-turns"  # a checkpoint that lacks this key was trained on answers as rendered
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,31 @@ class GlobalBatch:
 
     lengths: Ints  # [samples, answers]: trained tokens
     reference: NDArray[np.float64] | None = None  # [samples, answers]: stored log-probs, if they are needed
+    undesirable: NDArray[np.bool_] | None = None  # [samples]: KTO's labels
+    mismatched: NDArray[np.float64] | None = None  # [samples]: each prompt's log-ratio with another's answer
+
+    def part(self, samples: Ints) -> "GlobalBatch":
+        tables: list[Any] = [None if table is None else table[samples] for table in vars(self).values()]
+        return GlobalBatch(*tables)
+
+    @staticmethod
+    def joined(parts: Sequence["GlobalBatch"]) -> "GlobalBatch":
+        columns = zip(*(vars(part).values() for part in parts), strict=True)
+        tables: list[Any] = [None if column[0] is None else np.concatenate(column) for column in columns]
+        return GlobalBatch(*tables)
+
+
+def sum_gradients(losses: Callable[[slice, Tensor], Tensor], scale: Tensor) -> SumGradients:
+    """For the head: by autograd, the gradient of `scale` times some samples' `losses` by their summed log-probs."""
+
+    def gradient(samples: slice, sums: Tensor) -> Tensor:
+        with torch.enable_grad():
+            loss = losses(samples, sums.requires_grad_()).sum()
+        if not loss.requires_grad:  # a user's function may return constants for some pairs
+            return torch.zeros_like(sums)
+        return torch.autograd.grad(loss, sums)[0] * scale
+
+    return gradient
 
 
 class Objective(ABC):
@@ -32,6 +62,8 @@ class Objective(ABC):
     default_lr: ClassVar[float] = 1e-5  # for the whole model; LoRA takes ten times as much
     inherits_dropout: ClassVar[bool] = True  # from a stored adapter
     needs_reference: bool = False  # whether the starting model's log-probs are scored and stored first
+    needs_mismatches: bool = False  # whether each step first scores its prompts with each other's answers
+    needs_teacher: bool = False  # whether --teacher's likeliest tokens are scored and stored first
     head_buffers: int = 0  # fp32 copies of the head's weight that a long sample needs; `plan` counts them
 
     def __init__(self, options: JobOptions) -> None:
@@ -44,6 +76,17 @@ class Objective(ABC):
     @classmethod
     def peak_lr(cls, options: JobOptions) -> float:
         return cls.default_lr * (10 if options.uses_lora else 1) if options.lr is None else options.lr
+
+    def check_trainable(self, dataset: Dataset, batch_size: int) -> None:  # noqa: B027
+        """Refuses training data that it could score, but not learn from."""
+
+    def head(self, plain: FusedHead, microbatch: Microbatch) -> FusedHead:
+        """What scores a microbatch's targets. An objective may put other scores in place of their log-probs."""
+        return plain
+
+    def plain_scores(self, logits: Tensor, targets: Tensor, teacher_logits: Tensor | None = None) -> Tensor:
+        """What `head` gives each target, in plain PyTorch. Logits are [targets, vocabulary]."""
+        return -torch.nn.functional.cross_entropy(logits, targets, reduction="none")
 
     @abstractmethod
     def losses(self, sums: Tensor, slots: Ints, batch: GlobalBatch) -> Tensor:
@@ -79,4 +122,5 @@ class Objective(ABC):
             "--simpo-margin": self.options.simpo_margin,
             "--sft-weight": self.options.sft_weight,
             "--loss-average": self.options.loss_average,
+            TRAIN_TURNS: self.options.train_turns,
         }

@@ -1,14 +1,13 @@
 """DPO and its relatives: a mean of one loss for each pair, and perhaps an SFT term on the chosen answers."""
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from megatron_ext.data.media.modalities import Ints
 from megatron_ext.data.records.kinds import PAIR
 from megatron_ext.kernels.head import FusedHead
-from megatron_ext.objectives.base import GlobalBatch, Objective
+from megatron_ext.objectives.base import GlobalBatch, Objective, sum_gradients
 from megatron_ext.objectives.pair_losses import PAIR_LOSSES, PairLoss, Pairs
 from megatron_ext.objectives.user_loss import UserLoss
 from megatron_ext.options.job import JobOptions
@@ -72,14 +71,7 @@ class Preference(Objective):
         self, head: FusedHead, hidden: Tensor, targets: Tensor, slots: Ints, batch: GlobalBatch, scale: Tensor
     ) -> tuple[Tensor, Tensor]:
         constants = to_device(_constants(slots, batch), hidden.device)
-
-        def gradient(pairs: slice, sums: Tensor) -> Tensor:
-            with torch.enable_grad():
-                loss = self._losses(sums.requires_grad_(), constants[pairs], batch).sum()
-            if not loss.requires_grad:  # a user's function may return constants for some pairs
-                return torch.zeros_like(sums)
-            return torch.autograd.grad(loss, sums)[0] * scale
-
+        gradient = sum_gradients(lambda pairs, sums: self._losses(sums, constants[pairs], batch), scale)
         lengths = batch.lengths[slots]
         return head.train_pairs(hidden, targets, lengths, gradient, self.gradient_ratios(lengths))
 

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_v
 
 from megatron_ext.options.base import Options, Text, Texts, as_list
 
-Task = Literal["sft", "dpo", "pretrain"]
+Task = Literal["sft", "dpo", "pretrain", "kto"]  # those that read a kind of data of their own
 Overlong = Literal["cut", "drop", "error"]
 ShardLayout = Literal["sep", "concat", "marked", "text"]
 
@@ -62,6 +62,9 @@ class EncodingOptions(MediaOptions):
     """Use no chat template, and train what follows this separator (a token, or its id)."""
     train_header: bool = False
     """Also train each assistant turn's header and the line break after it, as Pai-Megatron-Patch does."""
+    train_turns: Literal["all", "last", "rendered"] = "all"
+    """Which answers of a conversation are trained. all: each as it was generated, with its own reasoning. last: only
+    the last. rendered: each as the template shows it in the whole conversation."""
     alpaca_join: str | None = None
     """What goes between `instruction` and `input`: a line break by default, '' in Pai-Megatron-Patch."""
     columns: Texts | None = None

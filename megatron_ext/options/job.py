@@ -76,7 +76,8 @@ class LossOptions(Options):
     """Objective."""
 
     loss: Loss = Field("sigmoid", title="|".join([*get_args(LossName), "FILE.py:FUNCTION"]))
-    """The loss of a pair, by name or as a function of your own. simpo, orpo and sft need no reference."""
+    """The loss of a pair, by name or as a function of your own. simpo, orpo and sft need no reference.
+    KTO takes sigmoid, or apo_zero for no baseline."""
     beta: PositiveFloat | None = None
     """The objective's beta, or ORPO's lambda (default: 0.1; 2 for simpo)."""
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
@@ -86,11 +87,21 @@ class LossOptions(Options):
     discopop_tau: PositiveFloat = 0.05
     """DiscoPOP's temperature."""
     sft_weight: NonNegativeFloat = 0.0
-    """Adds this much of the SFT loss on chosen answers."""
+    """Adds this much of the SFT loss, on chosen answers or to distillation."""
     reference_model: Text | None = None
-    """DPO's reference: a model, adapter or checkpoint with the same vocabulary (default: the starting model)."""
+    """For DPO and KTO: a model, adapter or checkpoint with the same vocabulary (default: the starting model)."""
+    desirable_weight: PositiveFloat = 1.0
+    """KTO's weight of a row whose answer is good."""
+    undesirable_weight: PositiveFloat = 1.0
+    """KTO's weight of a row whose answer is bad."""
+    teacher: Text | None = None
+    """The model to distil from: a model, adapter or checkpoint with the same tokenizer."""
+    top_k: PositiveInt = 64
+    """How many of the teacher's likeliest tokens are stored for each target, in 8 bytes each."""
+    temperature: PositiveFloat = 1.0
+    """Divides the teacher's and the student's logits."""
     loss_average: Literal["token", "sample"] = "token"
-    """For SFT: weigh every token alike, or every sample as Pai-Megatron-Patch does."""
+    """For SFT and distillation: weigh every token alike, or every sample as Pai-Megatron-Patch does."""
 
 
 class LoraOptions(Options):
@@ -139,8 +150,9 @@ class JobOptions(
 ):
     """Run."""
 
-    task: Literal["sft", "dpo", "pretrain"]
-    """Supervised fine-tuning, preference training, or continued pretraining on plain text."""
+    task: Literal["sft", "dpo", "pretrain", "kto", "distill"]
+    """Supervised fine-tuning, preference training on pairs, pretraining on plain text, KTO on answers labelled good
+    or bad, or distillation from --teacher."""
     model: Text
     """A model folder or hub name, a checkpoint, or an adapter, which is merged into its base model."""
     output: Path | None = None

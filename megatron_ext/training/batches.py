@@ -1,6 +1,6 @@
 """A step's samples, read and built into this replica's microbatches."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,10 +8,11 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_ext.data.batch.microbatch import Microbatch, build_microbatch
+from megatron_ext.data.batch.microbatch import Microbatch, TopK, build_microbatch
+from megatron_ext.data.batch.mismatches import Mismatches
 from megatron_ext.data.media.decoding import tower_input
 from megatron_ext.data.media.modalities import Ints, Media, Tower
-from megatron_ext.data.samples import Dataset, Pair, Sample, answers_of
+from megatron_ext.data.samples import Dataset, Pair, Sample, answers_of, conversations_of, target_counts
 from megatron_ext.data.shards.indexed import REBUILD
 from megatron_ext.options.job import JobOptions
 from megatron_ext.parallel.layout import Layout
@@ -46,6 +47,8 @@ class Batch:
     answer_lengths: Ints  # [samples, 1 or 2]
     microbatches: list[Microbatch]  # this replica's
     media: list[Media]  # of the whole global batch
+    undesirable: NDArray[np.bool_]  # [samples]
+    mismatched: "Batch | None" = None  # its prompts with each other's answers
     lookahead: Lookahead | None = None
 
     @property
@@ -78,6 +81,8 @@ class Batcher:
     stamps: Stamps  # of the files that the datasets map
     stems: Collection[Tower] = ()  # the towers whose media this rank decodes
     share_prefixes: bool = False
+    teacher: Callable[[Ints], TopK] | None = None  # reads some samples' stored scores
+    mismatches: Mismatches | None = None
 
     def _decode(self, microbatches: list[Microbatch]) -> None:
         wanted = [entry for batch in microbatches for entry in batch.towers.items() if entry[0] in self.stems]
@@ -108,7 +113,7 @@ class Batcher:
         samples = [dataset[int(index)] for index in indices]
         self._check_unchanged()
         for index, sample in zip(indices, samples, strict=True):
-            for side in answers_of(sample):
+            for side in conversations_of(sample):
                 # One rank would fail on such an id, and TP ranks would all take it for another's.
                 if side.ids.min() < 0 or side.ids.max() >= self.vocab_size:
                     raise InputError(
@@ -134,6 +139,14 @@ class Batcher:
             shares = [share] * self.layout.dp
         microbatches = [self._build(samples, slots) for slots in plan_step(shares, self.layout)[self.replica]]
         self._decode(microbatches)
-        answer_lengths = np.array([[side.trained.sum() for side in answers_of(sample)] for sample in samples])
+        for number, own in enumerate(microbatches):
+            if self.teacher and own.slots[0] != FILLER:
+                microbatches[number] = replace(own, teacher=self.teacher(indices[own.slots]))
+        mismatched = None
+        if self.mismatches and len(rows := self.mismatches.rows_for(indices)):
+            mismatched = replace(self, mismatches=None)(self.mismatches, rows)
+        undesirable = np.array([answers_of(sample)[0].undesirable for sample in samples])
         media = [item for sample in samples for item in sample.media]
-        return Batch(dataset, indices, lengths, answer_lengths, microbatches, media)
+        return Batch(
+            dataset, indices, lengths, target_counts(samples), microbatches, media, undesirable, mismatched
+        )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from megatron_ext.data.media.modalities import Ints, Media
-from megatron_ext.data.samples import Dataset, answers_of
+from megatron_ext.data.samples import Dataset, conversations_of
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.models.weights import Weight
 
@@ -48,7 +48,7 @@ def _spread(dataset: Dataset) -> Ints:
 def data_profile(dataset: Dataset) -> tuple[float, float]:
     """From a spread of samples: the share of tokens that is trained, and the keys that a query sees."""
     indices = _spread(dataset)
-    answers = [answer for index in indices for answer in answers_of(dataset[int(index)])]
+    answers = [answer for index in indices for answer in conversations_of(dataset[int(index)])]
     lengths = np.array([len(answer.ids) for answer in answers], dtype=np.float64)
     trained = sum(int(answer.trained.sum()) for answer in answers)
     return trained / int(dataset.lengths(indices).sum()), float((lengths**2).sum() / lengths.sum() / 2)

@@ -31,6 +31,7 @@ from megatron_ext.training.step_plan import FILLER
 
 # (head, hidden states, targets, slots) -> the targets' log-probs, and the gradient of the hidden states
 TrainHead = Callable[[FusedHead, Tensor, Tensor, Ints], tuple[Tensor, Tensor]]
+HeadFor = Callable[[FusedHead, Microbatch], FusedHead]  # as `Objective.head`
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class _Pass:
     phase: str
     train_head: TrainHead | None = None
     dropout_seed: DropoutSeed = None
+    head_for: HeadFor | None = None  # in place of the objective's
     uses_head: bool = True
     load: ExpertLoad | None = None  # to which the routers' choices are added
     balance_slopes: Tensor | None = None
@@ -95,8 +97,8 @@ class Scorer:
         return self.model.stages
 
     @torch.no_grad()
-    def score(self, batch: Batch, phase: str) -> Outcome:
-        return self._share(batch, self._run(batch, _Pass(phase)), None)
+    def score(self, batch: Batch, phase: str, head_for: HeadFor | None = None) -> Outcome:
+        return self._share(batch, self._run(batch, _Pass(phase, head_for=head_for)), None)
 
     def _through_stage(self, chunk: Any, batch: Batch, microbatch: Microbatch, kind: _Pass) -> Tensor:
         if not self.job.spec.decoder.experts:
@@ -117,6 +119,7 @@ class Scorer:
         """Nothing here waits for a GPU, but an expert layer under EP."""
         device = self.groups.device
         train_head = kind.train_head
+        head_for = kind.head_for or self.job.objective.head
         tallies = torch.zeros(2, *batch.answer_lengths.shape, dtype=torch.float64, device=device)
         no_count = torch.zeros((), dtype=torch.int)
 
@@ -131,7 +134,7 @@ class Scorer:
             elif stage.post_process:
                 slots = microbatch.slots
                 targets = to_device(microbatch.targets, device)
-                head = stage.head()
+                head = stage.head() if slots[0] == FILLER else head_for(stage.head(), microbatch)
                 if train_head is None:
                     log_probs = head.log_probs(output, targets)
                 else:

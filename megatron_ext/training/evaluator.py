@@ -12,15 +12,16 @@ from megatron_ext.parallel.launch.ranks import Rank
 from megatron_ext.training.engine import Scorer
 from megatron_ext.training.job import Job
 from megatron_ext.training.kernel_choice import check_kernels, select_kernels
-from megatron_ext.training.reference import References, Table, in_order, shared_folders
+from megatron_ext.training.reference import shared_folders
+from megatron_ext.training.stored_scores import References, StoredScores
 from megatron_ext.training.validation import Scores, as_validation, score_dataset, summarise
 from megatron_ext.util import progress
 from megatron_ext.util.files import write_json
 
 
-def _score(scorer: Scorer, dataset: Dataset, reference: Table | None) -> Scores:
+def _score(scorer: Scorer, dataset: Dataset, stored: StoredScores) -> Scores:
     with progress.track("Evaluating", len(dataset)) as advance:
-        scores = score_dataset(scorer, dataset, reference, advance)
+        scores = score_dataset(scorer, dataset, stored, advance)
     if scores is None:
         raise status.AgreedStop("stopped by a signal")
     if bad := np.flatnonzero(~scores.sums.isfinite().all(1).numpy()).tolist():
@@ -28,8 +29,8 @@ def _score(scorer: Scorer, dataset: Dataset, reference: Table | None) -> Scores:
             f"the model gives no finite log-prob for {dataset.locate(bad[0])} ({len(bad):,} samples in all); "
             "check its weights, or use a wider --dtype"
         )
-    if scorer.job.objective.needs_reference and reference is None:  # the model is its own reference
-        return replace(scores, reference=scores.sums.numpy())
+    if scorer.job.objective.needs_reference and stored.reference is None:  # the model is its own reference
+        return replace(scores, batch=replace(scores.batch, reference=scores.sums.numpy()))
     return scores
 
 
@@ -53,6 +54,6 @@ def evaluate_rank(job: Job, folder: Path, rank: Rank) -> None:
     with joined_groups(rank, job.layout, job.hardware, job.identity(), job.options.threads) as groups:
         select_kernels(job, groups)
         check_kernels(job, groups)
-        references = References(job, groups, in_order(job, job.data.train), shared_folders(job))
+        references = References(job, groups, None, shared_folders(job))
         references.score_separate_model()
         write_json(folder / f"{rank.number}.json", _metrics(Scorer(job, groups), references))

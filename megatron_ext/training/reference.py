@@ -1,11 +1,8 @@
-"""DPO's reference model, as a stored table of its log-probs."""
+"""The reference model of DPO or KTO, as a stored table of its log-probs."""
 
-import gc
 import hashlib
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +16,8 @@ from megatron_ext.data.samples import Dataset
 from megatron_ext.parallel import status
 from megatron_ext.parallel.groups import Groups
 from megatron_ext.parallel.transfers import to_device
-from megatron_ext.training.engine import Scorer
+from megatron_ext.training.batches import Batch
+from megatron_ext.training.engine import Outcome, Scorer
 from megatron_ext.training.job import Job
 from megatron_ext.util import progress
 from megatron_ext.util.digests import digest
@@ -27,8 +25,8 @@ from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import atomic, cache_folder
 
 FORMAT = 2  # which added the checksum
-_SECONDS_BETWEEN_SAVES = 120
-Table = NDArray[np.float64]  # [pairs, 2]; NaN where a pair has not been scored
+SECONDS_BETWEEN_SAVES = 120
+Table = NDArray[np.float64]  # [samples, answers]; NaN where a sample has not been scored
 
 
 def _file_name(job: Job, dataset: Dataset) -> str:
@@ -94,84 +92,70 @@ def in_order(job: Job, dataset: Dataset) -> list[Ints]:
     return [np.arange(start, min(start + size, len(dataset))) for start in range(0, len(dataset), size)]
 
 
-def _unscored(table: Table, batches: Iterable[Ints]) -> list[Ints]:
-    wanted = np.isnan(table[:, 0])
+def score_missing(
+    model: str,
+    scorer: Callable[[], Scorer],
+    dataset: Dataset,
+    batches: Iterable[Ints],
+    missing: NDArray[np.bool_],
+    score: Callable[[Scorer, Batch], Outcome],
+) -> None:
+    """Has `score` run and keep each `missing` sample of the batches, once. `scorer` is called only if there is one."""
     work = []
     for indices in batches:
-        if len(missing := indices[wanted[indices]]):
-            wanted[missing] = False
-            work.append(missing)
-    return work
-
-
-def _fill(table: Table, scorer: Scorer, dataset: Dataset, work: list[Ints], stored: dict[Path, int]) -> None:
-    model = "reference" if scorer.job.options.reference_model else "starting"
-    saved = time.monotonic()
-    with progress.track("Scoring the reference", sum(map(len, work))) as advance:
-        for batch in scorer.batch.each(dataset, work):
-            outcome = scorer.score(batch, "reference scoring")
+        if len(wanted := indices[missing[indices]]):
+            missing[wanted] = False
+            work.append(wanted)
+    if not work:
+        progress.say(f"Using stored {model} scores")
+        return
+    loaded = scorer()
+    options = loaded.job.options
+    culprit = model if options.reference_model or options.teacher else "starting"
+    with progress.track(f"Scoring the {model}", sum(map(len, work))) as advance:
+        for batch in loaded.batch.each(dataset, work):
+            outcome = score(loaded, batch)
             if (bad := ~outcome.sums.isfinite().all(1).numpy()).any():
                 raise status.AgreedStop(
-                    f"the {model} model gives no finite log-prob for {batch.locate(bad)}; check its weights"
+                    f"the {culprit} model gives no finite log-prob for {batch.locate(bad)}; check its weights"
                 )
-            table[batch.indices] = outcome.sums.numpy()
             advance(len(batch.indices))
             if outcome.stop_requested:
                 raise status.AgreedStop(
-                    "stopped by a signal before training; the reference scores so far are kept"
+                    f"stopped by a signal before training; the {model} scores so far are kept"
                 )
-            if time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
-                saved = time.monotonic()
-                _write_tables(stored, table)
 
 
-@dataclass
-class References:
-    """A job's tables. Only rank 0 touches their files, so ranks cannot disagree."""
+def reference_table(
+    job: Job,
+    groups: Groups,
+    folders: Sequence[Path],
+    scorer: Callable[[], Scorer],
+    dataset: Dataset,
+    batches: Iterable[Ints],
+) -> Table:
+    """With the scores of these batches. Only rank 0 touches the files, so ranks cannot disagree."""
+    name = _file_name(job.reference or job, dataset)
+    paths = [folder / name for folder in folders if dist.get_rank() == 0]
+    table = np.full((len(dataset), job.objective.record_kind.answers), np.nan)
+    stored = {path: read_table(path, table) for path in paths}
+    shared = to_device(table, groups.device)
+    dist.broadcast(shared, 0)
+    table = shared.cpu().numpy()
+    saved = time.monotonic()
 
-    job: Job
-    groups: Groups
-    batches: Sequence[Ints]  # of the training data, that need scores
-    folders: Sequence[Path]  # where tables are kept; a later folder's scores win
-    train: Table | None = None
-    held_out: Table | None = None
-    seconds: float = 0.0  # that the scoring took
-
-    def _table(self, scorer: Callable[[], Scorer], dataset: Dataset, batches: Iterable[Ints]) -> Table:
-        name = _file_name(self.job.reference or self.job, dataset)
-        paths = [folder / name for folder in self.folders if dist.get_rank() == 0]
-        table = np.full((len(dataset), 2), np.nan)
-        stored = {path: read_table(path, table) for path in paths}
-        shared = to_device(table, self.groups.device)
-        dist.broadcast(shared, 0)
-        table = shared.cpu().numpy()
-        try:
-            if work := _unscored(table, batches):
-                _fill(table, scorer(), dataset, work, stored)
-            else:
-                progress.say("Using stored reference scores")
-        finally:
+    def score(loaded: Scorer, batch: Batch) -> Outcome:
+        nonlocal saved
+        outcome = loaded.score(batch, "reference scoring")
+        if outcome.sums.isfinite().all():
+            table[batch.indices] = outcome.sums.numpy()
+        if time.monotonic() - saved > SECONDS_BETWEEN_SAVES:
+            saved = time.monotonic()
             _write_tables(stored, table)
-        return table
+        return outcome
 
-    def _score(self, scorer: Callable[[], Scorer]) -> None:
-        began = time.perf_counter()
-        data = self.job.data
-        if self.batches:
-            self.train = self._table(scorer, data.train, self.batches)
-        if data.held_out is not None:
-            self.held_out = self._table(scorer, data.held_out, in_order(self.job, data.held_out))
-        self.seconds = time.perf_counter() - began
-
-    def score_separate_model(self) -> None:
-        """Before the policy is built. The model is loaded only if scores are missing, and is freed again."""
-        if self.job.reference:
-            self._score(cache(partial(Scorer, self.job.reference, self.groups)))
-            gc.collect()  # its modules refer to each other
-            self.job.hardware.release_cached_memory()
-
-    def score_starting_model(self, scorer: Scorer) -> None:
-        """Before any update or checkpoint is applied."""
-        if self.job.objective.needs_reference and not self.job.reference:
-            with scorer.model.skipping_zero_adapters():
-                self._score(lambda: scorer)
+    try:
+        score_missing("reference", scorer, dataset, batches, np.isnan(table[:, 0]), score)
+    finally:
+        _write_tables(stored, table)
+    return table

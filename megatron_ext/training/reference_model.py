@@ -1,4 +1,4 @@
-"""`--reference-model`: opens it, and checks that it reads the data as the policy does. No rank has started yet."""
+"""Opens `--reference-model` or `--teacher` before any rank starts, and checks that it reads data as the policy does."""
 
 from dataclasses import replace
 
@@ -6,6 +6,7 @@ from megatron_ext.checkpoint.opening import open_model
 from megatron_ext.data.tokenize.tokenizer import load_tokenizer, vocabulary_fingerprint
 from megatron_ext.families import read_media_format, read_model
 from megatron_ext.models.cuts import stage_layers
+from megatron_ext.options.base import flag
 from megatron_ext.training.costs import unit_costs
 from megatron_ext.training.job import Job
 from megatron_ext.training.layouts import needs_sequence_parallel
@@ -52,14 +53,15 @@ def _open(job: Job, name: str) -> Job:
 
 
 def with_reference(job: Job) -> Job:
-    """The job, with a `reference` if that is another model than the one it starts from."""
-    if (name := job.options.reference_model) is None:
+    """The job, with a `reference` if it has a teacher, or a reference other than the model that it starts from."""
+    option = "teacher" if job.objective.needs_teacher else "reference_model"
+    if (name := getattr(job.options, option)) is None:
         return job
     try:
         reference = _open(job, name)
     except InputError as error:
-        raise InputError(f"--reference-model {name}: {error}") from None
-    if reference.model_digest == job.model_digest:
+        raise InputError(f"{flag(option)} {name}: {error}") from None
+    if reference.model_digest == job.model_digest and not job.objective.needs_teacher:
         return job
     layout = job.layout  # both models run in it
     if needs_sequence_parallel(reference.spec, layout.tp):

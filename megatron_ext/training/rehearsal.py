@@ -10,6 +10,7 @@ from megatron_ext.objectives.base import GlobalBatch
 from megatron_ext.parallel import status
 from megatron_ext.training.engine import Engine
 from megatron_ext.training.step_plan import divide
+from megatron_ext.training.stored_scores import StoredScores
 
 _STEPS_SEARCHED = 2000  # besides the step that holds the longest sample
 
@@ -32,9 +33,10 @@ def _largest_microbatch(engine: Engine, steps: range) -> Ints:
     return largest
 
 
-def rehearse(engine: Engine, steps: range) -> None:
+def rehearse(engine: Engine, steps: range, stored: StoredScores) -> None:
     """As many microbatches deep as the pipeline holds. The result is discarded."""
     largest = _largest_microbatch(engine, steps)
-    unshared = replace(engine.batch, share_prefixes=False)  # a later microbatch may share less
+    # A later microbatch may share less.
+    unshared = replace(stored.batcher(engine), share_prefixes=False, mismatches=None)
     batch = unshared(engine.job.data.train, largest, [np.arange(len(largest))] * engine.job.layout.pp)
-    engine.accumulate(batch, GlobalBatch(batch.answer_lengths), 0)
+    engine.accumulate(batch, GlobalBatch(batch.answer_lengths, undesirable=batch.undesirable), 0)

@@ -100,9 +100,9 @@ def _first_recorded(done: int, unfinished: Metrics | None) -> int:
 def _train(trainer: Trainer, output: Output, resumable: list[int], able: list[int], run_id: str) -> None:
     job = trainer.job
     if job.schedule.steps - max(resumable, default=0) > _SHORT_RUN:
-        rehearse(trainer.engine, trainer.steps)
+        rehearse(trainer.engine, trainer.steps, trainer.references.train)
     trainer.references.score_starting_model(trainer.engine)
-    start_up = {"reference_seconds": trainer.references.seconds} if job.objective.needs_reference else {}
+    start_up = {"reference_seconds": trainer.references.seconds} if trainer.references.seconds else {}
     state, checkpoint = _load(trainer, output, resumable)
     done = state.step if state else 0
     trainer.steps = range(done + 1, job.schedule.steps + 1)

@@ -4,8 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from megatron_ext.data.media.modalities import Ints
-from megatron_ext.objectives.base import GlobalBatch
 from megatron_ext.parallel import status
 from megatron_ext.parallel.groups import Groups
 from megatron_ext.training.batches import Batch
@@ -13,7 +11,7 @@ from megatron_ext.training.callbacks.base import Callbacks
 from megatron_ext.training.engine import Engine, Outcome
 from megatron_ext.training.job import Job
 from megatron_ext.training.logs import Metrics
-from megatron_ext.training.reference import References
+from megatron_ext.training.stored_scores import References
 from megatron_ext.training.validation import as_validation, score_dataset, summarise
 from megatron_ext.util import progress
 
@@ -29,7 +27,7 @@ class Trainer:
         """The caller must then let `references` score the starting model, before anything changes it."""
         self.job = job
         self.steps = steps
-        self.references = References(job, groups, self._reference_batches(), score_folders)
+        self.references = References(job, groups, steps, score_folders)
         self.references.score_separate_model()
         self.engine = Engine(job, groups)
         self.last_batch: Batch | None = None  # of the last step that was applied
@@ -62,25 +60,16 @@ class Trainer:
             callbacks.emit("on_step_end")
         callbacks.emit("on_train_end")
 
-    def _reference_batches(self) -> list[Ints]:
-        """Always batches of the first epoch, so that scores made again after a loss have the same bits."""
-        if not (self.steps and self.job.objective.needs_reference):
-            return []
-        schedule = self.job.schedule
-        whole_epoch = schedule.steps > schedule.steps_per_epoch
-        steps = range(1, schedule.steps_per_epoch + 1) if whole_epoch else self.steps
-        return list(map(schedule.indices, steps))
-
     def batches(self) -> Iterator[tuple[int, Batch]]:
-        built = self.engine.batch.each(self.job.data.train, map(self.job.schedule.indices, self.steps))
+        indices = map(self.job.schedule.indices, self.steps)
+        built = self.references.train.batches(self.engine, self.job.data.train, indices)
         for step in self.steps:
             status.current.step = step
             status.enter("reading data")
             yield step, next(built)
 
     def differentiate(self, step: int, batch: Batch) -> tuple[Outcome, dict[str, float]]:
-        table = self.references.train
-        whole = GlobalBatch(batch.answer_lengths, None if table is None else table[batch.indices])
+        whole = self.references.train.global_batch(self.engine, batch)
         outcome = self.engine.differentiate(batch, whole, step)
         bad = ~outcome.sums.isfinite().all(1).numpy()
         if bad.all() and len(bad) > 1 and self.engine.optimizer.updates:

@@ -12,47 +12,42 @@ from megatron_ext.data.media.modalities import Ints
 from megatron_ext.data.samples import Dataset
 from megatron_ext.objectives.base import GlobalBatch, Objective
 from megatron_ext.training.engine import Scorer
-from megatron_ext.training.reference import Table, in_order
+from megatron_ext.training.reference import in_order
+from megatron_ext.training.stored_scores import StoredScores
 
 
 @dataclass(frozen=True)
 class Scores:
-    """Each array is [samples, answers]."""
+    """Of some samples."""
 
-    sums: Tensor  # log-probs
+    sums: Tensor  # [samples, answers]: log-probs
     hits: Tensor
-    lengths: Ints
-    reference: Table | None
+    batch: GlobalBatch
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
-        tables = [part.reference for part in parts if part.reference is not None]
         return cls(
             torch.cat([part.sums for part in parts]),
             torch.cat([part.hits for part in parts]),
-            np.concatenate([part.lengths for part in parts]),
-            np.concatenate(tables) if tables else None,
+            GlobalBatch.joined([part.batch for part in parts]),
         )
 
     def metrics(self, objective: Objective, samples: Ints) -> dict[str, float]:
         """With these samples as one batch."""
-        batch = GlobalBatch(
-            self.lengths[samples], None if self.reference is None else self.reference[samples]
-        )
-        return objective.metrics(self.sums[samples], batch, self.hits[samples])
+        return objective.metrics(self.sums[samples], self.batch.part(samples), self.hits[samples])
 
 
 def score_dataset(
-    scorer: Scorer, dataset: Dataset, reference: Table | None, advance: Callable[[int], None] = lambda _: None
+    scorer: Scorer, dataset: Dataset, stored: StoredScores, advance: Callable[[int], None] = lambda _: None
 ) -> Scores | None:
     """None if a signal cuts it short."""
     parts = []
-    for batch in scorer.batch.each(dataset, in_order(scorer.job, dataset)):
+    for batch in stored.batches(scorer, dataset, in_order(scorer.job, dataset)):
+        whole = stored.global_batch(scorer, batch)
         outcome = scorer.score(batch, "evaluation")
         if outcome.stop_requested:
             return None
-        own = None if reference is None else reference[batch.indices]
-        parts.append(Scores(outcome.sums, outcome.hits, batch.answer_lengths, own))
+        parts.append(Scores(outcome.sums, outcome.hits, whole))
         advance(len(batch.indices))
     return Scores.joined(parts)
 

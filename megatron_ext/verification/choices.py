@@ -1,4 +1,4 @@
-"""What the ranks' routers chose for each token of each answer, written down for the oracle.
+"""What the ranks' routers chose for each token of each conversation, written down for the oracle.
 
 Where two experts are tied within rounding, either choice is right, but the gradients that follow differ.
 """
@@ -21,12 +21,13 @@ REFERENCE_STEP = 0  # in which the starting model is scored
 _FILE = "choices.safetensors"
 
 
-def answer_key(step: int, index: int, side: int) -> str:
-    return f"{step}/{index}/{side}"
+def conversation_key(step: int, index: int, number: int) -> str:
+    """`number` is its place in `conversations_of` the sample."""
+    return f"{step}/{index}/{number}"
 
 
 class ChoiceRecorder:
-    """For `Scorer.observe_choices`. It keeps [layers, tokens, chosen] for each answer."""
+    """For `Scorer.observe_choices`. It keeps [layers, tokens, chosen] for each conversation."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -36,14 +37,14 @@ class ChoiceRecorder:
         if batch.dataset is not self.job.data.train:
             return
         decoder = self.job.spec.decoder
-        sides = microbatch.answer_lengths.shape[1]
+        step = status.current.step or REFERENCE_STEP
+        counts = zip(batch.indices[microbatch.slots].tolist(), microbatch.conversation_counts, strict=True)
+        keys = [conversation_key(step, index, number) for index, count in counts for number in range(count)]
         for layer, own in choices.items():
             table = np.full((microbatch.tokens.size, decoder.experts_per_token), UNKNOWN)
             real = own.rows.counts.cpu().numpy() > 0
             table[own.rows.tokens[real]] = own.experts.cpu().numpy()[real]
-            for number, tokens in enumerate(microbatch.answer_tokens):
-                index = int(batch.indices[microbatch.slots[number // sides]])
-                key = answer_key(status.current.step or REFERENCE_STEP, index, number % sides)
+            for key, tokens in zip(keys, microbatch.conversation_tokens, strict=True):
                 unknown = np.full((decoder.layers, len(tokens), table.shape[1]), UNKNOWN)
                 self.found.setdefault(key, unknown)[layer] = table[tokens]
 

@@ -12,19 +12,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from megatron_ext.checkpoint.tensors import DTYPES, TensorSource
 from megatron_ext.checkpoint.transformers_model import load_transformers
 from megatron_ext.data.media.modalities import Ints
-from megatron_ext.data.samples import Sample, answers_of
+from megatron_ext.data.samples import Sample, answers_of, conversations_of, target_counts
 from megatron_ext.objectives.base import GlobalBatch
 from megatron_ext.options.job import JobOptions
 from megatron_ext.training.job import Job
+from megatron_ext.training.stored_scores import mismatches_of
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.vector_math import settle_vector_math
-from megatron_ext.verification.choices import REFERENCE_STEP, answer_key
+from megatron_ext.verification.choices import REFERENCE_STEP, conversation_key
 from megatron_ext.verification.experts import Routers, Unstacked, unstack
 from megatron_ext.verification.inputs import MediaInputs, misplaces_video, video_positions
 
@@ -112,7 +113,7 @@ class Oracle:
     def __init__(
         self, job: Job, start: TensorSource, steps: range, choices: Mapping[str, Ints], dtype: str = "fp32"
     ) -> None:
-        """`choices` are those of the ranks' routers, by `answer_key`."""
+        """`choices` are those of the ranks' routers, by `conversation_key`."""
         settle_vector_math()
         self.job = job
         self.dtype = DTYPES[dtype]
@@ -142,12 +143,31 @@ class Oracle:
             parameter.data = parameter.data.to(self.dtype)
             parameter.requires_grad_(parameter in trained)
         self.adamw = _adamw(self.masters, job)
-        used = {int(i) for step in steps for i in job.schedule.indices(step) if job.objective.needs_reference}
-        scorer = Oracle(job.reference, start, range(0), {}, dtype) if job.reference else self
-        with torch.no_grad():
-            self.reference = {index: scorer._run(REFERENCE_STEP, index).sums.numpy() for index in used}
+        self.reference: dict[tuple[str, int], NDArray[np.float64]] = {}  # by dataset and sample
+        self.teacher: Oracle | None = None
+        self.mismatches = None
+        if steps and job.objective.needs_mismatches:
+            self.mismatches = mismatches_of(job, job.data.train, in_steps=True)
+        if steps:
+            self._score_second_model(
+                Oracle(job.reference, start, range(0), {}, dtype) if job.reference else self, steps
+            )
 
-    def _log_prob(self, sample: Sample) -> Tensor:
+    @torch.no_grad()
+    def _score_second_model(self, scorer: "Oracle", steps: range) -> None:
+        job = self.job
+        batches = list(map(job.schedule.indices, steps))
+        if job.objective.needs_teacher:
+            self.teacher = scorer
+        for index in set(np.concatenate(batches).tolist()) if job.objective.needs_reference else ():
+            self.reference["train", index] = scorer._run(REFERENCE_STEP, index).sums.numpy()
+        if self.mismatches:
+            for row in np.concatenate(list(map(self.mismatches.rows_for, batches))).tolist():
+                self.reference["mismatches", row] = scorer._score(self.mismatches[row]).numpy()
+
+    def _logits(self, sample: Sample, choices: Ints | None = None) -> Tensor:
+        """[targets, vocabulary], of one conversation."""
+        self.routers.expect(choices)
         inputs = self.media_inputs(sample)
         if misplaces_video(sample, inputs):
             inputs["position_ids"] = video_positions(self.model.config, inputs)
@@ -155,19 +175,40 @@ class Oracle:
         for name in inputs.keys() & _FEATURES:
             inputs[name] = inputs[name].to(self.dtype)
         logits = self.model(input_ids=torch.as_tensor(sample.ids)[None], use_cache=False, **inputs).logits[0]
-        losses = F.cross_entropy(logits[:-1].float(), torch.as_tensor(sample.labels[1:]), reduction="none")
-        return -losses.double().sum()
+        return logits[np.flatnonzero(sample.trained) - 1].float()
+
+    def _score(self, sample: Sample, choices: Ints | None = None) -> Tensor:
+        with torch.no_grad():
+            teacher = self.teacher._logits(sample) if self.teacher else None
+        targets = torch.as_tensor(sample.ids[sample.trained])
+        return self.job.objective.plain_scores(self._logits(sample, choices), targets, teacher).double().sum()
 
     def _run(self, step: int, index: int) -> _Run:
-        sums = []
+        """Each of a tree's conversations runs whole, as a sample of its own."""
+        answers = answers_of(self.job.data.train[index])
+        sums = [torch.zeros((), dtype=torch.float64)] * len(answers)
         picks = probability_sums = torch.zeros((), dtype=torch.float64)
-        for side, answer in enumerate(answers_of(self.job.data.train[index])):
-            self.routers.expect(self.choices.get(answer_key(step, index, side)))
-            sums.append(self._log_prob(answer))
+        listed = [(side, own) for side, answer in enumerate(answers) for own in answer.conversations]
+        for number, (side, conversation) in enumerate(listed):
+            choices = self.choices.get(conversation_key(step, index, number))
+            sums[side] = sums[side] + self._score(conversation, choices)
             if self.routers.seen:
                 picks = picks + self.routers.picks()
                 probability_sums = probability_sums + self.routers.probability_sums()
         return _Run(torch.stack(sums), picks, probability_sums)
+
+    @torch.no_grad()
+    def _global_batch(self, indices: Ints) -> GlobalBatch:
+        samples = [self.job.data.train[index] for index in indices.tolist()]
+        reference = (
+            np.array([self.reference["train", index] for index in indices]) if self.reference else None
+        )
+        undesirable = np.array([answers_of(sample)[0].undesirable for sample in samples])
+        ratios = None
+        if self.mismatches and len(rows := self.mismatches.rows_for(indices)):
+            scores = [self._score(self.mismatches[row]).item() for row in rows]
+            ratios = np.array(scores) - [self.reference["mismatches", row] for row in rows]
+        return GlobalBatch(target_counts(samples), reference, undesirable, ratios)
 
     @torch.no_grad()
     def _balance_slopes(self, step: int, indices: list[int]) -> Tensor | None:
@@ -177,7 +218,7 @@ class Oracle:
             return None
         picks = torch.stack([self._run(step, index).picks for index in indices]).sum(0)
         tokens = sum(
-            len(answer.ids) for index in indices for answer in answers_of(self.job.data.train[index])
+            len(own.ids) for index in indices for own in conversations_of(self.job.data.train[index])
         )
         return (
             self.job.options.balance_loss
@@ -188,10 +229,7 @@ class Oracle:
 
     def _backward(self, step: int) -> Scores:
         indices = self.job.schedule.indices(step).tolist()
-        samples = [self.job.data.train[index] for index in indices]
-        lengths = np.array([[answer.trained.sum() for answer in answers_of(sample)] for sample in samples])
-        reference = np.array([self.reference[index] for index in indices]) if self.reference else None
-        batch = GlobalBatch(lengths, reference)
+        batch = self._global_batch(np.array(indices))
         gradients = [torch.zeros_like(master) for master in self.masters.values()]
         scored = []
         slopes = self._balance_slopes(step, indices)

@@ -114,6 +114,10 @@ class _HalfPeer:
         errors = (scores.sums - true_scores.sums).abs().numpy()
         if scores.batch.reference is not None and true_scores.batch.reference is not None:
             errors += np.abs(scores.batch.reference - true_scores.batch.reference)
+        if scores.batch.mismatched is not None and true_scores.batch.mismatched is not None:
+            errors += np.abs(
+                scores.batch.mismatched - true_scores.batch.mismatched
+            ).mean()  # of KTO's baseline
         (sensitivity,) = torch.autograd.grad(loss, sums)
         self.errors.add_number("loss", step, float((sensitivity.abs().numpy() * errors).sum()), loss.item())
         own = self.oracle.gradients

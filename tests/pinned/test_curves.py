@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from megatron_ext import train
+from megatron_ext import InputError, train
 from tests.conftest import PINNED, read_metrics, slow_unless
-from tests.pinned import record
+from tests.pinned import record, record_reasoning
 
 CURVES = PINNED / "curves"
 EXPECTED = json.loads((CURVES / "expected.json").read_text())
@@ -17,9 +17,9 @@ EXPECTED = json.loads((CURVES / "expected.json").read_text())
 pytestmark = pytest.mark.usefixtures("fork_server")
 
 
-def assert_as_released(name, output):
+def assert_as_released(name, output, expected=None):
     found = record.outcome(output)
-    expected = EXPECTED[name]
+    expected = expected or EXPECTED[name]
     for figure, curve in expected["curve"].items():
         # A step with no evaluation has None, which becomes NaN.
         assert_allclose(np.array(found["curve"][figure], float), np.array(curve, float), 1e-5, err_msg=figure)
@@ -40,3 +40,13 @@ def test_a_half_finished_run_resumes(name, tmp_path):
     # The first half was not run again, or its timings would differ.
     assert read_metrics(output)[: record.STOPPED_AFTER] == read_metrics(CURVES / name)
     assert_as_released(name, output)
+
+
+def test_a_run_on_reasoning_turns_keeps_the_labels_that_it_began_with(tmp_path):
+    output = shutil.copytree(CURVES / "reasoning", tmp_path / "run")
+    options = record_reasoning.keywords(CURVES) | {"output": output, "resume": True}
+    with pytest.raises(InputError, match=r"--data \(by content\) was"):
+        train(**options, train_turns="all")
+    train(**options)
+    assert_as_released("reasoning", output, json.loads((CURVES / "reasoning.json").read_text()))
+    train(**options | {"steps": record.STEPS + 1})  # from a checkpoint of today's

@@ -16,17 +16,18 @@ from numpy.typing import NDArray
 from megatron_ext.data import _indices
 from megatron_ext.data.batch.sampling import blend_order, hold_out
 from megatron_ext.data.media.modalities import MediaFormat
-from megatron_ext.data.report import PLACES_SHOWN, Kind, Report
-from megatron_ext.data.samples import Dataset, Pair, Sample, answers_of
+from megatron_ext.data.report import PLACES_SHOWN, Kind, Report, UselessRow
+from megatron_ext.data.samples import Dataset, Pair, Sample, longest_conversation, token_count
 from megatron_ext.data.shards.indexed import REBUILD, IndexedTokens
 from megatron_ext.data.shards.storage import Shards
-from megatron_ext.data.tokenize.documents import NOTHING_FITS, OVERLONG, SAME_WHEN_CUT, overlong_error
+from megatron_ext.data.tokenize.documents import OVERLONG, overlong_error
+from megatron_ext.data.tokenize.trees import NOTHING_FITS, SAME_WHEN_CUT
 from megatron_ext.options.data import Overlong
 from megatron_ext.util.digests import digest
 from megatron_ext.util.errors import InputError
 
 NO_LIMIT = 2**31 - 1
-_FITS, _CUT, _NOTHING_LEFT = range(3)
+_FITS, _CUT, _NOTHING_LEFT, _TREE_TOO_LONG = range(4)
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class Conversations(_Recipe):
             tokens[documents[used]] = np.minimum(tokens[documents[used]], starts[used])
         long = np.flatnonzero(fits != _FITS)
         if len(long) and self.overlong == "error":
-            length = max(len(side.ids) for side in answers_of(shards.sample(long[0])))
+            length = longest_conversation(shards.sample(long[0]))
             raise overlong_error(shards.locate(long[0]), length, self.max_length)
         if self.overlong == "drop":
             count("dropped", OVERLONG, long)
@@ -88,6 +89,12 @@ class Conversations(_Recipe):
                 same = shortened[[self._sides_match(document) for document in shortened.tolist()]]
                 count("dropped", SAME_WHEN_CUT, same)
                 tokens[same] = 0
+            for document in np.flatnonzero(fits == _TREE_TOO_LONG).tolist():
+                try:
+                    tokens[document] = token_count(shards.sample(document, self.max_length))
+                except UselessRow as problem:
+                    count("dropped", str(problem), np.array([document]))
+                    tokens[document] = 0
             count("cut", OVERLONG, long[tokens[long] > 0])
         return np.flatnonzero(tokens), tokens, report
 

@@ -5,13 +5,14 @@ Both forms feed the model only what a target needs, unless asked: nothing after 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, get_args
+from itertools import chain
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from megatron_ext.data.media.modalities import Ints, Media, Positions, Tower
-from megatron_ext.data.samples import Pair, Sample, answers_of
+from megatron_ext.data.samples import Pair, Sample, answers_of, common_length, target_counts
 
 Form = Literal["packed", "stacked"]
 _SHORTEST_PREFIX = 8  # tokens; anything shorter is only the template's first header
@@ -30,12 +31,19 @@ class TowerBatch:
     inputs: list[NDArray[np.number]] = field(default_factory=list)
 
 
+class TopK(NamedTuple):
+    """A teacher's likeliest tokens at each target."""
+
+    ids: NDArray[np.int32]  # [targets, k]
+    log_probs: NDArray[np.float32]  # [targets, k + 1]; the last is of all other tokens together
+
+
 @dataclass(frozen=True)
 class Microbatch:
-    """B rows of S tokens. Packed, B is 1 and a pair is `prompt | chosen | rejected`.
+    """B rows of S tokens. Packed, B is 1 and a sample is `trunk | branch | ...`; a pair, `prompt | chosen | rejected`.
 
     Packed samples may likewise share a prefix, such as a system prompt, with a sample before them.
-    Stacked, there is a row per answer, all chosen over all rejected, padded on the right.
+    Stacked, there is a row per conversation, padded on the right.
     """
 
     tokens: Ints  # [B, S]
@@ -50,13 +58,15 @@ class Microbatch:
     targets: Ints
     answer_lengths: Ints  # [samples, 1 or 2]: the number of targets, chosen then rejected
     slots: Ints  # [samples]: places in the global batch
-    answer_tokens: tuple[Ints, ...]  # for each answer in turn: the s * B + b of its conversation's tokens
+    conversation_tokens: tuple[Ints, ...]  # for each of every sample's conversations: its tokens' s * B + b
+    conversation_counts: tuple[int, ...]  # [samples]
     towers: dict[Tower, TowerBatch] = field(default_factory=dict)  # those that have something to encode
+    teacher: TopK | None = None  # only ranks that hold the head read it
 
     @property
     def token_counts(self) -> Ints:
         """[S * B]: how many conversations each token is part of. Padding is part of none."""
-        return np.bincount(np.concatenate(self.answer_tokens), minlength=self.tokens.size)
+        return np.bincount(np.concatenate(self.conversation_tokens), minlength=self.tokens.size)
 
     def attention_mask(self) -> NDArray[np.bool_]:
         """[B, 1, S, S], True where a query (row) sees a key. A read-only view, whatever B is."""
@@ -72,87 +82,130 @@ class Microbatch:
 
 
 @dataclass(frozen=True)
-class _Answer:
-    tokens: Ints  # the conversation up to the token that predicts its last target
+class _Conversation:
+    tokens: Ints  # up to the token that predicts its last target, or that a branch needs
     positions: Positions  # [tokens], or [axes, tokens]
     identities: Ints
     sources: Ints
     targets: Ints
-    shared: int  # leading tokens that an earlier answer already holds
+    shared: int  # leading tokens that a trunk already holds
     media: tuple[Media, ...]
 
 
-def _answers(sample: Sample | Pair, slot: int, every_token: bool) -> list[_Answer]:
-    answers = []
-    for side, conversation in enumerate(answers_of(sample)):
+_Tree = list[_Conversation]  # one sample's, its trunk first
+
+
+class _Place(NamedTuple):
+    """Where a conversation lies."""
+
+    row: int
+    trunk: int  # the column where the tokens that it borrows start
+    borrowed: int
+    column: int  # where its own tokens start
+
+    def columns(self, length: int) -> Ints:
+        return np.r_[
+            self.trunk : self.trunk + self.borrowed, self.column : self.column + length - self.borrowed
+        ]
+
+
+def _tree(sample: Sample | Pair, slot: int, every_token: bool) -> _Tree:
+    prompt = sample.prompt_length if isinstance(sample, Pair) else 0
+    listed = [
+        (side, number, own, own.shared if number else side * prompt)
+        for side, answer in enumerate(answers_of(sample))
+        for number, own in enumerate(answer.conversations)
+    ]
+    tree: _Tree = []
+    for side, number, conversation, shared in listed:
         trained = np.flatnonzero(conversation.trained)
-        shared = sample.prompt_length if side and isinstance(sample, Pair) else 0
-        tokens = conversation.ids if every_token else conversation.ids[: trained[-1]]
+        lent = [] if tree else [entry[-1] for entry in listed]
+        tokens = conversation.ids if every_token else conversation.ids[: max([*trained[-1:], *lent])]
         identities = np.arange(len(tokens)) + (slot << 32)
-        identities[shared:] += side << 31
+        identities[shared:] += (side << 31) + (number % 2048 << 52)
         targets = conversation.ids[trained]
         media = tuple(item for item in conversation.media if item.start < len(tokens))
         positions = media[0].format.positions(tokens, media) if media else np.arange(len(tokens))
-        answers.append(_Answer(tokens, positions, identities, trained - 1, targets, shared, media))
-    return answers
+        shared = min(shared, len(tokens))
+        tree.append(_Conversation(tokens, positions, identities, trained - 1, targets, shared, media))
+    return tree
 
 
-def _share_prefixes(samples: list[_Answer]) -> list[_Answer]:
-    """Each sample shares the prefix that it has in common with the last one that is held whole."""
-    result = samples[:1]
-    whole = samples[0]
-    for sample in samples[1:]:
-        size = 0 if sample.media or whole.media else min(len(sample.tokens), len(whole.tokens))
-        common = int(np.argmin(np.r_[sample.tokens[:size] == whole.tokens[:size], False]))
-        if common < _SHORTEST_PREFIX:
-            whole = sample
-            common = 0
-        result.append(replace(sample, shared=common))
+def _grafted(tree: _Tree, trunk: _Conversation) -> _Tree | None:
+    """With every conversation borrowing from another sample's trunk, if that saves enough tokens."""
+    if trunk.media or any(own.media for own in tree):
+        return None
+    grafted = [replace(own, shared=common_length(own.tokens, trunk.tokens)) for own in tree]
+    saved = sum(own.shared for own in grafted) - sum(own.shared for own in tree)
+    return grafted if saved >= _SHORTEST_PREFIX and grafted[0].shared else None
+
+
+def _share_prefixes(trees: list[_Tree]) -> dict[int, _Tree]:
+    """By their places among the samples, in a new order. Each may borrow from the last trunk that is held whole."""
+    # Sorted, samples that start alike are neighbours.
+    first, *others = sorted(range(len(trees)), key=lambda index: trees[index][0].tokens.tobytes())
+    result = {first: trees[first]}
+    trunk = trees[first][0]
+    for index in others:
+        result[index] = _grafted(trees[index], trunk) or trees[index]
+        trunk = trunk if result[index][0].shared else trees[index][0]
     return result
 
 
-def _lay_out(answers: list[list[_Answer]], form: Form) -> tuple[list[tuple[int, int, int]], Ints | None]:
-    """Each answer's (row, column of its token 0, tokens left out), and the segments of the packed form."""
-    if form == "stacked":
-        sides = range(len(answers[0]))
-        return [(side * len(answers) + index, 0, 0) for index in range(len(answers)) for side in sides], None
-    places = []
+def _stacked(trees: list[_Tree]) -> list[list[_Place]]:
+    """Every sample's first conversation, then the second of those that have one, and so on."""
+    order = sorted((number, index) for index, tree in enumerate(trees) for number in range(len(tree)))
+    rows = {key: row for row, key in enumerate(order)}
+    return [[_Place(rows[n, index], 0, 0, 0) for n in range(len(tree))] for index, tree in enumerate(trees)]
+
+
+def _packed(trees: list[_Tree]) -> tuple[list[list[_Place]], list[tuple[int, int, int, int]]]:
+    """Also gives the segments."""
+    places: list[list[_Place]] = []
     segments = []
-    prefix_start = 0
+    trunk = 0
     end = 0
-    for answer in (answer for sample in answers for answer in sample):
-        prefix_start = prefix_start if answer.shared else end
-        places.append((0, end - answer.shared, answer.shared))
-        if own := len(answer.tokens) - answer.shared:
-            segments.append((end, own, prefix_start, answer.shared))
-            end += own
-    return places, np.array(segments, dtype=np.int64)
+    for tree in trees:
+        trunk = trunk if tree[0].shared else end
+        places.append([])
+        for conversation in tree:
+            places[-1].append(_Place(0, trunk, conversation.shared, end))
+            if own := len(conversation.tokens) - conversation.shared:
+                segments.append((end, own, trunk if conversation.shared else end, conversation.shared))
+                end += own
+    return places, segments
+
+
+def _placeholders(conversation: _Conversation, tower: Tower) -> Ints:
+    """Where the tower's features go among its tokens."""
+    found = [np.zeros(0, np.int64)]
+    for item in conversation.media:
+        if item.rows(tower):
+            ids = conversation.tokens[item.start : item.start + item.length]
+            found.append(item.start + np.flatnonzero(ids == item.placeholder(tower)))
+    return np.hstack(found)
 
 
 def _tower_batch(
-    tower: Tower, by_sample: list[list[_Answer]], places: list[tuple[int, int, int]], rows: int
+    tower: Tower, trees: list[_Tree], places: list[list[_Place]], rows: int
 ) -> TowerBatch | None:
     items: list[Media] = []
     identities = []
     spots = []
     features = []
     done = 0
-    answer_places = iter(places)
-    for sample in by_sample:
-        own = [next(answer_places) for _ in sample]
-        first = sample[0]
-        if not (media := [item for item in first.media if item.rows(tower)]):
+    for tree, own_places in zip(trees, places, strict=True):
+        fullest = max(tree, key=lambda own: len(own.media))  # the others have the first so many of its items
+        if not (media := [item for item in fullest.media if item.rows(tower)]):
             continue
-        spans = ((item, first.tokens[item.start : item.start + item.length]) for item in media)
-        by_item = [item.start + np.flatnonzero(ids == item.placeholder(tower)) for item, ids in spans]
-        columns = np.hstack(by_item)
-        for row, column, skipped in own:
-            if not skipped:
-                spots.append((column + columns) * rows + row)
-                features.append(done + np.arange(len(columns)))
-        identities.append(first.identities[0] + np.arange(sum(item.rows(tower) for item in media)))
+        for conversation, place in zip(tree, own_places, strict=True):
+            tokens = _placeholders(conversation, tower)
+            own = np.flatnonzero(tokens >= place.borrowed)
+            spots.append(place.columns(len(conversation.tokens))[tokens[own]] * rows + place.row)
+            features.append(done + own)
+        identities.append(tree[0].identities[0] + np.arange(sum(item.rows(tower) for item in media)))
         items += media
-        done += len(columns)
+        done += len(_placeholders(fullest, tower))
     if not items:
         return None
     return TowerBatch(tuple(items), np.hstack(identities), np.hstack(spots), np.hstack(features))
@@ -167,48 +220,51 @@ def build_microbatch(
     every_token: bool = False,
 ) -> Microbatch:
     """`multiple` divides S, for CP and sequence parallelism; the padding it adds is never a source."""
-    by_sample = [
-        _answers(sample, int(slot), every_token) for sample, slot in zip(samples, slots, strict=True)
-    ]
-    if share_prefixes and form == "packed" and isinstance(samples[0], Sample):
-        # Sorted, samples that start alike are neighbours.
-        order = sorted(range(len(samples)), key=lambda index: by_sample[index][0].tokens.tobytes())
-        by_sample = [[answer] for answer in _share_prefixes([by_sample[index][0] for index in order])]
-        slots = np.asarray(slots)[order]
-    places, segments = _lay_out(by_sample, form)
-    answers = [answer for sample in by_sample for answer in sample]
-    used = max(column + len(answer.tokens) for answer, (_, column, _) in zip(answers, places, strict=True))
-    rows = 1 if form == "packed" else len(answers)
+    trees = [_tree(sample, int(slot), every_token) for sample, slot in zip(samples, slots, strict=True)]
+    order = list(range(len(trees)))
+    if share_prefixes and form == "packed":
+        shared = _share_prefixes(trees)
+        if any(tree[0].shared for tree in shared.values()):
+            order = list(shared)
+            trees = list(shared.values())
+    conversations = [conversation for tree in trees for conversation in tree]
+    if form == "packed":
+        places, segments = _packed(trees)
+        rows = 1
+        used = sum(segment[1] for segment in segments)
+    else:
+        places = _stacked(trees)
+        segments = []
+        rows = len(conversations)
+        used = max(len(conversation.tokens) for conversation in conversations)
     length = used + -used % multiple
-    if segments is not None and length > used:
-        segments = np.vstack([segments, [used, length - used, used, 0]])
+    if segments and length > used:
+        segments.append((used, length - used, used, 0))
 
-    axes = max(answer.positions.shape[:-1] for answer in answers)  # text is alike on each
+    axes = max(conversation.positions.shape[:-1] for conversation in conversations)  # text is alike on each
     tokens, identities = np.zeros((2, rows, length), dtype=np.int64)
-    positions = np.zeros(
-        (*axes, rows, length), dtype=np.result_type(*{answer.positions.dtype for answer in answers})
-    )
-    answer_tokens = []
-    prompt_column = 0
-    for answer, (row, column, skipped) in zip(answers, places, strict=True):
-        own = slice(column + skipped, column + len(answer.tokens))
-        tokens[row, own] = answer.tokens[skipped:]
-        positions[..., row, own] = answer.positions[..., skipped:]
-        identities[row, own] = answer.identities[skipped:]
-        prompt_column = prompt_column if skipped else column
-        columns = np.r_[prompt_column : prompt_column + skipped, own][: len(answer.tokens)]
-        answer_tokens.append(columns * rows + row)
-    sources = [own[answer.sources] for answer, own in zip(answers, answer_tokens, strict=True)]
-    towers = {tower: _tower_batch(tower, by_sample, places, rows) for tower in get_args(Tower)}
+    dtype = np.result_type(*{conversation.positions.dtype for conversation in conversations})
+    positions = np.zeros((*axes, rows, length), dtype=dtype)
+    conversation_tokens = []
+    for conversation, place in zip(conversations, chain(*places), strict=True):
+        row, _, borrowed, column = place
+        own = slice(column, column + len(conversation.tokens) - borrowed)
+        tokens[row, own] = conversation.tokens[borrowed:]
+        positions[..., row, own] = conversation.positions[..., borrowed:]
+        identities[row, own] = conversation.identities[borrowed:]
+        conversation_tokens.append(place.columns(len(conversation.tokens)) * rows + row)
+    sources = [own[each.sources] for each, own in zip(conversations, conversation_tokens, strict=True)]
+    towers = {tower: _tower_batch(tower, trees, places, rows) for tower in get_args(Tower)}
     return Microbatch(
         tokens=tokens,
         positions=positions,
         identities=identities,
-        segments=segments,
+        segments=np.array(segments, dtype=np.int64) if segments else None,
         sources=np.concatenate(sources),
-        targets=np.concatenate([answer.targets for answer in answers]).astype(np.int64),
-        answer_lengths=np.array([[len(answer.targets) for answer in sample] for sample in by_sample]),
-        slots=np.asarray(slots, dtype=np.int64),
-        answer_tokens=tuple(answer_tokens),
+        targets=np.concatenate([conversation.targets for conversation in conversations]).astype(np.int64),
+        answer_lengths=target_counts([samples[index] for index in order]),
+        slots=np.asarray(slots, dtype=np.int64)[order],
+        conversation_tokens=tuple(conversation_tokens),
+        conversation_counts=tuple(map(len, trees)),
         towers={tower: batch for tower, batch in towers.items() if batch},
     )

@@ -78,10 +78,6 @@ class Description(BaseModel):
                 "formatting openai: LLaMA-Factory then adds 'detailed thinking off' to system prompts; "
                 "use sharegpt, which also reads tool_calls here",
             ),
-            (
-                (self.columns or {}).get("kto_tag"),
-                "kto_tag: KTO is not implemented; give the file's path as --data for SFT on its good answers",
-            ),
         ]
         return [problem for applies, problem in rules if applies]
 
@@ -109,6 +105,9 @@ class Description(BaseModel):
                 raise InputError(f"{name} has a query and no response in its `columns`; add the response")
             task = "pretrain"
             fields = {"prompt": "text"}
+        if "kto_tag" in given and task == "sft":
+            task = "kto"
+            fields |= {"kto_tag": "label"}
         if missing := [key for key in needed if key not in given]:
             raise InputError(f"{name} has no {' and no '.join(missing)} in its `columns`; add that")
         names = {field: given[key] for key, field in fields.items() if key in given}

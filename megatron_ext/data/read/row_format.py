@@ -12,7 +12,7 @@ from megatron_ext.options.data import Task
 from megatron_ext.util.files import JsonObject
 
 _MEDIA = ("image", "audio", "video")
-_NEEDED = ("messages", "prompt", "response", "chosen", "rejected", "text")
+_NEEDED = ("messages", "prompt", "response", "chosen", "rejected", "text", "label")
 # A file that is given by its path would have these read, so leaving one out deserves a warning.
 _MISSED = ("system", "history", "input", "tools", "label", "weight", "chat_template_kwargs", *_MEDIA)
 

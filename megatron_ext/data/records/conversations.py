@@ -62,12 +62,18 @@ class ConversationReader(RecordReader):
         is_separated = self.options.sep_token is not None and _is_plain_text(fields)
         record = None if is_separated else self._conversation(fields)
         if is_undesirable(fields, note):
-            raise UselessRow("the answer is labelled as undesirable; --columns label= would keep it")
+            raise UselessRow(
+                "the answer is labelled as undesirable; --task kto learns from it, and --columns label= trains it"
+            )
         if record is None:
             if self.options.system:
                 raise InvalidRow("--system has no effect on a row of plain text; remove the option")
             return _text_record(as_text(fields.get("text"), fields.name("text")))
         return self._completed(record, fields, folder, note)
+
+    def _prompt_weight(self, fields: Fields) -> int:
+        """Of the answers within a prompt. Beside a `completion`, TRL trains none."""
+        return 0 if fields.filled("response") == "completion" else 1
 
     def _conversation(self, fields: Fields) -> Record:
         turns = fields.get("messages")
@@ -76,8 +82,7 @@ class ConversationReader(RecordReader):
         if not finished and "response" not in fields and fields.get("chosen") is not None:
             raise InvalidRow("this is preference data; use --task dpo, or --columns response=chosen")
         if turns is None:
-            # Beside a `completion`, TRL trains nothing in the prompt.
-            prompt = self._question(fields, weight=0 if fields.filled("response") == "completion" else 1)
+            prompt = self._question(fields, self._prompt_weight(fields))
             messages = _answered(prompt, fields) if prompt else _without_prompt(fields)
         elif not finished and fields.get("response") is not None:
             messages += turns_of(fields.get("response"), "assistant", fields.name("response"))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from megatron_ext.data.read.columns import Columns, Fields
 from megatron_ext.data.records.attachments import attach_media
-from megatron_ext.data.records.marks import add_reasoning, check_row_weight
+from megatron_ext.data.records.marks import add_reasoning, check_row_weight, train_only_last
 from megatron_ext.data.records.messages import is_message, messages_of, transcript_of, turns_of
 from megatron_ext.data.records.parts import MEDIA_KINDS, Message, Record, as_text, is_blank
 from megatron_ext.data.records.template_arguments import row_arguments
@@ -96,6 +96,9 @@ class RecordReader(ABC):
         if self.options.system and not any(turn["role"] == "system" for turn in turns):
             opening = record["messages" if "messages" in record else "prompt"]
             opening.insert(0, {"role": "system", "content": self.options.system})
+        if self.options.train_turns == "last":
+            for key in record.keys() - {"prompt"}:
+                train_only_last(record[key])
         if "tools" in fields and (tools := tools_of(fields.get("tools"))):
             record["tools"] = tools
         if arguments := row_arguments(fields):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from megatron_ext.data.records.conversations import ConversationReader, TextReader
 from megatron_ext.data.records.dialects import RecordReader
+from megatron_ext.data.records.labelled import LabelledReader
 from megatron_ext.data.records.pairs import PairReader
 from megatron_ext.options.data import Task
 from megatron_ext.util.errors import InputError
@@ -29,4 +30,5 @@ class RecordKind:
 CONVERSATION = RecordKind("sft", "samples", ConversationReader, answers=1)
 PAIR = RecordKind("dpo", "pairs", PairReader, answers=2)
 TEXT = RecordKind("pretrain", "samples", TextReader, answers=1, windowed=True)
-KINDS = {kind.task: kind for kind in (CONVERSATION, PAIR, TEXT)}
+LABELLED = RecordKind("kto", "samples", LabelledReader, answers=1)
+KINDS = {kind.task: kind for kind in (CONVERSATION, PAIR, TEXT, LABELLED)}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import isnan
 
 from megatron_ext.data.read.columns import Columns, Fields
-from megatron_ext.data.records.parts import MEDIA_KINDS, Record, as_text, text_of
+from megatron_ext.data.records.parts import MEDIA_KINDS, Message, Record, as_text, is_trained, text_of
 from megatron_ext.data.records.reasoning import settle_reasoning, thought_in
 from megatron_ext.data.records.tool_calls import tools_of
 from megatron_ext.data.report import InvalidRow, Note, UselessRow
@@ -80,6 +80,20 @@ def check_row_weight(fields: Fields) -> None:
             f"{fields.name('weight')} is {quote(value)}, and a row's weight must be 0 or 1; mark single turns, weigh "
             "whole files with --data-weights, or ignore the column with --columns weight="
         )
+
+
+def train_only_last(messages: list[Message]) -> None:
+    for answer in list(filter(is_trained, messages))[:-1]:
+        answer["weight"] = 0
+
+
+def kto_label(fields: Fields) -> bool:
+    """Whether the row's answer is desirable."""
+    if (number := _number(label := fields.get("label"))) not in (-1, 0, 1):
+        raise InvalidRow(
+            f"{fields.name('label')} is {quote(label)}; write true for a good answer and false for a bad one"
+        )
+    return number == 1
 
 
 def is_undesirable(fields: Fields, note: Note) -> bool:

@@ -1,17 +1,19 @@
 """Reads a prompt with a chosen and a rejected answer."""
 
+from copy import deepcopy
+from itertools import takewhile
 from pathlib import Path
 
 from megatron_ext.data.read.columns import Fields
 from megatron_ext.data.records.dialects import RecordReader, unknown_shape, with_system
 from megatron_ext.data.records.marks import is_undesirable, refuse_rejected_inputs
 from megatron_ext.data.records.messages import messages_of, transcript_of, turns_of, without_call_ids
-from megatron_ext.data.records.parts import Message, Record, is_trained
+from megatron_ext.data.records.parts import Message, Record, after_last_question, is_trained, media_in
 from megatron_ext.data.report import InvalidRow, Note, UselessRow
 
 
 class PairReader(RecordReader):
-    """Gives `{"prompt": [...], "chosen": [turn], "rejected": [turn]}`."""
+    """Gives `{"prompt": [...], "chosen": [...], "rejected": [...]}`. A side starts and ends with an answer."""
 
     def _read(self, fields: Fields, folder: Path, note: Note) -> Record:
         record = self._pair(fields)
@@ -20,7 +22,12 @@ class PairReader(RecordReader):
                 f"{fields.name('label')} is false, which has no meaning for a pair; put the better answer in "
                 "chosen, and give --columns label="
             )
-        return self._completed(record, fields, folder, note)
+        record = self._completed(record, fields, folder, note)
+        if media_in(record["chosen"] + record["rejected"]):
+            raise InvalidRow(
+                "a side holds media, and a pair may have them only in its prompt; move or remove them"
+            )
+        return record
 
     def _side(self, value: object, what: str) -> list[Message]:
         turns = (isinstance(value, str) and transcript_of(value)) or turns_of(value, "assistant", what)
@@ -47,38 +54,40 @@ class PairReader(RecordReader):
                 chosen = turns
                 turns = None  # ms-swift: `messages` ends with the chosen answer
                 chosen = chosen and messages_of(chosen, fields.name("messages"))
-        *chosen_context, better = self._side(chosen, f"the chosen answer ({fields.name('chosen')})")
-        *rejected_context, worse = self._side(rejected, f"the rejected answer ({fields.name('rejected')})")
-        if "chosen" not in fields and not rejected_context:
-            # ms-swift's rejected answer replaces all that follows the last user turn.
-            if chosen_context and chosen_context[-1]["role"] in ("tool", "assistant"):
-                raise InvalidRow(
-                    "the chosen side has several turns after the last user turn; the sides may differ only in "
-                    "the last turn"
-                )
-            rejected_context = chosen_context
+        better = self._side(chosen, f"the chosen answer ({fields.name('chosen')})")
+        worse = self._side(rejected, f"the rejected answer ({fields.name('rejected')})")
+        if "chosen" not in fields and not after_last_question(worse):
+            worse = deepcopy(better[: after_last_question(better)]) + worse  # as ms-swift replaces them
         refuse_rejected_inputs(fields)
-        if list(map(without_call_ids, chosen_context)) != list(map(without_call_ids, rejected_context)):
-            raise InvalidRow(
-                "chosen and rejected do not share a prompt: they may differ only in the last turn"
-            )
-
-        prompt = self._whole_prompt(chosen_context, turns, better, fields)
-        if better == worse:
+        shared = self._shared_turns(better, worse)
+        prompt = self._whole_prompt(better[:shared], turns, better[shared:], fields)
+        if better[shared:] == worse[shared:]:
             raise UselessRow("chosen and rejected are identical")
-        if not (is_trained(better) and is_trained(worse)):
+        if not (is_trained(better[-1]) and is_trained(worse[-1])):
             raise UselessRow("an answer has weight 0")
-        return {"prompt": with_system(prompt, fields), "chosen": [better], "rejected": [worse]}
+        return {"prompt": with_system(prompt, fields), "chosen": better[shared:], "rejected": worse[shared:]}
+
+    def _shared_turns(self, better: list[Message], worse: list[Message]) -> int:
+        """How many turns come before the first answers that differ."""
+        alike = (
+            without_call_ids(a) == without_call_ids(b) for a, b in zip(better[:-1], worse[:-1], strict=False)
+        )
+        shared = sum(takewhile(bool, alike))
+        if {better[shared]["role"], worse[shared]["role"]} != {"assistant"}:
+            raise InvalidRow("chosen and rejected do not share a prompt: they must first differ in an answer")
+        if max(len(better), len(worse)) > shared + 1 and self.options.train_turns == "rendered":
+            raise InvalidRow("a side has several turns, which --train-turns rendered cannot train; use all")
+        return shared
 
     def _whole_prompt(
-        self, prompt: list[Message], turns: object, better: Message, fields: Fields
+        self, prompt: list[Message], turns: object, better: list[Message], fields: Fields
     ) -> list[Message]:
         """`prompt` is what the sides hold before their answers. The rest is in `turns` or in the prompt's columns."""
         if not any(message["role"] == "user" for message in prompt[:2]) or prompt[0]["role"] == "assistant":
             question = messages_of(turns, fields.name("messages")) if turns else self._question(fields)
             prompt = question + prompt
-            if prompt and prompt[-1] == better:
-                prompt.pop()
+            if prompt[-len(better) :] == better:
+                del prompt[-len(better) :]
         elif isinstance(fields.get("prompt"), list):
             stated = self._question(fields)
             if list(map(without_call_ids, stated)) != list(map(without_call_ids, prompt[: len(stated)])):

@@ -103,6 +103,13 @@ def is_trained(message: Message) -> bool:
     return message["role"] == "assistant" and "weight" not in message
 
 
+def after_last_question(messages: list[Message]) -> int:
+    """Where the last round's answers, calls and results start."""
+    return max(
+        (index + 1 for index, turn in enumerate(messages) if turn["role"] in ("user", "system")), default=0
+    )
+
+
 def media_parts(record: Record, folder: Path) -> list[tuple[Kind, Path]]:
     """The kind and file of each item in a canonical record, in order."""
     parts = media_in(record.get("messages") or record.get("prompt") or [])

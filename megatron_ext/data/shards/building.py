@@ -16,10 +16,11 @@ from megatron_ext.data.records.reading import Batch, count_rows, read_batches, r
 from megatron_ext.data.report import Report, count_of, place, stored_name
 from megatron_ext.data.shards.pai import ForeignShards
 from megatron_ext.data.shards.storage import Chunk, Manifest, ShardWriter, writing_shards
-from megatron_ext.data.tokenize.documents import TRAINED, Document, within_limit
+from megatron_ext.data.tokenize.documents import within_limit
 from megatron_ext.data.tokenize.model import TargetModel
 from megatron_ext.data.tokenize.placeholders import MediaEncoder
 from megatron_ext.data.tokenize.record_encoder import Encoder, SeparatorEncoder, TemplateEncoder, TextEncoder
+from megatron_ext.data.tokenize.spans import TRAINED, Document
 from megatron_ext.data.tokenize.tokenizer import separator_id, special_tokens
 from megatron_ext.data.workers import map_in_order
 from megatron_ext.options.data import EncodingOptions

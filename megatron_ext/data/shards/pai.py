@@ -13,7 +13,8 @@ from megatron_ext.data.records.kinds import CONVERSATION, TEXT
 from megatron_ext.data.report import InvalidRow, Report
 from megatron_ext.data.samples import IGNORE
 from megatron_ext.data.shards.indexed import REBUILD, IndexedTokens
-from megatron_ext.data.tokenize.documents import Document, after_separators, from_ranges
+from megatron_ext.data.tokenize.documents import after_separators, from_ranges
+from megatron_ext.data.tokenize.spans import Document
 from megatron_ext.data.tokenize.tokenizer import Tokenizer, separator_id
 from megatron_ext.options.data import EncodingOptions, ShardLayout
 from megatron_ext.util.errors import InputError

@@ -22,7 +22,8 @@ from megatron_ext.data.report import ROW_COUNTS, Report, place
 from megatron_ext.data.samples import Pair, Sample
 from megatron_ext.data.shards.indexed import REBUILD, IndexedTokens, map_bytes, spot_check
 from megatron_ext.data.shards.media_table import MediaManifest, MediaTable, MediaWriter
-from megatron_ext.data.tokenize.documents import REJECTED, TRAINED, Document, as_sample
+from megatron_ext.data.tokenize.documents import as_sample
+from megatron_ext.data.tokenize.spans import REJECTED, ROLE, TRAINED, Document
 from megatron_ext.data.tokenize.tokenizer import Tokenizer, vocabulary_fingerprint
 from megatron_ext.options.data import Task
 from megatron_ext.util import chores, files, progress
@@ -30,7 +31,7 @@ from megatron_ext.util.digests import digest, file_digest, file_digests, is_inta
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.stamps import Stamps
 
-FORMAT_VERSION = 4  # 2 added media, 3 checksums, and 4 videos with timestamps
+FORMAT_VERSION = 5  # 2 added media, 3 checksums, 4 videos with timestamps, and 5 branches and labels
 # In publishing order: nothing opens without the index.
 _PARTS = (".bin", ".lines", ".media", MANIFEST_SUFFIX, ".idx")
 _HASHED_AT_ONCE = 1 << 22  # elements
@@ -125,7 +126,7 @@ class ShardWriter:
         self._sources.append((chunk.source, earlier + len(span_counts)))
         self.samples += len(span_counts)
         self.tokens += len(ids)
-        self.trained_tokens += int(lengths[(modes == TRAINED) | (modes == REJECTED)].sum())
+        self.trained_tokens += int(lengths[np.isin(modes & ROLE, (TRAINED, REJECTED))].sum())
         self.largest_id = max(self.largest_id, int(ids.max()))
 
     def publish(

@@ -1,33 +1,23 @@
-"""A sample as shards store it: tokens, divided into spans that each have a mode."""
+"""Makes a document from tokens and their trained ranges, holds it to a length, and reads it as a sample."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from megatron_ext.data.media.modalities import Media
 from megatron_ext.data.report import Report, UselessRow
-from megatron_ext.data.samples import Pair, Sample
+from megatron_ext.data.samples import Pair, Sample, answers_of, longest_conversation
+from megatron_ext.data.tokenize import trees
+from megatron_ext.data.tokenize.spans import CONTEXT, REJECTED, REJECTED_CONTEXT, ROLE, TRAINED, Document
+from megatron_ext.data.tokenize.trees import IDENTICAL, NOTHING_FITS, SAME_WHEN_CUT
 from megatron_ext.options.data import EncodingOptions
 from megatron_ext.util.errors import InputError
-
-# A pair is stored as prompt, chosen answer, its untrained tail, rejected answer, its untrained tail.
-CONTEXT, TRAINED, REJECTED, REJECTED_CONTEXT = range(4)
 
 Range = tuple[int, int]  # start and end
 _Spans = list[int] | NDArray  # a number for each span
 
 OVERLONG = "longer than --max-length"
-NOTHING_FITS = "no trained token fits in --max-length"
-SAME_WHEN_CUT = "chosen and rejected are identical within --max-length"
-
-
-class Document(NamedTuple):
-    ids: list[int]
-    lengths: list[int]  # of each span; none is empty
-    modes: list[int]
-    media: tuple[Media, ...] = ()
 
 
 def from_ranges(ids: list[int], trained: Iterable[Range]) -> Document:
@@ -61,7 +51,7 @@ def _from_pair(
     if chosen[:prompt] != rejected[:prompt]:
         prompt = next(i for i in range(prompt) if chosen[i] != rejected[i])
     if chosen[: chosen_answer[1]] == rejected[: rejected_answer[1]]:
-        raise UselessRow("chosen and rejected are identical once templated")
+        raise UselessRow(IDENTICAL)
     if prompt == 0:
         raise UselessRow("the prompt has no tokens")
     spans = [
@@ -83,6 +73,11 @@ def from_sides(sides: list[tuple[list[int], list[Range]]]) -> Document:
     return _from_pair(chosen, chosen_ranges[-1], rejected, rejected_ranges[-1])
 
 
+def from_conversations(sides: list[list[Document]]) -> Document:
+    """A tree, from each side's conversations. The first of a side is the whole one."""
+    return trees.to_document(trees.join([[answers_of(read(own))[0] for own in side] for side in sides]))
+
+
 def after_separators(ids: list[int], separator: int) -> list[Range]:
     """Separators start an answer and a prompt by turns. One at the very start opens the first prompt."""
     edges = [position for position, token in enumerate(ids) if token == separator and position > 0]
@@ -99,21 +94,19 @@ def overlong_error(place: str, length: int, max_length: int) -> InputError:
 
 
 def _longest_side(document: Document) -> int:
+    if document.has_flags:
+        return longest_conversation(read(document))
     if document.modes[-1] < REJECTED:
         return len(document.ids)
     rejected = sum(document.lengths[document.modes.index(REJECTED) :])
     return max(len(document.ids) - rejected, document.lengths[0] + rejected)
 
 
-def _outside_media(media: tuple[Media, ...], limit: int) -> tuple[int, tuple[Media, ...]]:
-    """Moves a cut that would divide an item to just before it. Also returns the items that stay."""
-    kept = tuple(item for item in media if item.start + item.length <= limit)
-    return min([limit, *(item.start for item in media[len(kept) :])]), kept
-
-
 def _cut(document: Document, max_length: int) -> Document:
     """Keeps the first `max_length` tokens of each side, and adds no end-of-turn token."""
-    max_length, media = _outside_media(document.media, max_length)
+    if document.has_flags:
+        return trees.to_document(trees.cut(read(document), max_length))
+    max_length, media = trees.outside_media(document.media, max_length)
     kept = Document([], [], [], media)
     start = 0
     room = [max_length, max_length - document.lengths[0]]  # on the chosen side, and the rejected
@@ -149,9 +142,15 @@ def within_limit(document: Document, options: EncodingOptions, report: Report, w
 def as_sample(
     ids: NDArray, lengths: _Spans, modes: _Spans, max_length: int | None = None, media: tuple[Media, ...] = ()
 ) -> Sample | Pair:
-    if media and max_length is not None:
-        max_length, media = _outside_media(media, max_length)
+    """Raises `UselessRow` if `max_length` leaves nothing to learn from a tree."""
     ids = ids.astype(np.int64)
+    if np.max(modes) > ROLE:
+        tree = trees.from_spans(ids, np.asarray(lengths), np.asarray(modes), media)
+        if max_length is None or longest_conversation(tree) <= max_length:
+            return tree
+        return trees.cut(tree, max_length)
+    if media and max_length is not None:
+        max_length, media = trees.outside_media(media, max_length)
     mode = np.repeat(modes, lengths)  # both [tokens]
     if modes[-1] < REJECTED:
         trained = mode[:max_length] == TRAINED
@@ -165,3 +164,7 @@ def as_sample(
         Sample(ids[rejected], mode[rejected] == REJECTED, media),
         prompt,
     )
+
+
+def read(document: Document) -> Sample | Pair:
+    return as_sample(np.array(document.ids), document.lengths, document.modes, media=document.media)

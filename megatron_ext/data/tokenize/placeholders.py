@@ -4,7 +4,7 @@ import os
 import re
 from bisect import bisect_right
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate, takewhile
 from pathlib import Path
 
@@ -21,9 +21,9 @@ from megatron_ext.data.records.parts import (
     text_of,
 )
 from megatron_ext.data.report import InvalidRow, Note, count_of
-from megatron_ext.data.tokenize.documents import CONTEXT, Document
 from megatron_ext.data.tokenize.model import spellings
-from megatron_ext.data.tokenize.record_encoder import TemplateEncoder
+from megatron_ext.data.tokenize.record_encoder import TemplateEncoder, build_document
+from megatron_ext.data.tokenize.spans import CONTEXT, Document
 from megatron_ext.data.tokenize.tokenizer import Tokenizer, encode
 from megatron_ext.options.data import EncodingOptions
 from megatron_ext.util.text import quote
@@ -150,7 +150,7 @@ class MediaEncoder(TemplateEncoder):
     def document(self, record: Record, folder: Path, note: Note) -> Document:
         turns = {key: list(map(_without_paths, record[key])) for key in TURN_KEYS if key in record}
         _check_tags([turn for side in turns.values() for turn in side if turn["role"] == "user"], note)
-        media = []
+        media: list[Media] = []
         files = list(media_parts(record, folder))
         for kind, path in files:
             parent = path.parent.resolve() if ".." in path.parts else path.parent  # it may step out of a link
@@ -166,8 +166,10 @@ class MediaEncoder(TemplateEncoder):
                     f"{count_of(tags, f'{tag} placeholder')} but {count_of(len(media), 'image')}"
                 )
             turns = {key: [_images_at_tags(turn, tag) for turn in side] for key, side in turns.items()}
-        document = super().document(record | turns, folder, note)
+        return build_document(record, self._sides(record | turns, note), partial(self._finish, media))
+
+    def _finish(self, media: list[Media], document: Document, items: int) -> Document:
         if self._bos_ids:  # the first span is never trained
             lengths = [document.lengths[0] + len(self._bos_ids), *document.lengths[1:]]
             document = Document(self._bos_ids + document.ids, lengths, document.modes)
-        return expand(document, media, self.tokenizer) if media else document
+        return expand(document, media[:items], self.tokenizer) if items else document

@@ -2,10 +2,11 @@
 
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import compress
 from pathlib import Path
+from typing import NamedTuple
 
 from megatron_ext.data.records.parts import Message, Record, is_trained, media_in
 from megatron_ext.data.records.reasoning import with_reasoning_inline
@@ -13,8 +14,9 @@ from megatron_ext.data.records.template_arguments import option_arguments
 from megatron_ext.data.report import InvalidRow, Note, UselessRow
 from megatron_ext.data.tokenize import documents
 from megatron_ext.data.tokenize.chat import ChatEncoder
-from megatron_ext.data.tokenize.documents import TRAINED, Document, Range, after_separators
+from megatron_ext.data.tokenize.documents import Range, after_separators
 from megatron_ext.data.tokenize.rendering import render_checked
+from megatron_ext.data.tokenize.spans import TRAINED, UNDESIRABLE, Document
 from megatron_ext.data.tokenize.tokenizer import Tokenizer, bos_ids, encode, end_of_text_id
 from megatron_ext.options.data import EncodingOptions
 from megatron_ext.util.errors import InputError
@@ -27,6 +29,46 @@ def _conversations(record: Record) -> list[list[Message]]:
     if "messages" in record:
         return [record["messages"]]
     return [record["prompt"] + record["chosen"], record["prompt"] + record["rejected"]]
+
+
+def _trained_answers(record: Record, messages: list[Message]) -> list[int]:
+    """Their numbers among one conversation's answers. Those of a pair's prompt are context."""
+    answers = [(index, turn) for index, turn in enumerate(messages) if turn["role"] == "assistant"]
+    first = len(record.get("prompt", ()))
+    return [number for number, (index, turn) in enumerate(answers) if index >= first and is_trained(turn)]
+
+
+class Tokens(NamedTuple):
+    """One conversation's."""
+
+    ids: list[int]
+    trained: list[Range]
+    media_items: int = 0
+
+
+# Completes a conversation's document, given how many of the row's media items it holds.
+Finish = Callable[[Document, int], Document]
+
+
+def build_document(
+    record: Record, sides: list[list[Tokens]], finish: Finish = lambda own, _: own
+) -> Document:
+    if not all(sides):
+        raise UselessRow("no token is trained")
+    answers = (record.get(side, ()) for side in ("chosen", "rejected"))
+    if all(len(several) <= 1 for several in (*sides, *answers)):
+        plain = documents.from_sides([(own.ids, own.trained) for (own,) in sides])
+        document = finish(plain, sides[0][0].media_items)
+    else:
+        document = documents.from_conversations(
+            [
+                [finish(documents.from_ranges(own.ids, own.trained), own.media_items) for own in side]
+                for side in sides
+            ]
+        )
+    if record.get("label") is False:
+        document.modes[0] |= UNDESIRABLE
+    return document
 
 
 def _refuse_media(messages: list[Message], because: str) -> None:
@@ -70,6 +112,7 @@ class TemplateEncoder(Encoder):
     def __init__(self, tokenizer: Tokenizer, options: EncodingOptions) -> None:
         self._arguments = option_arguments(options.chat_template_kwargs or ())
         self._train_header = options.train_header
+        self._branching = options.train_turns != "rendered"
         self.chats = ChatEncoder(tokenizer, options.train_header, self._arguments)
         self._chats_with = lru_cache(_SETTINGS_KEPT)(self._learn)
         template = self.chats.template
@@ -86,6 +129,9 @@ class TemplateEncoder(Encoder):
             raise InvalidRow(f"with the row's chat_template_kwargs, {error}") from None
 
     def document(self, record: Record, folder: Path, note: Note) -> Document:
+        return build_document(record, self._sides(record, note))
+
+    def _sides(self, record: Record, note: Note) -> list[list[Tokens]]:
         chats = self.chats
         if arguments := record.get("chat_template_kwargs"):
             chats = self._chats_with(json.dumps(arguments, default=str))
@@ -98,12 +144,19 @@ class TemplateEncoder(Encoder):
         for messages in _conversations(record):
             if not self.takes_media:
                 _refuse_media(messages, "this model reads text only")
-            chat, trained = render_checked(chats, messages, record.get("tools"), note, only_last=is_pair)
-            if chat.frame is not chat.text:
-                note(_SPELLED)
-            ids, ranges = chats.tokenize(chat)
-            sides.append((ids, list(compress(ranges, trained))))
-        return documents.from_sides(sides)
+            wanted = _trained_answers(record, messages)
+            tools = record.get("tools")
+            side = []
+            for chat, turns, trained in render_checked(
+                chats, messages, tools, note, wanted, branching=self._branching
+            ):
+                if chat.frame is not chat.text:
+                    note(_SPELLED)
+                ids, ranges = chats.tokenize(chat)
+                items = len(media_in(messages[:turns])) if self.takes_media else 0
+                side.append(Tokens(ids, [ranges[number] for number in trained], items))
+            sides.append(side)
+        return sides
 
 
 class SeparatorEncoder(Encoder):
@@ -123,7 +176,7 @@ class SeparatorEncoder(Encoder):
             ids.append(self.stop_id)
         return documents.from_ranges(ids, after_separators(ids, self.separator))
 
-    def _join(self, messages: list[Message]) -> tuple[list[int], list[Range]]:
+    def _join(self, messages: list[Message], trained: list[int]) -> Tokens:
         ids: list[int] = []
         ranges = []
         prompt: list[str] = []
@@ -135,9 +188,8 @@ class SeparatorEncoder(Encoder):
             prompt.clear()
             start = len(ids)
             ids += [*encode(self.tokenizer, with_reasoning_inline(message)["content"]).ids, self.stop_id]
-            if is_trained(message):
-                ranges.append((start, len(ids)))
-        return ids, ranges
+            ranges.append((start, len(ids)))
+        return Tokens(ids, [ranges[number] for number in trained])
 
     def document(self, record: Record, folder: Path, note: Note) -> Document:
         if "text" in record:
@@ -151,4 +203,6 @@ class SeparatorEncoder(Encoder):
             raise InvalidRow("chat_template_kwargs need a chat template; remove --sep-token")
         if any("reasoning_content" in message for message in turns):
             note("reasoning is trained as a <think> block before its reply")
-        return documents.from_sides(list(map(self._join, conversations)))
+        return build_document(
+            record, [[self._join(own, _trained_answers(record, own))] for own in conversations]
+        )

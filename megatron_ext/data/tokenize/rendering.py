@@ -7,9 +7,9 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from megatron_ext.data.records.parts import Message, is_trained, parts_of
+from megatron_ext.data.records.parts import Message, parts_of
 from megatron_ext.data.records.reasoning import END_THINK, split_thought, thought_in, with_reasoning_inline
 from megatron_ext.data.report import InvalidRow, Note
 from megatron_ext.data.tokenize.chat import Chat, ChatEncoder, Tools
@@ -25,7 +25,7 @@ _INLINED = (
 _SHIELDED = "the chat template would delete the last answer's reasoning; it is put back, and trained"
 _LOSSES: dict[Piece, str] = {
     "reasoning": "the chat template leaves out the reasoning of answers before the last, so only their replies are "
-    "trained; to train it, give each answer a row that ends with it",
+    "trained; --train-turns all trains it",
     "text": "the chat template changes or leaves out some of an answer's text, such as text beside a tool call",
     "calls": "the chat template omits tool calls, so those turns are untrained; try --chat-template chatml",
 }
@@ -161,38 +161,95 @@ def _keeping_reasoning(chats: ChatEncoder, messages: list[Message], tools: Tools
     )
 
 
-def _losses(chat: Chat, only_last: bool) -> list[set[Piece] | None]:
-    """What is lost of each answer. None for one that is only context."""
-    losses: list[set[Piece] | None] = []
-    for number, (answer, (start, end)) in enumerate(zip(chat.answers, chat.spans, strict=True), 1):
-        trained = is_trained(answer) and (number == len(chat.answers) or not only_last)
-        losses.append(_lost_pieces(answer, chat.text[start:end]) if trained else None)
-    return losses
+class Rendering(NamedTuple):
+    """The conversation up to some answer, and the answers that are trained in it."""
+
+    chat: Chat
+    turns: int  # of the conversation, that it holds
+    trained: list[int]  # numbers among the answers
 
 
-def render_checked(
-    chats: ChatEncoder, messages: list[Message], tools: Tools, note: Note, *, only_last: bool
-) -> tuple[Chat, list[bool]]:
-    """Also says which answers are trained. With `only_last`, as in a pair, the earlier answers are context."""
-    chat = chats.render(messages, tools)
+def _lost_in(chat: Chat, number: int) -> set[Piece]:
+    start, end = chat.spans[number]
+    return _lost_pieces(chat.answers[number], chat.text[start:end])
+
+
+def _check_context(chats: ChatEncoder, chat: Chat, messages: list[Message], tools: Tools, note: Note) -> None:
     if role := _lost_context(messages, chat.text):
         note(f"the chat template changes or leaves out a {role} turn")
     names = (tool["function"]["name"] for tool in tools or [])
     if tools and not (chats.template.shows_tools and all(_has_words(chat.text, name) for name in names)):
         note("the chat template leaves out `tools`; --chat-template chatml shows them")
-    losses = _losses(chat, only_last)
-    if "reasoning" in (losses[-1] or ()):
-        chat = _keeping_reasoning(chats, messages, tools, note)
-        losses = _losses(chat, only_last)
-    if "calls" in (losses[-1] or ()):
-        raise InvalidRow(
-            "the chat template leaves the last answer's tool calls out of what is trained; try --chat-template chatml"
-        )
-    for lost in filter(None, losses):
+
+
+def _is_as_generated(
+    chats: ChatEncoder, chat: Chat, number: int, so_far: list[Message], tools: Tools
+) -> bool:
+    """Whether `chat` shows this answer and all before it as they were when it was the last turn of `so_far`."""
+    if "reasoning" in _lost_in(chat, number):
+        return False
+    end = chat.spans[number][1]
+    try:
+        return chats.template.render(so_far, tools)[:end] == chat.text[:end]
+    except InvalidRow:  # such as a greeting before any question, which no model is asked for
+        return True
+
+
+def _checked(chat: Chat, numbers: list[int], answers: int, note: Note) -> list[int]:
+    """Those of these answers that can be trained."""
+    trained = []
+    for number in numbers:
+        lost = _lost_in(chat, number)
+        if "calls" in lost and number == answers - 1:
+            raise InvalidRow(
+                "the chat template leaves the last answer's tool calls out of what is trained; try "
+                "--chat-template chatml"
+            )
         for piece in sorted(lost):
             if piece == "calls" or "calls" not in lost:  # without its calls, none of the turn is trained
                 note(_LOSSES[piece])
-    for answer, (start, end), own in zip(chat.answers, chat.spans, losses, strict=True):
-        if own is None and "tool_calls" in answer and "calls" in _lost_pieces(answer, chat.text[start:end]):
+        if "calls" not in lost:
+            trained.append(number)
+    return trained
+
+
+def render_checked(
+    chats: ChatEncoder,
+    messages: list[Message],
+    tools: Tools,
+    note: Note,
+    wanted: list[int],
+    *,
+    branching: bool,
+) -> list[Rendering]:
+    """Renderings that together train the `wanted` answers, the longest first.
+
+    With `branching`, an answer that later turns make the template rewrite gets a rendering that ends with it.
+    """
+    ends = [index + 1 for index, message in enumerate(messages) if message["role"] == "assistant"]
+    chat = chats.render(messages, tools)
+    _check_context(chats, chat, messages, tools, note)
+    for number, answer in enumerate(chat.answers):
+        if number not in wanted and "tool_calls" in answer and "calls" in _lost_in(chat, number):
             note("the chat template omits tool calls from the context; try --chat-template chatml")
-    return chat, [lost is not None and "calls" not in lost for lost in losses]
+    renderings = []
+    turns = len(messages)
+    left = list(wanted)
+    while left:
+        last = left[-1]
+        if last == len(chat.answers) - 1 and "reasoning" in _lost_in(chat, last):
+            turns = ends[last]
+            chat = _keeping_reasoning(chats, messages[:turns], tools, note)
+        own: list[int] = []
+        while left and (
+            not branching
+            or ends[left[-1]] == turns
+            or _is_as_generated(chats, chat, left[-1], messages[: ends[left[-1]]], tools)
+        ):
+            own.insert(0, left.pop())
+        if trained := _checked(chat, own, len(ends), note):
+            renderings.append(Rendering(chat, turns, trained))
+        if left:
+            turns = ends[left[-1]]
+            chat = chats.render(messages[:turns], tools)
+    return renderings

@@ -7,7 +7,7 @@ import numpy as np
 
 from megatron_ext.checkpoint.tensors import DTYPES
 from megatron_ext.data.media.modalities import Ints, Tower
-from megatron_ext.data.samples import Dataset, Pair, Sample, answers_of, encoder_rows
+from megatron_ext.data.samples import Dataset, Pair, Sample, conversations_of, encoder_rows, target_counts
 from megatron_ext.models.lora_spec import LoraSpec
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.models.weights import Weight
@@ -142,8 +142,8 @@ class Workload:
 
     def load(self, indices: Ints) -> Load:
         samples = [self.dataset[int(index)] for index in indices]
-        targets = [sum(int(answer.trained.sum()) for answer in answers_of(sample)) for sample in samples]
-        sides = [len(answer.ids) for sample in samples for answer in answers_of(sample)]
+        targets = target_counts(samples).sum(1).tolist()
+        sides = [len(own.ids) for sample in samples for own in conversations_of(sample)]
         stacked = self.options.batch_form == "stacked"
         tokens = max(sides) * len(sides) if stacked else int(self.dataset.lengths(indices).sum())
         rows = {t.name: sum(encoder_rows(sample, t.name) for sample in samples) for t in self.spec.towers}

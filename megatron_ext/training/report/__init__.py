@@ -82,7 +82,6 @@ def write_report(folder: Path, *, running: bool, error: str | None = None) -> Pa
     last_step = int(curves["step"][-1, 0]) if curves else 0
     state = read_state(folder, record, last_step, running=running, error=error)
     choice = Choice(folder, curves, diverged)
-    on_pairs = record.options.get("beta") is not None or "margin" in curves  # format 1 left beta unresolved
     page = _template().render(
         run=record,
         state=state,
@@ -92,7 +91,7 @@ def write_report(folder: Path, *, running: bool, error: str | None = None) -> Pa
         charts={title: chart(lines, choice.best) for title, lines in chart_curves(curves).items()},
         samples=_samples(folder),
         data=data_counts(record),
-        options=applying_options(record, on_pairs=on_pairs),
+        options=applying_options(record),
     )
     path = folder / "report.html"
     with atomic(path) as draft:

@@ -29,6 +29,7 @@ _CHARTS = {
     "Preference accuracy": _with_validation("accuracy"),
     "Rewards": _sides("reward"),
     "Log-probability of an answer": _sides("log_prob"),
+    "KTO's baseline, an estimate of the KL": _with_validation("kl"),
     "SFT term": _with_validation("sft_loss"),
     "Token accuracy": _with_validation("token_accuracy"),
     "Answer length in tokens": _sides("length") | {"answer_length": ""},

@@ -1,21 +1,21 @@
 """The options and data counts that a report lists."""
 
+from megatron_ext.objectives import OBJECTIVES
 from megatron_ext.options.base import flag
 from megatron_ext.options.data import MediaOptions
 from megatron_ext.options.job import JobOptions, LoraOptions, LossOptions
 from megatron_ext.training.report.record import Record
 from megatron_ext.util.files import JsonObject
 
-_PAIR_OPTIONS = LossOptions.model_fields.keys() - {"loss_average"}
 _OFF_AT_ZERO = ("label_smoothing", "sft_weight", "balance_loss")
 _DATA_WORDS = {"held_out": "validation", "cut": "truncated", "_": " "}
 
 
-def _without_effect(record: Record, *, on_pairs: bool) -> set[str]:
+def _without_effect(record: Record) -> set[str]:
     options = record.options
+    objective = OBJECTIVES.get(str(options.get("task")))
     rules = [
-        (on_pairs, ["loss_average"]),
-        (not on_pairs, _PAIR_OPTIONS),
+        (objective, LossOptions.model_fields.keys() - set(objective.own_options if objective else ())),
         (options.get("loss") != "simpo", ["simpo_margin"]),
         (options.get("loss") != "discopop", ["discopop_tau"]),
         (not (options.get("lora_rank") or options.get("adapter")), LoraOptions.model_fields),
@@ -35,10 +35,10 @@ def _without_effect(record: Record, *, on_pairs: bool) -> set[str]:
     return {name for holds, names in rules if holds for name in names}
 
 
-def applying_options(record: Record, *, on_pairs: bool) -> dict[str, JsonObject]:
+def applying_options(record: Record) -> dict[str, JsonObject]:
     """By section and flag. Options that are unset, switched off or without effect on this run are left out."""
     fields = JobOptions.model_fields
-    left_out = _without_effect(record, on_pairs=on_pairs)
+    left_out = _without_effect(record)
     left_out |= {name for name, field in fields.items() if field.default is False is record.options.get(name)}
     shown = {
         name: value for name, value in record.options.items() if value is not None and name not in left_out

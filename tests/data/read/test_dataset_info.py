@@ -140,7 +140,12 @@ def test_num_samples_draws_or_repeats(info, prepare):
     ("description", "options", "message"),
     [
         ({"script_url": "own"}, {}, "script_url: a dataset's code is never run"),
-        ({"ms_hub_url": "a/b", "columns": {"kto_tag": "t"}}, {}, "(?s)ms_hub_url.*kto_tag"),
+        ({"ms_hub_url": "a/b", "formatting": "openai"}, {}, "(?s)ms_hub_url.*formatting openai"),
+        (
+            {"columns": {"prompt": "q", "response": "a", "kto_tag": "t"}},
+            {},
+            "holds kto data, and --task is sft",
+        ),
         ({"formatting": "openai"}, {}, "formatting openai"),
         ({"formatting": "chat"}, {}, "has formatting 'chat'"),
         ({"split": "train[:5]"}, {}, "a local file has no splits"),

@@ -114,7 +114,7 @@ def test_each_piece_of_an_answer_is_trained_or_reported_under_every_template():
                 for _ in range(size)
             ]
             targets = tokenizer.decode(
-                [t for t, mode in zip(documents[0].ids, modes, strict=True) if mode in (1, 2)]
+                [t for t, mode in zip(documents[0].ids, modes, strict=True) if mode & 3 in (1, 2)]
             )
             lost = [piece for piece in pieces if piece[2] not in targets]
             where = template.name, row, targets, told
@@ -126,6 +126,7 @@ def test_each_piece_of_an_answer_is_trained_or_reported_under_every_template():
             for number, kind, _ in lost:
                 # The last answer's reasoning and calls are kept, or the row is refused.
                 assert kind == "text" or number < pieces[-1][0], where
+                assert kind != "reasoning" or causes["call"] in told, where
                 assert (
                     (causes[kind] in told or causes["call"] in told)
                     and "1 row: " in told
@@ -163,7 +164,7 @@ def test_r1_distill_trains_the_last_answers_reasoning(under, capsys):
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_thinking_2507", "qwen3_5_think"])
 def test_earlier_reasoning_is_counted_and_a_closing_user_turn_costs_none(under, capsys, name):
     rows = [chat("Q", "A"), chat("Q", THOUGHT, "Q2", THOUGHT), chat("Q", THOUGHT, "Thanks")]
-    _, twice, thanked = under(name, rows)
+    _, twice, thanked = under(name, rows, train_turns="rendered")
     assert twice == ["A1<|im_end|>", THOUGHT + "<|im_end|>"] and thanked == twice[1:]
     assert re.search(
         r"1 row: .* reasoning of answers before the last.*rows.jsonl:2\)", capsys.readouterr().err

@@ -62,7 +62,7 @@ def labelled(tokenizer, encoder, messages):
 @pytest.mark.parametrize("name", ENDS)
 def test_exactly_the_answers_are_trained_whatever_the_text_spells(with_template, name):
     tokenizer = with_template(template_named(name))
-    encoder = TemplateEncoder(tokenizer, EncodingOptions())
+    encoder = TemplateEncoder(tokenizer, EncodingOptions(train_turns="rendered"))
 
     @settings(seeded, max_examples=40)
     @given(st.lists(st.tuples(TEXT, TEXT, st.booleans()), max_size=2), TEXT, TEXT)
@@ -99,7 +99,7 @@ def test_qwen_vocabulary_with_thinking_tools_and_merged_edges(qwen, encode):
         },
     ]
     template = published_template("qwen3")
-    samples = encode(rows, tokenizer=qwen.folder, chat_template=template)
+    samples = encode(rows, tokenizer=qwen.folder, chat_template=template, train_turns="rendered")
     for row, sample in zip(rows, samples, strict=True):
         assert sample["input_ids"] == qwen.tokenizer.apply_chat_template(
             row["messages"],

@@ -1,0 +1,151 @@
+"""Samples with branches: joins conversations into one, cuts it to a length, and turns it into spans and back."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron_ext.data.media.modalities import Ints, Media
+from megatron_ext.data.report import UselessRow
+from megatron_ext.data.samples import Pair, Sample, answers_of, common_length
+from megatron_ext.data.tokenize import spans
+from megatron_ext.data.tokenize.spans import Document
+
+NOTHING_FITS = "no trained token fits in --max-length"
+SAME_WHEN_CUT = "chosen and rejected are identical within --max-length"
+IDENTICAL = "chosen and rejected are identical once templated"
+
+
+def _untrained_start(conversation: Sample) -> int:
+    return int(np.argmax(np.r_[conversation.trained, True]))
+
+
+def _shared(conversation: Sample, trunk: Sample) -> int:
+    """A branch holds each of its own targets, so that spans can mark them."""
+    return min(common_length(conversation.ids, trunk.ids), _untrained_start(conversation))
+
+
+def _with_branches(conversations: Sequence[Sample], trunk: Sample) -> Sample:
+    whole, *others = conversations
+    branches = (replace(own, branches=(), shared=_shared(own, trunk)) for own in others)
+    return replace(whole, branches=tuple(branches), shared=0)
+
+
+def _trained_parts(side: Sequence[Sample]) -> set[bytes]:
+    return {own.ids[: np.flatnonzero(own.trained)[-1] + 1].tobytes() for own in side if own.trained.any()}
+
+
+def join(sides: Sequence[Sequence[Sample]], if_identical: str = IDENTICAL) -> Sample | Pair:
+    """Each side lists its conversations, the whole one first. The first of all is the trunk."""
+    trunk = sides[0][0]
+    if len(sides) == 1:
+        return _with_branches(sides[0], trunk)
+    if _trained_parts(sides[0]) == _trained_parts(sides[1]):
+        raise UselessRow(if_identical)
+    chosen, rejected = (_with_branches(side, trunk) for side in sides)
+    if not (prompt := min(_shared(rejected, trunk), _untrained_start(trunk))):
+        raise UselessRow("the prompt has no tokens")
+    return Pair(chosen, rejected, prompt)
+
+
+def outside_media(media: tuple[Media, ...], limit: int) -> tuple[int, tuple[Media, ...]]:
+    """Moves a cut that would divide an item to just before it. Also returns the items that stay."""
+    kept = tuple(item for item in media if item.start + item.length <= limit)
+    return min([limit, *(item.start for item in media[len(kept) :])]), kept
+
+
+def _start_of(conversation: Sample, limit: int, most_items: int) -> Sample:
+    limit = min([limit, *(item.start for item in conversation.media[most_items:])])
+    limit, media = outside_media(conversation.media, limit)
+    return replace(
+        conversation, ids=conversation.ids[:limit], trained=conversation.trained[:limit], media=media
+    )
+
+
+def cut(tree: Sample | Pair, limit: int) -> Sample | Pair:
+    """Keeps the start of each conversation, as if it were a sample of its own. Raises `UselessRow`."""
+    whole = answers_of(tree)[0]
+    trunk = _start_of(whole, limit, len(whole.media))
+    sides = []
+    for answer in answers_of(tree):
+        starts = (
+            trunk if own is whole else _start_of(own, limit, len(trunk.media)) for own in answer.conversations
+        )
+        sides.append([own for own in starts if own is trunk or own.trained.any()])
+        if not any(own.trained.any() for own in sides[-1]):
+            raise UselessRow(NOTHING_FITS)
+    return join(sides, SAME_WHEN_CUT)
+
+
+def _add_spans(
+    document: Document, conversation: Sample, side: int, start: int, forks: Sequence[int] = ()
+) -> None:
+    trained = conversation.trained
+    changes = np.flatnonzero(trained[1:] != trained[:-1]) + 1
+    ends = sorted(end for end in {*changes.tolist(), *forks, len(trained)} if end > start)
+    roles = (spans.REJECTED_CONTEXT, spans.REJECTED) if side else (spans.CONTEXT, spans.TRAINED)
+    document.ids.extend(conversation.ids[start:].tolist())
+    document.lengths.extend(np.diff([start, *ends]).tolist())
+    document.modes.extend(roles[int(trained[end - 1])] | spans.FORK * (end in forks) for end in ends)
+
+
+def to_document(tree: Sample | Pair) -> Document:
+    trunk = answers_of(tree)[0]
+    # Each with where it leaves the trunk, its side, and any flag of its own.
+    branches = [
+        (own.shared, side, own, 0) for side, whole in enumerate(answers_of(tree)) for own in whole.branches
+    ]
+    if isinstance(tree, Pair):
+        branches.append((tree.prompt_length, 1, tree.rejected, spans.WHOLE_REJECTED))
+    branches.sort(key=lambda entry: entry[0])
+    document = Document([], [], [], trunk.media)
+    _add_spans(document, trunk, 0, 0, [entry[0] for entry in branches])
+    document.modes[0] |= spans.UNDESIRABLE * trunk.undesirable
+    fork = 0
+    for shared, side, conversation, flag in branches:
+        first = len(document.modes)
+        _add_spans(document, conversation, side, shared)
+        document.modes[first] |= flag | (spans.AT_SAME_FORK if shared == fork else spans.AT_NEXT_FORK)
+        fork = shared
+    return document
+
+
+def _media_in(ids: Ints, shared: int, trunk: Sample) -> tuple[Media, ...]:
+    """A branch has the trunk's first so many items, each starting with a token that no text can spell."""
+    media = [item for item in trunk.media if item.start < shared]
+    position = shared
+    for item in trunk.media[len(media) :]:
+        if not len(found := np.flatnonzero(ids[position:] == trunk.ids[item.start])):
+            break
+        media.append(replace(item, start=position + int(found[0])))
+        position = media[-1].start + item.length
+    return tuple(media)
+
+
+def from_spans(ids: Ints, lengths: NDArray, modes: NDArray, media: tuple[Media, ...]) -> Sample | Pair:
+    roles = modes & spans.ROLE
+    trained = np.repeat((roles == spans.TRAINED) | (roles == spans.REJECTED), lengths)
+    ends = np.cumsum(lengths, dtype=np.int64)
+    firsts = np.flatnonzero(modes & (spans.AT_NEXT_FORK | spans.AT_SAME_FORK))  # each branch's first span
+    edges = [*ends[firsts - 1].tolist(), len(ids)]
+    trunk = Sample(
+        ids[: edges[0]], trained[: edges[0]], media, undesirable=bool(modes[0] & spans.UNDESIRABLE)
+    )
+    forks = iter(ends[(modes & spans.FORK) > 0].tolist())
+    branches: tuple[list[Sample], list[Sample]] = [], []
+    rejected = None
+    shared = 0
+    for first, start, stop in zip(firsts, edges, edges[1:], strict=False):
+        shared = next(forks) if modes[first] & spans.AT_NEXT_FORK else shared
+        own_ids = np.r_[ids[:shared], ids[start:stop]]
+        own_trained = np.r_[np.zeros(shared, np.bool_), trained[start:stop]]
+        branch = Sample(own_ids, own_trained, _media_in(own_ids, shared, trunk), shared=shared)
+        if modes[first] & spans.WHOLE_REJECTED:
+            rejected = branch
+        else:
+            branches[int(roles[first] >= spans.REJECTED)].append(branch)
+    chosen = replace(trunk, branches=tuple(branches[0]))
+    if rejected is None:
+        return chosen
+    return Pair(chosen, replace(rejected, branches=tuple(branches[1]), shared=0), rejected.shared)

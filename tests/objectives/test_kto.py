@@ -1,0 +1,156 @@
+"""KTO against TRL's trainer, whose device batch is our global batch."""
+
+import json
+import shutil
+
+import pytest
+import transformers
+
+from megatron_ext import InputError, evaluate, inspect, plan, train, verify
+from tests import oracles, tiny
+from tests.conftest import read_metrics
+
+LONG = [pytest.mark.slow, pytest.mark.long]
+
+
+def trl_steps(folder, reference, rows, scratch, **settings):
+    trl = pytest.importorskip("trl", reason="needs TRL")
+    from datasets import Dataset
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, eos_token="<|im_end|>")
+
+    def text(row):  # without the template's last line break, which TRL would train
+        prompt = tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True, tokenize=False)
+        return {
+            "prompt": prompt,
+            "completion": row["completion"][0]["content"] + "<|im_end|>",
+            "label": row["label"],
+        }
+
+    fixed = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none"}
+    config = trl.KTOConfig(scratch, per_device_train_batch_size=6, **fixed, **settings)
+    dataset = Dataset.from_list(list(map(text, rows)))
+    models = oracles.load(folder), oracles.load(reference)
+    trainer = trl.KTOTrainer(*models, config, train_dataset=dataset, processing_class=tokenizer)
+    prepared = list(trainer.train_dataset)
+    batches = (trainer.data_collator(prepared[start : start + 6]) for start in range(0, len(rows), 6))
+    steps = list(
+        oracles.follow(trainer.model, (trainer.compute_loss(trainer.model, batch) for batch in batches))
+    )
+    return steps, trainer._metrics["eval"]["kl"]
+
+
+@pytest.mark.parametrize("loss", ["sigmoid", pytest.param("apo_zero", marks=LONG)])
+def test_steps_equal_trl_at_tp2_pp2(job, tiny_model, tmp_path, loss):
+    settings = {"beta": 0.05, "desirable_weight": 1.6, "undesirable_weight": 0.7}
+    rows = list(tiny.rows("kto", 24))
+    shuffled = pytest.importorskip("datasets").Dataset.from_list(rows).shuffle(seed=42)  # as TRL does, once
+    data = tiny.write_rows(tmp_path / "rows.jsonl", shuffled)
+    options = job("kto", tp=2, pp=2, data=data, global_batch_size=6, micro_batch_size=2)
+    output = train(
+        **options, **settings, loss=loss, shuffle=False, lr_schedule="constant", output=tmp_path / "run"
+    )
+    loss_type = {"sigmoid": "kto", "apo_zero": "apo_zero_unpaired"}[loss]
+    steps, baselines = trl_steps(tiny_model(), tiny_model(), rows, tmp_path, loss_type=loss_type, **settings)
+    oracles.assert_same_steps(output, steps)
+    assert [step["kl"] for step in read_metrics(output)] == pytest.approx(baselines, rel=1e-3, abs=1e-4)
+    assert (max(baselines) > 0.1) == (loss == "sigmoid")  # or a wrong baseline would not show
+    assert "KTO&#39;s baseline" in (output / "report.html").read_text()
+
+
+@pytest.mark.parity
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param(
+            {"nproc": 2, "global_batch_size": 9, "max_length": 40},
+            marks=pytest.mark.slow,
+            id="a last batch of one",
+        ),
+        pytest.param({"family": "qwen3.5-moe", "cp": 2, "ep": 2, "lora_rank": 4}, marks=LONG, id="CP2 x EP2"),
+        pytest.param({"pp": 2, "dtype": "bf16", "lr": 1e-4, "batch_form": "stacked"}, marks=LONG, id="bf16"),
+    ],
+)
+def test_verify(job, options):
+    verdict = verify(**job("kto", **options))
+    assert verdict.passed, f"\n{verdict}"
+
+
+@pytest.mark.slow
+def test_a_run_resumes_into_its_next_epoch_and_evaluate_repeats_its_validation(job, tiny_data, tmp_path):
+    options = job("kto", eval_data=tiny_data("kto", 7, 1), steps=5, save_every=2, keep_checkpoints=9)
+    whole = train(**options, output=tmp_path / "whole")
+    shutil.rmtree(tmp_path / "cache")
+    resumed = train(
+        **options | {"nproc": 2}, resume_from=whole / "checkpoints/iter_0000002", output=tmp_path / "on"
+    )
+    for own, expected in zip(read_metrics(resumed)[-3:], read_metrics(whole)[2:], strict=True):
+        assert (own["loss"], own["kl"]) == pytest.approx(
+            (expected["loss"], expected["kl"]), rel=1e-4, abs=1e-4
+        )
+    scoring = {"model": whole / "model", "reference_model": options["model"], "data": options["eval_data"]}
+    scores = evaluate(**job("kto", global_batch_size=3, **scoring))
+    last = read_metrics(whole)[-1]
+    assert last["eval_kl"] > 0
+    assert scores == pytest.approx({name: last[f"eval_{name}"] for name in scores}, rel=1e-4)
+
+
+ASKED = [
+    {"role": "user", "content": "Hi"},
+    {"role": "assistant", "content": "Hello"},
+    {"role": "user", "content": "Sum?"},
+]
+ANSWER = {"role": "assistant", "content": "Five"}
+SPOKEN = [
+    {"from": {"user": "human", "assistant": "gpt"}[t["role"]], "value": t["content"]}
+    for t in [*ASKED, ANSWER]
+]
+FORMS = {
+    "TRL": {"prompt": ASKED, "completion": [ANSWER], "label": False},
+    "ms-swift": {"messages": [*ASKED, ANSWER], "label": False},
+    "LLaMA-Factory, sharegpt": {"conversations": SPOKEN, "kto_tag": False},
+    "LLaMA-Factory, alpaca": {
+        "history": [["Hi", "Hello"]],
+        "instruction": "Sum?",
+        "output": "Five",
+        "kto_tag": "False",
+    },
+    "a number": {"history": [["Hi", "Hello"]], "query": "Sum?", "response": "Five", "label": 0},
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_tools_form_gives_the_same_record(tmp_path, form):
+    data = tiny.write_rows(tmp_path / "rows.jsonl", [FORMS[form]])
+    turns = [ASKED[0], ASKED[1] | {"weight": 0}, ASKED[2], ANSWER]
+    assert list(inspect(data, task="kto")) == [{"messages": turns, "label": False}]
+
+
+def test_an_entry_of_dataset_info_names_its_label(tmp_path):
+    tiny.write_rows(tmp_path / "rows.jsonl", [{"conversations": SPOKEN, "liked": True}])
+    entry = {"file_name": "rows.jsonl", "formatting": "sharegpt", "columns": {"kto_tag": "liked"}}
+    (tmp_path / "dataset_info.json").write_text(json.dumps({"own": entry}))
+    assert [row["label"] for row in inspect("own", dataset_info=tmp_path)] == [True]
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        ({"label": True}, {}, "all 4 training rows are labelled true.*--task sft"),
+        ({"label": False}, {}, "all 4 training rows are labelled false"),
+        ({"label": None}, {}, r"rows\.jsonl:1: `label` is"),
+        ({"label": 0.5}, {}, r"`label` is 0\.5; write true"),
+        ({}, {"global_batch_size": 1}, "a batch of 1 has none"),
+        ({}, {"loss": "ipo"}, "--loss ipo is for pairs"),
+        ({}, {"sft_weight": 1}, "--sft-weight has no effect with --task kto"),
+    ],
+)
+def test_refusals(job, tmp_path, change, options, message):
+    data = tiny.write_rows(tmp_path / "rows.jsonl", [row | change for row in tiny.rows("kto", 4)])
+    with pytest.raises(InputError, match=message):
+        train(**job("kto", data=data, **options), output=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_plan(tiny_model, tiny_data):
+    assert "--task kto" in plan(task="kto", model=tiny_model(), data=tiny_data("kto"), gpus=2).command
