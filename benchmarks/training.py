@@ -1,4 +1,4 @@
-"""DPO, LoRA and SFT beside TRL and a plain Transformers loop, and two ranks beside one.
+"""DPO, LoRA, SFT and trees beside TRL and a plain loop, distillation beside SFT, and two ranks beside one.
 
     python benchmarks/training.py dpo --data dpo_en_demo.json
 
@@ -17,6 +17,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import agent_traces
 import peers
 import random_models
 import torch
@@ -43,14 +44,13 @@ def ours(model: str, rows: list[Any], batch: int, dtype: str, **options: Any) ->
         data = Path(folder, "rows.jsonl")
         data.write_text("".join(json.dumps(row) + "\n" for row in rows))
         output = megatron_ext.train(
-            task="dpo" if "chosen" in rows[0] else "sft",
             model=model,
             data=data,
             output=Path(folder, "run"),
             global_batch_size=batch,
             dtype=dtype,
             save_every=0,
-            **{"nproc": 1} | options,
+            **{"task": "dpo" if "chosen" in rows[0] else "sft", "nproc": 1} | options,
         )
         steps = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
     launcher = process_mb("RssAnon") if DEVICE.type == "cpu" else 0.0
@@ -63,8 +63,20 @@ def ours(model: str, rows: list[Any], batch: int, dtype: str, **options: Any) ->
     }
 
 
+def ours_distilling(model: str, rows: list[Any], batch: int, dtype: str) -> Figures:
+    """A step's cost does not depend on the teacher, so the model is its own."""
+    return ours(model, rows, batch, dtype, task="distill", teacher=model)
+
+
+def trl_on_turns(model: str, rows: list[Any], batch: int, dtype: str, micro_batch: int) -> Figures:
+    samples = agent_traces.separate_samples(rows)
+    return peers.trl_sft(model, samples, batch * len(samples) // len(rows), dtype, micro_batch)
+
+
 CONTENDERS = {
     "ours": ours,
+    "ours-distill": ours_distilling,
+    **{f"trl-turns-{size}": partial(trl_on_turns, micro_batch=size) for size in (1, 2, 4)},
     "ours-recompute": partial(ours, recompute=True),
     "ours-stacked": partial(ours, batch_form="stacked", micro_batch_size=1),
     "ours-lora": partial(ours, lora_rank=peers.LORA_RANK),
@@ -97,6 +109,8 @@ SUITES = {
     "experts": ("dpo", 16, 8, ["ours", "trl-grouped_mm-1-narrow"]),
     "hybrid": ("dpo", 16, 8, ["ours", "trl-1-narrow"]),
     "sft": ("sft", 32, 16, ["ours", "trl-sft-1", "trl-sft-2"]),
+    "traces": ("sft", 2, 1, ["ours", "trl-turns-1"]),
+    "distill": ("sft", 32, 16, ["ours", "ours-distill"]),
     "scaling": ("sft", 32, 32, ["one-rank", "dp2", "pp2", "tp2"]),
 }
 RANDOM_MODELS = {"experts": random_models.MIXTURE, "hybrid": random_models.HYBRID}
@@ -141,7 +155,11 @@ def main() -> None:
     if given.contender:
         if not given.contender.endswith("stock"):
             keep_freed_memory()
-        rows = first_rows(given.data, task, given.model, given.rows or count * ROWS_FACTOR)
+        count = given.rows or count * ROWS_FACTOR
+        if given.suite == "traces":
+            rows = agent_traces.traces(megatron_ext.inspect(given.data, task=task), count)
+        else:
+            rows = first_rows(given.data, task, given.model, count)
         hand_back(CONTENDERS[given.contender](given.model, rows, batch, given.dtype))
         return
     gpus = 2 if given.suite == "scaling" else 1
@@ -150,6 +168,8 @@ def main() -> None:
         return
     with tempfile.TemporaryDirectory() as folder:
         model = write_even_model(given.model, folder) if given.suite == "scaling" else given.model
+        if given.suite == "traces":
+            model = agent_traces.write_model(model, folder)
         if given.suite in RANDOM_MODELS:
             model = str(random_models.write_model(RANDOM_MODELS[given.suite], Path(folder)))
         arguments = [*sys.argv[1:], "--model", model]

@@ -41,6 +41,7 @@ class DecoderSpec:
     centred_norms: bool = False  # a norm multiplies by 1 + its weight
     embedding_scale: float = 1.0  # a tied head does not apply it
     is_stock: bool = True  # whether Megatron-LM's own layers can load and run the table's parameters
+    is_classifier: bool = False  # the head is one row, whole on every rank, that scores a conversation
 
     @property
     def layers(self) -> int:
@@ -57,6 +58,10 @@ class DecoderSpec:
         rows = -(-self.vocab_size // layout.tp)
         held = range(self.vocab_size)[tp_rank * rows : (tp_rank + 1) * rows]
         return held[len(held) * cp_rank // layout.cp : len(held) * (cp_rank + 1) // layout.cp]
+
+    @property
+    def head_rows(self) -> int:
+        return 1 if self.is_classifier else self.vocab_size
 
     @cached_property
     def is_uniform(self) -> bool:

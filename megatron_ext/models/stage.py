@@ -17,6 +17,7 @@ from megatron_ext.data.batch.microbatch import Microbatch
 from megatron_ext.data.media.modalities import Ints
 from megatron_ext.kernels.gradients import gradient_placeholder
 from megatron_ext.kernels.head import FusedHead, tile_rows
+from megatron_ext.kernels.reward_head import RewardHead
 from megatron_ext.models.blocks.base import Context, DeepStack
 from megatron_ext.models.boundary import Boundary, Flow
 from megatron_ext.models.config import token_multiple
@@ -104,7 +105,9 @@ class Stage(mcore.LanguageModule):
         if self.layers:
             specs = {layer: spec.blocks[layer] for layer in self.layers}
             self.decoder = build_decoder(config, groups, specs, self.post_process, self.vp_stage)
-        if self.post_process:
+        if self.post_process and spec.is_classifier:
+            self.output_layer = nn.Linear(spec.hidden, 1, bias=False, dtype=config.params_dtype)
+        elif self.post_process:
             shared["skip_weight_param_allocation"] = self.head_is_embedding
             self.output_layer = ColumnLinear(spec.hidden, vocab_size, bias=False, **shared)
         self.setup_embeddings_and_output_layer()
@@ -222,6 +225,9 @@ class Stage(mcore.LanguageModule):
         """
         weight = self.head_weight
         group = self.groups.tp_cp
+        if self.spec.is_classifier:  # its weight's gradient is summed over CP, and not over TP
+            total = vars(weight).get("main_grad") if self.groups.cp.rank() == 0 else None
+            return RewardHead(weight, total, gives_hidden_gradient=group.rank() == 0)
         ids = self.spec.scored_ids(self.groups.layout, group.rank())
         first_row = ids.start - self.tp.rank() * len(weight)
         rows = slice(first_row, first_row + len(ids))

@@ -5,6 +5,7 @@ from megatron_ext.objectives.distillation import Distillation
 from megatron_ext.objectives.kto import KahnemanTversky
 from megatron_ext.objectives.likelihood import Pretraining, SupervisedTuning
 from megatron_ext.objectives.preference import Preference
+from megatron_ext.objectives.reward import Reward
 from megatron_ext.options.job import JobOptions
 
 OBJECTIVES: dict[str, type[Objective]] = {
@@ -13,6 +14,7 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "pretrain": Pretraining,
     "kto": KahnemanTversky,
     "distill": Distillation,
+    "reward": Reward,
 }
 
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from megatron_ext.data.batch.microbatch import Microbatch
+from megatron_ext.data.loading import TrainingData
 from megatron_ext.data.media.modalities import Ints
 from megatron_ext.data.records.kinds import RecordKind
 from megatron_ext.data.samples import Dataset
@@ -64,6 +65,7 @@ class Objective(ABC):
     needs_reference: bool = False  # whether the starting model's log-probs are scored and stored first
     needs_mismatches: bool = False  # whether each step first scores its prompts with each other's answers
     needs_teacher: bool = False  # whether --teacher's likeliest tokens are scored and stored first
+    is_classifier: bool = False  # whether the model gives one score for a conversation, and no logits
     head_buffers: int = 0  # fp32 copies of the head's weight that a long sample needs; `plan` counts them
 
     def __init__(self, options: JobOptions) -> None:
@@ -76,6 +78,14 @@ class Objective(ABC):
     @classmethod
     def peak_lr(cls, options: JobOptions) -> float:
         return cls.default_lr * (10 if options.uses_lora else 1) if options.lr is None else options.lr
+
+    def data_options(self) -> JobOptions:
+        """Those that its data is read with."""
+        return self.options
+
+    def view(self, data: TrainingData) -> TrainingData:
+        """The datasets as it scores them."""
+        return data
 
     def check_trainable(self, dataset: Dataset, batch_size: int) -> None:  # noqa: B027
         """Refuses training data that it could score, but not learn from."""
@@ -109,7 +119,7 @@ class Objective(ABC):
             metrics["token_accuracy"] = hits[:, 0].sum().item() / int(batch.lengths[:, 0].sum())
         return metrics
 
-    def resolved_options(self) -> dict[str, float]:
+    def resolved_options(self) -> dict[str, float | str]:
         """The defaults that it chose, for `run.json`."""
         return {"lr": self.peak_lr(self.options)}
 

@@ -103,7 +103,7 @@ class KahnemanTversky(Objective):
             metrics["margin"] = metrics["chosen_reward"] - metrics["rejected_reward"]
         return metrics
 
-    def resolved_options(self) -> dict[str, float]:
+    def resolved_options(self) -> dict[str, float | str]:
         return super().resolved_options() | {"beta": self.beta}
 
     def signature(self) -> dict[str, str | float]:

@@ -94,7 +94,7 @@ class Preference(Objective):
             metrics["sft_loss"] = -log_probs[0] / lengths[0]  # before its weight
         return metrics
 
-    def resolved_options(self) -> dict[str, float]:
+    def resolved_options(self) -> dict[str, float | str]:
         return super().resolved_options() | {"beta": self.beta}
 
     def signature(self) -> dict[str, str | float]:

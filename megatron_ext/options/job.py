@@ -94,6 +94,10 @@ class LossOptions(Options):
     """KTO's weight of a row whose answer is good."""
     undesirable_weight: PositiveFloat = 1.0
     """KTO's weight of a row whose answer is bad."""
+    reward_margin: NonNegativeFloat = 0.0
+    """By how much a reward model should put the chosen answer above the rejected one."""
+    center_rewards: NonNegativeFloat = 0.0
+    """Adds this much of the squared sum of a pair's rewards, which keeps them near 0. TRL suggests 0.01."""
     teacher: Text | None = None
     """The model to distil from: a model, adapter or checkpoint with the same tokenizer."""
     top_k: PositiveInt = 64
@@ -150,9 +154,9 @@ class JobOptions(
 ):
     """Run."""
 
-    task: Literal["sft", "dpo", "pretrain", "kto", "distill"]
+    task: Literal["sft", "dpo", "pretrain", "kto", "distill", "reward"]
     """Supervised fine-tuning, preference training on pairs, pretraining on plain text, KTO on answers labelled good
-    or bad, or distillation from --teacher."""
+    or bad, distillation from --teacher, or a reward model from pairs."""
     model: Text
     """A model folder or hub name, a checkpoint, or an adapter, which is merged into its base model."""
     output: Path | None = None

@@ -15,7 +15,7 @@ def layer_costs(spec: ModelSpec, trained_share: float, context: float) -> list[f
     d = spec.decoder
     costs = [block.matmul_size + block.mixer.mixing_size(context) for block in d.blocks]
     skipped = (1 - trained_share) * d.blocks[-1].feed_forward.matmul_size
-    costs[-1] += trained_share * d.hidden * d.vocab_size - skipped
+    costs[-1] += trained_share * d.hidden * d.head_rows - skipped
     return costs
 
 

@@ -174,7 +174,13 @@ class Oracle:
             self.corrected_positions = True
         for name in inputs.keys() & _FEATURES:
             inputs[name] = inputs[name].to(self.dtype)
-        logits = self.model(input_ids=torch.as_tensor(sample.ids)[None], use_cache=False, **inputs).logits[0]
+        ids = torch.as_tensor(sample.ids)[None]
+        if (
+            self.job.spec.decoder.is_classifier
+        ):  # without the stand-in for a target, Transformers pools the last token
+            self.model.config.get_text_config().pad_token_id = None
+            return self.model(input_ids=ids[:, :-1], use_cache=False, **inputs).logits.float()
+        logits = self.model(input_ids=ids, use_cache=False, **inputs).logits[0]
         return logits[np.flatnonzero(sample.trained) - 1].float()
 
     def _score(self, sample: Sample, choices: Ints | None = None) -> Tensor:

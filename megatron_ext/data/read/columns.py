@@ -21,6 +21,7 @@ FIELDS = {
     "audio": "audios audio",
     "video": "videos video",
     "label": "kto_tag label",
+    "margin": "margin",
     "weight": "weight loss_weight sample_weight loss_scale",
     "reasoning": "reasoning_content reasoning thinking",
     "chat_template_kwargs": "chat_template_kwargs",
@@ -31,7 +32,7 @@ FIELDS = {
     "rejected_tools": "rejected_tools",
 }
 # A wrapper's metadata or a line of prose may have such a word too, so these do not show that something is a row.
-_INCIDENTAL = ("weight", "reasoning", "chat_template_kwargs", "enable_thinking")
+_INCIDENTAL = ("weight", "margin", "reasoning", "chat_template_kwargs", "enable_thinking")
 _FIELD_OF = {name: field for field, names in FIELDS.items() for name in names.split()}
 
 

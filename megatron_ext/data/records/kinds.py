@@ -1,11 +1,11 @@
 """The kinds of record that data can hold. An objective declares which one it trains on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from megatron_ext.data.records.conversations import ConversationReader, TextReader
 from megatron_ext.data.records.dialects import RecordReader
 from megatron_ext.data.records.labelled import LabelledReader
-from megatron_ext.data.records.pairs import PairReader
+from megatron_ext.data.records.pairs import PairReader, RewardPairReader
 from megatron_ext.options.data import Task
 from megatron_ext.util.errors import InputError
 
@@ -21,7 +21,7 @@ class RecordKind:
     windowed: bool = False  # records have no turns; they are laid end to end, and cut into full windows
 
     def require(self, found: "RecordKind", name: object, advice: str = "") -> None:
-        if found != self:
+        if found.task != self.task:
             raise InputError(
                 f"{name} holds {found.task} data, and --task is {self.task}; change one of them{advice}"
             )
@@ -29,6 +29,7 @@ class RecordKind:
 
 CONVERSATION = RecordKind("sft", "samples", ConversationReader, answers=1)
 PAIR = RecordKind("dpo", "pairs", PairReader, answers=2)
+REWARD_PAIR = replace(PAIR, reader=RewardPairReader)  # the same shards serve
 TEXT = RecordKind("pretrain", "samples", TextReader, answers=1, windowed=True)
 LABELLED = RecordKind("kto", "samples", LabelledReader, answers=1)
 KINDS = {kind.task: kind for kind in (CONVERSATION, PAIR, TEXT, LABELLED)}

@@ -97,3 +97,15 @@ class PairReader(RecordReader):
         if not prompt:
             raise unknown_shape(fields, "prompt", "prompt=title")
         return prompt
+
+
+class RewardPairReader(PairReader):
+    """TRL and ms-swift would subtract a row's `margin` from the gap between its rewards."""
+
+    def _read(self, fields: Fields, folder: Path, note: Note) -> Record:
+        if fields.get("margin") not in (None, "", 0, "0"):
+            raise InvalidRow(
+                f"{fields.name('margin')} gives the pair a margin of its own, which is not implemented; give "
+                "--columns margin= to ignore it, and --reward-margin for one margin for all"
+            )
+        return super()._read(fields, folder, note)

@@ -48,7 +48,7 @@ def step_flops(job: Job, batch: Batch, context: float) -> float:
     targets = int(batch.answer_lengths.sum())
     tokens = int(batch.lengths.sum()) * batch.computed_share
     skipped = max(0, tokens - targets) * d.blocks[-1].feed_forward.matmul_size  # at untrained positions
-    head = targets * d.hidden * d.vocab_size
+    head = targets * d.hidden * d.head_rows
     linear = tokens * sum(block.matmul_size for block in d.blocks) - skipped + head
     mixing = tokens * sum(block.mixer.mixing_size(context) for block in d.blocks)
     counts = passes(job.spec, job.trained_weights)
