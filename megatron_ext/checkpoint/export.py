@@ -157,7 +157,7 @@ def export_model(
 
     def merged(binding: Binding) -> Tensor:
         adapter = model.adapters.get(binding.weight.name)
-        return binding.parameter if adapter is None else binding.parameter.float() + adapter.update()
+        return binding.values() if adapter is None else binding.values().float() + adapter.update()
 
     contents = _Contents(
         weights=model.spec.weights,
@@ -195,7 +195,7 @@ def export_adapter(
 
     config = peft.adapter_config(lora, spec, *peft_name(base_model))
     dtype = next(name for name in get_args(DtypeName) if DTYPES[name] == model.dtype)
-    origin = peft.AdapterOrigin(dtype=dtype, base_digest=base_model.digest, pissa=model.lora.init == "pissa")
+    origin = peft.AdapterOrigin.of(dtype, base_model.digest, model.lora, model.precision.quantization)
     describe = partial(peft.describe_adapter, description=description, config=config, origin=origin)
     rows = peft.stored_weights(lora, spec)
     contents = _Contents(

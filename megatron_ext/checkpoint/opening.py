@@ -5,13 +5,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import torch
+
 from megatron_ext.checkpoint.formats.bases import Base, record_base
-from megatron_ext.checkpoint.formats.detection import open_weights
+from megatron_ext.checkpoint.formats.detection import find_expert_layout, open_weights
+from megatron_ext.checkpoint.random_weights import RandomWeights
 from megatron_ext.checkpoint.tensors import TensorSource
 from megatron_ext.checkpoint.vocabulary import Additions, find_additions
 from megatron_ext.data.tokenize.added_tokens import TokenEntry
 from megatron_ext.families import read_model
 from megatron_ext.models.spec import ModelSpec
+from megatron_ext.options.convert import ExpertLayout
 from megatron_ext.util.digests import digest, file_digests
 from megatron_ext.util.hub import model_folder
 from megatron_ext.util.stamps import Stamps
@@ -32,12 +36,47 @@ class OpenModel:
     def _contents(self) -> list[str]:
         return file_digests(self.weights.files)
 
+    @property
+    def _weights_digest(self) -> str:
+        return digest(self._contents)
+
+    @property
+    def expert_layout(self) -> ExpertLayout:
+        """Of the files that it came in, and so of its export."""
+        return find_expert_layout(self.folder, self.spec)
+
     def as_base(self) -> Base:
-        return Base(record_base(self.name, self.folder, digest(self._contents)), self.spec, self.weights)
+        return Base(record_base(self.name, self.folder, self._weights_digest), self.spec, self.weights)
 
     def digest(self, adapter_files: Sequence[Path] = ()) -> str:
         content = digest([*self._contents, *(file_digests(adapter_files) if adapter_files else ())])
         return digest([self.spec.config, content, *self.additions.fingerprinted()])
+
+
+@dataclass(frozen=True)
+class NewModel(OpenModel):
+    """One whose weights are drawn, and not read."""
+
+    weights: RandomWeights
+
+    @cached_property
+    def _contents(self) -> list[str]:
+        return [self.weights.digest]
+
+    @property
+    def _weights_digest(self) -> str:
+        return self.weights.digest
+
+    @property
+    def expert_layout(self) -> ExpertLayout:
+        return "stacked" if self.spec.stacks_experts and self.spec.decoder.experts else "separate"
+
+
+def open_new_model(name: str, additions: Additions, seed: int, dtype: torch.dtype) -> NewModel:
+    """Only the config and tokenizer of `name` are read. Added tokens' rows are drawn like the others."""
+    folder = model_folder(name, weights=False).absolute()
+    spec = additions.resized(read_model(folder))
+    return NewModel(name, folder, spec, RandomWeights(folder, spec, seed, dtype), additions, Stamps())
 
 
 def open_model(name: str, add: Sequence[TokenEntry] | Additions | None = None) -> OpenModel:

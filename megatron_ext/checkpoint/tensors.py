@@ -1,6 +1,6 @@
 """The one way weights are read, whatever format holds them: by Hugging Face name, a slice at a time."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from math import prod
 from pathlib import Path
 from typing import Literal, Protocol
@@ -8,6 +8,7 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
+from megatron_ext.kernels.quantization import Codes
 from megatron_ext.models.weights import Part, Slice
 from megatron_ext.util import progress
 from megatron_ext.util.errors import InputError
@@ -40,6 +41,30 @@ def row_ranges(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
     rows = shape[0] if shape else 1
     step = max(1, 2**22 // max(1, prod(shape[1:])))
     return ((start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+def read_by_rows(
+    rows: Callable[[int, int], Tensor],
+    shape: tuple[int, ...],
+    axis: int,
+    start: int,
+    stop: int | None,
+    dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    """`TensorSource.read` of a tensor that is computed, a range of `rows` at a time."""
+    start, stop, _ = slice(start, stop).indices(shape[axis])
+    result = torch.empty(*shape[:axis], stop - start, *shape[axis + 1 :], dtype=dtype)
+    first = start if axis == 0 else 0
+    for low, high in row_ranges((len(result), *shape[1:])):
+        values = rows(first + low, first + high)
+        result[low:high] = values if axis == 0 else values[span(axis, start, stop)]
+    return result
+
+
+def stored_codes(source: TensorSource, name: str) -> Codes | None:
+    """If the files hold this tensor in 4 or 8 bits. A source that wraps another passes on its `stored_codes`."""
+    find = getattr(source, "stored_codes", None)
+    return find(name) if find else None
 
 
 @torch.no_grad()

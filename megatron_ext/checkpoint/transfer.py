@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_ext.checkpoint.quantized import Quantized
 from megatron_ext.checkpoint.tensors import TensorSource, is_finite, read_shard
 from megatron_ext.models.model import Binding, Model
 from megatron_ext.models.weights import Weight
@@ -22,22 +23,31 @@ def by_replicas(bindings: Iterable[Binding]) -> dict[dist.ProcessGroup, list[Bin
     return found
 
 
+def _read(binding: Binding, source: TensorSource) -> None:
+    if binding.packed:
+        assert isinstance(source, Quantized)
+        source.read_shard(binding.slices, binding.packed)
+    else:
+        read_shard(source, binding.slices, binding.parameter)
+    values = binding.values()
+    if not is_finite(values):
+        faulty = next(piece for piece in binding.slices if not is_finite(piece.within(values)))
+        dtype = str(values.dtype).removeprefix("torch.")
+        raise InputError(
+            f"the starting model's {faulty.part.name} is not finite in {dtype}; check its weights in "
+            f"{source.files[0].parent}, or use a wider --dtype"
+        )
+
+
 @torch.no_grad()
 def load(bindings: Iterable[Binding], source: TensorSource) -> None:
     """Replicas take turns to read, and pass on what they read, so the job reads each byte once."""
     for replicas, copied in by_replicas(bindings).items():
         for binding in copied[replicas.rank() :: replicas.size()]:
-            read_shard(source, binding.slices, binding.parameter)
-            if not is_finite(binding.parameter):
-                faulty = (piece for piece in binding.slices if not is_finite(piece.within(binding.parameter)))
-                names = next(faulty).part.name
-                dtype = str(binding.parameter.dtype).removeprefix("torch.")
-                raise InputError(
-                    f"the starting model's {names} is not finite in {dtype}; check its weights in "
-                    f"{source.files[0].parent}, or use a wider --dtype"
-                )
+            _read(binding, source)
         for number, binding in enumerate(copied if replicas.size() > 1 else ()):
-            dist.broadcast(binding.parameter.data, group=replicas, group_src=number % replicas.size())
+            for tensor in binding.packed.tensors if binding.packed else [binding.parameter.data]:
+                dist.broadcast(tensor, group=replicas, group_src=number % replicas.size())
             progress.tick()
 
 

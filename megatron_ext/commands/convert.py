@@ -31,6 +31,7 @@ from megatron_ext.models.spec import ModelSpec
 from megatron_ext.models.weights import plain
 from megatron_ext.options.convert import ConvertOptions, ExpertLayout
 from megatron_ext.util import progress
+from megatron_ext.util.configs import quantization_settings
 from megatron_ext.util.errors import InputError, reporting_failed_write
 from megatron_ext.util.files import atomic, check_new_folder, check_room
 from megatron_ext.util.hub import TRACKER, model_folder
@@ -182,6 +183,8 @@ def _convert(options: ConvertOptions, destination: Path) -> Conversion:
         progress.say(f"Its base model is {source.base_record.folder}")
         if options.to == "adapter":
             return _to_adapter(options, source, description, destination)
+        if source.adapter and source.adapter.origin and (scheme := source.adapter.origin.quantization):
+            progress.say(f"The adapter is merged into that model's {scheme} weights, on which it was trained")
     layout = find_expert_layout(origin, spec)
     if spec.stacks_experts and options.expert_layout == "separate" != layout:
         raise InputError(
@@ -202,6 +205,8 @@ def _to_model(
     destination: Path,
 ) -> Conversion:
     run_dtype = export_dtype(source)
+    if run_dtype is None and quantization_settings(spec.config):  # that of the weights that are stored dense
+        run_dtype = source.read(spec.embedding.parts[0].name, 0, 0, 0).dtype
     cast = DTYPES.get(options.dtype or "", run_dtype)
     dtypes = {part.name: cast or source.read(part.name, 0, 0, 0).dtype for part in spec.parts}
     if whole_numbers := [name for name, dtype in dtypes.items() if not dtype.is_floating_point]:

@@ -19,6 +19,7 @@ from megatron_ext.training.layouts import check_layout
 from megatron_ext.training.planning.search import USABLE, Estimate, search, train_flags
 from megatron_ext.training.planning.workload import FullLength, Workload
 from megatron_ext.training.schedule import Schedule, check_own_rates, with_global_batch
+from megatron_ext.training.starting_weights import check_quantized_are_frozen, check_weight_options
 from megatron_ext.util import progress
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.hub import model_folder
@@ -62,6 +63,7 @@ class Plan:
 
 def read_workload(options: PlanOptions, hardware: Hardware) -> Workload:
     objective = objective_for(options)
+    check_weight_options(options)
     folder = model_folder(options.model, weights=False)
     spec = read_model(folder)
     additions = resolve_additions(options, folder, spec)
@@ -77,6 +79,7 @@ def read_workload(options: PlanOptions, hardware: Hardware) -> Workload:
         raise InputError("plan needs lengths; give --data, or --max-length for the worst case")
     trained = trained_weights(spec, lora, options.components("frozen"))
     check_own_rates(options, spec, trained)
+    check_quantized_are_frozen(options, trained)
     dtype = options.dtype or "bf16"
     return Workload(
         options, objective, spec, lora, trained, dataset, dtype, hardware, hardware.micro_batch_tokens

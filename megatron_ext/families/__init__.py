@@ -13,6 +13,8 @@ from megatron_ext.data.media.modalities import MediaFormat
 from megatron_ext.data.samples import Sample
 from megatron_ext.data.tokenize import internlm
 from megatron_ext.families import gemma, hybrid, mixtures, text
+from megatron_ext.families.initial_values import Distribution, usual_distribution
+from megatron_ext.families.llava import initial_values as llava_values
 from megatron_ext.families.llava import media as llava_media
 from megatron_ext.families.llava import spec as llava
 from megatron_ext.families.qwen3_vl import media as qwen3_media
@@ -21,15 +23,18 @@ from megatron_ext.families.qwen3_vl import spec as qwen3_vl
 from megatron_ext.families.qwen_vl import inputs as qwen_inputs
 from megatron_ext.families.qwen_vl import media as qwen_media
 from megatron_ext.families.qwen_vl import spec as qwen_vl
+from megatron_ext.families.xcomposer import initial_values as xcomposer_values
 from megatron_ext.families.xcomposer import media as xcomposer_media
 from megatron_ext.families.xcomposer import spec as xcomposer
 from megatron_ext.models.spec import ModelSpec
+from megatron_ext.models.weights import Part
 from megatron_ext.options.data import MediaOptions
 from megatron_ext.util.configs import (
     Config,
     Settings,
     nested_sections,
     parse_config,
+    quantization_settings,
     read_settings,
     trainable_config,
 )
@@ -60,6 +65,8 @@ class Family:
     architecture: str | None = None
     as_transformers_config: Callable[[Settings], Settings] = lambda config: config
     build_model: Callable[[Config], Any] | None = None
+    # (a tensor, the spec, `transformers_config`) -> what it is drawn from under --from-scratch
+    distribution: Callable[[Part, ModelSpec, Config], Distribution] = usual_distribution
 
 
 _REGISTERED = (
@@ -89,7 +96,13 @@ _REGISTERED = (
         qwen_media.complete_config,
         qwen3_omni.adjust_model,
     ),
-    Family(llava.MODEL_TYPES, llava.describe, llava_media.read_format, llava_media.transformers_inputs),
+    Family(
+        llava.MODEL_TYPES,
+        llava.describe,
+        llava_media.read_format,
+        llava_media.transformers_inputs,
+        distribution=llava_values.distribution,
+    ),
     Family(
         xcomposer.MODEL_TYPES,
         xcomposer.describe,
@@ -98,6 +111,7 @@ _REGISTERED = (
         architecture=internlm.ARCHITECTURE,
         as_transformers_config=xcomposer.as_transformers_config,
         build_model=xcomposer_media.build_model,
+        distribution=xcomposer_values.distribution,
     ),
 )
 FAMILIES = {model_type: family for family in _REGISTERED for model_type in family.model_types}
@@ -111,6 +125,16 @@ def read_media_format(
     return (family.read_format if family else _takes_no_media)(folder, options, first_rules)
 
 
+def _check_quantization(settings: Settings) -> None:
+    is_early_bitsandbytes = settings.get("load_in_4bit") or settings.get("load_in_8bit")
+    method = settings.get("quant_method", "bitsandbytes" if is_early_bitsandbytes else None)
+    if settings and method not in ("bitsandbytes", "fp8"):
+        raise InputError(
+            f"the model is quantized with quant_method {method!r}, and only bitsandbytes and fp8 are read; give "
+            "its unquantized weights, with --quantize to save memory"
+        )
+
+
 def describe_model(config: Settings, stored: Collection[str] = ()) -> ModelSpec:
     """Releases of Transformers name some families' tensors differently; the table follows `stored`."""
     model_type = config.get("model_type")
@@ -120,8 +144,7 @@ def describe_model(config: Settings, stored: Collection[str] = ()) -> ModelSpec:
     )
     if family is None or (family.architecture and [family.architecture] != config.get("architectures")):
         raise InputError(f"model_type {model_type!r} is not supported; use one of {choices}")
-    if config.get("quantization_config"):
-        raise InputError("the model is quantized (quantization_config); train from its unquantized weights")
+    _check_quantization(quantization_settings(config))
     try:
         parsed = parse_config(family.as_transformers_config(config))
     except Exception as error:  # Transformers' validators raise several types
@@ -135,6 +158,13 @@ def transformers_config(spec: ModelSpec) -> Config:
     config = trainable_config(family.as_transformers_config(spec.config))
     family.complete_config(config)
     return config
+
+
+def initial_distributions(spec: ModelSpec) -> dict[Part, Distribution]:
+    """For every tensor of the part that trains."""
+    config = transformers_config(spec)
+    distribution = FAMILIES[spec.config["model_type"]].distribution
+    return {part: distribution(part, spec, config) for part in (*spec.parts, *spec.idle)}
 
 
 def _stored_names(folder: Path) -> set[str]:

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from megatron_ext.kernels import ops
 from megatron_ext.kernels.gradients import AutogradContext, gradient_placeholder
+from megatron_ext.kernels.linear import dense
+from megatron_ext.kernels.packed import PackedWeight
 
 
 @dataclass(frozen=True)
@@ -80,12 +82,12 @@ class _GroupedLinear(torch.autograd.Function):
     def forward(
         ctx: AutogradContext,
         x: Tensor,
-        weight: Tensor,
+        weight: Tensor | PackedWeight,
         ends: Tensor,
         term: GroupedTerm | None,
         *factors: Tensor,
     ) -> Tensor:
-        y = ops.backend.grouped_matmul(x, _by_expert(weight, ends).mT, ends)
+        y = ops.backend.grouped_matmul(x, _by_expert(dense(weight), ends).mT, ends)
         low = term.add_output(y, x, ends) if term else None
         ctx.save_for_backward(x if term or ctx.needs_input_grad[1] else None, low, ends)
         ctx.layer = weight, term
@@ -97,7 +99,7 @@ class _GroupedLinear(torch.autograd.Function):
         weight, term = ctx.layer
         needs_dx, needs_dweight = ctx.needs_input_grad[:2]
         dy = dy.contiguous()
-        dx = ops.backend.grouped_matmul(dy, _by_expert(weight, ends), ends) if needs_dx else None
+        dx = ops.backend.grouped_matmul(dy, _by_expert(dense(weight), ends), ends) if needs_dx else None
         dweight = None
         if needs_dweight:
             ops.backend.add_grouped_products(_by_expert(weight.main_grad, ends), dy, x, ends)
@@ -109,6 +111,8 @@ class _GroupedLinear(torch.autograd.Function):
         return dx, dweight, None, None, *dfactors
 
 
-def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor, term: GroupedTerm | None = None) -> Tensor:
+def grouped_linear(
+    x: Tensor, weight: Tensor | PackedWeight, ends: Tensor, term: GroupedTerm | None = None
+) -> Tensor:
     """`weight` is [experts * outputs, inputs]. Its gradient is added to its `main_grad`."""
     return _GroupedLinear.apply(x, weight, ends, term, *(term.factors if term else ()))

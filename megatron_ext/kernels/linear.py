@@ -13,6 +13,7 @@ from torch import Tensor
 
 from megatron_ext.kernels import ops
 from megatron_ext.kernels.gradients import AutogradContext, deliver, gradient_placeholder
+from megatron_ext.kernels.packed import PackedWeight
 
 Pending = tuple[Tensor, dist.Work | None]  # a result, and what to wait for before it is read
 
@@ -67,6 +68,11 @@ class LowRankTerm(Protocol):
     def zero_output(self, x: Tensor) -> Tensor: ...
 
 
+def dense(weight: Tensor | PackedWeight) -> Tensor:
+    """For one matmul. Backward asks again, so no dense copy of a packed weight is kept."""
+    return ops.backend.dequantize(weight) if isinstance(weight, PackedWeight) else weight
+
+
 def _weight_gradient(weight: Tensor, dy: Tensor, x: Tensor) -> Tensor | None:
     if not hasattr(weight, "main_grad"):
         return ops.backend.matmul(dy.t(), x)
@@ -79,7 +85,7 @@ class _Linear(torch.autograd.Function):
     def forward(
         ctx: AutogradContext,
         own: Tensor,
-        weight: Tensor | None,
+        weight: Tensor | PackedWeight | None,
         bias: Tensor | None,
         shared: SharedInput | None,
         term: LowRankTerm | None,
@@ -91,7 +97,7 @@ class _Linear(torch.autograd.Function):
             assert term is not None
             y = term.zero_output(rows)
         else:
-            y = ops.backend.matmul(rows, weight.t(), bias)
+            y = ops.backend.matmul(rows, dense(weight).t(), bias)
         low = term.add_output(y, rows, dropout_keys) if term else None
         # Under sequence parallelism only this rank's tokens are kept, and backward gathers them again.
         ctx.save_for_backward(own if term or ctx.needs_input_grad[1] else None, low)
@@ -108,7 +114,11 @@ class _Linear(torch.autograd.Function):
         dlow = term.low_gradient(dy) if term else None
         summing = None
         if needs_dx:
-            dx = dy.new_zeros(len(dy), own.shape[1]) if weight is None else ops.backend.matmul(dy, weight)
+            dx = (
+                dy.new_zeros(len(dy), own.shape[1])
+                if weight is None
+                else ops.backend.matmul(dy, dense(weight))
+            )
             if term:
                 term.add_input_gradient(dx, dlow, dropout_keys)
             summing = shared.start_sum(dx) if shared else (dx, None)
@@ -126,7 +136,7 @@ class _Linear(torch.autograd.Function):
 
 def linear(
     x: Tensor,
-    weight: Tensor | None,
+    weight: Tensor | PackedWeight | None,
     bias: Tensor | None = None,
     shared: SharedInput | None = None,
     term: LowRankTerm | None = None,

@@ -17,6 +17,7 @@ from torch.nn.attention.bias import causal_lower_right
 from megatron_ext.kernels.delta_rule import DeltaInputs, chunked_delta_rule
 from megatron_ext.kernels.dropout import Masks
 from megatron_ext.kernels.geometry import Geometry, Segments, SharedKeys
+from megatron_ext.kernels.packed import PackedWeight
 from megatron_ext.kernels.runs import Round, Runs
 
 _WINDOW_BLOCK = 256  # queries
@@ -98,6 +99,10 @@ class Reference:
     def add_matmul(self, total: Tensor, a: Tensor, b: Tensor, scale: float = 1.0) -> None:
         """total[M, N] += scale * a[M, K] @ b[K, N]. `total` is in fp32, or in the dtype of the others."""
         total.addmm_(a.to(total.dtype), b.to(total.dtype), alpha=scale)
+
+    def dequantize(self, weight: PackedWeight) -> Tensor:
+        """[rows, columns], in the weight's dtype."""
+        return weight.dequantized()
 
     def add_rows(self, table: Tensor, ids: Tensor, rows: Tensor) -> None:
         """table[ids] += rows. Repeated ids are summed in a fixed order, so that TP ranks' copies stay equal."""

@@ -6,6 +6,7 @@ import torch
 
 from megatron_ext.data.batch.microbatch import Microbatch
 from megatron_ext.models.spec import DecoderSpec
+from megatron_ext.options.weights import Scheme
 from megatron_ext.parallel.groups import Groups
 from megatron_ext.parallel.mcore import TransformerConfig
 
@@ -17,6 +18,7 @@ class PrecisionSettings:
     dtype: torch.dtype = torch.float32
     transformer_engine: bool = False
     fp8: bool = False
+    quantization: Scheme | None = None
 
 
 def transformer_config(
@@ -30,7 +32,7 @@ def transformer_config(
         "recompute_method": "block",
         "recompute_num_layers": recomputed_layers,
     }
-    return TransformerConfig(
+    config = TransformerConfig(
         # Stages are given their own layer counts; this number only has to pass a divisibility check.
         num_layers=decoder.layers + -decoder.layers % layout.stages,
         hidden_size=decoder.hidden,
@@ -63,6 +65,10 @@ def transformer_config(
         **{name: value for own in decoder.sublayers for name, value in own.config_fields().items()},
         **(recomputation if recomputed_layers else {}),
     )
+    vars(config)["weight_quantization"] = (
+        precision.quantization
+    )  # ours; the config is all that layers are given
+    return config
 
 
 def _token_shards(config: TransformerConfig) -> int:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from megatron_ext.kernels import ops
 from megatron_ext.models.blocks.base import OUTPUT_NORMS, BlockSpec, Context
 from megatron_ext.models.norm import RMSNorm
+from megatron_ext.models.quantized import pack_weights
 from megatron_ext.parallel import mcore
 from megatron_ext.parallel.groups import Groups
 from megatron_ext.parallel.mcore import TransformerConfig, tensor_parallel
@@ -30,7 +31,12 @@ class Layer(mcore.TransformerLayer):
         for name, sublayer in block.sublayers.items():
             own = copy(config)  # layers may differ in their sizes
             vars(own).update(sublayer.config_fields())
-            self.add_module(name, sublayer.build(own, groups, number))
+            module = sublayer.build(own, groups, number)
+            if (
+                config.weight_quantization
+            ):  # at once, so that only one sublayer's dense memory is ever reserved
+                pack_weights(module, sublayer, config.weight_quantization)
+            self.add_module(name, module)
             norm = (
                 RMSNorm(config, config.hidden_size, config.layernorm_epsilon) if block.output_norms else None
             )

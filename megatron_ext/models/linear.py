@@ -4,6 +4,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from megatron_ext.kernels.linear import SharedInput, linear
+from megatron_ext.kernels.packed import PackedWeight
 from megatron_ext.models.lora import Adapter
 from megatron_ext.parallel.mcore import TransformerConfig, tensor_parallel, transformer_engine
 
@@ -15,10 +16,11 @@ class Linear(nn.Module):
     bias: nn.Parameter
     tp_group: ProcessGroup
     sequence_parallel: bool
+    packed: PackedWeight | None = None  # if the weight is quantized
 
-    def operands(self) -> tuple[Tensor | None, Tensor | None]:
+    def operands(self) -> tuple[Tensor | PackedWeight | None, Tensor | None]:
         """The weight and bias for the kernel. No pass reads their storage anywhere else."""
-        return self.weight, self.bias
+        return self.packed or self.weight, self.bias
 
     def active_adapter(self) -> Adapter | None:
         adapter = getattr(self, "adapter", None)

@@ -7,11 +7,13 @@ from functools import cached_property
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from megatron_ext.data.batch.microbatch import Microbatch
 from megatron_ext.data.media.modalities import Tower
+from megatron_ext.kernels.linear import dense
+from megatron_ext.kernels.packed import PackedWeight
 from megatron_ext.models.boundary import Boundary
 from megatron_ext.models.config import PrecisionSettings, token_multiple, transformer_config
 from megatron_ext.models.experts.adapter import ExpertAdapter
@@ -33,6 +35,11 @@ class Binding:
     shards: ProcessGroup  # the two groups of `weight.placement`
     replicas: ProcessGroup
     tied_copy: bool  # the last stage's copy of a tied embedding
+    packed: PackedWeight | None = None  # if the weight is quantized; `parameter` then holds no values
+
+    def values(self) -> Tensor:
+        """Those that the layer multiplies by."""
+        return dense(self.packed or self.parameter)
 
     @cached_property
     def slices(self) -> list[Slice]:
@@ -126,7 +133,12 @@ class Model:
         """Of the tensor that enters `stage`."""
         return Boundary(self.spec, self.stage_layers[stage].start, batch, self.config).shape
 
+    def _owners(self) -> dict[nn.Parameter, nn.Module]:
+        modules = (module for stage in self.stages for module in stage.modules())
+        return {parameter: module for module in modules for parameter in module.parameters(recurse=False)}
+
     def _bind(self) -> Iterator[Binding]:
+        owners = self._owners()
         table = {weight.name: weight for weight in self.table}
         for stage in self.stages:
             for name, parameter in stage.named_weights().items():
@@ -134,11 +146,11 @@ class Model:
                 weight = table[EMBEDDING if tied_copy else name]
                 shards, replicas = (getattr(self.groups, group) for group in weight.placement)
                 assert parameter.shape == weight.local_shape(shards.size()), name
-                yield Binding(weight, parameter, shards, replicas, tied_copy)
+                packed = getattr(owners[parameter], "packed", None) if weight.role == "linear" else None
+                yield Binding(weight, parameter, shards, replicas, tied_copy, packed)
 
     def _adapt(self, lora: LoraSpec) -> None:
-        modules = (module for stage in self.stages for module in stage.modules())
-        owners = {parameter: module for module in modules for parameter in module.parameters(recurse=False)}
+        owners = self._owners()
         for binding in self._bind():
             weight = binding.weight
             if not lora.adapted(weight):

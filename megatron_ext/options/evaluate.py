@@ -1,6 +1,6 @@
 """Options of `evaluate`."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import model_validator
 
@@ -21,6 +21,8 @@ _ONLY_FOR_TRAINING = {
 
 class EvaluateOptions(JobOptions):
     """Evaluation (it scores each sample of --data once and writes nothing; options of training alone are unused)."""
+
+    trains: ClassVar[bool] = False
 
     @model_validator(mode="before")
     @classmethod

@@ -19,8 +19,10 @@ from megatron_ext.models.lora import Adapter, join_factors
 from megatron_ext.models.lora_spec import LoraSpec
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.models.weights import Part, Weight
+from megatron_ext.options.weights import Scheme
 from megatron_ext.selfcheck.expert_cases import EXPERT_CASES
 from megatron_ext.selfcheck.inputs import Draw, Run, Sizes, adapter_run, packed_segments, segment_lengths
+from megatron_ext.selfcheck.quantized_cases import CASE_OF_SCHEME, QUANTIZED_CASES
 from megatron_ext.selfcheck.recurrent_cases import RECURRENT_CASES
 
 
@@ -221,10 +223,11 @@ CASES: dict[str, Callable[[Sizes, Draw], Run]] = {
     "LoRA dropout": _lora_dropout,
     **EXPERT_CASES,
     **RECURRENT_CASES,
+    **QUANTIZED_CASES,
 }
 
 
-def cases_of(model: ModelSpec, lora: LoraSpec | None) -> list[str]:
+def cases_of(model: ModelSpec, lora: LoraSpec | None, quantization: Scheme | None = None) -> list[str]:
     """Those that a run needs. An operation that it never calls must not stop it."""
     needed = [*_OF_EVERY_MODEL, *(name for own in model.decoder.sublayers for name in own.kernel_cases())]
     if model.towers:
@@ -233,4 +236,6 @@ def cases_of(model: ModelSpec, lora: LoraSpec | None) -> list[str]:
         needed += ["LoRA projection", "LoRA dropout"] if lora.dropout else ["LoRA projection"]
     if lora and lora.adapts_experts(model):
         needed.append("LoRA on experts")
+    if quantization:
+        needed.append(CASE_OF_SCHEME[quantization])
     return [name for name in CASES if name in needed]

@@ -11,10 +11,10 @@ import numpy as np
 from megatron_ext import __version__
 from megatron_ext.checkpoint.formats.adapters import fit_adapter, open_adapter
 from megatron_ext.checkpoint.formats.description import Description, describe
-from megatron_ext.checkpoint.formats.detection import find_expert_layout
+from megatron_ext.checkpoint.formats.merged import Merged
 from megatron_ext.checkpoint.formats.peft import MERGED_MARK, AdapterSource
 from megatron_ext.checkpoint.formats.training_state import BaseRecord
-from megatron_ext.checkpoint.opening import open_model
+from megatron_ext.checkpoint.quantized import Quantized
 from megatron_ext.checkpoint.tensors import DTYPES, TensorSource
 from megatron_ext.checkpoint.vocabulary import Additions
 from megatron_ext.data.loading import TrainingData
@@ -28,6 +28,7 @@ from megatron_ext.objectives import OBJECTIVES, objective_for
 from megatron_ext.objectives.base import Objective
 from megatron_ext.options.convert import ExpertLayout
 from megatron_ext.options.job import Component, JobOptions
+from megatron_ext.options.weights import Scheme
 from megatron_ext.parallel.hardware import Hardware, detect
 from megatron_ext.parallel.launch.rendezvous import torchrun_ranks
 from megatron_ext.parallel.layout import Layout
@@ -37,9 +38,15 @@ from megatron_ext.training.datasets import load_data
 from megatron_ext.training.layouts import check_layout
 from megatron_ext.training.offload_sizes import check_host_room
 from megatron_ext.training.schedule import Schedule, check_own_rates, with_global_batch
+from megatron_ext.training.starting_weights import (
+    check_quantized_are_frozen,
+    check_weight_options,
+    open_starting_model,
+    warn_of_another_base,
+)
 from megatron_ext.util import progress
 from megatron_ext.util.configs import stop_ids
-from megatron_ext.util.digests import file_digests
+from megatron_ext.util.digests import digest, file_digests
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.hub import model_folder
 from megatron_ext.util.run_files import RUN_RECORD
@@ -66,7 +73,7 @@ class Job:
     base: BaseRecord  # which checkpoints and adapters name, since they lack its frozen weights
     adapter: AdapterSource | None
     lora: LoraSpec | None
-    model_digest: str  # of the starting weights, config and adapter
+    model_digest: str  # of the starting weights, config and adapter, and of any quantization
     model_stamps: Stamps  # of the files that the digest was taken from
     description: Description  # read now, since the model's folder may be gone by the time of a save
     data: TrainingData
@@ -79,6 +86,11 @@ class Job:
     @property
     def frozen(self) -> tuple[Component, ...]:
         return self.options.components("frozen") if self.spec.towers else ()
+
+    @property
+    def quantization(self) -> Scheme | None:
+        """Of this job's own weights. A `reference` shares the options, and may still be dense."""
+        return self.weights.scheme if isinstance(self.weights, Quantized) else None
 
     @property
     def trained_weights(self) -> list[Weight]:
@@ -109,6 +121,19 @@ class Job:
             "the number of callbacks": len(self.options.callback or ()),
             "dtype": self.dtype,
         }
+
+
+def with_quantized_weights(job: Job) -> Job:
+    """The job, or a reference's, with its weights held as `--quantize` asks. Without this call they stay dense."""
+    if (scheme := job.options.scheme) is None:
+        return job
+    if isinstance(job.weights, Merged) and job.weights.adapter:
+        progress.warn(
+            f"the adapter in {job.weights.adapter.files[0].parent} is merged into its base model, and --quantize "
+            "then rounds the sum, which loses much of it; as --adapter beside its base model it stays exact"
+        )
+    weights = Quantized(job.weights, job.spec, scheme)
+    return replace(job, weights=weights, model_digest=digest([job.model_digest, scheme]))
 
 
 def _ranks(options: JobOptions, hardware: Hardware) -> tuple[int, Hardware]:
@@ -202,6 +227,7 @@ def _warn_if_unable_to_stop(job: Job) -> None:
 def prepare_job(options: JobOptions, hardware: Hardware | None = None, *, first_rules: bool = False) -> Job:
     """The cheap checks come first, so that a wrong layout is refused before any download or tokenizing."""
     objective = objective_for(options)
+    check_weight_options(options)
     folder = model_folder(options.model, weights=False)
     spec = read_model(folder)
     ranks, hardware = _ranks(options, hardware or detect())
@@ -211,7 +237,7 @@ def prepare_job(options: JobOptions, hardware: Hardware | None = None, *, first_
     hardware.check_options(options, dtype)
     additions = resolve_additions(options, folder, spec)
     lora, adapter = resolve_lora(options, additions.resized(spec), additions)
-    model = open_model(options.model, additions)
+    model = open_starting_model(options, additions, dtype)
     folder = model.folder
     spec = model.spec
     if spec.towers:  # the names of their tensors depend on the files, which may only now have arrived
@@ -222,6 +248,7 @@ def prepare_job(options: JobOptions, hardware: Hardware | None = None, *, first_
     model.stamps.include(Stamps(adapter_files))
     trained = trained_weights(spec, lora, options.components("frozen"))
     check_own_rates(options, spec, trained)
+    check_quantized_are_frozen(options, trained)
     if options.offload_optimizer:
         check_host_room(trained, dtype, ranks)
     adapter_folder = adapter.files[0].parent if adapter else None
@@ -237,13 +264,14 @@ def prepare_job(options: JobOptions, hardware: Hardware | None = None, *, first_
     base = model.as_base()
     if adapter:
         fit_adapter(adapter, base)
+        warn_of_another_base(options, adapter)
     job = Job(
         options=options,
         objective=objective,
         folder=folder,
         spec=spec,
         weights=model.weights,
-        expert_layout=find_expert_layout(folder, spec),
+        expert_layout=model.expert_layout,
         additions=additions,
         base=base.record,
         adapter=adapter,
@@ -263,4 +291,4 @@ def prepare_job(options: JobOptions, hardware: Hardware | None = None, *, first_
             "FP8 scales depend on what shares a microbatch, which adds noise to DPO's margins; reference scores "
             "are not shared with other runs, and dropping --fp8 removes the noise"
         )
-    return job
+    return with_quantized_weights(job)

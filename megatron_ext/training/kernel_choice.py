@@ -27,5 +27,6 @@ def check_kernels(job: Job, groups: Groups) -> None:
             models.append(job.reference)
         for own in models:
             sizes = Sizes.of(own.spec.decoder, job.layout, groups.tp_cp.rank(), own.lora)
-            refuse_wrong_kernels(cases_of(own.spec, own.lora), sizes, job.hardware, groups.device, job.dtype)
+            cases = cases_of(own.spec, own.lora, own.quantization)
+            refuse_wrong_kernels(cases, sizes, job.hardware, groups.device, job.dtype)
         progress.say(f"Kernels match their references: {ops.backend.description}")

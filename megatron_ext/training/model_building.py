@@ -10,7 +10,9 @@ from megatron_ext.training.job import Job
 def build_model(job: Job, groups: Groups) -> Model:
     """Its weights have yet to be loaded."""
     options = job.options
-    precision = PrecisionSettings(DTYPES[job.dtype], options.transformer_engine, options.fp8)
+    precision = PrecisionSettings(
+        DTYPES[job.dtype], options.transformer_engine, options.fp8, job.quantization
+    )
     return Model(
         job.spec,
         groups,

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from megatron_ext.checkpoint.containers.torch_dist import METADATA
 from megatron_ext.checkpoint.formats.training_state import (
+    FROM_SCRATCH,
+    QUANTIZE,
     NewerFormat,
     TrainingState,
     open_checkpoint,
@@ -20,10 +22,12 @@ from megatron_ext.util.errors import InputError, RunError
 from megatron_ext.util.hub import TRAINING_STATE, iteration_folders
 
 DATA = "--data (by content)"
+_MODEL = "--model (by content)"
 _VALIDATION = "the validation data (by content)"
 _REFERENCE = "--reference-model (by content)"
 _OWN_REFERENCE = "the starting model"
 _FIRST_RULES = "data read as by the first release"
+_IF_ABSENT = {QUANTIZE: "off", FROM_SCRATCH: False}  # only the runs that use these store them
 
 
 def resume_signature(job: Job) -> dict[str, object]:
@@ -43,7 +47,7 @@ def resume_signature(job: Job) -> dict[str, object]:
         "what is frozen": list(job.frozen),
         "LoRA": job.lora is not None,
         "--add-tokens": job.additions.names,
-        "--model (by content)": job.model_digest,
+        _MODEL: job.model_digest,
         DATA: job.data.train.fingerprint,
     }
     if job.objective.needs_reference:
@@ -52,6 +56,10 @@ def resume_signature(job: Job) -> dict[str, object]:
         signature[_VALIDATION] = job.data.held_out.fingerprint
     if job.data.first_rules:
         signature[_FIRST_RULES] = True
+    if job.quantization:
+        signature[QUANTIZE] = job.quantization
+    if options.from_scratch:
+        signature[FROM_SCRATCH] = True
     if lora := job.lora:
         signature |= {
             "LoRA rank": lora.rank,
@@ -83,11 +91,13 @@ def began_under_first_rules(options: JobOptions, output: Output) -> bool:
 def _changes(job: Job, state: TrainingState) -> dict[str, str]:
     """Those that stand in the way of resuming, and a change of the training data even if it is allowed."""
     options = job.options
-    now = resume_signature(job)
-    then = {_REFERENCE: _OWN_REFERENCE} | state.course  # older checkpoints knew no other
+    now = _IF_ABSENT | resume_signature(job)
+    then = {_REFERENCE: _OWN_REFERENCE} | _IF_ABSENT | state.course  # older checkpoints knew no other
     if options.allow_changed_data or not (options.keep_best or options.early_stop):
         then.pop(_VALIDATION, None)
     changed = [key for key in then if now.get(key, then[key]) != then[key]]
+    if _IF_ABSENT.keys() & changed:  # the models' fingerprints cover these, so they would only confuse
+        changed = [key for key in changed if key not in (_MODEL, _REFERENCE)]
     return {key: f"{key} was {then[key]} and is now {now[key]}" for key in changed}
 
 

@@ -1,5 +1,6 @@
 """Says which parameters a run trains."""
 
+from megatron_ext.models.quantized import is_quantizable
 from megatron_ext.training.job import Job
 
 
@@ -23,4 +24,9 @@ def describe_trainable(job: Job) -> str:
     moving = {weight.component for weight in job.trained_weights}
     if frozen := dict.fromkeys(w.component for w in job.spec.weights if w.component not in moving):
         parts.append(f"frozen: {', '.join(frozen)}")
+    if job.quantization:
+        packed = sum(weight.size for weight in filter(is_quantizable, job.spec.weights))
+        parts.append(f"{packed:,} held in {job.quantization}")
+    if job.options.from_scratch:
+        parts.append(f"drawn at random from seed {job.options.seed}")
     return "; ".join(parts)

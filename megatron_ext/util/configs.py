@@ -8,16 +8,17 @@ from megatron_ext.util.files import read_json
 
 Settings = dict[str, Any]  # one of a model's JSON files, or a section of one
 Config = Any  # a `transformers.PreTrainedConfig`, whose attributes differ from model to model
+_QUANTIZATION = "quantization_config"
 
 
 def parse_config(stored: Settings) -> Config:
-    """As Transformers reads it, without its warnings about the token ids of parts that are never run."""
+    """As Transformers reads a dense model's, without its warnings about the token ids of parts that never run."""
     import transformers
 
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
-        return transformers.CONFIG_MAPPING[stored["model_type"]].from_dict(deepcopy(stored))
+        return transformers.CONFIG_MAPPING[stored["model_type"]].from_dict(without_quantization(stored))
     finally:
         transformers.logging.set_verbosity(verbosity)
 
@@ -59,3 +60,20 @@ def stop_ids(folder: Path) -> list[int]:
             if (ids := section.get("eos_token_id")) is not None:
                 return ids if isinstance(ids, list) else [ids]
     return []
+
+
+def quantization_settings(stored: Settings) -> Settings:
+    """Empty unless the model's files are quantized."""
+    found: object = next(
+        filter(None, (section.get(_QUANTIZATION) for section in nested_sections(stored))), {}
+    )
+    return found if isinstance(found, dict) else {"quant_method": found}
+
+
+def without_quantization(stored: Settings) -> Settings:
+    """A copy that describes the same model with dense weights."""
+    config = deepcopy(stored)
+    for section in nested_sections(config):
+        if section.get(_QUANTIZATION):
+            del section[_QUANTIZATION]
+    return config

@@ -28,10 +28,15 @@ _DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
+_QUANTIZED_DTYPES = {"I8": torch.int8, "F8_E4M3": torch.float8_e4m3fn}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 Entry = tuple[Part, torch.dtype]
 Item = TypeVar("Item")
+
+
+class NoWeights(InputError):
+    """A folder has none in any format."""
 
 
 def indexed_files(single: Path) -> list[Path]:
@@ -46,13 +51,17 @@ def indexed_files(single: Path) -> list[Path]:
 class Safetensors:
     """A `TensorSource` over `STEM.safetensors`, or over the files that its index lists."""
 
-    def __init__(self, folder: Path, stem: str = "model") -> None:
+    def __init__(self, folder: Path, stem: str = "model", *, quantized: bool = False) -> None:
+        """Only a `quantized` one may hold 8-bit codes, which mean nothing without their scales."""
         single = folder / f"{stem}.safetensors"
         self.files = indexed_files(single)
         if not self.files:
-            hint = "; its .bin files are pickles, so save it again as safetensors"
-            pickled = hint if any(folder.glob("*.bin")) else ""
-            raise InputError(f"{folder} has no {single.name} or {single.name}.index.json{pickled}")
+            missing = f"{folder} has no {single.name} or {single.name}.index.json"
+            if any(folder.glob("*.bin")):
+                raise InputError(f"{missing}; its .bin files are pickles, so save it again as safetensors")
+            raise NoWeights(missing)
+        self._readable = _DTYPES | _QUANTIZED_DTYPES if quantized else _DTYPES
+        self.dtypes: dict[str, torch.dtype] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._homes: dict[str, Path] = {}
         for path in self.files:
@@ -64,9 +73,10 @@ class Safetensors:
                 for name in file.keys():  # noqa: SIM118
                     stored = file.get_slice(name)
                     code = stored.get_dtype()
-                    if code not in _DTYPES:
+                    if code not in self._readable:
                         raise InputError(f"{path}: {name} is stored as {code}; use unquantized weights")
                     self.shapes[name] = tuple(stored.get_shape())
+                    self.dtypes[name] = self._readable[code]
                     self._homes[name] = path
         except (SafetensorError, OSError) as error:
             raise InputError(f"{path} is missing or damaged ({error}); download or copy it again") from None

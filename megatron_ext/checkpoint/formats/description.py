@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from megatron_ext.data.tokenize.tokenizer import DEFAULT_TEMPLATE, TokenizerUse
-from megatron_ext.util.configs import nested_sections, stop_ids
+from megatron_ext.util.configs import nested_sections, quantization_settings, stop_ids, without_quantization
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import JsonObject, json_bytes, read_json
 from megatron_ext.util.hub import NAMED_TEMPLATES, description_files
@@ -113,7 +113,7 @@ def describe(
     use: TokenizerUse | None = None,
     trained_stop_ids: Sequence[int] = (),
 ) -> Description:
-    """Those of the model in `source`, with what training changed. Given nothing else, an exact copy."""
+    """Those of the model in `source`, with what training changed. Otherwise a dense model's are exact copies."""
     paths = [source / name for name in description_files(source)]
     try:
         files = {str(path.relative_to(source)): path.read_bytes() for path in paths}
@@ -121,6 +121,9 @@ def describe(
         raise InputError(f"{error.filename}: {error.strerror}") from None
     description = Description(files)
     config = read_json(source / "config.json")
+    if quantization_settings(config):  # whatever is written here is dense
+        config = without_quantization(config)
+        files["config.json"] = json_bytes(config)
     if dtype is not None:
         config = _with_dtype({"dtype": None} | config, str(dtype).removeprefix("torch."))
         description.change("config.json", _with_older_rope(config))

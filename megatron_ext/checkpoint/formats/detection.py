@@ -26,14 +26,18 @@ from megatron_ext.checkpoint.formats.mcore_reading import McoreWeights
 from megatron_ext.checkpoint.formats.merged import Merged, Respelt
 from megatron_ext.checkpoint.formats.peft import ORIGIN, AdapterSource
 from megatron_ext.checkpoint.formats.peft_reading import StoredAdapter
+from megatron_ext.checkpoint.formats.prequantized import Prequantized
 from megatron_ext.checkpoint.formats.trained import CheckpointAdapter, TrainedWeights
+from megatron_ext.checkpoint.quantized import Quantized
+from megatron_ext.checkpoint.random_weights import RandomWeights
 from megatron_ext.checkpoint.tensors import DTYPES, TensorSource, check_tensors, check_tied
 from megatron_ext.families import read_model
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.options.convert import ExpertLayout
+from megatron_ext.options.weights import Scheme
 from megatron_ext.util import progress
 from megatron_ext.util.adapter_view import View, read_view
-from megatron_ext.util.configs import has_remote_code
+from megatron_ext.util.configs import has_remote_code, quantization_settings
 from megatron_ext.util.digests import files_digest
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.hub import TRACKER, TRAINING_STATE, iteration_name, model_folder
@@ -76,6 +80,12 @@ def find_weights(folder: Path) -> tuple[Format, Path]:
     return "hf", folder
 
 
+def _hf_tensors(folder: Path, spec: ModelSpec) -> TensorSource:
+    if quantization_settings(spec.config):
+        return Prequantized(folder, spec)
+    return safetensors_or_pickles(folder) if has_remote_code(spec.config) else Safetensors(folder)
+
+
 def find_expert_layout(folder: Path, spec: ModelSpec) -> ExpertLayout:
     """That of the Hugging Face files which the model first came in. Call it once the weights have opened."""
     if not spec.decoder.experts:
@@ -84,12 +94,12 @@ def find_expert_layout(folder: Path, spec: ModelSpec) -> ExpertLayout:
         return find_expert_layout(model_folder(view.base_model), spec)
     kind, inner = find_weights(folder)
     if kind == "hf":
-        return detect_layout(spec, safetensors_or_pickles(folder).shapes)
+        return detect_layout(spec, _hf_tensors(folder, spec).shapes)
     return read_layout_note(inner) or "separate"
 
 
 def _open_hf(folder: Path, spec: ModelSpec) -> TensorSource:
-    source = safetensors_or_pickles(folder) if has_remote_code(spec.config) else Safetensors(folder)
+    source = _hf_tensors(folder, spec)
     layout = detect_layout(spec, source.shapes)
     spare = {name for name in source.shapes if name.endswith(_DERIVED) or spec.carries(name)}
     if stores_head := spec.decoder.tied and spec.head_name in source.shapes:
@@ -145,6 +155,26 @@ def _base_of_adapter(view: View, adapter: StoredAdapter, above: tuple[Path, ...]
     return base
 
 
+def _as_trained_on(base: Base, scheme: Scheme | None) -> TensorSource:
+    return Quantized(base.weights, base.spec, scheme) if scheme else base.weights
+
+
+def _over_random_start(trained: TrainedWeights, spec: ModelSpec, seed: int, base_model: str | None) -> Merged:
+    """What did not train in a run from scratch is drawn again."""
+    if base_model:
+        raise InputError(
+            f"{trained.folder} began --from-scratch, so it has no base model; remove --base-model"
+        )
+    dtype = DTYPES[trained.state.dtype]
+    start = RandomWeights(trained.folder, spec, seed, dtype)
+    if not trained.state.base or trained.state.base.digest != start.digest:
+        raise InputError(
+            f"the weights that did not train in {trained.folder} are drawn again from its seed, and this release "
+            "of NumPy draws others; use the release that the run had"
+        )
+    return Merged(spec, start, trained, run_dtype=dtype)
+
+
 def _open_trained(
     folder: Path, spec: ModelSpec, base_model: str | None, above: tuple[Path, ...]
 ) -> TensorSource:
@@ -156,14 +186,16 @@ def _open_trained(
     if view := read_view(folder):
         trained = adapter = StoredAdapter(inner, spec)
         base = _base_of_adapter(view, adapter, above)
-        weights = Respelt(base.weights, spec)
+        weights = Respelt(_as_trained_on(base, adapter.origin.quantization if adapter.origin else None), spec)
         dtype = adapter.origin.dtype if adapter.origin else "fp32"
     else:
         trained = TrainedWeights(inner, spec)
         if trained.is_whole:
             return trained
+        if (seed := trained.state.scratch_seed) is not None:
+            return _over_random_start(trained, spec, seed, base_model)
         base = _base_of_checkpoint(trained, base_model, above)
-        weights = Respelt(base.weights, spec)
+        weights = Respelt(_as_trained_on(base, trained.state.quantization), spec)
         dtype = trained.state.dtype
         if trained.lora:
             trained = adapter = CheckpointAdapter(trained, spec)

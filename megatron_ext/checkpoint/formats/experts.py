@@ -14,7 +14,8 @@ from typing import get_args
 
 from torch import Tensor
 
-from megatron_ext.checkpoint.tensors import TensorSource, span
+from megatron_ext.checkpoint.tensors import TensorSource, span, stored_codes
+from megatron_ext.kernels.quantization import Codes
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.models.weights import Part, Weight
 from megatron_ext.options.convert import ExpertLayout
@@ -102,6 +103,9 @@ class SeparateExperts:
                 if weight.experts:
                     expert, turn = divmod(number, len(weight.parts) // weight.experts)
                     self._places[part.name] = expert, turn * part.shape[0]
+
+    def stored_codes(self, name: str) -> Codes | None:
+        return None if name in self._renamed else stored_codes(self._source, name)
 
     def read(self, name: str, axis: int = 0, start: int = 0, stop: int | None = None) -> Tensor:
         stored = self._renamed.get(name, name)

@@ -21,6 +21,7 @@ from megatron_ext.checkpoint.tensors import DTYPES, DtypeName, TensorSource
 from megatron_ext.models.lora_spec import LoraSpec
 from megatron_ext.models.spec import ModelSpec, respell
 from megatron_ext.models.weights import Part, Weight
+from megatron_ext.options.weights import Scheme
 from megatron_ext.util.adapter_view import ADAPTER_CONFIG
 from megatron_ext.util.files import JsonObject, write_json
 
@@ -39,10 +40,24 @@ _VLLM_RANKS = (32, 64, 128, 256, 320, 512)  # the larger values that --max-lora-
 class AdapterOrigin(BaseModel):
     """The schema of `ORIGIN`: what it takes to merge an adapter as its run did. Field names are the stored keys."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 1  # 2 has `quantization`, which an earlier release would pass over
     dtype: DtypeName
     base_digest: str  # of the files of the base's weights
     pissa: bool  # the second half of each factor takes out PiSSA's start
+    quantization: Scheme | None = None  # of the base, while the adapter trained
+
+    @classmethod
+    def of(
+        cls, dtype: DtypeName, base_digest: str, lora: LoraSpec, quantization: Scheme | None
+    ) -> "AdapterOrigin":
+        """In the oldest format that can hold it."""
+        return cls(
+            format=2 if quantization else 1,
+            dtype=dtype,
+            base_digest=base_digest,
+            pissa=lora.init == "pissa",
+            quantization=quantization,
+        )
 
     @property
     def torch_dtype(self) -> torch.dtype:
@@ -184,7 +199,7 @@ def describe_adapter(
     (folder / "config.json").unlink()  # or loaders would take the folder for a whole model
     write_json(folder / CONFIG, config)
     if origin:
-        write_json(folder / ORIGIN, origin.model_dump())
+        write_json(folder / ORIGIN, origin.model_dump(exclude_none=True))
 
 
 def serving_notes(lora: LoraSpec, model: ModelSpec) -> list[str]:

@@ -76,8 +76,8 @@ class CheckpointAdapter:
 
     def attach(self, base: TensorSource, base_digest: str) -> None:
         """Before any tensor is read, once `base` has been found to be the run's."""
-        pissa = self._trained_lora.init == "pissa"
-        self.origin = AdapterOrigin(dtype=self.weights.state.dtype, base_digest=base_digest, pissa=pissa)
+        state = self.weights.state
+        self.origin = AdapterOrigin.of(state.dtype, base_digest, self._trained_lora, state.quantization)
         self._base = base
 
     def _start(self, name: str) -> Tensor:

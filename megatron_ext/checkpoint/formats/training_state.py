@@ -6,12 +6,16 @@ from pydantic import BaseModel, ValidationError
 
 from megatron_ext.checkpoint.containers.torch_dist import METADATA, TorchDist
 from megatron_ext.checkpoint.tensors import DtypeName
+from megatron_ext.options.weights import Scheme
 from megatron_ext.util.digests import file_digest, is_intact, sealed
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import JsonObject, read_json, write_json
 from megatron_ext.util.hub import TRAINING_STATE
 
-FORMAT = 3  # 2 added the checksums and the step's metrics, and 3 the fields after those
+FORMAT = 4  # 2 added the checksums and the step's metrics, 3 the fields after those, and 4 the two keys below
+# Keys of `course` that change what the base's weights are. A run that has neither is still written in format 3.
+QUANTIZE = "--quantize"
+FROM_SCRATCH = "--from-scratch"
 # A tensor is stored under its Hugging Face name, after the prefix for what it holds.
 PREFIXES = {"weight": "", "exp_avg": "optimizer.exp_avg.", "exp_avg_sq": "optimizer.exp_avg_sq."}
 PISSA_START = "pissa_start."  # a factor before step 1, which an export must subtract
@@ -56,10 +60,20 @@ class TrainingState(BaseModel):
         """In which the run trained, and would have exported."""
         return self.course["--dtype"]
 
+    @property
+    def quantization(self) -> Scheme | None:
+        return self.course.get(QUANTIZE)
+
+    @property
+    def scratch_seed(self) -> int | None:
+        """From which the starting weights were drawn, if they were."""
+        return self.course["--seed"] if self.course.get(FROM_SCRATCH) else None
+
 
 def write_state(folder: Path, fields: JsonObject) -> None:
     """Once the index is there."""
-    state = TrainingState(format=FORMAT, index_checksum=file_digest(folder / METADATA), **fields)
+    version = FORMAT if fields["course"].keys() & {QUANTIZE, FROM_SCRATCH} else 3
+    state = TrainingState(format=version, index_checksum=file_digest(folder / METADATA), **fields)
     write_json(folder / TRAINING_STATE, sealed(state.model_dump()))
 
 

@@ -28,7 +28,7 @@ _CLIP_L_560 = {
 }
 _DECODER_KEYS = (
     "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads hidden_act "
-    "max_position_embeddings rms_norm_eps pad_token_id bos_token_id eos_token_id"
+    "max_position_embeddings rms_norm_eps pad_token_id bos_token_id eos_token_id initializer_range"
 )
 # From the names that the shared tables use
 _NAMES: Spelling = [

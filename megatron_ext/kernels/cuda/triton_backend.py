@@ -5,6 +5,7 @@ from torch import Tensor
 from megatron_ext.kernels.cuda import dropout, grouped, softmax
 from megatron_ext.kernels.cuda.backend import CudaBackend
 from megatron_ext.kernels.cuda.convolution import Convolution
+from megatron_ext.kernels.cuda.dequantize import dequantize
 from megatron_ext.kernels.cuda.head_norm import HeadNorm
 from megatron_ext.kernels.cuda.norm import AddRMSNorm
 from megatron_ext.kernels.cuda.rope import SplitRotated
@@ -12,6 +13,7 @@ from megatron_ext.kernels.cuda.swiglu import SwiGLU
 from megatron_ext.kernels.cuda.weighted_swiglu import WeightedSwiGLU
 from megatron_ext.kernels.dropout import Masks
 from megatron_ext.kernels.geometry import SharedKeys
+from megatron_ext.kernels.packed import PackedWeight
 from megatron_ext.kernels.runs import Runs
 
 
@@ -20,6 +22,9 @@ class TritonBackend(CudaBackend):
 
     def exp_rows(self, logits: Tensor, targets: Tensor) -> Tensor:
         return softmax.exp_rows(logits, targets)
+
+    def dequantize(self, weight: PackedWeight) -> Tensor:
+        return dequantize(weight)
 
     def grouped_matmul(self, x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
         if self._can_group(x, matrices) or not len(x):

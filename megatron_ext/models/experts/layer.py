@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from megatron_ext.kernels import ops
 from megatron_ext.kernels.experts import grouped_linear
+from megatron_ext.kernels.packed import PackedWeight
 from megatron_ext.models.experts.dispatcher import Dispatcher
 from megatron_ext.models.linear import Linear, WholeLinear, whole_linear
 from megatron_ext.parallel import mcore
@@ -26,6 +27,8 @@ def token_linear(config: TransformerConfig, outputs: int, **_: object) -> Linear
 class ExpertLinear(nn.Module):
     """One projection of each of a rank's experts, as [experts * outputs, inputs]. It may get an `adapter`."""
 
+    packed: PackedWeight | None = None  # if the weight is quantized
+
     def __init__(self, empty: Tensor) -> None:
         super().__init__()
         self.weight = nn.Parameter(empty)
@@ -35,7 +38,7 @@ class ExpertLinear(nn.Module):
     def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
         adapter = getattr(self, "adapter", None)
         return grouped_linear(
-            rows, self.weight, ends, None if adapter is None or adapter.skipped else adapter
+            rows, self.packed or self.weight, ends, None if adapter is None or adapter.skipped else adapter
         )
 
 

@@ -10,6 +10,7 @@ from megatron_ext.options.foreign.rules import (
     names,
     number,
     plain,
+    provided,
     truth,
     words,
 )
@@ -17,6 +18,7 @@ from megatron_ext.options.foreign.rules import (
 NO_THINKING = {"chat_template_kwargs": ["enable_thinking=false"]}
 _PROMPT_FORMATS = ("default", "empty", "alpaca", "vicuna", "fewshot", "dummy")  # no model's own
 _FUSED_LAYERS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2", "all-router", "all-embedding")
+_SCHEMES: dict[object, str | None] = {4: "nf4", 8: "int8", 0: None, "none": None}
 _WHOLE_MODULES = {"word_embeddings": "embed_tokens", "output_layer": "lm_head"}
 
 
@@ -78,6 +80,32 @@ def tokens(value: object) -> Settings:
     if any(token.endswith(".txt") for token in words(value)):
         raise NoEquivalent("give the tokens themselves, as in --add-tokens $(cat FILE.txt)")
     return {"add_tokens": words(value) or None}
+
+
+def bits(value: object) -> Settings:
+    if plain(value) not in _SCHEMES:
+        raise NoEquivalent("use 4 or 8")
+    return {"quantize": _SCHEMES[plain(value)]}
+
+
+def quantization_method(value: object) -> Settings:
+    if plain(value) in ("bnb", "bitsandbytes"):
+        return {}
+    return provided(
+        lambda settings: not settings.get("quantize"), "only bitsandbytes' formats are used; use bnb"
+    )
+
+
+def four_bit_type(value: object) -> Settings:
+    if plain(value) == "nf4":
+        return {}
+    return provided(lambda settings: plain(settings.get("quantize")) != "nf4", "use nf4")
+
+
+def reference_bits(value: object) -> Settings:
+    scheme = bits(value)["quantize"]
+    way = "a reference model is quantized as the policy is; give both the same bits"
+    return provided(lambda settings: plain(settings.get("quantize")) == scheme, way)
 
 
 def warmup(value: object) -> Settings:

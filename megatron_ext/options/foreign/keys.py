@@ -55,6 +55,19 @@ _TASK_AND_MODEL: dict[str, Rule] = {
     "torch_dtype": choice(_DTYPES, "use bfloat16, float16 or float32"),
 }
 
+_WEIGHTS: dict[str, Rule] = {
+    "train_from_scratch": switch({"from_scratch": True}),
+    **each("quantization_bit quant_bits", conversions.bits),
+    "load_in_4bit": switch({"quantize": "nf4"}),
+    "load_in_8bit": switch({"quantize": "int8"}),
+    **each("quantization_method quant_method", conversions.quantization_method),
+    **each("quantization_type bnb_4bit_quant_type", conversions.four_bit_type),
+    **each(
+        "double_quantization bnb_4bit_use_double_quant use_bnb_nested_quant", to("double_quantize", truth)
+    ),
+    "ref_model_quantization_bit": conversions.reference_bits,
+}
+
 _DATA: dict[str, Rule] = {
     "dataset": conversions.data("data"),
     "dataset_name": conversions.dataset_name,
@@ -219,7 +232,7 @@ _SAVING: dict[str, Rule] = {
     "wandb_project": to("project"),
 }
 
-READ = _TASK_AND_MODEL | _DATA | _WHAT_TRAINS | _OBJECTIVE | _OPTIMIZATION | _LAYOUT | _SAVING
+READ = _TASK_AND_MODEL | _WEIGHTS | _DATA | _WHAT_TRAINS | _OBJECTIVE | _OPTIMIZATION | _LAYOUT | _SAVING
 
 _SAME_SENSE = """model max_length max_samples max_pixels video_fps system lora_rank lora_alpha lora_dropout
     merge_lora beta label_smoothing discopop_tau lr min_lr weight_decay adam_beta1 adam_beta2 adam_eps clip_grad

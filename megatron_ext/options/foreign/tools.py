@@ -35,6 +35,7 @@ def _swift_system(value: object) -> Settings:
 _LORA = {"tuning": "lora", "adapter": None}
 _PAIRS = {"task": "dpo"}
 _ALWAYS: Settings = {}
+_DOUBLE_QUANTIZED: Defaults = [({"quantize": "nf4"}, {"double_quantize": True})]
 _WITH_ENGINE = provided(
     lambda settings: "transformer_engine" in settings, "add --transformer-engine, or remove it"
 )
@@ -46,6 +47,7 @@ _TRAINER: Defaults = [
     (_ALWAYS, {"adam_beta2": 0.999, "seed": 42, "keep_checkpoints": "all", "recompute": True}),
 ]
 _SWIFT: Defaults = [
+    *_DOUBLE_QUANTIZED,
     ({"tuning": "lora"}, {"lr": 1e-4}),
     (_LORA, {"lora_rank": 8, "lora_alpha": 32, "lora_dropout": 0.05}),
     ({"loss": "simpo"}, {"simpo_margin": 1, "sft_weight": 1}),
@@ -69,6 +71,7 @@ LLAMA_FACTORY = Tool(
         ({"loss": "simpo"}, {"beta": 0.1}),
         (_PAIRS, {"base_is_reference": True}),
         ({"lr_schedule": "wsd"}, {"decay_ratio": 2 / 3}),
+        *_DOUBLE_QUANTIZED,
         *_TRAINER,
     ],
     _FP8,

@@ -5,7 +5,8 @@ from megatron_ext.options.foreign.rules import Rule, each, ignored, only
 _IGNORED = {
     "loading": """trust_remote_code cache_dir use_fast_tokenizer low_cpu_mem_usage offload_folder use_hf
         hf_hub_token ms_hub_token om_hub_token hub_token model_type check_model load_args resize_vocab
-        use_cpu_initialization lora_task_type ignore_args_error use_cache use_kv_cache""",
+        use_cpu_initialization lora_task_type ignore_args_error use_cache use_kv_cache
+        bnb_4bit_compute_dtype bnb_4bit_quant_storage quantization_device_map""",
     "preparing data": """preprocessing_num_workers preprocessing_batch_size dataset_num_proc overwrite_cache
         load_from_cache_file lazy_tokenize data_shared_file_system remove_unused_columns label_names
         download_mode dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers
@@ -36,9 +37,8 @@ _IGNORED = {
         log_on_each_node tensorboard_dir wandb_exp_name use_swanlab swanlab_project swanlab_run_name
         swanlab_exp_name swanlab_mode print_param_status include_num_input_tokens_seen
         include_effective_tokens_per_second skip_memory_metrics""",
-    "details of something that is refused when it is switched on": """quantization_method quantization_type
-        double_quantization quant_method bnb_4bit_compute_dtype bnb_4bit_quant_type bnb_4bit_use_double_quant
-        use_bnb_nested_quant fp8_backend fp8_recipe fp8_param_gather fp8_enable_fsdp_float8_all_gather
+    "details of something that is refused when it is switched on": """fp8_backend fp8_recipe
+        fp8_param_gather fp8_enable_fsdp_float8_all_gather
         freeze_trainable_layers freeze_trainable_modules oft_rank oft_block_size oft_target galore_rank
         galore_target galore_scale galore_layerwise apollo_rank apollo_target apollo_scale apollo_scale_type
         apollo_layerwise badam_mode badam_switch_mode badam_switch_interval badam_verbose asft_alpha
@@ -57,7 +57,7 @@ _REFUSED: list[tuple[str, tuple[object, ...], str]] = [
     ("do_train", (True,), "to score without training, use `evaluate` and remove it"),
     ("do_predict predict_with_generate eval_use_evalscope", (False,), "see --sample-prompts"),
     ("task_type", ("causal_lm",), "only language models are trained"),
-    ("train_from_scratch perform_initialization", (False,), "save a random model, and give it as --model"),
+    ("perform_initialization", (False,), "to start from random weights, use --from-scratch"),
     ("finetune", (True,), "use --resume or --resume-from"),
     ("resume_only_model ignore_data_skip no_load_optim no_load_rng", (False,), "give the step as --model"),
     ("model_revision ref_model_revision", ("main", "master"), _LOCAL_COPY),
@@ -65,11 +65,7 @@ _REFUSED: list[tuple[str, tuple[object, ...], str]] = [
     ("model_init_kwargs model_kwargs megatron_extra_kwargs", (), _CONFIG + ", or see --max-pixels"),
     ("ENV", (), "export the variables; MAX_PIXELS is --max-pixels, and FPS_MAX_FRAMES is --max-frames"),
     ("external_plugins custom_register_path callbacks", (), "see --callback, --loss and --columns"),
-    (
-        "quantization_bit quant_bits load_in_4bit load_in_8bit ref_model_quantization_bit use_kt",
-        (False,),
-        "weights are not quantized; remove it, and spread the model with --tp or --pp",
-    ),
+    ("use_kt", (False,), "remove it; to save memory, see --quantize, --tp and --pp"),
     (
         "mcore_model mcore_adapter mcore_ref_model mcore_ref_adapter",
         (),

@@ -5,7 +5,9 @@ from math import prod
 from typing import NamedTuple
 
 from megatron_ext.kernels.head import tile_rows
+from megatron_ext.kernels.packed import packed_row_bytes
 from megatron_ext.models.cuts import stage_weights
+from megatron_ext.models.quantized import is_quantizable
 from megatron_ext.models.spec import TowerSpec
 from megatron_ext.models.weights import Weight
 from megatron_ext.parallel.layout import Layout
@@ -64,6 +66,22 @@ class _Rank:
         """For each of them on this rank: its elements here, and how many ranks hold copies of those."""
         held = (weight for units in self.chunks for weight in stage_weights(self.spec, weights, units))
         return [(prod(self._local_shape(w)), getattr(self.layout, w.placement.replicas)) for w in held]
+
+    def _weight_bytes(self) -> tuple[int, int]:
+        """Of all that it holds, and of the largest dense copy that a quantized weight gets for one matmul."""
+        size = self.work.element_bytes
+        scheme = self.work.options.scheme
+        total = 0
+        dense_copy = 0
+        for units in self.chunks:
+            for weight in stage_weights(self.spec, self.work.table, units):
+                shape = self._local_shape(weight)
+                if scheme and is_quantizable(weight):
+                    total += shape[0] * packed_row_bytes(scheme, shape[1])
+                    dense_copy = max(dense_copy, size * prod(shape))
+                else:
+                    total += size * prod(shape)
+        return total, dense_copy
 
     def _linear_inputs(self, unit: int, whole_input: float) -> float:
         """A linear layer keeps its input only to train its weight or an adapter."""
@@ -136,7 +154,7 @@ class _Rank:
     def memory(self) -> Memory:
         work = self.work
         size = work.element_bytes
-        weights = size * sum(count for count, _ in self._held(work.table))
+        weights, dense_copy = self._weight_bytes()
         trained = self._held(work.trained)
         gradients = 4 * sum(count for count, _ in trained)
         sharded = work.options.distributed_optimizer
@@ -149,7 +167,7 @@ class _Rank:
 
         kept, working = (size * max(each) for each in zip(*map(self._microbatch, self.chunks), strict=True))
         waiting = kept * self._in_flight()
-        moments = [(waiting + working, 0.0)]
+        moments = [(waiting + working + dense_copy, 0.0)]
         if self.rank == self.layout.pp - 1:
             moments.append((waiting, self._head()))
         return Memory(weights, gradients, state, *max(moments, key=sum), offloaded)

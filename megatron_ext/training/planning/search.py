@@ -187,7 +187,7 @@ def memory_advice(job: Job, device: torch.device, default_tokens: int) -> str:
             words += f" (with --global-batch-size {size} in place of --gradient-accumulation)"
         lines.append(f"On the same ranks, {words} needs about {best.memory.total / 1e9:.1f} GB.")
     lines.append(
-        "A lower --micro-batch-tokens or --max-length, --recompute and --lora-rank all save memory; "
+        "A lower --micro-batch-tokens or --max-length, --recompute, --lora-rank and --quantize all save memory; "
         "`megatron-ext plan` lists every layout."
     )
     return "\n".join(lines)

@@ -1,0 +1,100 @@
+"""Opens `--model` as `--quantize` and `--from-scratch` ask, and refuses what they rule out. No rank has started."""
+
+from collections.abc import Sequence
+
+from megatron_ext.checkpoint.containers.safetensors_files import NoWeights
+from megatron_ext.checkpoint.formats.peft import AdapterSource
+from megatron_ext.checkpoint.opening import OpenModel, open_model, open_new_model
+from megatron_ext.checkpoint.tensors import DTYPES
+from megatron_ext.checkpoint.vocabulary import Additions
+from megatron_ext.models.quantized import is_quantizable
+from megatron_ext.models.weights import Weight
+from megatron_ext.options.job import JobOptions
+from megatron_ext.options.weights import Scheme
+from megatron_ext.util import progress
+from megatron_ext.util.configs import quantization_settings
+from megatron_ext.util.errors import InputError
+
+
+def scheme_flags(scheme: Scheme | None) -> str:
+    if scheme is None:
+        return "no --quantize"
+    return "--quantize " + scheme.replace("-double", " --double-quantize")
+
+
+def _check_from_scratch(options: JobOptions) -> None:
+    for flag, value in (
+        ("--adapter", options.adapter),
+        ("--lora-rank", options.lora_rank),
+        ("--quantize", options.quantize),
+    ):
+        if value:
+            raise InputError(
+                f"{flag} {value} builds on trained weights, and --from-scratch draws random ones; remove one of them"
+            )
+
+
+def _check_quantize(options: JobOptions) -> None:
+    asked = f"--quantize {options.quantize}"
+    if options.trains and not options.uses_lora:
+        raise InputError(
+            f"{asked} holds frozen weights, so it needs LoRA; add --lora-rank 16 or --adapter, or remove it"
+        )
+    if options.lora_init == "pissa":
+        raise InputError(
+            f"--lora-init pissa changes the base weights, which {asked} holds fixed; remove one of them"
+        )
+    if options.transformer_engine or options.fp8:
+        flags = "--transformer-engine" + " and --fp8" * options.fp8
+        raise InputError(
+            f"{asked} runs in this project's own linear layers, not in Transformer Engine's; remove it, or {flags}"
+        )
+
+
+def check_weight_options(options: JobOptions) -> None:
+    """It needs no file."""
+    if options.from_scratch:
+        _check_from_scratch(options)
+    if options.quantize:
+        _check_quantize(options)
+
+
+def check_quantized_are_frozen(options: JobOptions, trained: Sequence[Weight]) -> None:
+    if options.quantize and options.uses_lora and (weight := next(filter(is_quantizable, trained), None)):
+        cause = f"--adapter {options.adapter}" if options.adapter else "--decoder full"
+        raise InputError(
+            f"{cause} trains {weight.parts[0].module} in full, and --quantize {options.quantize} holds it fixed; "
+            "remove one of them"
+        )
+
+
+def warn_of_another_base(options: JobOptions, adapter: AdapterSource | None) -> None:
+    """An adapter has learnt to correct the very weights that it was trained on."""
+    trained_on = adapter.origin.quantization if adapter and adapter.origin else None
+    if trained_on and trained_on != options.scheme:
+        progress.warn(
+            f"{options.adapter} was trained with {scheme_flags(trained_on)}, and this run has "
+            f"{scheme_flags(options.scheme)}, so it is put on slightly different weights"
+        )
+
+
+def _open_new(options: JobOptions, additions: Additions, dtype: str) -> OpenModel:
+    model = open_new_model(options.model, additions, options.seed, DTYPES[dtype])
+    if options.trains and model.spec.towers and (frozen := options.components("frozen")):
+        progress.warn(f"the {frozen[0]} is frozen, so it keeps its random weights; add --{frozen[0]} full")
+    return model
+
+
+def open_starting_model(options: JobOptions, additions: Additions, dtype: str) -> OpenModel:
+    """Before any `--quantize`."""
+    if options.from_scratch:
+        return _open_new(options, additions, dtype)
+    try:
+        model = open_model(options.model, additions)
+    except NoWeights as error:
+        raise InputError(
+            f"{error}; to start from its config with random weights, add --from-scratch"
+        ) from None
+    if quantization_settings(model.spec.config) and not options.quantize:
+        progress.say(f"{options.model} is stored quantized, and is held in {dtype} here; see --quantize")
+    return model
