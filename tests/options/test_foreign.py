@@ -63,7 +63,7 @@ def test_the_line(capsys, monkeypatch):
 
 def test_every_problem_is_listed_at_once():
     text = (
-        "lora_sft.yaml quantization_bit=4 use_dora=true group_by_length=true learning_rat=1 cutoff_len=long"
+        "lora_sft.yaml quantization_bit=3 use_dora=true group_by_length=true learning_rat=1 cutoff_len=long"
     )
     assert [line.split()[0] for line in refusal(text).splitlines()[1:]] == [
         "quantization_bit",
