@@ -6,6 +6,7 @@ from megatron_ext.options.foreign.rules import (
     NoEquivalent,
     Rule,
     Settings,
+    choice,
     mapping,
     names,
     number,
@@ -83,9 +84,7 @@ def tokens(value: object) -> Settings:
 
 
 def bits(value: object) -> Settings:
-    if plain(value) not in _SCHEMES:
-        raise NoEquivalent("use 4 or 8")
-    return {"quantize": _SCHEMES[plain(value)]}
+    return choice({key: {"quantize": scheme} for key, scheme in _SCHEMES.items()}, "use 4 or 8")(value)
 
 
 def quantization_method(value: object) -> Settings:
