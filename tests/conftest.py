@@ -12,6 +12,8 @@ from megatron_ext import InputError
 # Tiny models gain nothing from threads, and idle ones spin on the cores that the ranks need.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+# PEFT imports bitsandbytes, which on some CPUs asks the hub for a kernel. It does without if this one is absent.
+os.environ["LOCAL_KERNELS"] = f"kernels-community/quantization-bitsandbytes={os.devnull}"
 if not torch.cuda.is_available():  # Triton reads this when it is first imported, as megatron-core does
     os.environ["TRITON_INTERPRET"] = "1"
 

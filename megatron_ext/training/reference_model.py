@@ -8,7 +8,7 @@ from megatron_ext.families import read_media_format, read_model
 from megatron_ext.models.cuts import stage_layers
 from megatron_ext.options.base import flag
 from megatron_ext.training.costs import unit_costs
-from megatron_ext.training.job import Job
+from megatron_ext.training.job import Job, with_quantized_weights
 from megatron_ext.training.layouts import needs_sequence_parallel
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.hub import model_folder
@@ -61,6 +61,8 @@ def with_reference(job: Job) -> Job:
         reference = _open(job, name)
     except InputError as error:
         raise InputError(f"{flag(option)} {name}: {error}") from None
+    if not job.objective.needs_teacher:  # a teacher stays dense
+        reference = with_quantized_weights(reference)
     if reference.model_digest == job.model_digest and not job.objective.needs_teacher:
         return job
     layout = job.layout  # both models run in it

@@ -37,6 +37,9 @@ CASES = (
     "RoPE and shared keys",
     "attention, packed",
     "LoRA dropout",
+    "NF4 weights",
+    "double-quantized NF4 weights",
+    "int8 weights",
 )
 
 

@@ -12,7 +12,7 @@ import torch
 from megatron_ext.kernels.cpu.backend import CpuBackend
 from megatron_ext.kernels.cuda import selection, swiglu
 from megatron_ext.parallel import mcore, status
-from megatron_ext.training import engine, runner, trainer
+from megatron_ext.training import engine, model_building, runner, trainer
 from megatron_ext.verification import probe
 from tests.pretend_gpu import driver, marks, stand_ins
 from tests.ranks import fault, wrap
@@ -158,4 +158,4 @@ def watch_settings(number, folder):
 
 def without_transformer_engine(number):
     skip_kernel_check(number)
-    wrap(engine, "PrecisionSettings", lambda real, dtype, *_: real(dtype))
+    wrap(model_building, "PrecisionSettings", lambda real, dtype, *_: real(dtype))

@@ -162,6 +162,6 @@ def test_a_format_1_run_resumes(tmp_path, fork_server):
     assert {path: path.stat().st_mtime_ns for path in (output / "reference").iterdir()} == tables
 
     state = output / "checkpoints" / "iter_0000003" / "training.json"
-    state.write_text(json.dumps(json.loads(state.read_text()) | {"format": 4}))
+    state.write_text(json.dumps(json.loads(state.read_text()) | {"format": 99}))
     with pytest.raises(InputError, match="upgrade megatron-ext"):
         train(**expected["options"], **paths, resume=True)
