@@ -45,7 +45,7 @@ def _embedded(read: Read, name: str, ids: list[int]) -> Tensor:
 
 
 def _projected(read: Read, name: str, d: DecoderSpec, x: Tensor) -> Tensor:
-    return torch.cat([x @ read(name, 0, *span).T for span in row_ranges((d.vocab_size, d.hidden))], 1)
+    return torch.cat([x @ read(name, 0, *span).T for span in row_ranges((d.head_rows, d.hidden))], 1)
 
 
 def _within(read: Read, prefix: str) -> Read:

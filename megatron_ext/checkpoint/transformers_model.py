@@ -25,7 +25,9 @@ def empty_model(spec: ModelSpec) -> Any:
     family = FAMILIES[spec.config["model_type"]]
     if family.build_model:
         return family.build_model(config)
-    kind = transformers.AutoModelForImageTextToText if spec.towers else transformers.AutoModelForCausalLM
+    kind: Any = transformers.AutoModelForImageTextToText if spec.towers else transformers.AutoModelForCausalLM
+    if spec.decoder.is_classifier:
+        kind = transformers.AutoModelForSequenceClassification
     model = kind.from_config(config, dtype=torch.float32, **plain_experts(spec))
     family.adjust_model(model)
     return model
@@ -66,6 +68,8 @@ def load_transformers(
     classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if spec.towers:
         classes = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if spec.decoder.is_classifier:
+        classes = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
     model, report = classes[type(config)].from_pretrained(
         None, config=config, state_dict=state, dtype=dtype, output_loading_info=True, **plain_experts(spec)
     )

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from megatron_ext.data.read.stored_rows import with_rows_stored
 from megatron_ext.data.samples import Dataset
-from megatron_ext.families import read_model
 from megatron_ext.models.lora_spec import trained_weights
 from megatron_ext.objectives import objective_for
 from megatron_ext.options.job import JobOptions
@@ -19,7 +18,7 @@ from megatron_ext.training.layouts import check_layout
 from megatron_ext.training.planning.search import USABLE, Estimate, search, train_flags
 from megatron_ext.training.planning.workload import FullLength, Workload
 from megatron_ext.training.schedule import Schedule, check_own_rates, with_global_batch
-from megatron_ext.training.starting_weights import check_quantized_are_frozen, check_weight_options
+from megatron_ext.training.starting_weights import check_quantized_are_frozen, check_weight_options, spec_for
 from megatron_ext.util import progress
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.hub import model_folder
@@ -65,13 +64,13 @@ def read_workload(options: PlanOptions, hardware: Hardware) -> Workload:
     objective = objective_for(options)
     check_weight_options(options)
     folder = model_folder(options.model, weights=False)
-    spec = read_model(folder)
+    spec = spec_for(objective, folder)
     additions = resolve_additions(options, folder, spec)
     spec = additions.resized(spec)
     lora, _ = resolve_lora(options, spec, additions)
     dataset: Dataset
     if options.data:
-        dataset = load_data(options, objective.record_kind, spec, folder, additions).train
+        dataset = load_data(objective, options, spec, folder, additions).train
         Schedule(options, len(dataset)).check()
     elif options.max_length:
         dataset = FullLength(options.max_length, objective.record_kind.answers > 1, options.global_batch_size)

@@ -13,6 +13,7 @@ from megatron_ext.data.media.modalities import MediaFormat
 from megatron_ext.data.samples import Sample
 from megatron_ext.data.tokenize import internlm
 from megatron_ext.families import gemma, hybrid, mixtures, text
+from megatron_ext.families.classifier import with_score_head
 from megatron_ext.families.initial_values import Distribution, usual_distribution
 from megatron_ext.families.llava import initial_values as llava_values
 from megatron_ext.families.llava import media as llava_media
@@ -32,6 +33,7 @@ from megatron_ext.options.data import MediaOptions
 from megatron_ext.util.configs import (
     Config,
     Settings,
+    is_classifier,
     nested_sections,
     parse_config,
     quantization_settings,
@@ -149,7 +151,8 @@ def describe_model(config: Settings, stored: Collection[str] = ()) -> ModelSpec:
         parsed = parse_config(family.as_transformers_config(config))
     except Exception as error:  # Transformers' validators raise several types
         raise InputError(f"not a valid {model_type} config: {' '.join(str(error).split())}") from None
-    return family.describe(config, parsed, stored)
+    spec = family.describe(config, parsed, stored)
+    return with_score_head(spec, parsed) if is_classifier(config) else spec
 
 
 def transformers_config(spec: ModelSpec) -> Config:

@@ -60,6 +60,8 @@ class LoraSpec:
         module = weight.parts[0].module
         if not module:  # PEFT saves whole modules, so it has no place for a parameter of the model itself
             return False
+        if weight.name == HEAD and model.decoder.is_classifier:  # it is new, or small
+            return True
         # These two names stand for the vocabulary's matrices, whatever a family calls them.
         aliases = {EMBEDDING: ["embed_tokens", *["lm_head"] * model.decoder.tied], HEAD: ["lm_head"]}
         named = {*self.also_train}

@@ -79,9 +79,9 @@ class Objective(ABC):
     def peak_lr(cls, options: JobOptions) -> float:
         return cls.default_lr * (10 if options.uses_lora else 1) if options.lr is None else options.lr
 
-    def data_options(self) -> JobOptions:
+    def data_options(self, options: JobOptions) -> JobOptions:
         """Those that its data is read with."""
-        return self.options
+        return options
 
     def view(self, data: TrainingData) -> TrainingData:
         """The datasets as it scores them."""

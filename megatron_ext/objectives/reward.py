@@ -35,8 +35,7 @@ class Reward(Objective):
         if options.given("overlong") and options.overlong == "cut" and not options.is_lenient("overlong"):
             raise InputError(f"--overlong cut cannot apply, since {_WHOLE}; use drop or error")
 
-    def data_options(self) -> JobOptions:
-        options = self.options
+    def data_options(self, options: JobOptions) -> JobOptions:
         return options.model_copy(update={"overlong": "drop"}) if options.overlong == "cut" else options
 
     def view(self, data: TrainingData) -> TrainingData:
@@ -73,7 +72,7 @@ class Reward(Objective):
         }
 
     def resolved_options(self) -> dict[str, float | str]:
-        return super().resolved_options() | {"overlong": self.data_options().overlong}
+        return super().resolved_options() | {"overlong": self.data_options(self.options).overlong}
 
     def signature(self) -> dict[str, str | float]:
         options = self.options

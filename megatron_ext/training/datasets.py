@@ -4,16 +4,16 @@ from pathlib import Path
 
 from megatron_ext.checkpoint.vocabulary import Additions
 from megatron_ext.data.loading import TrainingData, prepare_data
-from megatron_ext.data.records.kinds import RecordKind
 from megatron_ext.data.tokenize.model import TargetModel
 from megatron_ext.families import read_media_format
 from megatron_ext.models.spec import ModelSpec
+from megatron_ext.objectives.base import Objective
 from megatron_ext.options.job import JobOptions
 
 
 def load_data(
+    objective: Objective,
     options: JobOptions,
-    kind: RecordKind,
     spec: ModelSpec,
     folder: Path,
     additions: Additions,
@@ -24,4 +24,8 @@ def load_data(
     form = read_media_format(folder, options, first_rules=first_rules)
     rows = spec.decoder.vocab_size
     model = TargetModel(folder, form, rows, options.chat_template, adapter, first_rules, additions.tokens)
-    return prepare_data(options, kind, model, options.seed, options.timeout)
+    return objective.view(
+        prepare_data(
+            objective.data_options(options), objective.record_kind, model, options.seed, options.timeout
+        )
+    )

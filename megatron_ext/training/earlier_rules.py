@@ -6,7 +6,7 @@ from megatron_ext.checkpoint.formats.training_state import TrainingState, read_s
 from megatron_ext.objectives.base import TRAIN_TURNS
 from megatron_ext.options.job import JobOptions
 from megatron_ext.training.output import Output
-from megatron_ext.training.resuming import _FIRST_RULES, chosen_checkpoint
+from megatron_ext.training.resuming import FIRST_RULES, chosen_checkpoint
 from megatron_ext.util.errors import InputError
 
 
@@ -21,7 +21,7 @@ def _latest_state(options: JobOptions, output: Output) -> TrainingState | None:
 def began_under_first_rules(options: JobOptions, output: Output) -> bool:
     """Those for videos and tokenizers."""
     state = _latest_state(options, output)
-    return state is not None and (state.format == 1 or _FIRST_RULES in state.course)
+    return state is not None and (state.format == 1 or FIRST_RULES in state.course)
 
 
 def with_turns_as_begun(options: JobOptions, output: Output) -> JobOptions:

@@ -9,6 +9,7 @@ from typing import get_args
 import numpy as np
 
 from megatron_ext import __version__
+from megatron_ext.checkpoint.classifier import as_classifier, describe_classifier
 from megatron_ext.checkpoint.formats.adapters import fit_adapter, open_adapter
 from megatron_ext.checkpoint.formats.description import Description, describe
 from megatron_ext.checkpoint.formats.merged import Merged
@@ -18,8 +19,8 @@ from megatron_ext.checkpoint.quantized import Quantized
 from megatron_ext.checkpoint.tensors import DTYPES, TensorSource
 from megatron_ext.checkpoint.vocabulary import Additions
 from megatron_ext.data.loading import TrainingData
-from megatron_ext.data.samples import answers_of
-from megatron_ext.families import read_model
+from megatron_ext.data.samples import conversations_of, longest_conversation
+from megatron_ext.data.tokenize.tokenizer import load_tokenizer
 from megatron_ext.models.cuts import stage_layers
 from megatron_ext.models.lora_spec import ALL_LINEAR, LoraSpec, trained_weights
 from megatron_ext.models.spec import ModelSpec
@@ -42,6 +43,7 @@ from megatron_ext.training.starting_weights import (
     check_quantized_are_frozen,
     check_weight_options,
     open_starting_model,
+    spec_for,
     warn_of_another_base,
 )
 from megatron_ext.util import progress
@@ -54,7 +56,7 @@ from megatron_ext.util.stamps import Stamps
 
 # Paths, which may differ between nodes. What they hold is compared instead.
 _BY_CONTENT = {"model", "data", "eval_data", "adapter", "output", "chat_template", "media_folder"}
-_BY_CONTENT |= {"reference_model", "resume_from", "dataset_info"}
+_BY_CONTENT |= {"reference_model", "teacher", "resume_from", "dataset_info"}
 _USER_CODE = {"loss", "callback"}
 _PER_NODE = {"nproc", "threads", "workers", "resume", "overwrite"}
 
@@ -81,7 +83,7 @@ class Job:
     stage_layers: tuple[range, ...]  # of `spec.units`
     dtype: str
     hardware: Hardware
-    reference: "Job | None" = None  # the same job on --reference-model, which only scores
+    reference: "Job | None" = None  # the same job on --reference-model or --teacher, which only scores
 
     @property
     def frozen(self) -> tuple[Component, ...]:
@@ -207,7 +209,7 @@ def _check_lengths(spec: ModelSpec, data: TrainingData) -> None:
         return
     for dataset in filter(None, (data.train, data.held_out)):
         for index in np.flatnonzero(dataset.lengths(np.arange(len(dataset))) > limit).tolist():
-            if (length := max(len(side.ids) for side in answers_of(dataset[index]))) > limit:
+            if (length := longest_conversation(dataset[index])) > limit:
                 raise InputError(
                     f"{dataset.locate(index)} has {length:,} tokens, and beyond {limit:,} this model uses dual "
                     f"chunk attention or dynamic RoPE, which are not implemented; use --max-length {limit}"
@@ -217,7 +219,7 @@ def _check_lengths(spec: ModelSpec, data: TrainingData) -> None:
 def _warn_if_unable_to_stop(job: Job) -> None:
     new = set(job.data.stop_token_ids) - set(stop_ids(job.folder))
     trains_head = any(weight.role == "vocabulary" for weight in job.trained_weights)
-    if new and job.lora and not trains_head and job.adapter is None:
+    if new and job.lora and not trains_head and job.adapter is None and not job.objective.is_classifier:
         progress.warn(
             f"answers end with token {min(new)}, at which this model has not been trained to stop, and LoRA "
             "alone may not teach it; add --lora-also-train embed_tokens lm_head"
@@ -229,7 +231,7 @@ def prepare_job(options: JobOptions, hardware: Hardware | None = None, *, first_
     objective = objective_for(options)
     check_weight_options(options)
     folder = model_folder(options.model, weights=False)
-    spec = read_model(folder)
+    spec = spec_for(objective, folder)
     ranks, hardware = _ranks(options, hardware or detect())
     options = with_global_batch(options, ranks)
     layout = check_layout(options, spec, ranks)
@@ -238,6 +240,8 @@ def prepare_job(options: JobOptions, hardware: Hardware | None = None, *, first_
     additions = resolve_additions(options, folder, spec)
     lora, adapter = resolve_lora(options, additions.resized(spec), additions)
     model = open_starting_model(options, additions, dtype)
+    if objective.is_classifier:
+        model = as_classifier(model, options.seed)
     folder = model.folder
     spec = model.spec
     if spec.towers:  # the names of their tensors depend on the files, which may only now have arrived
@@ -252,15 +256,17 @@ def prepare_job(options: JobOptions, hardware: Hardware | None = None, *, first_
     if options.offload_optimizer:
         check_host_room(trained, dtype, ranks)
     adapter_folder = adapter.files[0].parent if adapter else None
-    data = load_data(
-        options, objective.record_kind, spec, folder, additions, adapter_folder, first_rules=first_rules
-    )
+    data = load_data(objective, options, spec, folder, additions, adapter_folder, first_rules=first_rules)
     _check_lengths(spec, data)
     Schedule(options, len(data.train)).check()
     _check_training(options, spec, trained, data)
     costs = unit_costs(spec, trained, data.train)
     description = describe(folder, DTYPES[dtype], data.tokenizer_use, data.stop_token_ids)
     additions.record(description, spec)
+    if objective.is_classifier:
+        endings = {int(own.ids[-2]) for own in conversations_of(data.train[0])}  # before the stand-in target
+        tokenizer = load_tokenizer(folder, added=additions.tokens)
+        describe_classifier(description, spec, tokenizer, {*endings, *data.stop_token_ids})
     base = model.as_base()
     if adapter:
         fit_adapter(adapter, base)
@@ -288,7 +294,7 @@ def prepare_job(options: JobOptions, hardware: Hardware | None = None, *, first_
     _warn_if_unable_to_stop(job)
     if options.fp8 and objective.needs_reference:
         progress.warn(
-            "FP8 scales depend on what shares a microbatch, which adds noise to DPO's margins; reference scores "
+            "FP8 scales depend on what shares a microbatch, which adds noise to the margins; reference scores "
             "are not shared with other runs, and dropping --fp8 removes the noise"
         )
     return with_quantized_weights(job)

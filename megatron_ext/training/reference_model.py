@@ -4,12 +4,13 @@ from dataclasses import replace
 
 from megatron_ext.checkpoint.opening import open_model
 from megatron_ext.data.tokenize.tokenizer import load_tokenizer, vocabulary_fingerprint
-from megatron_ext.families import read_media_format, read_model
+from megatron_ext.families import read_media_format
 from megatron_ext.models.cuts import stage_layers
 from megatron_ext.options.base import flag
 from megatron_ext.training.costs import unit_costs
 from megatron_ext.training.job import Job, with_quantized_weights
 from megatron_ext.training.layouts import needs_sequence_parallel
+from megatron_ext.training.starting_weights import spec_for
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.hub import model_folder
 
@@ -26,7 +27,7 @@ def _check_reads_alike(job: Job, reference: Job) -> None:
 
 
 def _open(job: Job, name: str) -> Job:
-    described = read_model(model_folder(name, weights=False))  # before any download
+    described = spec_for(job.objective, model_folder(name, weights=False))  # before any download
     described.check_tp(job.layout.tp)
     described.check_cp(job.layout.tp, job.layout.cp)
     if described.decoder.experts:

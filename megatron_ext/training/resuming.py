@@ -1,6 +1,5 @@
 """Which checkpoints a run may continue from. No rank has started yet."""
 
-from contextlib import suppress
 from pathlib import Path
 
 from megatron_ext.checkpoint.containers.torch_dist import METADATA
@@ -10,7 +9,6 @@ from megatron_ext.checkpoint.formats.training_state import (
     NewerFormat,
     TrainingState,
     open_checkpoint,
-    read_state,
 )
 from megatron_ext.options.job import JobOptions
 from megatron_ext.training.best_step import ValidationHistory
@@ -26,7 +24,7 @@ _MODEL = "--model (by content)"
 _VALIDATION = "the validation data (by content)"
 _REFERENCE = "--reference-model (by content)"
 _OWN_REFERENCE = "the starting model"
-_FIRST_RULES = "data read as by the first release"
+FIRST_RULES = "data read as by the first release"
 _IF_ABSENT = {QUANTIZE: "off", FROM_SCRATCH: False}  # only the runs that use these store them
 
 
@@ -52,10 +50,12 @@ def resume_signature(job: Job) -> dict[str, object]:
     }
     if job.objective.needs_reference:
         signature[_REFERENCE] = job.reference.model_digest if job.reference else _OWN_REFERENCE
+    if job.objective.needs_teacher and job.reference:
+        signature["--teacher (by content)"] = job.reference.model_digest
     if job.data.held_out is not None:
         signature[_VALIDATION] = job.data.held_out.fingerprint
     if job.data.first_rules:
-        signature[_FIRST_RULES] = True
+        signature[FIRST_RULES] = True
     if job.quantization:
         signature[QUANTIZE] = job.quantization
     if options.from_scratch:
@@ -76,16 +76,6 @@ def resume_signature(job: Job) -> dict[str, object]:
 
 def chosen_checkpoint(options: JobOptions) -> Path | None:
     return options.resume_from and options.resume_from.expanduser().resolve()
-
-
-def began_under_first_rules(options: JobOptions, output: Output) -> bool:
-    """A run keeps the reading of videos and tokenizers that it began with, so that its samples stay the same."""
-    folders = [output.checkpoint(step) for step in reversed(output.saved_steps()) if options.resume]
-    for folder in [chosen] if (chosen := chosen_checkpoint(options)) else folders:
-        with suppress(InputError):
-            state = read_state(folder)
-            return state.format == 1 or _FIRST_RULES in state.course
-    return False
 
 
 def _changes(job: Job, state: TrainingState) -> dict[str, str]:

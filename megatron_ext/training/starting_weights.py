@@ -1,14 +1,19 @@
 """Opens `--model` as `--quantize` and `--from-scratch` ask, and refuses what they rule out. No rank has started."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
+from megatron_ext.checkpoint.classifier import classifier_spec
 from megatron_ext.checkpoint.containers.safetensors_files import NoWeights
 from megatron_ext.checkpoint.formats.peft import AdapterSource
 from megatron_ext.checkpoint.opening import OpenModel, open_model, open_new_model
 from megatron_ext.checkpoint.tensors import DTYPES
 from megatron_ext.checkpoint.vocabulary import Additions
+from megatron_ext.families import read_model
 from megatron_ext.models.quantized import is_quantizable
+from megatron_ext.models.spec import ModelSpec
 from megatron_ext.models.weights import Weight
+from megatron_ext.objectives.base import Objective
 from megatron_ext.options.job import JobOptions
 from megatron_ext.options.weights import Scheme
 from megatron_ext.util import progress
@@ -98,3 +103,15 @@ def open_starting_model(options: JobOptions, additions: Additions, dtype: str) -
     if quantization_settings(model.spec.config) and not options.quantize:
         progress.say(f"{options.model} is stored quantized, and is held in {dtype} here; see --quantize")
     return model
+
+
+def spec_for(objective: Objective, folder: Path) -> ModelSpec:
+    """Of the model in `folder`, with the head that the objective trains."""
+    spec = read_model(folder)
+    if objective.is_classifier:
+        return classifier_spec(spec)
+    if spec.decoder.is_classifier:
+        raise InputError(
+            f"{folder} is a reward model, which gives no tokens; use --task reward, or a language model"
+        )
+    return spec

@@ -12,7 +12,14 @@ from typing import NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from megatron_ext.util.configs import Settings, nested_sections, read_settings, stop_ids
+from megatron_ext.util.configs import (
+    Settings,
+    as_classifier_config,
+    nested_sections,
+    read_settings,
+    set_padding_id,
+    stop_ids,
+)
 from megatron_ext.util.digests import digest
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import cache_folder, json_bytes, read_json, remove
@@ -55,7 +62,7 @@ def _vocabulary_rows(adapter: Path) -> int | None:
 
 
 def _merged_config(adapter: Path, base: Path) -> Settings:
-    """The base's, with the tokens that the adapter added and any new end of turn."""
+    """The base's, with the tokens that the adapter added, any new end of turn, and a reward model's head."""
     config = read_json(base / "config.json")
     sections = nested_sections(config)
 
@@ -68,6 +75,10 @@ def _merged_config(adapter: Path, base: Path) -> Settings:
     stops = stop_ids(adapter)
     if stops and stops[0] not in stop_ids(base):
         change("eos_token_id", stops[0])
+    if read_settings(adapter, ADAPTER_CONFIG).get("task_type") == "SEQ_CLS":
+        config = as_classifier_config(config)
+        if (padding := read_settings(adapter, "generation_config.json").get("pad_token_id")) is not None:
+            set_padding_id(config, padding)
     return config
 
 

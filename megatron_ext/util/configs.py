@@ -4,6 +4,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import read_json
 
 Settings = dict[str, Any]  # one of a model's JSON files, or a section of one
@@ -77,3 +78,33 @@ def without_quantization(stored: Settings) -> Settings:
         if section.get(_QUANTIZATION):
             del section[_QUANTIZATION]
     return config
+
+
+def is_classifier(config: Settings) -> bool:
+    return "ForSequenceClassification" in str(config.get("architectures"))
+
+
+def classifier_class(config: Settings) -> str:
+    from transformers.models.auto.modeling_auto import (
+        MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES as NAMES,
+    )
+
+    if (name := NAMES.get(model_type := config.get("model_type", ""))) is None:
+        raise InputError(
+            f"Transformers has no sequence classifier for model_type {model_type!r}, so it could not load a reward "
+            "model of it; choose another model, such as a Qwen3"
+        )
+    return name
+
+
+def as_classifier_config(config: Settings) -> Settings:
+    """With one label."""
+    labels = {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+    return (
+        config if is_classifier(config) else config | labels | {"architectures": [classifier_class(config)]}
+    )
+
+
+def set_padding_id(config: Settings, number: int) -> None:
+    for section in nested_sections(config):
+        section["pad_token_id"] = number

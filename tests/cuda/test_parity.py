@@ -10,6 +10,7 @@ from megatron_ext.objectives.pair_losses import PAIR_LOSSES
 from tests import ranks, tiny
 from tests.conftest import slow_unless
 from tests.verification import test_wide_layouts as wide
+from tests.verification.test_trees import tree_job
 
 pytestmark = [pytest.mark.parity, pytest.mark.usefixtures("gpu")]
 
@@ -120,6 +121,25 @@ def test_samples_that_share_system_prompts(job, tmp_path):
     rows = [{"messages": system + row["messages"]} for row in tiny.rows("sft", 24)]
     (data := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     assert_parity(job(data=data, **BF16))
+
+
+TASKS = {
+    "kto": {"task": "kto", "tp": 2, "pp": 2},
+    "distill": {"task": "distill", "tp": 2, "pp": 2, "top_k": 9, **BF16},
+    "reward": {"task": "reward", **SEQUENCE, "pp": 2},
+}
+
+
+@pytest.mark.parametrize("name", slow_unless(TASKS))
+def test_task(job, tiny_model, name):
+    teacher = {"teacher": tiny_model("qwen3")} if name == "distill" else {}
+    assert_parity(job(**TASKS[name], **teacher, global_batch_size=3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["mistral", pytest.param("qwen3.5", marks=pytest.mark.long)])
+def test_trees(job, tmp_path, family):
+    assert_parity(tree_job(job, tmp_path, family=family, **BF16) | {"global_batch_size": 1})
 
 
 @pytest.mark.slow

@@ -78,13 +78,13 @@ def test_every_problem_is_listed_at_once():
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("lora_sft.yaml stage=kto", "stage 'kto': the tasks here"),
+        ("lora_sft.yaml stage=ppo", "stage 'ppo': the tasks here"),
         ("lora_sft.yaml template=alpaca", "--chat-template"),
         ("lora_sft.yaml stage=pt packing=false", "packing 'false': plain text is always joined"),
         ("lora_sft.yaml save_steps=0.5", "give it in steps"),
         ("lora_sft.yaml bf16=maybe", "bf16 'maybe': give true or false"),
         (f"{MEGATRON} --optimizer muon", "AdamW is the only optimizer"),
-        (f"{SWIFT} --loss_scale last_round", "SFT trains every answer"),
+        (f"{SWIFT} --loss_scale last_round", "--train-turns last"),
         ("--model m --dataset swift/self-cognition --model_name x", "model_name 'x': write it into"),
         (f"{OURS} --lr 1 --learning_rate 2", "lr '1' and learning_rate '2' say different things"),
         (f"{OURS} --steps 2 --num_train_epochs 2", "say different things"),

@@ -62,6 +62,14 @@ from tests.options.runs import FACTORY, MEGATRON, OURS, SWIFT, TRL, load
         ),
         # Tasks
         (f"{SWIFT} --task pretrain --packing true", {"task": "pretrain", "seed": 42}),
+        ("lora_sft.yaml stage=kto kto_chosen_weight=2", {"task": "kto", "desirable_weight": 2}),
+        ("lora_sft.yaml stage=rm", {"task": "reward"}),
+        ("lora_sft.yaml mask_history=true", {"train_turns": "last"}),
+        (f"{SWIFT} --rlhf_type kto --undesirable_weight 2", {"task": "kto", "undesirable_weight": 2}),
+        (
+            f"{SWIFT} --rlhf_type rm --center_rewards_coefficient 0.01",
+            {"task": "reward", "center_rewards": 0.01},
+        ),
         (f"{SWIFT} --use_chat_template false --loss_scale all", {"task": "pretrain"}),
         (
             f"{SWIFT} --rlhf_type simpo",

@@ -112,7 +112,7 @@ class McoreWeights:
                 f"if the config is this model's, set vocab_size to {rows}"
             )
         expected = [
-            Part(w.name, (rows, spec.decoder.hidden) if w.name in (EMBEDDING, HEAD) else w.local_shape(1))
+            Part(w.name, (rows, spec.decoder.hidden) if w.role == "vocabulary" else w.local_shape(1))
             for w in table
         ]
         if copied := spec.decoder.tied and HEAD in shapes:

@@ -120,7 +120,7 @@ def adapter_config(lora: LoraSpec, model: ModelSpec, base_model: str, revision: 
     tied = ties_trained_embedding(lora, model)
     return {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": "SEQ_CLS" if model.decoder.is_classifier else "CAUSAL_LM",
         "base_model_name_or_path": base_model,
         "revision": revision,
         "inference_mode": True,

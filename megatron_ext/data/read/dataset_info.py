@@ -105,7 +105,7 @@ class Description(BaseModel):
                 raise InputError(f"{name} has a query and no response in its `columns`; add the response")
             task = "pretrain"
             fields = {"prompt": "text"}
-        if "kto_tag" in given and task == "sft":
+        if "kto_tag" in given and fields.keys() & {"messages", "response"} and not self.ranking:
             task = "kto"
             fields |= {"kto_tag": "label"}
         if missing := [key for key in needed if key not in given]:

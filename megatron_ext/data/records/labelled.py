@@ -18,7 +18,7 @@ class LabelledReader(ConversationReader):
 
     def _read(self, fields: Fields, folder: Path, note: Note) -> Record:
         if "label" not in fields:
-            if self.suggested_task(fields.row) == "dpo":
+            if "chosen" in fields or "rejected" in fields:
                 raise InvalidRow(
                     "this is preference data; use --task dpo, or give each answer a row and a `label`"
                 )

@@ -20,6 +20,7 @@ NO_THINKING = {"chat_template_kwargs": ["enable_thinking=false"]}
 _PROMPT_FORMATS = ("default", "empty", "alpaca", "vicuna", "fewshot", "dummy")  # no model's own
 _FUSED_LAYERS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2", "all-router", "all-embedding")
 _SCHEMES: dict[object, str | None] = {4: "nf4", 8: "int8", 0: None, "none": None}
+_KTO_LOSSES: dict[object, str] = {"kto": "sigmoid", "apo_zero_unpaired": "apo_zero"}
 _WHOLE_MODULES = {"word_embeddings": "embed_tokens", "output_layer": "lm_head"}
 
 
@@ -114,6 +115,8 @@ def warmup(value: object) -> Settings:
 def loss(value: object) -> Settings:
     if plain(value) in ("nll", "chunked_nll"):
         return {}
+    if isinstance(plain(value), str) and plain(value) in _KTO_LOSSES:
+        return {"task": "kto", "loss": _KTO_LOSSES[plain(value)]}
     return one("loss", "give one loss; --sft-weight adds an SFT term")(value)
 
 

@@ -17,7 +17,8 @@ from megatron_ext.options.foreign.rules import (
     truth,
 )
 
-_TASKS = "the tasks here are SFT, DPO and pretraining"
+_TASKS = "the tasks here are SFT, DPO, KTO, reward models, distillation and pretraining"
+_STAGES = {"sft": "sft", "dpo": "dpo", "pt": "pretrain", "kto": "kto", "rm": "reward"}
 _SFT_TERM = "the SFT term is a mean over the step's chosen tokens"
 _PACKING = "samples are always packed, and the batch size counts samples, not packs"
 _BALANCE = "the balance loss is taken over the global batch"
@@ -34,14 +35,16 @@ _DTYPES: dict[object, Settings] = {
 
 
 _TASK_AND_MODEL: dict[str, Rule] = {
-    "stage": choice({"sft": {"task": "sft"}, "dpo": {"task": "dpo"}, "pt": {"task": "pretrain"}}, _TASKS),
+    "stage": choice({stage: {"task": task} for stage, task in _STAGES.items()}, _TASKS),
     "rlhf_type": choice(
         {
             "dpo": {"task": "dpo"},
             "orpo": {"task": "dpo", "loss": "orpo"},
             "simpo": {"task": "dpo", "loss": "simpo"},
+            "kto": {"task": "kto"},
+            "rm": {"task": "reward"},
         },
-        "use dpo, orpo or simpo; --loss lists more losses of a pair",
+        "use dpo, orpo, simpo, kto or rm; --loss lists more losses of a pair, and --task distill needs no sampling",
     ),
     "use_chat_template": switch({}, {"task": "pretrain"}),
     "model_name_or_path": to("model"),
@@ -91,12 +94,18 @@ _DATA: dict[str, Rule] = {
     "loss_scale": choice(
         {
             "default": {},
-            "last_round": for_tasks("dpo", way="SFT trains every answer; give the earlier ones `weight: 0`"),
+            "last_round": for_tasks(
+                "dpo",
+                "kto",
+                "reward",
+                way="--train-turns last trains only the last answer, without the calls before it",
+            ),
             "all": for_tasks("pretrain", way="only --task pretrain trains whole texts"),
         },
         "every answer is trained alike; --chat-template-kwargs enable_thinking=false leaves an empty "
         "reasoning block untrained",
     ),
+    "mask_history": switch({"train_turns": "last"}),
     "packing": switch(
         {"differs": _PACKING},
         for_tasks("sft", "dpo", way="plain text is always joined, and split into windows; remove it"),
@@ -148,6 +157,9 @@ _OBJECTIVE: dict[str, Rule] = {
     **each("pref_loss loss_type", conversions.loss),
     **each("pref_ftx rpo_alpha cpo_alpha", differing(to("sft_weight"), _SFT_TERM)),
     "dpo_label_smoothing": to("label_smoothing"),
+    "kto_chosen_weight": to("desirable_weight"),
+    "kto_rejected_weight": to("undesirable_weight"),
+    "center_rewards_coefficient": to("center_rewards"),
     "simpo_gamma": to("simpo_margin"),
     "ref_model": to("reference_model"),
     **each(
@@ -236,7 +248,7 @@ READ = _TASK_AND_MODEL | _WEIGHTS | _DATA | _WHAT_TRAINS | _OBJECTIVE | _OPTIMIZ
 
 _SAME_SENSE = """model max_length max_samples max_pixels video_fps system lora_rank lora_alpha lora_dropout
     merge_lora beta label_smoothing discopop_tau lr min_lr weight_decay adam_beta1 adam_beta2 adam_eps clip_grad
-    seed micro_batch_size global_batch_size sequence_parallel"""
+    seed micro_batch_size global_batch_size sequence_parallel desirable_weight undesirable_weight"""
 
 # Our names that the other tools have too. In a run of theirs, these are dropped where they have no effect.
 SHARED: dict[str, Rule] = {

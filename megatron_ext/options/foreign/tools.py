@@ -34,6 +34,8 @@ def _swift_system(value: object) -> Settings:
 
 _LORA = {"tuning": "lora", "adapter": None}
 _PAIRS = {"task": "dpo"}
+_KTO = {"task": "kto"}
+_REWARD = {"task": "reward"}
 _ALWAYS: Settings = {}
 _DOUBLE_QUANTIZED: Defaults = [({"quantize": "nf4"}, {"double_quantize": True})]
 _WITH_ENGINE = provided(
@@ -42,7 +44,7 @@ _WITH_ENGINE = provided(
 _FP8 = {"fp8": switch({"fp8": True} | _WITH_ENGINE)}
 
 _TRAINER: Defaults = [
-    (_PAIRS, {"no_dropout": True}),
+    *((task, {"no_dropout": True}) for task in (_PAIRS, _KTO)),
     (_ALWAYS, {"epochs": 3, "micro_batch_size": 8, "gradient_accumulation": 1, "lr_schedule": "linear"}),
     (_ALWAYS, {"adam_beta2": 0.999, "seed": 42, "keep_checkpoints": "all", "recompute": True}),
 ]
@@ -51,7 +53,7 @@ _SWIFT: Defaults = [
     ({"tuning": "lora"}, {"lr": 1e-4}),
     (_LORA, {"lora_rank": 8, "lora_alpha": 32, "lora_dropout": 0.05}),
     ({"loss": "simpo"}, {"simpo_margin": 1, "sft_weight": 1}),
-    (_PAIRS, {"base_is_reference": True}),
+    *((task, {"base_is_reference": True}) for task in (_PAIRS, _KTO)),
     ({"task": "pretrain"}, {"differs": "texts are joined, and split into windows of --max-length"}),
     (_ALWAYS, {"lr": 1e-5, "weight_decay": 0.1, "micro_batch_size": 1, "global_batch_size": 16, "seed": 42}),
     (
@@ -69,7 +71,7 @@ LLAMA_FACTORY = Tool(
         (_LORA, {"lora_rank": 8}),
         ({"tuning": "lora"}, {"projector_takes_no_lora": True}),
         ({"loss": "simpo"}, {"beta": 0.1}),
-        (_PAIRS, {"base_is_reference": True}),
+        *((task, {"base_is_reference": True}) for task in (_PAIRS, _KTO)),
         ({"lr_schedule": "wsd"}, {"decay_ratio": 2 / 3}),
         *_DOUBLE_QUANTIZED,
         *_TRAINER,
@@ -79,7 +81,11 @@ LLAMA_FACTORY = Tool(
 )
 SWIFT = Tool(
     "ms-swift",
-    [(_ALWAYS, {"tuning": "lora", "epochs": 3, "recompute": True}), (_PAIRS, {"no_dropout": True}), *_SWIFT],
+    [
+        (_ALWAYS, {"tuning": "lora", "epochs": 3, "recompute": True}),
+        *((task, {"no_dropout": True}) for task in (_PAIRS, _KTO)),
+        *_SWIFT,
+    ],
     _SWIFT_KEYS,
     wandb_project="ms-swift",
 )
@@ -95,6 +101,8 @@ TRL = Tool(
             {"lora_rank": 16, "lora_alpha": 32, "lora_dropout": 0.05, "lora_targets": ["q_proj", "v_proj"]},
         ),
         (_PAIRS, {"lr": 1e-6, "sigmoid_is_unsmoothed": True}),
+        (_KTO, {"lr": 1e-6}),
+        (_REWARD, {"lr": 1e-4, "no_dropout": True}),
         ({"task": "sft"}, {"differs": "only answers are trained, as with assistant_only_loss"}),
         (_ALWAYS, {"lr": 2e-5}),
         *_TRAINER,
@@ -104,8 +112,9 @@ TRL = Tool(
 # Single keys of theirs in a run of ours. Our defaults stand.
 MIXED = Tool("other tools'", [(_LORA, {"lora_rank": 8})])
 
-# Without a task, any of these settings says that the run is one on pairs.
-TASK_SIGNS = dict.fromkeys(("beta", "loss", "sft_weight", "reference_model", "label_smoothing"), "dpo")
+# Without a task, any of these settings says which it is. The first that is set counts.
+TASK_SIGNS = {"desirable_weight": "kto", "undesirable_weight": "kto", "center_rewards": "reward"}
+TASK_SIGNS |= dict.fromkeys(("beta", "loss", "sft_weight", "reference_model", "label_smoothing"), "dpo")
 USUAL_TASK = "sft"
 
 _MEGATRON_SIGNS = {"micro_batch_size", "global_batch_size", "lr", "train_iters", "tensor_model_parallel_size"}

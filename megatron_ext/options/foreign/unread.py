@@ -79,7 +79,6 @@ _REFUSED: list[tuple[str, tuple[object, ...], str]] = [
     ("mix_strategy interleave_probs interleave_prob", ("concat",), "use --data-weights"),
     ("train_on_prompt", (False,), "only answers are trained; --task pretrain trains whole texts"),
     ("assistant_only_loss completion_only_loss", (True,), "only answers are trained; set it to true"),
-    ("mask_history", (False,), "every answer is trained; give the earlier ones `weight: 0` in the data"),
     ("ignore_pad_token_for_loss add_non_thinking_prefix", (True,), "remove it"),
     ("tool_format agent_template response_prefix eos_token", (), "give a Jinja file as --chat-template"),
     ("preserve_thinking", (False,), "the template decides that; see --chat-template-kwargs"),

@@ -139,7 +139,7 @@ class _Rank:
 
     def _head(self) -> float:
         hidden = self.spec.decoder.hidden
-        vocab_size = -(-self.spec.decoder.vocab_size // self.layout.tp)
+        vocab_size = -(-self.spec.decoder.head_rows // self.layout.tp)
         size = self.work.element_bytes
         rows = min(tile_rows(vocab_size, self.work.hardware), self.load.targets)
         vocab_size //= self.layout.cp
