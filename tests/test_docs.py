@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SAMPLES = "megatron_ext/demonstration"
 FILES = {"chats.jsonl": "sft", "domain.jsonl": "sft", "general/chats.jsonl": "sft", "pairs.jsonl": "dpo"}
+FILES |= {"alpaca_en_demo.json": "sft", "dpo_en_demo.json": "dpo"}
 
 
 def blocks(page):

@@ -50,7 +50,7 @@ def test_folders_import_only_those_below_them():
 
 
 NAMES = {
-    "a task": (r"sft|dpo|pretrain", ["objectives/"]),
+    "a task": (r"sft|dpo|pretrain|kto|distill|reward", ["objectives/"]),
     "a family": (r".*(qwen|omni|llava|llama$|dinov2|whisper|^clip).*", ["families/"]),
     "the device": (
         r"cuda|cpu",

@@ -5,6 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from megatron_ext.data.read.stored_rows import with_rows_stored
+from megatron_ext.families import read_model
 from megatron_ext.objectives import objective_for
 from megatron_ext.options.evaluate import EvaluateOptions
 from megatron_ext.parallel.launch.ranks import run_ranks
@@ -28,6 +29,10 @@ def _prepare(options: EvaluateOptions, folder: Path) -> tuple[int, tuple[Job, Pa
         progress.warn(
             "the model is its own reference, so every reward and margin is 0; give the model that its training "
             "started from as --reference-model"
+        )
+    if job.objective.is_classifier and not (options.adapter or read_model(job.folder).decoder.is_classifier):
+        progress.warn(
+            f"{options.model} is a language model, so its rewards come from a random head; give a reward model"
         )
     return job.layout.ranks, (job, folder)
 

@@ -33,8 +33,9 @@ def refuse_ineffective(options: EncodingOptions, kind: RecordKind, entries: list
     if kind.windowed:
         for_turns = (*TEMPLATE_OPTIONS, "media_folder", "sep_token", "alpaca_join", "overlong", "system")
         options.refuse(*for_turns, because=f"on plain text (--task {kind.task})")
-    if (kind.windowed or only_shards) and options.given("train_turns"):  # a resumed run may inherit one
-        options.refuse_changed("train_turns", because="on shards or plain text")
+    chooses_turns = options.given("train_turns") and options.train_turns != "all"
+    if chooses_turns and (kind.windowed or only_shards):
+        options.refuse("train_turns", because="on shards or plain text")
     if options.max_length is None and not for_training:  # training has a default limit
         options.refuse("overlong", because="without --max-length")
     if kind.windowed and not for_training:
@@ -46,6 +47,8 @@ def refuse_ineffective(options: EncodingOptions, kind: RecordKind, entries: list
     elif options.sep_token is not None:
         options.refuse(*TEMPLATE_OPTIONS, because="with --sep-token, which uses no template")
     for entry in entries:
+        if chooses_turns and entry.is_shards:
+            progress.warn(f"--train-turns does not apply to {entry.name}, which is already tokenized")
         if options.system and entry.is_shards:
             progress.warn(f"--system is not added to {entry.name}, which is already tokenized")
     if all(is_ours(source.path) for source in sources if source.is_shards):

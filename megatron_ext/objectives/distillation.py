@@ -1,9 +1,12 @@
 """Distillation: the forward KL from a teacher's top k tokens, and one bucket for the rest, at each trained token."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from megatron_ext.data.batch.microbatch import Microbatch
+from megatron_ext.data.records.kinds import CONVERSATION
 from megatron_ext.kernels.head import FusedHead
 from megatron_ext.kernels.top_k_head import StudentHead
 from megatron_ext.objectives.likelihood import SupervisedTuning
@@ -36,6 +39,7 @@ def _buckets(log_probs: Tensor, ids: Tensor) -> Tensor:
 class Distillation(SupervisedTuning):
     """A token's score is minus its KL, and scores are averaged as SFT averages log-probs."""
 
+    record_kind = replace(CONVERSATION, asked_by="distill")
     own_options = ("loss_average", "teacher", "top_k", "temperature", "sft_weight")
     needs_teacher = True
 

@@ -28,6 +28,10 @@ class Reward(Objective):
         super().__init__(options)
         options.refuse_changed("train_turns", "train_header", "balance_loss", because="with --task reward")
         options.refuse("sample_prompts", because="with --task reward, whose model writes no text")
+        if "decoder" in options.components("frozen") and not options.uses_lora:
+            raise InputError(
+                "--decoder frozen would freeze the reward's head too; use --decoder full or lora"
+            )
         if "lm_head" in (options.lora_also_train or ()):
             raise InputError(
                 "a reward model has no lm_head, and its score always trains; remove it from --lora-also-train"
@@ -36,7 +40,9 @@ class Reward(Objective):
             raise InputError(f"--overlong cut cannot apply, since {_WHOLE}; use drop or error")
 
     def data_options(self, options: JobOptions) -> JobOptions:
-        return options.model_copy(update={"overlong": "drop"}) if options.overlong == "cut" else options
+        """Earlier turns need no branches, since they are not scored."""
+        overlong = "drop" if options.overlong == "cut" else options.overlong
+        return options.implying(overlong=overlong, train_turns="last")
 
     def view(self, data: TrainingData) -> TrainingData:
         if cut := data.summary["cut"] + data.summary.get("held_out_cut", 0):

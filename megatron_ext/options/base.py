@@ -128,6 +128,12 @@ class Options(BaseModel):
         """Those of `fields` that the user set."""
         return [name for name in fields if name in self.model_fields_set and getattr(self, name) is not None]
 
+    def implying(self, **values: object) -> Self:
+        """A copy with values that follow from the run. They do not count as given, so no rule refuses them."""
+        copy = self.model_copy()
+        vars(copy).update(values)
+        return copy
+
     def is_lenient(self, field: str) -> bool:
         """Whether it came from another tool, and so is no error where it has no effect."""
         return field in self._lenient

@@ -33,6 +33,4 @@ def with_turns_as_begun(options: JobOptions, output: Output) -> JobOptions:
         or state.course.get(TRAIN_TURNS, "rendered") != "rendered"
     ):
         return options
-    inherited = options.model_copy()
-    vars(inherited)["train_turns"] = "rendered"  # without counting as given, which shards would refuse
-    return inherited
+    return options.implying(train_turns="rendered")

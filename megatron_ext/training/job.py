@@ -204,7 +204,7 @@ def _refuse_applied_twice(folder: Path, adapter: AdapterSource) -> None:
         )
 
 
-def _check_lengths(spec: ModelSpec, data: TrainingData) -> None:
+def check_lengths(spec: ModelSpec, data: TrainingData) -> None:
     if (limit := spec.decoder.longest) is None:
         return
     for dataset in filter(None, (data.train, data.held_out)):
@@ -257,7 +257,7 @@ def prepare_job(options: JobOptions, hardware: Hardware | None = None, *, first_
         check_host_room(trained, dtype, ranks)
     adapter_folder = adapter.files[0].parent if adapter else None
     data = load_data(objective, options, spec, folder, additions, adapter_folder, first_rules=first_rules)
-    _check_lengths(spec, data)
+    check_lengths(spec, data)
     Schedule(options, len(data.train)).check()
     _check_training(options, spec, trained, data)
     costs = unit_costs(spec, trained, data.train)

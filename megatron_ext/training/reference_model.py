@@ -8,7 +8,7 @@ from megatron_ext.families import read_media_format
 from megatron_ext.models.cuts import stage_layers
 from megatron_ext.options.base import flag
 from megatron_ext.training.costs import unit_costs
-from megatron_ext.training.job import Job, with_quantized_weights
+from megatron_ext.training.job import Job, check_lengths, with_quantized_weights
 from megatron_ext.training.layouts import needs_sequence_parallel
 from megatron_ext.training.starting_weights import spec_for
 from megatron_ext.util.errors import InputError
@@ -34,6 +34,7 @@ def _open(job: Job, name: str) -> Job:
         described.check_ep(job.layout.ep)
     model = open_model(name, job.additions.tokens or job.options.add_tokens)
     spec = model.spec
+    check_lengths(spec, job.data)
     stages = job.stage_layers
     if spec.units != job.spec.units:
         stages = stage_layers(unit_costs(spec, [], job.data.train), job.layout.stages, units=spec.units)

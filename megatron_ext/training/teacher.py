@@ -49,6 +49,7 @@ def _sound_blocks(folder: Path) -> set[str]:
             names.add(path.name)
         else:
             progress.warn(f"{path} is damaged; the teacher scores its samples again")
+            path.unlink(missing_ok=True)  # or the new block, which may get its name, would seem to be there
     return names
 
 

@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -123,6 +124,8 @@ class Oracle:
         self.norm = 0.0
         self.choices = choices
         self.model = load_transformers(job.spec, job.weights, rounded_to=DTYPES[job.dtype])
+        if job.spec.decoder.is_classifier:  # nothing is padded here, so it pools the very last token
+            self.model.config.get_text_config().pad_token_id = None
         unstacked = {n: p for own in unstack(self.model, job.spec, job.lora) for n, p in own.by_name.items()}
         self.routers = Routers(self.model, job.spec, DTYPES[job.dtype])
         if job.lora:
@@ -168,20 +171,16 @@ class Oracle:
     def _logits(self, sample: Sample, choices: Ints | None = None) -> Tensor:
         """[targets, vocabulary], of one conversation."""
         self.routers.expect(choices)
+        if is_classifier := self.job.spec.decoder.is_classifier:  # the last id only stands in for a target
+            sample = replace(sample, ids=sample.ids[:-1])
         inputs = self.media_inputs(sample)
         if misplaces_video(sample, inputs):
             inputs["position_ids"] = video_positions(self.model.config, inputs)
             self.corrected_positions = True
         for name in inputs.keys() & _FEATURES:
             inputs[name] = inputs[name].to(self.dtype)
-        ids = torch.as_tensor(sample.ids)[None]
-        if (
-            self.job.spec.decoder.is_classifier
-        ):  # without the stand-in for a target, Transformers pools the last token
-            self.model.config.get_text_config().pad_token_id = None
-            return self.model(input_ids=ids[:, :-1], use_cache=False, **inputs).logits.float()
-        logits = self.model(input_ids=ids, use_cache=False, **inputs).logits[0]
-        return logits[np.flatnonzero(sample.trained) - 1].float()
+        logits = self.model(input_ids=torch.as_tensor(sample.ids)[None], use_cache=False, **inputs).logits
+        return (logits if is_classifier else logits[0, np.flatnonzero(sample.trained) - 1]).float()
 
     def _score(self, sample: Sample, choices: Ints | None = None) -> Tensor:
         with torch.no_grad():

@@ -153,9 +153,13 @@ def test_scores_are_stored_once_and_damaged_ones_are_made_again(job, teacher, ti
 def test_refusals(job, teacher, tmp_path):
     stranger = shutil.copytree(teacher, tmp_path / "stranger")
     chatml_tokenizer(["other words entirely"] * 4, 280).save_pretrained(stranger)
+    short = tiny.write_model(
+        tmp_path / "short", dual_chunk_attention_config={"chunk_size": 24, "local_size": 8}
+    )
     for options, message in [
         (job("distill"), "needs --teacher"),
         (job("distill", teacher=stranger), f"--teacher {stranger}: its vocabulary is not that of --model"),
+        (job("distill", teacher=short), "beyond 16 this model uses dual chunk attention"),
         (job("sft", teacher=teacher), "--teacher has no effect with --task sft"),
     ]:
         with pytest.raises(InputError, match=message):

@@ -134,6 +134,9 @@ def test_a_long_pair_is_dropped_and_never_cut(job, tiny_model, tiny_data, tmp_pa
     with_margin = tiny.write_rows(
         tmp_path / "rows.jsonl", [row | {"margin": 2} for row in tiny.rows("dpo", 2)]
     )
+    turns = [{"role": role, "content": "lamp"} for role in ("user", "assistant") * 2]
+    pair = {"chosen": turns, "rejected": [turns[0], turns[1] | {"reasoning_content": "north"}, *turns[2:]]}
+    only_reasoning_differs = tiny.write_rows(tmp_path / "alike.jsonl", [pair])
     two_labels = tiny.write_model(tmp_path / "two")
     config = json.loads((two_labels / "config.json").read_text())
     (two_labels / "config.json").write_text(
@@ -145,6 +148,8 @@ def test_a_long_pair_is_dropped_and_never_cut(job, tiny_model, tiny_data, tmp_pa
         ({"data": with_margin}, r"rows\.jsonl:1: `margin` gives the pair a margin of its own"),
         ({"model": two_labels}, "this classifier has 2 labels"),
         ({"family": "qwen3.5-moe"}, "Transformers has no sequence classifier"),
+        ({"decoder": "frozen"}, "would freeze the reward's head"),
+        ({"data": only_reasoning_differs, "chat_template": tiny.REWRITING}, "identical once templated"),
         ({"beta": 0.2}, "--beta has no effect with --task reward"),
     ]:
         with pytest.raises(InputError, match=message):

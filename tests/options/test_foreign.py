@@ -78,6 +78,7 @@ def test_every_problem_is_listed_at_once():
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
+        ("lora_sft.yaml stage=kto pref_ftx=0.5", "KTO has no SFT term"),
         ("lora_sft.yaml stage=ppo", "stage 'ppo': the tasks here"),
         ("lora_sft.yaml template=alpaca", "--chat-template"),
         ("lora_sft.yaml stage=pt packing=false", "packing 'false': plain text is always joined"),
@@ -113,7 +114,7 @@ def test_no_value_of_any_key_crashes(value):
             options = JobOptions.load(None, {"model": "m", "dataset": "d", "tuner_type": "lora", key: value})
         except InputError:
             continue
-        assert options.task in ("sft", "dpo")
+        assert options.task in ("sft", "dpo", "kto", "reward")
 
 
 def test_our_options_in_their_spelling_are_still_ours(capsys):

@@ -102,6 +102,11 @@ class StoredAdapter:
         self.modules = {part.name: part.module for part in model.parts if part.name.endswith(".weight")}
         self.lora = self._settings(config, folder / CONFIG, model)
         self.lora.check(model)
+        if model.decoder.is_classifier and model.head_name not in self.shapes:
+            raise InputError(
+                f"{folder} is not a reward model's adapter, since it has no {model.head_name}; to start a reward "
+                "model from it, give it as --model"
+            )
         spare = self._tied_head(folder, model)
         parts = [part for weight in self.lora.trained_weights(model) for part in weight.parts]
         check_tensors(self, parts, folder, spare)

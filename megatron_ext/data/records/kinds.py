@@ -19,17 +19,19 @@ class RecordKind:
     reader: type[RecordReader]
     answers: int  # scored in each sample
     windowed: bool = False  # records have no turns; they are laid end to end, and cut into full windows
+    asked_by: str | None = None  # the --task, if it reads another's data
 
     def require(self, found: "RecordKind", name: object, advice: str = "") -> None:
         if found.task != self.task:
+            asked = self.asked_by or self.task
             raise InputError(
-                f"{name} holds {found.task} data, and --task is {self.task}; change one of them{advice}"
+                f"{name} holds {found.task} data, and --task is {asked}; change one of them{advice}"
             )
 
 
 CONVERSATION = RecordKind("sft", "samples", ConversationReader, answers=1)
 PAIR = RecordKind("dpo", "pairs", PairReader, answers=2)
-REWARD_PAIR = replace(PAIR, reader=RewardPairReader)  # the same shards serve
+REWARD_PAIR = replace(PAIR, reader=RewardPairReader, asked_by="reward")  # the same shards serve
 TEXT = RecordKind("pretrain", "samples", TextReader, answers=1, windowed=True)
 LABELLED = RecordKind("kto", "samples", LabelledReader, answers=1)
 KINDS = {kind.task: kind for kind in (CONVERSATION, PAIR, TEXT, LABELLED)}

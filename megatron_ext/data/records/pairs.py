@@ -12,6 +12,10 @@ from megatron_ext.data.records.parts import Message, Record, after_last_question
 from megatron_ext.data.report import InvalidRow, Note, UselessRow
 
 
+def _has_margin(fields: Fields) -> bool:
+    return fields.get("margin") not in (None, "", 0, "0")
+
+
 class PairReader(RecordReader):
     """Gives `{"prompt": [...], "chosen": [...], "rejected": [...]}`. A side starts and ends with an answer."""
 
@@ -22,6 +26,8 @@ class PairReader(RecordReader):
                 f"{fields.name('label')} is false, which has no meaning for a pair; put the better answer in "
                 "chosen, and give --columns label="
             )
+        if _has_margin(fields):
+            note("`margin` is not read: DPO has no use for it, and a reward model takes one --reward-margin")
         record = self._completed(record, fields, folder, note)
         if media_in(record["chosen"] + record["rejected"]):
             raise InvalidRow(
@@ -103,7 +109,7 @@ class RewardPairReader(PairReader):
     """TRL and ms-swift would subtract a row's `margin` from the gap between its rewards."""
 
     def _read(self, fields: Fields, folder: Path, note: Note) -> Record:
-        if fields.get("margin") not in (None, "", 0, "0"):
+        if _has_margin(fields):
             raise InvalidRow(
                 f"{fields.name('margin')} gives the pair a margin of its own, which is not implemented; give "
                 "--columns margin= to ignore it, and --reward-margin for one margin for all"

@@ -158,7 +158,8 @@ class ShardBuilder:
         if self.kind.windowed:
             return TextEncoder(tokenizer)
         if self.options.sep_token is not None:
-            return SeparatorEncoder(tokenizer, separator_id(self.options.sep_token, tokenizer))
+            separator = separator_id(self.options.sep_token, tokenizer)
+            return SeparatorEncoder(tokenizer, separator, only_last=self.options.train_turns == "last")
         if form := self.model.media_format:
             return MediaEncoder(tokenizer, form, self.options, self.model.processor_bos_ids())
         return TemplateEncoder(tokenizer, self.options)

@@ -164,7 +164,8 @@ class SeparatorEncoder(Encoder):
 
     separator: int
 
-    def __init__(self, tokenizer: Tokenizer, separator: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, separator: int, only_last: bool = False) -> None:
+        self._only_last = only_last
         stop_id = end_of_text_id(tokenizer)
         super().__init__(tokenizer, [separator, stop_id], stop_id, separator=separator)
 
@@ -174,7 +175,8 @@ class SeparatorEncoder(Encoder):
             raise UselessRow("nothing follows the separator")
         if ids[-1] != self.stop_id:
             ids.append(self.stop_id)
-        return documents.from_ranges(ids, after_separators(ids, self.separator))
+        answers = after_separators(ids, self.separator)
+        return documents.from_ranges(ids, answers[-1:] if self._only_last else answers)
 
     def _join(self, messages: list[Message], trained: list[int]) -> Tokens:
         ids: list[int] = []

@@ -21,6 +21,7 @@ _PROMPT_FORMATS = ("default", "empty", "alpaca", "vicuna", "fewshot", "dummy")  
 _FUSED_LAYERS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2", "all-router", "all-embedding")
 _SCHEMES: dict[object, str | None] = {4: "nf4", 8: "int8", 0: None, "none": None}
 _KTO_LOSSES: dict[object, str] = {"kto": "sigmoid", "apo_zero_unpaired": "apo_zero"}
+_WITHOUT_SFT_TERM = ("kto",)  # of the tasks in which other tools have one
 _WHOLE_MODULES = {"word_embeddings": "embed_tokens", "output_layer": "lm_head"}
 
 
@@ -106,6 +107,13 @@ def reference_bits(value: object) -> Settings:
     scheme = bits(value)["quantize"]
     way = "a reference model is quantized as the policy is; give both the same bits"
     return provided(lambda settings: plain(settings.get("quantize")) == scheme, way)
+
+
+def sft_weight(value: object) -> Settings:
+    def can_apply(settings: Settings) -> bool:
+        return not plain(value) or plain(settings.get("task")) not in _WITHOUT_SFT_TERM
+
+    return {"sft_weight": value} | provided(can_apply, "KTO has no SFT term here; remove it")
 
 
 def warmup(value: object) -> Settings:

@@ -155,7 +155,7 @@ _OBJECTIVE: dict[str, Rule] = {
     "moe_aux_loss_coeff": differing(to("balance_loss"), _MEGATRON_BALANCE),
     "pref_beta": to("beta"),
     **each("pref_loss loss_type", conversions.loss),
-    **each("pref_ftx rpo_alpha cpo_alpha", differing(to("sft_weight"), _SFT_TERM)),
+    **each("pref_ftx rpo_alpha cpo_alpha", differing(conversions.sft_weight, _SFT_TERM)),
     "dpo_label_smoothing": to("label_smoothing"),
     "kto_chosen_weight": to("desirable_weight"),
     "kto_rejected_weight": to("undesirable_weight"),

@@ -128,6 +128,8 @@ def test_a_template_that_rewrites_nothing_makes_no_branch(encode):
 def test_only_the_last_turn_of_a_conversation_or_a_side(encode, small):
     (sample,) = encode([chat("One?", "Yes.", "Two?", "No.")], train_turns="last")
     assert trained_texts(sample, small.tokenizer) == ["No.<|im_end|>"]
+    (sample,) = encode([{"text": "a<|sep|>b<|sep|>c<|sep|>d"}], train_turns="last", sep_token="<|sep|>")
+    assert trained_texts(sample, small.tokenizer) == ["d<|endoftext|>"]
     row = {"prompt": [user("One?")], "rejected": [assistant("Go.")]}
     row["chosen"] = [assistant("Yes."), user("Two?"), assistant("No.")]
     for turns, expected in (("all", ["Yes.", "No."]), ("last", ["No."])):
