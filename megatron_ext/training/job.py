@@ -6,20 +6,18 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import get_args
 
-import numpy as np
-
 from megatron_ext import __version__
 from megatron_ext.checkpoint.classifier import as_classifier, describe_classifier
 from megatron_ext.checkpoint.formats.adapters import fit_adapter, open_adapter
 from megatron_ext.checkpoint.formats.description import Description, describe
 from megatron_ext.checkpoint.formats.merged import Merged
-from megatron_ext.checkpoint.formats.peft import MERGED_MARK, AdapterSource
+from megatron_ext.checkpoint.formats.peft import AdapterSource
 from megatron_ext.checkpoint.formats.training_state import BaseRecord
 from megatron_ext.checkpoint.quantized import Quantized
 from megatron_ext.checkpoint.tensors import DTYPES, TensorSource
 from megatron_ext.checkpoint.vocabulary import Additions
 from megatron_ext.data.loading import TrainingData
-from megatron_ext.data.samples import conversations_of, longest_conversation
+from megatron_ext.data.samples import conversations_of
 from megatron_ext.data.tokenize.tokenizer import load_tokenizer
 from megatron_ext.models.cuts import stage_layers
 from megatron_ext.models.lora_spec import ALL_LINEAR, LoraSpec, trained_weights
@@ -36,6 +34,7 @@ from megatron_ext.parallel.layout import Layout
 from megatron_ext.training.adding_tokens import also_trained, resolve_additions
 from megatron_ext.training.costs import unit_costs
 from megatron_ext.training.datasets import load_data
+from megatron_ext.training.job_checks import check_lengths, check_training, refuse_applied_twice
 from megatron_ext.training.layouts import check_layout
 from megatron_ext.training.offload_sizes import check_host_room
 from megatron_ext.training.schedule import Schedule, check_own_rates, with_global_batch
@@ -48,10 +47,9 @@ from megatron_ext.training.starting_weights import (
 )
 from megatron_ext.util import progress
 from megatron_ext.util.configs import stop_ids
-from megatron_ext.util.digests import digest, file_digests
+from megatron_ext.util.digests import digest
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.hub import model_folder
-from megatron_ext.util.run_files import RUN_RECORD
 from megatron_ext.util.stamps import Stamps
 
 # Paths, which may differ between nodes. What they hold is compared instead.
@@ -175,47 +173,6 @@ def resolve_lora(
     return lora, None
 
 
-def _check_training(options: JobOptions, spec: ModelSpec, trained: list[Weight], data: TrainingData) -> None:
-    components = {weight.component for weight in trained}
-    if components != {"decoder"} and options.overlap_grad_reduce == "on":
-        raise InputError(
-            "--overlap-grad-reduce on would hang a replica that sees no media while the tower or projector "
-            "trains; remove it, or freeze them"
-        )
-    if "decoder" not in components and not data.summary["media_items"]:
-        raise InputError(
-            "the decoder is frozen and the data has no media, so nothing would learn; drop --decoder"
-        )
-
-
-def _refuse_applied_twice(folder: Path, adapter: AdapterSource) -> None:
-    stored = adapter.files[0]
-    mark = folder / MERGED_MARK
-    if mark.is_file():
-        merged = mark.read_bytes().strip() == file_digests([stored])[0].encode()
-    else:  # the first release left no mark
-        run = folder.resolve().parent
-        merged = folder.resolve().name == "model" and stored.resolve().parent == run / "adapter"
-        merged &= (run / RUN_RECORD).exists()
-    if merged:
-        raise InputError(
-            f"{folder} already has {stored.parent} merged in, so it would be applied twice; drop --adapter, or "
-            "give the adapter's base model as --model"
-        )
-
-
-def check_lengths(spec: ModelSpec, data: TrainingData) -> None:
-    if (limit := spec.decoder.longest) is None:
-        return
-    for dataset in filter(None, (data.train, data.held_out)):
-        for index in np.flatnonzero(dataset.lengths(np.arange(len(dataset))) > limit).tolist():
-            if (length := longest_conversation(dataset[index])) > limit:
-                raise InputError(
-                    f"{dataset.locate(index)} has {length:,} tokens, and beyond {limit:,} this model uses dual "
-                    f"chunk attention or dynamic RoPE, which are not implemented; use --max-length {limit}"
-                )
-
-
 def _warn_if_unable_to_stop(job: Job) -> None:
     new = set(job.data.stop_token_ids) - set(stop_ids(job.folder))
     trains_head = any(weight.role == "vocabulary" for weight in job.trained_weights)
@@ -247,7 +204,7 @@ def prepare_job(options: JobOptions, hardware: Hardware | None = None, *, first_
     if spec.towers:  # the names of their tensors depend on the files, which may only now have arrived
         lora, adapter = resolve_lora(options, spec, additions)
     if adapter and not first_rules:
-        _refuse_applied_twice(folder, adapter)
+        refuse_applied_twice(folder, adapter)
     adapter_files = adapter.files if adapter else []
     model.stamps.include(Stamps(adapter_files))
     trained = trained_weights(spec, lora, options.components("frozen"))
@@ -259,7 +216,7 @@ def prepare_job(options: JobOptions, hardware: Hardware | None = None, *, first_
     data = load_data(objective, options, spec, folder, additions, adapter_folder, first_rules=first_rules)
     check_lengths(spec, data)
     Schedule(options, len(data.train)).check()
-    _check_training(options, spec, trained, data)
+    check_training(options, spec, trained, data)
     costs = unit_costs(spec, trained, data.train)
     description = describe(folder, DTYPES[dtype], data.tokenizer_use, data.stop_token_ids)
     additions.record(description, spec)

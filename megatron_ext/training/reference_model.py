@@ -8,7 +8,8 @@ from megatron_ext.families import read_media_format
 from megatron_ext.models.cuts import stage_layers
 from megatron_ext.options.base import flag
 from megatron_ext.training.costs import unit_costs
-from megatron_ext.training.job import Job, check_lengths, with_quantized_weights
+from megatron_ext.training.job import Job, with_quantized_weights
+from megatron_ext.training.job_checks import check_lengths
 from megatron_ext.training.layouts import needs_sequence_parallel
 from megatron_ext.training.starting_weights import spec_for
 from megatron_ext.util.errors import InputError
