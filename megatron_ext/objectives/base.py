@@ -16,7 +16,7 @@ from megatron_ext.data.media.modalities import Ints
 from megatron_ext.data.records.kinds import RecordKind
 from megatron_ext.data.samples import Dataset
 from megatron_ext.kernels.head import FusedHead, SumGradients
-from megatron_ext.options.job import JobOptions, LossOptions
+from megatron_ext.options.job import JobOptions, unread_loss_options
 from megatron_ext.util.errors import InputError
 
 TRAIN_TURNS = "--train-turns"  # a checkpoint that lacks this key was trained on answers as rendered
@@ -59,7 +59,6 @@ class Objective(ABC):
     """A loss over each answer's summed log-prob. It is built before launch and sent to the ranks."""
 
     record_kind: ClassVar[RecordKind]  # the data that it trains on
-    own_options: ClassVar[tuple[str, ...]]  # those of `LossOptions` that it reads
     default_lr: ClassVar[float] = 1e-5  # for the whole model; LoRA takes ten times as much
     inherits_dropout: ClassVar[bool] = True  # from a stored adapter
     needs_reference: bool = False  # whether the starting model's log-probs are scored and stored first
@@ -70,8 +69,7 @@ class Objective(ABC):
 
     def __init__(self, options: JobOptions) -> None:
         self.options = options
-        others = (name for name in LossOptions.model_fields if name not in self.own_options)
-        options.refuse_changed(*others, because=f"with --task {options.task}")
+        options.refuse_changed(*unread_loss_options(options.task), because=f"with --task {options.task}")
         if options.min_lr > (peak := self.peak_lr(options)):
             raise InputError(f"--min-lr {options.min_lr:g} is above --lr {peak:g}; lower it")
 

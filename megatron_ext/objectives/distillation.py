@@ -40,7 +40,6 @@ class Distillation(SupervisedTuning):
     """A token's score is minus its KL, and scores are averaged as SFT averages log-probs."""
 
     record_kind = replace(CONVERSATION, asked_by="distill")
-    own_options = ("loss_average", "teacher", "top_k", "temperature", "sft_weight")
     needs_teacher = True
 
     def __init__(self, options: JobOptions) -> None:

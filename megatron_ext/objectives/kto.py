@@ -31,7 +31,6 @@ class KahnemanTversky(Objective):
     """A mean over the step's rows of weight x sigmoid(beta x how far the log-ratio is on the wrong side)."""
 
     record_kind = LABELLED
-    own_options = ("loss", "beta", "reference_model", "desirable_weight", "undesirable_weight")
     default_lr = 1e-6
     inherits_dropout = False
     needs_reference = True

@@ -1,6 +1,5 @@
 """SFT and pretraining: the negative log-likelihood of the trained tokens."""
 
-from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,8 +14,6 @@ from megatron_ext.parallel.transfers import to_device
 
 class Likelihood(Objective):
     """A mean over the step's trained tokens, or over its samples' own means."""
-
-    own_options: ClassVar[tuple[str, ...]] = ("loss_average",)
 
     def _token_weights(self, slots: Ints, batch: GlobalBatch) -> NDArray[np.float64]:
         """What each token of these samples weighs in the loss."""

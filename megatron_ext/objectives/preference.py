@@ -28,7 +28,6 @@ class Preference(Objective):
     """Owns the choice of `--loss`, its normalisation over the step, and the rewards that are logged."""
 
     record_kind = PAIR
-    own_options = ("loss", "beta", "sft_weight", "reference_model", *_LOSS_OPTIONS)
     default_lr = 1e-6
     inherits_dropout = False  # it would pull the policy off its reference
 

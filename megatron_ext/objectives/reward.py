@@ -21,7 +21,6 @@ class Reward(Objective):
     """The Bradley-Terry loss, as a mean over the step's pairs. Here an answer's sum is its reward."""
 
     record_kind = REWARD_PAIR
-    own_options = ("reward_margin", "center_rewards")
     is_classifier = True
 
     def __init__(self, options: JobOptions) -> None:

@@ -108,6 +108,23 @@ class LossOptions(Options):
     """For SFT and distillation: weigh every token alike, or every sample as Pai-Megatron-Patch does."""
 
 
+# Those that each task reads. They are listed here, since `report` must know them without importing torch.
+_OF_REFERENCE = ("loss", "beta", "reference_model")
+_LOSS_OPTIONS = {
+    "sft": ("loss_average",),
+    "pretrain": ("loss_average",),
+    "dpo": (*_OF_REFERENCE, "sft_weight", "label_smoothing", "simpo_margin", "discopop_tau"),
+    "kto": (*_OF_REFERENCE, "desirable_weight", "undesirable_weight"),
+    "distill": ("loss_average", "teacher", "top_k", "temperature", "sft_weight"),
+    "reward": ("reward_margin", "center_rewards"),
+}
+
+
+def unread_loss_options(task: str) -> list[str]:
+    """A task of a later release may read any."""
+    return [name for name in LossOptions.model_fields if name not in _LOSS_OPTIONS.get(task, (name,))]
+
+
 class LoraOptions(Options):
     """LoRA."""
 

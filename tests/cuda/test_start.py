@@ -192,7 +192,7 @@ def test_fp8_dpo_warns_and_keeps_its_reference_scores_to_itself(
     pretend()
     ranks.plant(monkeypatch, "tests.cuda.plants:without_transformer_engine")
     train(**small("dpo", transformer_engine=True, fp8=True), output=tmp_path / "run")
-    assert "adds noise to DPO's margins" in capsys.readouterr().err
+    assert "adds noise to the margins" in capsys.readouterr().err
     assert any((tmp_path / "run" / "reference").iterdir())
     assert not Path(os.environ["MEGATRON_EXT_CACHE"], "reference").exists()
 

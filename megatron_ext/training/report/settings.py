@@ -1,9 +1,8 @@
 """The options and data counts that a report lists."""
 
-from megatron_ext.objectives import OBJECTIVES
 from megatron_ext.options.base import flag
 from megatron_ext.options.data import MediaOptions
-from megatron_ext.options.job import JobOptions, LoraOptions, LossOptions
+from megatron_ext.options.job import JobOptions, LoraOptions, unread_loss_options
 from megatron_ext.training.report.record import Record
 from megatron_ext.util.files import JsonObject
 
@@ -13,9 +12,8 @@ _DATA_WORDS = {"held_out": "validation", "cut": "truncated", "_": " "}
 
 def _without_effect(record: Record) -> set[str]:
     options = record.options
-    objective = OBJECTIVES.get(str(options.get("task")))
     rules = [
-        (objective, LossOptions.model_fields.keys() - set(objective.own_options if objective else ())),
+        (True, unread_loss_options(str(options.get("task")))),
         (options.get("loss") != "simpo", ["simpo_margin"]),
         (options.get("loss") != "discopop", ["discopop_tau"]),
         (not (options.get("lora_rank") or options.get("adapter")), LoraOptions.model_fields),
