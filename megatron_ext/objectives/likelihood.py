@@ -1,6 +1,5 @@
 """SFT and pretraining: the negative log-likelihood of the trained tokens."""
 
-
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
