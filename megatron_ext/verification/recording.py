@@ -27,6 +27,7 @@ _FP32_LIMITS = {
     "weight updates": 1e-2,
 }
 _HALF_FACTOR = 2  # in half precision a limit is this many times Transformers' own error
+_NEAR_ZERO = 1e-5  # of a row's typical gradient; fp32 sums differ by about a tenth of that
 Read = Callable[[str], Tensor]
 
 
@@ -40,6 +41,26 @@ class Comparison:
     @property
     def passed(self) -> bool:
         return self.error <= self.limit
+
+
+class _Undecided:
+    """Elements whose true gradient has been so near zero that rounding decides its sign.
+
+    Adam makes a whole step of either sign, so one such element would fail a small tensor's update.
+    """
+
+    def __init__(self) -> None:
+        self.masks: dict[str, Tensor] = {}
+
+    def add(self, gradients: Mapping[str, Tensor]) -> None:
+        for name, gradient in gradients.items():
+            # By row, so that a rare token's row is still compared, and so is a row that only decays.
+            typical = gradient.square().mean(-1, keepdim=True).sqrt()
+            near_zero = gradient.abs() < _NEAR_ZERO * typical
+            self.masks[name] = near_zero | self.masks.get(name, False)
+
+    def without(self, name: str, update: Tensor) -> Tensor:
+        return update * ~self.masks[name]  # a NaN stays one
 
 
 class _Errors:
@@ -63,8 +84,11 @@ class _Errors:
     def add_gradients(self, quantity: str, own: Read, true: Mapping[str, Tensor]) -> None:
         self._add_tensors(quantity, ((name, own(name), gradient) for name, gradient in true.items()), 0.01)
 
-    def add_updates(self, start: Read, own: Read, true: Mapping[str, Tensor]) -> None:
-        updates = ((name, own(name) - start(name), weight - start(name)) for name, weight in true.items())
+    def add_updates(self, start: Read, own: Read, true: Mapping[str, Tensor], undecided: _Undecided) -> None:
+        def update(name: str, end: Tensor) -> Tensor:
+            return undecided.without(name, end - start(name))
+
+        updates = ((name, update(name, own(name)), update(name, weight)) for name, weight in true.items())
         self._add_tensors("weight updates", updates, 1.0)
 
     def worst(self, quantity: str) -> tuple[float, str]:
@@ -142,6 +166,7 @@ def against_transformers(job: Job, steps: range, folder: Path) -> tuple[Comparis
     peer = None if job.dtype == "fp32" else _HalfPeer(Oracle(job, ours.start, steps, choices, job.dtype))
     # Some mistakes cancel while the policy equals its reference, so the last step's gradients are compared too.
     compared = {steps[-1]: ("later gradients", ours.last_gradients), 1: ("gradients", ours.gradients)}
+    undecided = _Undecided()
 
     def differentiate(oracle: Oracle, step: int) -> Scores:
         # At our weights in the last step, or its gradients would carry the rounding that Adam has amplified.
@@ -160,13 +185,14 @@ def against_transformers(job: Job, steps: range, folder: Path) -> tuple[Comparis
                 ours.errors.add_gradients(quantity, recorded.read, true.gradients)
                 if peer:
                     peer.errors.add_gradients(quantity, peer.oracle.gradients.__getitem__, true.gradients)
+            undecided.add(true.gradients)
             true.update(step)
             if peer:
                 peer.oracle.update(step)
             advance(1)
-    ours.errors.add_updates(ours.start.read, ours.end.read, true.masters)
+    ours.errors.add_updates(ours.start.read, ours.end.read, true.masters, undecided)
     if peer:
-        peer.errors.add_updates(ours.start.read, peer.oracle.masters.__getitem__, true.masters)
+        peer.errors.add_updates(ours.start.read, peer.oracle.masters.__getitem__, true.masters, undecided)
     if true.corrected_positions:
         progress.warn(
             f"Transformers before {FIXED_IN} gives video other positions than this model was trained with, so it "
@@ -184,5 +210,7 @@ def against_run(folder: Path, true_folder: Path) -> tuple[Comparison, ...]:
     gradients = {name: true.gradients.read(name) for name in true.gradients.shapes}
     ours.errors.add_gradients("gradients", ours.gradients.read, gradients)
     weights = {name: true.end.read(name) for name in true.end.shapes}
-    ours.errors.add_updates(ours.start.read, ours.end.read, weights)
+    undecided = _Undecided()
+    undecided.add(gradients)
+    ours.errors.add_updates(ours.start.read, ours.end.read, weights, undecided)
     return ours.comparisons(_FP32_LIMITS)

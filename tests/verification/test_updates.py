@@ -1,0 +1,56 @@
+"""The comparison of updates: it overlooks the rounding that Adam amplifies, and nothing else."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from megatron_ext.verification.recording import against_run
+
+ROUNDED, USUAL, RARE_ROW, UNUSED_ROW = (0, 0), (0, 1), 2, 3
+
+
+def true_gradient():
+    gradient = torch.randn(4, 64, generator=torch.Generator().manual_seed(0)) / 50
+    gradient[ROUNDED] = 1.5e-8
+    gradient[RARE_ROW] *= 1e-6
+    gradient[UNUSED_ROW] = 0
+    return gradient
+
+
+def record(folder, gradient, *, skipped=None, value=1.0):
+    """One step of AdamW from ones. The elements `skipped` end at `value`."""
+    weight = torch.ones(4, 64)
+    weight.grad = gradient
+    torch.optim.AdamW([weight], lr=1e-3, weight_decay=0.1).step()
+    if skipped is not None:
+        weight[skipped] = value
+    folder.mkdir()
+    start = torch.ones(4, 64)
+    tensors = {"start": start, "before-last": start, "end": weight}
+    for stem, tensor in (tensors | {"gradients": gradient, "last-gradients": gradient}).items():
+        save_file({"weight": tensor}, folder / f"{stem}.safetensors")
+    (folder / "figures.json").write_text(json.dumps({"steps": [], "unequal copies": []}))
+    return folder
+
+
+def failures(tmp_path, gradient, **fault):
+    own = record(tmp_path / "own", gradient, **fault)
+    true = record(tmp_path / "true", true_gradient())
+    return [row.quantity for row in against_run(own, true) if not row.passed]
+
+
+def test_a_sign_that_rounding_decides_fails_nothing(tmp_path):
+    gradient = true_gradient()
+    gradient[ROUNDED] = -5e-9
+    assert failures(tmp_path, gradient) == []
+
+
+@pytest.mark.parametrize("skipped", [USUAL, RARE_ROW, UNUSED_ROW])
+def test_any_other_update_that_is_missing_fails(tmp_path, skipped):
+    assert failures(tmp_path, true_gradient(), skipped=skipped) == ["weight updates"]
+
+
+def test_an_element_that_is_left_out_must_still_be_finite(tmp_path):
+    assert failures(tmp_path, true_gradient(), skipped=ROUNDED, value=torch.nan) == ["weight updates"]
