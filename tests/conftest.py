@@ -21,11 +21,12 @@ SHARED = Path(__file__).parents[2] / "shared"
 PINNED = Path(__file__).with_name("pinned")  # what the first release wrote
 
 
-def slow_unless(names, *quick, releases=()):
-    """Parameters, of which `make test` runs only the quick ones. Those in `releases` get that mark."""
-    slow, on_releases = [pytest.mark.slow], [pytest.mark.releases]
+def slow_unless(names, *quick, releases=(), long=()):
+    """Parameters, of which `make test` runs only the quick ones. Those in `releases` or `long` get that mark."""
+    assert {*quick, *releases, *long} <= set(names)
+    marked = {"slow": set(names) - set(quick), "releases": releases, "long": long}
     return [
-        pytest.param(name, marks=slow * (name not in quick) + on_releases * (name in releases))
+        pytest.param(name, marks=[getattr(pytest.mark, mark) for mark in marked if name in marked[mark]])
         for name in names
     ]
 

@@ -14,6 +14,7 @@ import pytest
 from megatron_ext import train
 from megatron_ext.cli.main import main
 from megatron_ext.families import FAMILIES
+from tests.conftest import slow_unless
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -32,8 +33,12 @@ def runnable(page):
     )
 
 
-@pytest.mark.parametrize("page", list(filter(runnable, PAGES)), ids=lambda page: page.stem)
-def test_commands(page, job, tiny_model, tiny_data, tmp_path, monkeypatch):
+RUNNABLE = {page.stem: page for page in PAGES if runnable(page)}
+
+
+@pytest.mark.parametrize("stem", slow_unless(RUNNABLE, "README", "tutorial", "api"))
+def test_commands(stem, job, tiny_model, tiny_data, tmp_path, monkeypatch):
+    page = RUNNABLE[stem]
     monkeypatch.chdir(tmp_path)
     for name in set(re.findall(r"\b(?:Qwen|HuggingFaceTB)/[\w.-]+\w", page.read_text())):
         family = "qwen3-moe" if re.search(r"-A\d+B", name) else "qwen3.5" if "3.5" in name else "qwen2"

@@ -21,6 +21,7 @@ from megatron_ext.parallel.layout import Layout
 from megatron_ext.training.layouts import check_layout
 from megatron_ext.training.planning.search import estimate
 from tests import ranks, tiny
+from tests.conftest import slow_unless
 from tests.scripts.helpers import ROOT, job_options, printed
 from tests.scripts.test_launch import NODE
 
@@ -198,9 +199,8 @@ SETTINGS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.long] * ("half" in name)) for name in SETTINGS]
+    "name", slow_unless(SETTINGS, long=["one rank", "LoRA", "LoRA, half recomputed", "LoRA, recomputed"])
 )
 def test_memory_is_within_15_percent_on_smollm2(job, smollm2_name, tmp_path, monkeypatch, name):
     options = job(

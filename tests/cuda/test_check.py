@@ -42,6 +42,7 @@ def test_a_single_gpu_is_shared_and_passes(pretend):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_kernel_that_is_wrong_on_the_second_gpu_fails(pretend, monkeypatch, capsys):
     pretend(count=2)
     ranks.plant(monkeypatch, "tests.cuda.plants:wrong_kernel", rank=1)

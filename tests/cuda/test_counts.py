@@ -66,7 +66,7 @@ EXPERT_LAYERS = {
 }
 
 
-@pytest.mark.parametrize("name", slow_unless(EXPERT_LAYERS, "EP1"))
+@pytest.mark.parametrize("name", slow_unless(EXPERT_LAYERS, "EP1", long=["EP1 on Ampere", "EP2"]))
 def test_an_expert_layer_waits_once_at_most_and_more_experts_add_no_operator(counted, name):
     budget, waits, options = EXPERT_LAYERS[name]
     shapes = (1, 4), (2, 4), (2, 32)
@@ -104,7 +104,9 @@ STEPS = {
 }
 
 
-@pytest.mark.parametrize("name", slow_unless(STEPS, releases=["DP2, sharded and overlapped"]))
+@pytest.mark.parametrize(
+    "name", slow_unless(STEPS, releases=["DP2, sharded and overlapped"], long=["virtual stages"])
+)
 def test_a_step_waits_twice_whatever_its_microbatches(counted, name):
     options = STEPS[name]
     for rank in counted(

@@ -68,14 +68,16 @@ def errors(device, sizes, dtype):
 
 
 @pytest.mark.parametrize(
-    ("sizes", "dtype"),
-    [
-        pytest.param(name, dtype, marks=pytest.mark.releases if row == column < 2 else pytest.mark.slow)
-        for row, name in enumerate(SIZES)
-        for column, dtype in enumerate(LIMITS)
-    ],
+    "name",
+    slow_unless(
+        [f"{sizes}, {dtype}" for sizes in SIZES for dtype in LIMITS],
+        "narrow, fp32",
+        releases=["narrow, fp32", "odd heads, bf16"],
+        long=["wide, fp32", "wide, fp16", "narrow, bf16"],
+    ),
 )
-def test_against_fp64(sizes, dtype):
+def test_against_fp64(name):
+    sizes, dtype = name.split(", ")
     found = on_gpu(errors, SIZES[sizes], dtype)
     assert {name: error for name, error in found.items() if error > TEST_LIMITS[dtype]} == {}
 
@@ -234,7 +236,10 @@ def test_offsets_past_two_to_the_31():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "dtypes"),
-    [(80, ["bf16", "fp16"]), pytest.param(90, ["bf16", "fp32"], marks=pytest.mark.releases)],
+    [
+        pytest.param(80, ["bf16", "fp16"], marks=pytest.mark.long),
+        pytest.param(90, ["bf16", "fp32"], marks=pytest.mark.releases),
+    ],
 )
 def test_every_kernel_compiles(tmp_path, architecture, dtypes):
     command = [sys.executable, "-m", "tests.cuda.compiling", str(architecture), *dtypes]

@@ -81,6 +81,15 @@ def assert_parity(options):
         CASES,
         *list(CASES)[:7],
         releases=[*list(CASES)[1:4], "bf16, DPO, CP2 x EP2", "bf16, DPO, TP2 x PP2", "bf16, plain text, TP2"],
+        long=[
+            "bf16, LoRA, virtual stages",
+            "TP2 x DP2, LoRA",
+            "bf16, DP2, Qwen3",
+            "TP2, Qwen3, recomputed",
+            "PP3",
+            "Qwen3-Next, LoRA",
+            "Gemma 3, TP2 x PP2",
+        ],
     ),
 )
 def test_case(job, name):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.conftest import slow_unless
 from tests.cuda.conftest import gpu, pretend  # noqa: F401
 from tests.families.test_parity import assert_parity
 
@@ -25,7 +26,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("family", CASES)
+@pytest.mark.parametrize("family", slow_unless(CASES, long=["omni", "llava-dinov2"]))
 def test_family(job, family):
     task, options = CASES[family]
     assert_parity(job(task, family, **options))

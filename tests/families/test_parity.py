@@ -139,7 +139,9 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize("name", slow_unless(VARIANTS, "only the projector", "PiSSA on a fused QKV"))
+@pytest.mark.parametrize(
+    "name", slow_unless(VARIANTS, "only the projector", "PiSSA on a fused QKV", long=["bf16"])
+)
 def test_variant(job, name):
     task, family, options = VARIANTS[name]
     assert_parity(job(task, family, **options))

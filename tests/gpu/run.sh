@@ -42,7 +42,7 @@ run_part() {
             tests tests/cuda/test_kernels.py -k "not compiles" && [[ -z ${failed:-} ]]
             ;;
         runs) tests tests/cuda/test_runs.py -k random_qwen ;;
-        parity) tests tests/cuda/test_parity.py -m "not long" ;;
+        parity) tests tests/cuda/test_parity.py -k "test_case or not long" ;;
         families) tests tests/families/test_cuda.py tests/training/test_resume.py tests/training/test_offload.py -m parity ;;
         nccl) MEGATRON_EXT_SHARE_GPUS=nccl tests tests/cuda/test_parity.py -m "not slow" ;;
         expert-layer) "$python" benchmarks/expert_layer.py "${size[@]}" ;;

@@ -17,7 +17,7 @@ from megatron_ext import RunError, train
 from megatron_ext.options.base import flags
 from megatron_ext.util import digests, signals
 from tests import ranks
-from tests.conftest import read_metrics
+from tests.conftest import read_metrics, slow_unless
 from tests.parallel.test_faults import steps_done, wait_until
 from tests.scripts.helpers import free_port, printed
 
@@ -40,8 +40,7 @@ def last_step_is_saved(output):
 
 
 @pytest.mark.parametrize(
-    "name",
-    ["SIGTERM", *(pytest.param(name, marks=pytest.mark.slow) for name in ("SIGINT", "SIGHUP", "SIGUSR1"))],
+    "name", slow_unless(["SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1"], "SIGTERM", long=["SIGINT", "SIGUSR1"])
 )
 def test_a_signal_to_the_whole_group_after_the_pipe_has_closed(job, tmp_path, name):
     options, number = job(tp=2, steps=100_000, output=tmp_path / "run"), getattr(signal, name)

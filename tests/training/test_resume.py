@@ -26,7 +26,9 @@ def stop(monkeypatch, options, output, step):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "layouts", [[{"tp": 2}], [{"tp": 2}, {"pp": 2}, {"nproc": 2}]], ids=["same layout", "TP2 to PP2 to DP2"]
+    "layouts",
+    [pytest.param([{"tp": 2}], marks=pytest.mark.long), [{"tp": 2}, {"pp": 2}, {"nproc": 2}]],
+    ids=["same layout", "TP2 to PP2 to DP2"],
 )
 def test_killed_twenty_times(job, tmp_path, monkeypatch, layouts):
     settings = {"steps": 44, "save_every": 2, "lr": 1e-4, "global_batch_size": 4, "warmup_steps": 3}

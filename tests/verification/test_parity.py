@@ -121,7 +121,7 @@ OBJECTIVES = {
 }
 
 
-@pytest.mark.parametrize("name", OBJECTIVES)
+@pytest.mark.parametrize("name", slow_unless(OBJECTIVES, "with sft", "simpo"))
 def test_objective(job, name):
     assert_parity(job("dpo", tp=2, micro_batch_size=3, **OBJECTIVES[name]))
 
@@ -151,6 +151,6 @@ LORA = {
 
 
 @pytest.mark.parametrize("task", slow_unless(["sft", "dpo"], "dpo"))
-@pytest.mark.parametrize("name", LORA)
+@pytest.mark.parametrize("name", slow_unless(LORA, *list(LORA)[1:4]))
 def test_lora_matches_peft(job, name, task):
     assert_parity(job(task, lora_rank=4, **LORA[name]))
