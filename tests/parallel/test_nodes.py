@@ -18,7 +18,7 @@ from tests.parallel import counting
 from tests.parallel.test_faults import have_ended, steps_done, wait_until
 from tests.scripts.helpers import free_port
 
-pytestmark = [pytest.mark.slow, pytest.mark.deadline]
+pytestmark = pytest.mark.slow
 
 
 class Node:
@@ -89,6 +89,7 @@ def test_two_nodes_train_with_parity(job, start, tmp_path):
 @pytest.mark.parametrize(
     ("victim", "expected"), [(1, "rank 1 (tp 0, pp 1, dp 0; node 1"), (0, "lost contact with node 0")]
 )
+@pytest.mark.deadline
 def test_killing_one_node_ends_the_other(job, start, tmp_path, victim, expected):
     options = job(pp=2, steps=100_000, timeout=600, output=tmp_path / "run")
     nodes = [start(number, options) for number in (0, 1)]
@@ -102,6 +103,7 @@ def test_killing_one_node_ends_the_other(job, start, tmp_path, victim, expected)
         assert expected in (options["output"] / "train.log").read_text()
 
 
+@pytest.mark.deadline
 def test_nodes_that_differ_name_the_difference(job, tiny_data, start, tmp_path):
     options = job(pp=2, output=tmp_path / "run")
     for node in [start(0, options), start(1, options | {"lr": 0.5, "data": tiny_data("sft", 19, 1)})]:
@@ -112,6 +114,7 @@ def test_nodes_that_differ_name_the_difference(job, tiny_data, start, tmp_path):
     assert not (options["output"] / "run.json").exists()
 
 
+@pytest.mark.deadline
 def test_a_node_whose_ranks_never_join_is_named(job, start, tmp_path):
     options = job(pp=2, timeout=5, output=tmp_path / "run")
     # The command becomes that shell's arguments.
@@ -120,6 +123,7 @@ def test_a_node_whose_ranks_never_join_is_named(job, start, tmp_path):
     assert status != 0 and "node 1 (rank 1) never joined" in log, log
 
 
+@pytest.mark.deadline
 def test_max_restarts_resumes_by_itself(job, start, tmp_path):
     options = job(pp=2, steps=60, save_every=5, output=tmp_path / "run")
     node = start(0, options, "--max-restarts", "1", nodes=1, ranks=2)
@@ -171,6 +175,7 @@ def namespaces():
             subprocess.run(["ip", "netns", "delete", name], capture_output=True)
 
 
+@pytest.mark.deadline
 def test_a_cut_link_ends_both_nodes(job, namespaces, start, tmp_path):
     (names, cut), options = namespaces, job(pp=2, steps=100_000, timeout=12, output=tmp_path / "run")
     network = {"address": "192.0.2.1", "interface": "wire"}
@@ -188,6 +193,7 @@ def test_a_cut_link_ends_both_nodes(job, namespaces, start, tmp_path):
         assert status != 0 and expected in log, log
 
 
+@pytest.mark.deadline
 def test_a_rank_that_dies_before_it_joins_does_not_spoil_the_restart(job, start, tmp_path):
     options, mark = job(pp=2, timeout=60, output=tmp_path / "run"), tmp_path / "died"
     # The command becomes that shell's arguments. Rank 0 has joined once it has locked the output.
