@@ -69,15 +69,15 @@ IDLE = {
 @pytest.mark.parametrize("family", slow_unless(IDLE, "llava"))
 def test_resume_at_another_layout_and_export(job, model, tmp_path, family):
     decay = {"weight_decay": 0.0} if family == "qwen3_omni" else {}  # which would move an unused merger
-    options = job("sft", family, tower="full", lr_schedule="constant", **decay)
+    # With the usual epsilon, Adam makes a whole step of a gradient that is only rounding.
+    options = job("sft", family, tower="full", lr_schedule="constant", adam_eps=1e-4, **decay)
     unbroken = train(**options, steps=2, save_every=0, output=tmp_path / "unbroken")
     train(**options | {"tp": 2, "nproc": 2}, steps=1, output=tmp_path / "run")
     output = train(**options, steps=2, resume=True, output=tmp_path / "run")
-    torch.testing.assert_close(
-        *(logits(load(run / "model"), options) for run in (output, unbroken)), atol=1e-3, rtol=0
-    )
-
     before, after = weights(model(family)), weights(output / "model")
+    torch.testing.assert_close(after, weights(unbroken / "model"), atol=options["lr"] / 100, rtol=0)
+    assert logits(load(output / "model"), options).isfinite().all()
+
     assert before.keys() == after.keys()
     unchanged = {
         name for name in before if torch.equal(before[name], after[name]) and ".experts." not in name
@@ -160,7 +160,7 @@ def test_a_tied_embedding_trains_beside_an_adapter(job, model, tmp_path):
 
 
 @pytest.mark.releases
-@pytest.mark.parametrize("family", ["llava", "omni", "qwen3_omni"])
+@pytest.mark.parametrize("family", slow_unless(["llava", "omni", "qwen3_omni"], "llava"))
 def test_adapters_that_peft_made(job, model, tmp_path, family):
     """A bare q_proj also reaches LLaVA's unused block. Omni's adapter is made for the thinker alone."""
     base = load(model(family))
