@@ -36,7 +36,7 @@ def runnable(page):
 RUNNABLE = {page.stem: page for page in PAGES if runnable(page)}
 
 
-@pytest.mark.parametrize("stem", slow_unless(RUNNABLE, "README", "tutorial", "api"))
+@pytest.mark.parametrize("stem", slow_unless(RUNNABLE, "README", "api"))
 def test_commands(stem, job, tiny_model, tiny_data, tmp_path, monkeypatch):
     page = RUNNABLE[stem]
     monkeypatch.chdir(tmp_path)

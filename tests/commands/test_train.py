@@ -234,6 +234,7 @@ def test_weights_and_biases(job, tmp_path, monkeypatch):
     assert run_id() != first
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not (SHARED / "pai-shards").exists(), reason="needs ../shared/pai-shards")
 def test_a_separator_shard_of_pai_trains_with_parity(job, smollm2_name, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(smollm2_name)

@@ -34,6 +34,7 @@ def test_a_cpu_passes_offline(fork_server, monkeypatch, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_single_gpu_is_shared_and_passes(pretend):
     pretend(count=1)
     checkup = megatron_ext.check()

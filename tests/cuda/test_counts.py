@@ -66,7 +66,7 @@ EXPERT_LAYERS = {
 }
 
 
-@pytest.mark.parametrize("name", slow_unless(EXPERT_LAYERS, "EP1", long=["EP1 on Ampere", "EP2"]))
+@pytest.mark.parametrize("name", slow_unless(EXPERT_LAYERS, long=["EP1 on Ampere", "EP2"]))
 def test_an_expert_layer_waits_once_at_most_and_more_experts_add_no_operator(counted, name):
     budget, waits, options = EXPERT_LAYERS[name]
     shapes = (1, 4), (2, 4), (2, 32)

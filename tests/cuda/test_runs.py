@@ -34,17 +34,11 @@ def assert_trains_and_exports(options, folder):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.skipif(not (SHARED / "real-data").exists(), reason="needs ../shared/real-data")
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize(
-    ("task", "tuning"),
-    [
-        ("sft", "LoRA"),
-        pytest.param("sft", "full", marks=pytest.mark.long),
-        pytest.param("dpo", "LoRA", marks=pytest.mark.long),
-        pytest.param("dpo", "full", marks=pytest.mark.long),
-    ],
-)
+@pytest.mark.parametrize("tuning", TUNINGS)
+@pytest.mark.parametrize("task", FILES)
 def test_smollm2_on_real_data(smollm2_name, fork_server, tmp_path, task, tuning):
     """The file's two shortest rows, as they stand in it."""
     rows = sorted(json.loads((SHARED / "real-data" / FILES[task]).read_text()), key=lambda row: len(str(row)))

@@ -29,7 +29,7 @@ def test_older_names_survive(model, tmp_path):
     assert_same_model(tmp_path / "back", folder)
 
 
-@pytest.mark.parametrize("family", slow_unless(["omni", "qwen2_5_vl"], "qwen2_5_vl"))
+@pytest.mark.parametrize("family", slow_unless(["omni", "qwen2_5_vl"]))
 def test_training_from_a_converted_model(job, model, tmp_path, family):
     convert(model(family), tmp_path / "mcore", to="mcore", tp=2)
     options = job("sft", family, tower="full", steps=1, save_every=0)

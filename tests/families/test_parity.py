@@ -68,8 +68,8 @@ OMNI = {
 }
 
 
-@pytest.mark.parametrize("task", slow_unless(["sft", "dpo"], "dpo"))
-@pytest.mark.parametrize("name", slow_unless(OMNI, "PP4, cut inside both towers"))
+@pytest.mark.parametrize("task", ["sft", "dpo"])
+@pytest.mark.parametrize("name", slow_unless(OMNI))
 def test_omni(job, name, task):
     assert_parity(job(task, "omni", **OMNI[name]))
 

@@ -40,7 +40,7 @@ def last_step_is_saved(output):
 
 
 @pytest.mark.parametrize(
-    "name", slow_unless(["SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1"], "SIGTERM", long=["SIGINT", "SIGUSR1"])
+    "name", slow_unless(["SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1"], long=["SIGINT", "SIGUSR1"])
 )
 def test_a_signal_to_the_whole_group_after_the_pipe_has_closed(job, tmp_path, name):
     options, number = job(tp=2, steps=100_000, output=tmp_path / "run"), getattr(signal, name)

@@ -40,7 +40,7 @@ def pairs():
                 **sizes,
                 **EXTRAS[(number + row // 5) % 5],
             }
-            is_quick = column == row % 2 and row % 3 != 0
+            is_quick = column == row % 2 and row % 3 == 2
             marks = [pytest.mark.slow] * (not is_quick) + [pytest.mark.releases] * (number in (5, 14, 19))
             yield pytest.param(options, marks=marks, id=f"{' x '.join(pair)}, {task}")
 

@@ -88,6 +88,7 @@ def random_row(draw, task):
     return {"messages": messages + [user("Thanks")] * (draw.random() < 0.2)}, pieces
 
 
+@pytest.mark.slow
 def test_each_piece_of_an_answer_is_trained_or_reported_under_every_template():
     templates, usable, trained_rows = sorted(package_file("trl", "chat_templates").glob("*.jinja")), 0, 0
     for template in templates:
