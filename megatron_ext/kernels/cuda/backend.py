@@ -1,23 +1,15 @@
 """What torch itself does fast on CUDA. The Triton backend adds our own kernels to this."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_ext.kernels.cuda import flash
-from megatron_ext.kernels.delta_rule import DeltaInputs
+from megatron_ext.kernels.cuda.expert_backend import CudaExperts
+from megatron_ext.kernels.cuda.recurrence_backend import CudaRecurrence
 from megatron_ext.kernels.geometry import Geometry, Segments
-from megatron_ext.kernels.reference import Reference
-from megatron_ext.kernels.runs import Round
 
 
-def _is_aligned(matrix: Tensor) -> bool:
-    """`grouped_mm` needs every row to start at a multiple of 16 bytes."""
-    widths = matrix.shape[1:]
-    return all(size * matrix.element_size() % 16 == 0 for size in (*widths, matrix.storage_offset()))
-
-
-class CudaBackend(Reference):
+class CudaBackend(CudaExperts, CudaRecurrence):
     """cuBLAS matmuls that accumulate in fp32, flash attention, and sums in a fixed order."""
 
     alignment = 8
@@ -46,26 +38,6 @@ class CudaBackend(Reference):
     def take_rows(self, table: Tensor, ids: Tensor) -> Tensor:
         return table[ids]  # likewise in backward
 
-    def sum_rows(self, table: Tensor, ids: Tensor) -> Tensor:
-        return F.embedding_bag(ids, table, mode="sum")  # one kernel, which sums in fp32
-
-    def grouped_matmul(self, x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-        if not self._can_group(x, matrices):
-            return super().grouped_matmul(x, matrices, ends)
-        return F.grouped_mm(x, matrices, offs=ends)
-
-    def add_grouped_products(self, total: Tensor, a: Tensor, b: Tensor, ends: Tensor) -> None:
-        if self._can_group(a, b):
-            # Only this order of operands takes any number of rows, none included. It cannot add into its result.
-            total.add_(F.grouped_mm(a.t(), b, offs=ends))
-        else:
-            super().add_grouped_products(total, a, b, ends)
-
-    def _can_group(self, rows: Tensor, other: Tensor) -> bool:
-        """Whether `grouped_mm` would be one kernel. Otherwise it loops over the experts, as the reference does."""
-        is_fit = len(rows) > 0 and rows.dtype == torch.bfloat16 and _is_aligned(rows) and _is_aligned(other)
-        return self.has_grouped_mm and is_fit
-
     def segment_sums(self, values: Tensor, lengths: Tensor) -> Tensor:
         return torch.segment_reduce(values, "sum", lengths=lengths, unsafe=True)  # its checks would wait
 
@@ -79,13 +51,6 @@ class CudaBackend(Reference):
         query, key, value = self.split_rotated(qkv, geometry.cos, geometry.sin, index.shared)
         mixed = flash.attend(query, key, value, index, causal=True, window=geometry.window)
         return mixed.flatten(1).unsqueeze(1)
-
-    def delta_rule(self, inputs: DeltaInputs, state: Tensor | None, runs: Round) -> tuple[Tensor, Tensor]:
-        if not (self.has_fla and inputs.query.element_size() == 2):  # its fp32 matmuls round to TF32
-            return super().delta_rule(inputs, state, runs)
-        from megatron_ext.kernels.cuda import linear_attention
-
-        return linear_attention.delta_rule(inputs, state, runs)
 
     def encoder_attention(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
         if not (self.has_flash and flash.accepts(query)):

@@ -8,6 +8,7 @@ from torch.nn import attention
 
 from megatron_ext.kernels.cuda import flash
 from megatron_ext.kernels.cuda.backend import CudaBackend
+from megatron_ext.kernels.cuda.expert_backend import can_use_grouped_mm
 from megatron_ext.kernels.delta_rule import DeltaInputs
 from megatron_ext.kernels.geometry import Segments
 from megatron_ext.kernels.runs import Round
@@ -70,7 +71,7 @@ def best_cuda_backend(
     device: torch.device, on_every_rank: OnEveryRank, only_torch: bool, recurrent: bool
 ) -> CudaBackend:
     flash_name = _select_flash(device, on_every_rank, only_torch)
-    has_grouped_mm = on_every_rank(torch.cuda.get_device_capability(device)[0] in (9, 10))  # Hopper, B200
+    has_grouped_mm = on_every_rank(can_use_grouped_mm(device))
     otherwise = "slower PyTorch operations are used. It needs a C compiler and Python's headers"
     if only_torch or not _launches("Triton", lambda: _try_triton(device), otherwise, on_every_rank):
         return CudaBackend(flash_name, has_grouped_mm)

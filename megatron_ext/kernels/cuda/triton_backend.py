@@ -2,22 +2,21 @@
 
 from torch import Tensor
 
-from megatron_ext.kernels.cuda import dropout, grouped, softmax
+from megatron_ext.kernels.cuda import dropout, softmax
 from megatron_ext.kernels.cuda.backend import CudaBackend
-from megatron_ext.kernels.cuda.convolution import Convolution
 from megatron_ext.kernels.cuda.dequantize import dequantize
 from megatron_ext.kernels.cuda.head_norm import HeadNorm
 from megatron_ext.kernels.cuda.norm import AddRMSNorm
 from megatron_ext.kernels.cuda.rope import SplitRotated
 from megatron_ext.kernels.cuda.swiglu import SwiGLU
-from megatron_ext.kernels.cuda.weighted_swiglu import WeightedSwiGLU
+from megatron_ext.kernels.cuda.triton_experts import TritonExperts
+from megatron_ext.kernels.cuda.triton_recurrence import TritonRecurrence
 from megatron_ext.kernels.dropout import Masks
 from megatron_ext.kernels.geometry import SharedKeys
 from megatron_ext.kernels.packed import PackedWeight
-from megatron_ext.kernels.runs import Runs
 
 
-class TritonBackend(CudaBackend):
+class TritonBackend(TritonExperts, TritonRecurrence, CudaBackend):
     pointwise = "Triton kernels"
 
     def exp_rows(self, logits: Tensor, targets: Tensor) -> Tensor:
@@ -25,17 +24,6 @@ class TritonBackend(CudaBackend):
 
     def dequantize(self, weight: PackedWeight) -> Tensor:
         return dequantize(weight)
-
-    def grouped_matmul(self, x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-        if self._can_group(x, matrices) or not len(x):
-            return super().grouped_matmul(x, matrices, ends)
-        return grouped.matmul(x.contiguous(), matrices, ends)
-
-    def add_grouped_products(self, total: Tensor, a: Tensor, b: Tensor, ends: Tensor) -> None:
-        if self._can_group(a, b) or not len(a):
-            super().add_grouped_products(total, a, b, ends)
-        else:
-            grouped.add_products(total, a.contiguous(), b.contiguous(), ends)
 
     def dropped_matmul(self, x: Tensor, a: Tensor, masks: Masks) -> Tensor:
         return dropout.matmul(x.contiguous(), a, masks)
@@ -64,12 +52,6 @@ class TritonBackend(CudaBackend):
 
     def geglu(self, gate_up: Tensor) -> Tensor:
         return SwiGLU.apply(gate_up.contiguous(), True)
-
-    def convolution(self, x: Tensor, weight: Tensor, runs: Runs) -> Tensor:
-        return Convolution.apply(x.contiguous(), weight.contiguous(), runs.taps)
-
-    def weighted_swiglu(self, gate_up: Tensor, weights: Tensor) -> Tensor:
-        return WeightedSwiGLU.apply(gate_up.contiguous(), weights.contiguous())
 
     def split_rotated(
         self, qkv: Tensor, cos: Tensor, sin: Tensor, shared: SharedKeys | None = None

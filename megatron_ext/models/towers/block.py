@@ -13,7 +13,7 @@ from torch.distributed import ProcessGroup
 
 from megatron_ext.kernels import ops
 from megatron_ext.kernels.geometry import Segments
-from megatron_ext.kernels.reference import rotate
+from megatron_ext.kernels.reference.dense import rotate
 from megatron_ext.models.linear import ColumnLinear, Linear, RowLinear, WholeLinear
 from megatron_ext.models.norm import RMSNorm
 from megatron_ext.models.spec import TowerSpec

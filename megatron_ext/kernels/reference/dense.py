@@ -1,11 +1,7 @@
-"""Every fast operation in plain PyTorch, for any device and dtype. Gradients come from autograd.
-
-This is the contract of each operation. A backend overrides those that it can do faster, and `selfcheck` holds
-it to these.
-"""
+"""The operations of a dense decoder and of towers, in plain PyTorch."""
 
 from collections.abc import Iterator
-from itertools import groupby, pairwise
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -14,11 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 
-from megatron_ext.kernels.delta_rule import DeltaInputs, chunked_delta_rule
 from megatron_ext.kernels.dropout import Masks
 from megatron_ext.kernels.geometry import Geometry, Segments, SharedKeys
 from megatron_ext.kernels.packed import PackedWeight
-from megatron_ext.kernels.runs import Round, Runs
 
 _WINDOW_BLOCK = 256  # queries
 
@@ -71,14 +65,8 @@ def _by_segment(
     return torch.cat(outputs)
 
 
-def _runs(ends: Tensor) -> Iterator[tuple[int, slice]]:
-    """Each expert that has rows, and those rows."""
-    bounds = enumerate(pairwise([0, *ends.tolist()]))
-    return ((expert, slice(start, stop)) for expert, (start, stop) in bounds if stop > start)
-
-
-class Reference:
-    """The backend that every other one extends. It holds no tensors.
+class DenseReference:
+    """Defines matmuls, norms, activations and attention.
 
     A fused QKV is [S, B, KV groups, query heads in a group + 2, head_dim]: a group's queries, its key, its value.
     """
@@ -108,10 +96,6 @@ class Reference:
         """table[ids] += rows. Repeated ids are summed in a fixed order, so that TP ranks' copies stay equal."""
         table.index_add_(0, ids, rows)
 
-    def sum_rows(self, table: Tensor, ids: Tensor) -> Tensor:
-        """For ids [rows, n], each row's sum of n rows of the table, which is formed in fp32."""
-        return widened(table[ids]).sum(1).to(table.dtype)
-
     def segment_sums(self, values: Tensor, lengths: Tensor) -> Tensor:
         """The sums of consecutive runs of `values`. One that is not finite stays in its own run."""
         return torch.stack([run.sum() for run in values.split(lengths.tolist())])
@@ -133,20 +117,6 @@ class Reference:
         stats = torch.stack([top, exponentials.sum(1), wide.where(is_target, 0).sum(1)], 1)
         logits.copy_(exponentials.masked_fill_(is_target, 0))
         return stats
-
-    # Experts' matmuls. Rows come expert by expert, and `ends` [experts] has where each one's stop, in int32.
-
-    def grouped_matmul(self, x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-        """Each expert's rows of x[rows, K] @ its own of matrices[experts, K, N]."""
-        y = x.new_empty(len(x), matrices.shape[2])
-        for expert, rows in _runs(ends):
-            y[rows] = self.matmul(x[rows], matrices[expert])
-        return y
-
-    def add_grouped_products(self, total: Tensor, a: Tensor, b: Tensor, ends: Tensor) -> None:
-        """total[expert] += the transpose of its rows of a[rows, M] @ its rows of b[rows, N]. `total` is in fp32."""
-        for expert, rows in _runs(ends):
-            self.add_matmul(total[expert], a[rows].t(), b[rows])
 
     # LoRA's matmuls with dropout. x is [tokens, channels], A [parts * rank, channels], and dlow like the result.
 
@@ -203,10 +173,6 @@ class Reference:
         gate, up = gate_up.chunk(2, -1)
         return F.gelu(gate, approximate="tanh") * up
 
-    def weighted_swiglu(self, gate_up: Tensor, weights: Tensor) -> Tensor:
-        """SwiGLU of [rows, 2F], times each row's fp32 weight."""
-        return (self.swiglu(gate_up) * weights[:, None]).to(gate_up.dtype)
-
     def split_rotated(
         self, qkv: Tensor, cos: Tensor, sin: Tensor, shared: SharedKeys | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
@@ -239,33 +205,3 @@ class Reference:
             q, k, v = (piece.unflatten(0, run).transpose(1, 2) for piece in pieces)
             outputs.append(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(0, 1))
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
-
-    def convolution(self, x: Tensor, weight: Tensor, runs: Runs) -> Tensor:
-        """SiLU of a causal depthwise convolution, from x [tokens, channels] to the rows of `runs`.
-
-        `weight` is [channels, width]. Each conversation is convolved as if it were alone.
-        """
-        tokens, starts = runs.spaced
-        spaced = self.take_rows(F.pad(x, (0, 0, 1, 0)), tokens)
-        image = spaced[None, :, None].permute(0, 3, 1, 2)  # one column, with its channels last in memory
-        sums = F.conv2d(image, weight[:, None, :, None], groups=len(weight))
-        return F.silu(sums.permute(0, 2, 3, 1).reshape(-1, len(weight)).index_select(0, starts))
-
-    def delta_rule(self, inputs: DeltaInputs, state: Tensor | None, runs: Round) -> tuple[Tensor, Tensor]:
-        """The gated delta rule over one round: outputs like the values, and each run's last state.
-
-        States are [runs, value heads, key width, value width] in fp32. None stands for zeros.
-        """
-        return chunked_delta_rule(inputs, state, runs)
-
-    def branching_delta_rule(self, inputs: DeltaInputs, runs: Runs) -> Tensor:
-        """Over all rounds. A prefix runs once, and gets the gradient of every branch that starts from its state."""
-        sizes = [sum(own.lengths) for own in runs.rounds]
-        outputs = []
-        state = None
-        for own, *pieces in zip(runs.rounds, *(x.split(sizes) for x in inputs), strict=True):
-            if state is not None and own.parents is not None:
-                state = self.take_rows(state, own.parents)
-            output, state = self.delta_rule(DeltaInputs(*pieces), state, own)
-            outputs.append(output)
-        return torch.cat(outputs).index_select(0, runs.rows)  # in the order of the tokens

@@ -1,0 +1,12 @@
+"""Every fast operation in plain PyTorch, for any device and dtype. Gradients come from autograd.
+
+This is the contract of each operation. A backend overrides those that it can do faster, and `selfcheck` holds
+it to these.
+"""
+
+from megatron_ext.kernels.reference.experts import ExpertReference
+from megatron_ext.kernels.reference.recurrence import RecurrenceReference
+
+
+class Reference(ExpertReference, RecurrenceReference):
+    """The backend that every other one extends. It holds no tensors."""
