@@ -37,6 +37,8 @@ class LayoutOptions(Options):
     """Keep only each layer's input, and compute the layer again in backward (gradient checkpointing)."""
     recompute_layers: PositiveInt | None = None
     """Recompute only the first N decoder layers of each pipeline stage. It implies --recompute."""
+    selective_recompute: Literal["auto", "on", "off"] = "auto"
+    """Compute the outputs of norms and activations again in backward; auto does so if the job needs it to fit."""
     micro_batch_size: PositiveInt | None = None
     """Samples or pairs in a microbatch (default: as many as fit --micro-batch-tokens)."""
     micro_batch_tokens: PositiveInt | None = None

@@ -50,6 +50,8 @@ class Context:
     # On the last stage: `Microbatch.sources`, padded like a sequence, and the context of those rows alone.
     sources: Tensor | None = None
     of_sources: Context | None = None
+    # Whether backward computes the outputs of norms and activations again, so that linear layers need not keep them.
+    selective_recompute: bool = False
 
     def project(self, linear: Any, x: Tensor) -> Tensor:
         """Runs one of the decoder's linear layers, with all that is added to it."""
