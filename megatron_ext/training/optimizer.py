@@ -141,6 +141,15 @@ class Optimizer:
     def _tensor(self, shard: Shard, kind: str) -> Tensor:
         return shard.gradient if kind == "grad" else self._adamw.state(shard, kind)
 
+    def own_state(self, binding: Binding, kind: str) -> tuple[int, Tensor]:
+        """Return where this rank's elements start in the flat parameter, and their fp32 "weight", "grad" or moment.
+
+        The tensor is flat, may be empty and may be written to. With --offload-optimizer it may be in host memory.
+        """
+        if shard := self._shards.get(binding):
+            return shard.elements.start, self._tensor(shard, kind)
+        return 0, torch.empty(0)
+
     def whole(self, binding: Binding, kind: str) -> Tensor:
         """The fp32 "weight", "grad" or a moment, shaped like the parameter. All its replicas must call it.
 
