@@ -1,5 +1,6 @@
 """Opens a model by its name: its folder, spec and weights, with any tokens added."""
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -91,3 +92,11 @@ def open_model(name: str, add: Sequence[TokenEntry] | Additions | None = None) -
     additions = add if isinstance(add, Additions) else find_additions(folder, stored, add)
     spec = additions.resized(stored)
     return OpenModel(name, folder, spec, additions.with_rows(weights, spec), additions, stamps)
+
+
+def open_described_model(name: str, add: Sequence[TokenEntry] | Additions | None = None) -> NewModel:
+    """Opens a model as `open_model` does, from its config and tokenizer alone, for a job that is only planned."""
+    folder = model_folder(name, weights=False)
+    additions = add if isinstance(add, Additions) else find_additions(folder, read_model(folder), add)
+    # Seeded by the name, so that two models with one config still have different digests.
+    return open_new_model(name, additions, zlib.crc32(name.encode()), torch.bfloat16)

@@ -12,11 +12,11 @@ from megatron_ext.options.job import JobOptions
 from megatron_ext.options.plan import PlanOptions
 from megatron_ext.parallel.hardware import Cuda, Hardware, detect
 from megatron_ext.training.adding_tokens import resolve_additions
-from megatron_ext.training.datasets import load_data
+from megatron_ext.training.datasets import FullLength, load_data
 from megatron_ext.training.job import resolve_lora
 from megatron_ext.training.layouts import check_layout
 from megatron_ext.training.planning.search import USABLE, Estimate, search, train_flags
-from megatron_ext.training.planning.workload import FullLength, Workload
+from megatron_ext.training.planning.workload import Workload
 from megatron_ext.training.schedule import Schedule, check_own_rates, with_global_batch
 from megatron_ext.training.starting_weights import check_quantized_are_frozen, check_weight_options, spec_for
 from megatron_ext.util import progress
@@ -73,7 +73,12 @@ def read_workload(options: PlanOptions, hardware: Hardware) -> Workload:
         dataset = load_data(objective, options, spec, folder, additions).train
         Schedule(options, len(dataset)).check()
     elif options.max_length:
-        dataset = FullLength(options.max_length, objective.record_kind.answers > 1, options.global_batch_size)
+        dataset = FullLength(
+            options.max_length,
+            objective.record_kind.answers > 1,
+            options.global_batch_size,
+            spec.decoder.vocab_size,
+        )
     else:
         raise InputError("plan needs lengths; give --data, or --max-length for the worst case")
     trained = trained_weights(spec, lora, options.components("frozen"))

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import get_args
+from typing import NamedTuple, get_args
 
 from megatron_ext import __version__
 from megatron_ext.checkpoint.classifier import as_classifier, describe_classifier
@@ -13,6 +13,7 @@ from megatron_ext.checkpoint.formats.description import Description, describe
 from megatron_ext.checkpoint.formats.merged import Merged
 from megatron_ext.checkpoint.formats.peft import AdapterSource
 from megatron_ext.checkpoint.formats.training_state import BaseRecord
+from megatron_ext.checkpoint.opening import OpenModel, open_described_model
 from megatron_ext.checkpoint.quantized import Quantized
 from megatron_ext.checkpoint.tensors import DTYPES, TensorSource
 from megatron_ext.checkpoint.vocabulary import Additions
@@ -59,6 +60,13 @@ _USER_CODE = {"loss", "callback"}
 _PER_NODE = {"nproc", "threads", "workers", "resume", "overwrite"}
 
 
+class Sizing(NamedTuple):
+    """What a run chooses by the memory that is left once the model and the optimizer are in place."""
+
+    tokens: int  # a microbatch's budget, unless the options give one
+    selective_recompute: bool
+
+
 @dataclass(frozen=True)
 class Job:
     """A run with every choice made and every input checked. The launcher builds it, and each rank gets a copy."""
@@ -82,6 +90,8 @@ class Job:
     dtype: str
     hardware: Hardware
     reference: "Job | None" = None  # the same job on --reference-model or --teacher, which only scores
+    reads_weights: bool = True  # False for a job that is only planned, whose `weights` are stand-ins
+    sizing: Sizing | None = None  # if it is settled beforehand, and not from the memory that ranks find free
 
     @property
     def frozen(self) -> tuple[Component, ...]:
@@ -114,6 +124,7 @@ class Job:
             "the device": self.hardware.name,
             "the model's fingerprint": self.model_digest,
             "the reference model's fingerprint": self.reference and self.reference.model_digest,
+            "the reference model's layout": self.reference and str(self.reference.layout),
             "the data's fingerprint": self.data.train.fingerprint,
             "the held-out data's fingerprint": held_out.fingerprint if held_out else None,
             **self.options.model_dump(exclude=_BY_CONTENT | _USER_CODE | _PER_NODE),
@@ -183,7 +194,25 @@ def _warn_if_unable_to_stop(job: Job) -> None:
         )
 
 
-def prepare_job(options: JobOptions, hardware: Hardware | None = None, *, first_rules: bool = False) -> Job:
+def _describe(
+    objective: Objective, model: OpenModel, additions: Additions, data: TrainingData, dtype: str
+) -> Description:
+    description = describe(model.folder, DTYPES[dtype], data.tokenizer_use, data.stop_token_ids)
+    additions.record(description, model.spec)
+    if objective.is_classifier:
+        endings = {int(own.ids[-2]) for own in conversations_of(data.train[0])}  # before the stand-in target
+        tokenizer = load_tokenizer(model.folder, added=additions.tokens)
+        describe_classifier(description, model.spec, tokenizer, {*endings, *data.stop_token_ids})
+    return description
+
+
+def prepare_job(
+    options: JobOptions,
+    hardware: Hardware | None = None,
+    *,
+    first_rules: bool = False,
+    reads_weights: bool = True,
+) -> Job:
     """The cheap checks come first, so that a wrong layout is refused before any download or tokenizing."""
     objective = objective_for(options)
     check_weight_options(options)
@@ -196,7 +225,10 @@ def prepare_job(options: JobOptions, hardware: Hardware | None = None, *, first_
     hardware.check_options(options, dtype)
     additions = resolve_additions(options, folder, spec)
     lora, adapter = resolve_lora(options, additions.resized(spec), additions)
-    model = open_starting_model(options, additions, dtype)
+    if reads_weights:
+        model = open_starting_model(options, additions, dtype)
+    else:
+        model = open_described_model(options.model, additions)
     if objective.is_classifier:
         model = as_classifier(model, options.seed)
     folder = model.folder
@@ -210,7 +242,7 @@ def prepare_job(options: JobOptions, hardware: Hardware | None = None, *, first_
     trained = trained_weights(spec, lora, options.components("frozen"))
     check_own_rates(options, spec, trained)
     check_quantized_are_frozen(options, trained)
-    if options.offload_optimizer:
+    if options.offload_optimizer and reads_weights:
         check_host_room(trained, dtype, ranks)
     adapter_folder = adapter.files[0].parent if adapter else None
     data = load_data(objective, options, spec, folder, additions, adapter_folder, first_rules=first_rules)
@@ -218,14 +250,9 @@ def prepare_job(options: JobOptions, hardware: Hardware | None = None, *, first_
     Schedule(options, len(data.train)).check()
     check_training(options, spec, trained, data)
     costs = unit_costs(spec, trained, data.train)
-    description = describe(folder, DTYPES[dtype], data.tokenizer_use, data.stop_token_ids)
-    additions.record(description, spec)
-    if objective.is_classifier:
-        endings = {int(own.ids[-2]) for own in conversations_of(data.train[0])}  # before the stand-in target
-        tokenizer = load_tokenizer(folder, added=additions.tokens)
-        describe_classifier(description, spec, tokenizer, {*endings, *data.stop_token_ids})
+    description = _describe(objective, model, additions, data, dtype) if options.data else describe(folder)
     base = model.as_base()
-    if adapter:
+    if adapter and reads_weights:
         fit_adapter(adapter, base)
         warn_of_another_base(options, adapter)
     job = Job(
@@ -247,6 +274,7 @@ def prepare_job(options: JobOptions, hardware: Hardware | None = None, *, first_
         stage_layers=stage_layers(costs, layout.stages, options.pipeline_cuts, spec.units),
         dtype=dtype,
         hardware=hardware,
+        reads_weights=reads_weights,
     )
     _warn_if_unable_to_stop(job)
     if options.fp8 and objective.needs_reference:

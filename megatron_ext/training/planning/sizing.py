@@ -44,6 +44,8 @@ def largest_budget(job: Job, pp_rank: int, free_bytes: float) -> int:
 
 def micro_batch_tokens(job: Job, groups: Groups) -> int:
     """The default budget of a microbatch, the same on every rank."""
+    if job.sizing:
+        return job.sizing.tokens
     hardware = job.hardware
     if job.options.micro_batch_size or job.options.micro_batch_tokens or not hardware.has_own_memory:
         return hardware.micro_batch_tokens

@@ -7,7 +7,7 @@ import numpy as np
 
 from megatron_ext.checkpoint.tensors import DTYPES
 from megatron_ext.data.media.modalities import Ints, Tower
-from megatron_ext.data.samples import Dataset, Pair, Sample, conversations_of, encoder_rows, target_counts
+from megatron_ext.data.samples import Dataset, conversations_of, encoder_rows, target_counts
 from megatron_ext.models.lora_spec import LoraSpec
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.models.weights import Weight
@@ -32,29 +32,6 @@ class Load:
     targets: int
     longest_answers: int  # targets in its largest sample
     rows: dict[Tower, int]
-
-
-@dataclass(frozen=True)
-class FullLength:
-    """A dataset that stands for the worst case: every sample fills the limit, and all of it is trained."""
-
-    length: int
-    pairs: bool
-    count: int
-    fingerprint: str = ""
-
-    def __len__(self) -> int:
-        return self.count
-
-    def __getitem__(self, index: int) -> Sample | Pair:
-        sample = Sample(np.zeros(self.length, dtype=np.int64), np.arange(self.length) > 0)
-        return Pair(sample, sample, 1) if self.pairs else sample
-
-    def lengths(self, indices: Ints) -> Ints:
-        return np.full(len(indices), 2 * self.length - 1 if self.pairs else self.length)
-
-    def locate(self, index: int) -> str:
-        return f"sample {index}"
 
 
 @dataclass(frozen=True)
