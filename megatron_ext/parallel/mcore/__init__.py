@@ -1,5 +1,7 @@
 """Every name used from megatron-core, and every difference between its releases (0.16 to 0.21)."""
 
+# ruff: noqa: F401
+
 import logging
 import warnings
 from collections.abc import Iterable, Iterator
