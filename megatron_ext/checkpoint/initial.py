@@ -9,6 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_ext.checkpoint.formats.peft import AdapterSource
+from megatron_ext.checkpoint.merging import lora_update
+from megatron_ext.checkpoint.pieces import row_pieces
 from megatron_ext.checkpoint.pissa import principal_factors
 from megatron_ext.checkpoint.tensors import TensorSource
 from megatron_ext.checkpoint.transfer import load
@@ -40,10 +42,16 @@ def _starting_factors(
     return factors
 
 
+def _subtract_update(model: Model, binding: Binding) -> None:
+    for rows in row_pieces(binding.weight, binding.shards.size(), range(len(binding.parameter))):
+        own = binding.parameter[rows.start : rows.stop]
+        own.copy_(own.float() - lora_update(model, binding, rows))
+
+
 @torch.no_grad()
 def _start_adapters(model: Model, lora: LoraSpec, base: TensorSource, seed: int) -> None:
     bindings = {binding.weight.name: binding for binding in model.bindings}
-    for name, adapter in model.adapters.items():
+    for name in model.adapters:
         binding = bindings[name]
         homes = defaultdict(list)  # this rank's slices of each factor, with their parameter
         for row in chain(*lora.factor_rows(binding.weight)):
@@ -60,7 +68,7 @@ def _start_adapters(model: Model, lora: LoraSpec, base: TensorSource, seed: int)
                     piece.write(parameter, whole.narrow(piece.axis, piece.start, piece.stop - piece.start))
             progress.tick()
         if lora.init == "pissa":
-            binding.parameter.copy_(binding.parameter.float() - adapter.update())
+            _subtract_update(model, binding)
 
 
 def load_initial(

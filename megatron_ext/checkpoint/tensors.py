@@ -67,13 +67,25 @@ def stored_codes(source: TensorSource, name: str) -> Codes | None:
     return find(name) if find else None
 
 
+def _copy_in_steps(target: Tensor, values: Tensor) -> None:
+    """Copy a few million elements at a time. `values` may be a mapped file, which is only now read."""
+    if target.ndim > 1 and len(target) == 1:
+        _copy_in_steps(target[0], values[0])
+        return
+    for start, stop in row_ranges(target.shape):
+        target[start:stop].copy_(values[start:stop])
+        progress.tick()
+
+
 @torch.no_grad()
 def read_shard(source: TensorSource, slices: Iterable[Slice], local: Tensor, prefix: str = "") -> Tensor:
     """Fills one rank's tensor, reading only its own slices. Vocabulary padding becomes zero."""
     local.zero_()
     for piece in slices:
-        piece.write(local, source.read(prefix + piece.part.name, piece.axis, piece.start, piece.stop))
-    progress.tick()
+        target = piece.within(local)
+        values = source.read(prefix + piece.part.name, piece.axis, piece.start, piece.stop)
+        _copy_in_steps(target, values.reshape(target.shape))
+        del values  # before the next is read
     return local
 
 

@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_ext.checkpoint.pieces import row_pieces
 from megatron_ext.checkpoint.quantized import Quantized
 from megatron_ext.checkpoint.tensors import TensorSource, is_finite, read_shard
 from megatron_ext.models.model import Binding, Model
@@ -62,61 +64,79 @@ def assemble(weight: Weight, shards: list[Tensor]) -> Iterator[Tensor]:
         yield torch.cat(pieces, weight.axis or 0) if len(pieces) > 1 else pieces[0]
 
 
-class Transfer:
-    """Brings a weight's shards to one rank. All ranks make one, and ask for the same weights in the same order."""
+Values = Callable[[Binding, range], Tensor]  # returns some rows of this rank's shard
 
-    def __init__(self, model: Model, value: Callable[[Binding], Tensor], dtype: torch.dtype) -> None:
+
+class Transfer:
+    """Brings a weight's shards to one rank's host, a piece at a time.
+
+    All ranks make one, and ask for the same rows in the same order. Who holds what follows from the layout.
+    """
+
+    def __init__(self, model: Model, dtype: torch.dtype) -> None:
         self.model = model
-        self.value = value
         self.dtype = dtype
         self.held = {binding.weight.name: binding for binding in model.bindings if binding.primary}
-        names = [name for name, binding in self.held.items() if binding.replicas.rank() == 0]
-        groups = dict.fromkeys(weight.placement.replicas for weight in model.table)
-        peers = {group: dist.get_process_group_ranks(getattr(model.groups, group)) for group in groups}
-        everyone = [(names, peers)] * model.groups.layout.ranks
-        dist.all_gather_object(everyone, (names, peers))
-        self._peers = [peers for _, peers in everyone]  # [rank][group]: the ranks that hold its copies
-        self._first_holders: dict[str, list[int]] = defaultdict(list)
-        for rank, (names, _) in enumerate(everyone):
-            for name in names:
-                self._first_holders[name].append(rank)
+        self._stages = {unit: stage for stage, units in enumerate(model.stage_layers) for unit in units}
 
-    def holders(self, weight: Weight, receiver: int) -> list[int]:
-        """The ranks that have its shards, in order, within the receiver's own replica."""
-        group = weight.placement.replicas
-        replica = self._peers[receiver][group].index(receiver)
-        return [self._peers[rank][group][replica] for rank in self._first_holders[weight.name]]
+    def holders(self, weight: Weight, receiver: int) -> range:
+        """Return the ranks that have its shards, in order, within the replica that matches the receiver's."""
+        layout = self.model.groups.layout
+        stage_start = self._stages[self.model.spec.unit_of(weight)] % layout.pp * layout.stage_ranks
+        ranks = getattr(layout, weight.placement.shards)  # both TP and EP groups are runs of neighbours
+        first = stage_start + receiver % layout.stage_ranks // ranks * ranks
+        return range(first, first + (1 if weight.axis is None else ranks))
 
-    def collect(self, weight: Weight, receiver: int) -> list[Tensor]:
-        """Empty on every rank but the receiver."""
+    @torch.no_grad()
+    def collect(
+        self, weight: Weight, shard: int, rows: range, values: Values, receiver: int
+    ) -> Tensor | None:
+        """Return these rows of one shard on the receiver, and None on every other rank."""
         rank = dist.get_rank()
         holders = self.holders(weight, receiver)
-        shards = []
-        for holder in holders:
+        holder = holders[shard]
+        if rank not in (holder, receiver):
+            return None
+        device = self.model.groups.device
+        inner = weight.local_shape(len(holders))[1:]
+        host = torch.empty(len(rows), *inner, dtype=self.dtype) if rank == receiver else None
+        for run in row_pieces(weight, len(holders), rows):
             if rank == holder:
-                shard = self.value(self.held[weight.name]).detach()
-                shard = shard.to(self.model.groups.device, self.dtype).contiguous()
-                if rank != receiver:
-                    dist.send(shard, receiver)
-            elif rank == receiver:
-                shape = weight.local_shape(len(holders))
-                shard = torch.empty(shape, dtype=self.dtype, device=self.model.groups.device)
-                dist.recv(shard, holder)
-            if rank == receiver:
-                shards.append(shard)
-        return shards
+                piece = values(self.held[weight.name], run).detach().to(device, self.dtype).contiguous()
+            else:
+                piece = torch.empty(len(run), *inner, dtype=self.dtype, device=device)
+                dist.recv(piece, holder)
+            if host is None:
+                dist.send(piece, receiver)
+            else:
+                host.narrow(0, run.start - rows.start, len(run)).copy_(piece)
+            del piece  # before the next is made
+            progress.tick()
+        return host
+
+    def collect_shards(self, weight: Weight, values: Values, receiver: int) -> list[Tensor]:
+        """Return all shards, whole, on the receiver. The list is empty on every other rank."""
+        count = len(self.holders(weight, receiver))
+        rows = range(weight.local_shape(count)[0])
+        shards = [self.collect(weight, shard, rows, values, receiver) for shard in range(count)]
+        return [shard for shard in shards if shard is not None]
 
 
 def gather(
-    model: Model, weights: Iterable[Weight], value: Callable[[Binding], Tensor], dtype: torch.dtype
+    model: Model, weights: Iterable[Weight], value: Callable[[Binding], Tensor | None], dtype: torch.dtype
 ) -> Iterator[Tensor]:
     """On rank 0, yields every part of `weights` whole. Other ranks yield nothing, but must iterate too.
 
-    `value` is called on every replica in the same order, so it may use collectives among them.
+    `value` is called on every replica in the same order, so it may use collectives among them. The first replica's
+    must return its shard.
     """
-    transfer = Transfer(model, value, dtype)
+    transfer = Transfer(model, dtype)
+
+    def rows_of(shard: Tensor | None, _: Binding, rows: range) -> Tensor:
+        assert shard is not None
+        return shard[rows.start : rows.stop]
+
     for weight in weights:
-        if (binding := transfer.held.get(weight.name)) and binding.replicas.rank() > 0:
-            value(binding)
-        elif shards := transfer.collect(weight, 0):
+        own = value(transfer.held[weight.name]) if weight.name in transfer.held else None
+        if shards := transfer.collect_shards(weight, partial(rows_of, own), 0):
             yield from assemble(weight, shards)

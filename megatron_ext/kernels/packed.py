@@ -106,6 +106,11 @@ class PackedWeight:
     def tensors(self) -> list[Tensor]:
         return [getattr(self, name) for name in row_format(self.scheme, self.columns)]
 
+    def rows(self, start: int, stop: int) -> "PackedWeight":
+        """Return a view of these rows."""
+        tensors = {name: getattr(self, name)[start:stop] for name in row_format(self.scheme, self.columns)}
+        return PackedWeight(self.scheme, self.columns, self.dtype, **tensors)
+
     def _block_scales(self) -> Tensor:
         """[rows, blocks], in fp32."""
         if self.outer_scales is None:

@@ -26,14 +26,21 @@ def sync(path: Path) -> None:
 
 
 def remove(path: Path) -> None:
+    """Delete a file or a folder, with progress after each file.
+
+    A large file is not truncated in steps, since that would also destroy it for its hard links and its readers.
+    """
     if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
+        for child in list(path.iterdir()):
+            remove(child)
+        path.rmdir()
     else:
         path.unlink(missing_ok=True)
+    progress.tick()
 
 
 def publish(draft: Path, path: Path) -> None:
-    """Gives a finished file or folder its final name."""
+    """Gives a finished file or folder its final name. Write a large file with `open_paced`, so that this is quick."""
     for written in [*draft.rglob("*"), draft]:
         sync(written)
     replaced = path.with_name(f".{path.name}.replaced")

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from math import inf
 from typing import Any
 
 from rich.console import Console
@@ -18,6 +19,7 @@ console = Console(file=_stream, highlight=False, markup=False, emoji=False, soft
 
 _SECONDS_BETWEEN_LOG_LINES = 10.0
 _ticks = 0
+timeout = inf  # the seconds that may pass without a tick; a rank's watchdog sets it
 
 
 def tick() -> None:

@@ -13,6 +13,7 @@ from megatron_ext.checkpoint.containers.safetensors_files import write_safetenso
 from megatron_ext.checkpoint.transfer import gather
 from megatron_ext.kernels import ops
 from megatron_ext.kernels.reference import Reference
+from megatron_ext.models.model import Binding
 from megatron_ext.parallel.groups import Groups, joined_groups
 from megatron_ext.parallel.hardware import Hardware
 from megatron_ext.parallel.launch.ranks import Rank
@@ -23,6 +24,7 @@ from megatron_ext.selfcheck.inputs import Sizes
 from megatron_ext.training.engine import Engine
 from megatron_ext.training.job import Job
 from megatron_ext.training.kernel_choice import select_kernels
+from megatron_ext.training.state_streams import StateRows, collect_state
 from megatron_ext.training.trainer import Trainer
 from megatron_ext.util.errors import RunError
 from megatron_ext.util.files import JsonObject, write_json
@@ -41,7 +43,11 @@ _TIMED_SIZES = {
 def _record(engine: Engine, folder: Path, stem: str, kind: str) -> None:
     """Rank 0 writes every trained weight, or its gradient, whole and in fp32."""
     weights = engine.model.trained_weights
-    tensors = gather(engine.model, weights, partial(engine.optimizer.whole, kind=kind), torch.float32)
+
+    def value(binding: Binding) -> torch.Tensor | None:
+        return collect_state(engine, StateRows(binding, kind, range(len(binding.parameter))), receiver=0)
+
+    tensors = gather(engine.model, weights, value, torch.float32)
     if dist.get_rank() == 0:
         entries = [(part, torch.float32) for weight in weights for part in weight.parts]
         write_safetensors(folder, entries, tensors, stem)

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from megatron_ext.checkpoint.tensors import span
 from megatron_ext.models.weights import Part
-from megatron_ext.util import progress
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import read_json, write_json
+from megatron_ext.util.paced_files import PacedFile, open_paced
 
 FILE_BYTES = 5 * 10**9
 _DTYPES = {
@@ -93,7 +93,10 @@ def _bytes(entry: Entry) -> int:
 
 
 def write_file(path: Path, entries: Sequence[Entry], tensors: Iterator[Tensor]) -> None:
-    """Holds one tensor at a time. The library's writer wants all of a file's in memory at once."""
+    """Holds one tensor at a time. The library's writer wants all of a file's in memory at once.
+
+    An entry may come as several tensors, which are consecutive runs along its first axis.
+    """
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for part, dtype in entries:
@@ -102,13 +105,19 @@ def write_file(path: Path, entries: Sequence[Entry], tensors: Iterator[Tensor]) 
         header[part.name] = {"dtype": _CODES[dtype], "shape": part.shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
+    with open_paced(path) as file:
         file.write(struct.pack("<Q", len(text)) + text)
         for part, dtype in entries:
-            tensor = next(tensors)
-            assert tensor.shape == part.shape, part.name
-            file.write(tensor.detach().to("cpu", dtype).contiguous().view(-1).view(torch.uint8).numpy().data)
-            progress.tick()
+            end = file.size + _bytes((part, dtype))
+            _append(file, next(tensors), part, dtype)
+            while file.size < end:
+                _append(file, next(tensors), part, dtype)
+            assert file.size == end, part.name
+
+
+def _append(file: PacedFile, run: Tensor, part: Part, dtype: torch.dtype) -> None:
+    assert run.ndim == len(part.shape) and run.shape[1:] == part.shape[1:], part.name
+    file.write(run.detach().to("cpu", dtype).contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
 def fill_files(

@@ -4,8 +4,6 @@ Written and read here a block at a time. The stock saver holds the whole state a
 that outlive a kill; the stock loader unpickles whatever the folder holds.
 """
 
-import io
-import os
 import pickle
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -23,6 +21,7 @@ from megatron_ext.checkpoint.containers.sharded_tensors import Box, ShardedTenso
 from megatron_ext.util import progress
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import write_json
+from megatron_ext.util.paced_files import PacedFile, open_paced, write_paced
 
 METADATA = ".metadata"
 _COMMON = "common.pt"
@@ -47,23 +46,49 @@ def write_blocks(folder: Path, rank: int, boxes: Iterable[tuple[str, Shape, Shap
     """Writes one rank's (name, whole shape, offsets, values) boxes."""
     blocks = []
     path = folder / f"__{rank}_0.distcp"
-    with path.open("wb") as file:
+    with open_paced(path) as file:
         for name, whole, offsets, values in boxes:
-            # A copy, or torch would save all of the storage that the box is a view of.
-            saved = _saved(values.detach().to("cpu", copy=True, memory_format=torch.contiguous_format))
-            place = path.name, file.tell(), file.write(saved)
+            place = path.name, file.size, _saved(_alone(values), file)
             blocks.append(Block(name, whole, values.dtype, offsets, tuple(values.shape), *place))
-            progress.tick()
-        file.flush()
-        os.fsync(file.fileno())
+            del values  # before the next is made
     return blocks
 
 
-def _saved(value: object) -> bytes:
-    """Through memory, because torch turns a full disk into an error that does not say so."""
-    stream = io.BytesIO()
-    torch.save(value, stream)
-    return stream.getvalue()
+def _alone(values: Tensor) -> Tensor:
+    """Wrap the values in a storage that holds nothing else, since torch saves all of a view's."""
+    return torch.from_dlpack(values.detach().cpu().contiguous().flatten()).view(values.shape)
+
+
+class _Sink:
+    """Keeps a file's error from `torch.save`, which turns a full disk into an error that does not say so."""
+
+    def __init__(self, file: PacedFile) -> None:
+        self.file = file
+        self.error: BaseException | None = None
+
+    def write(self, content: memoryview) -> None:
+        try:
+            if self.error is None:
+                self.file.write(content)
+        except BaseException as error:
+            self.error = error
+
+    def flush(self) -> None: ...
+
+
+def _saved(value: object, file: PacedFile) -> int:
+    """Append an archive of `value`, and return its length."""
+    start = file.size
+    sink: Any = _Sink(file)
+    torch.save(value, sink)
+    if sink.error:
+        raise sink.error
+    return file.size - start
+
+
+def _write_object(path: Path, value: object) -> int:
+    with open_paced(path) as file:
+        return _saved(value, file)
 
 
 def write_index(
@@ -78,12 +103,13 @@ def write_index(
         place = _StorageInfo(block.file, block.position, block.length)
         storage[dcp.MetadataIndex(block.name, block.offsets, len(chunks))] = place
         chunks.append(dcp.ChunkStorageMetadata(torch.Size(block.offsets), torch.Size(block.sizes)))
+        progress.tick()
     if names := list(empty_objects):
-        place = _StorageInfo(_EMPTY_OBJECTS, 0, (folder / _EMPTY_OBJECTS).write_bytes(_saved([None])))
+        place = _StorageInfo(_EMPTY_OBJECTS, 0, _write_object(folder / _EMPTY_OBJECTS, [None]))
         tensors |= {name: dcp.BytesStorageMetadata() for name in names}
         storage |= {dcp.MetadataIndex(name): place for name in names}
-    (folder / METADATA).write_bytes(pickle.dumps(dcp.Metadata(tensors, {}, storage)))
-    (folder / _COMMON).write_bytes(_saved(dict(common)))
+    write_paced(folder / METADATA, pickle.dumps(dcp.Metadata(tensors, {}, storage)))
+    _write_object(folder / _COMMON, dict(common))
     backends = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
     write_json(folder / "metadata.json", backends | {"common_backend": "torch", "common_backend_version": 1})
 
@@ -116,6 +142,7 @@ def _read_index(folder: Path) -> dict[str, list[Block]]:
             box = tuple(tensor.size), dtype, tuple(chunk.offsets), tuple(chunk.sizes)
             stored = Path(place.relative_path).name, place.offset, place.length
             blocks.setdefault(name, []).append(_checked(Block(name, *box, *stored)))
+            progress.tick()
     return blocks
 
 

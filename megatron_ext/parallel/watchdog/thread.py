@@ -34,6 +34,7 @@ class Watchdog:
     def __init__(self, heartbeats: HeartbeatStore, rank: int, *, supervised: bool) -> None:
         self.heartbeats = heartbeats
         self.supervised = supervised
+        progress.timeout = heartbeats.timeout
         self.note = Note(rank, rank // heartbeats.ranks_per_node, socket.gethostname(), os.getpid())
         self._failed = threading.Event()
         self._done = threading.Event()

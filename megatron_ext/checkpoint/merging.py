@@ -1,0 +1,45 @@
+"""Adds a live model's LoRA adapters to its weights, a few rows at a time."""
+
+import torch
+from torch import Tensor
+
+from megatron_ext.kernels.linear import dense
+from megatron_ext.models.experts.adapter import ExpertAdapter
+from megatron_ext.models.lora import join_factors
+from megatron_ext.models.model import Binding, Model
+
+
+def _expert_product(adapter: ExpertAdapter, part_rows: int, rows: range) -> Tensor:
+    """Return these rows of B A. Each part's product is formed by itself, as `convert` forms it."""
+    a, b = adapter.factors
+    rank = adapter.spec.rank
+    products = []
+    for part in range(rows.start // part_rows, -(-rows.stop // part_rows)):
+        own = slice(max(rows.start, part * part_rows), min(rows.stop, (part + 1) * part_rows))
+        products.append(b[own].float() @ a[part * rank : (part + 1) * rank].float())
+    return torch.cat(products) if len(products) > 1 else products[0]
+
+
+@torch.no_grad()
+def lora_update(model: Model, binding: Binding, rows: range) -> Tensor:
+    """Return what a weight's adapter adds to these rows of this rank's shard, in fp32."""
+    adapter = model.adapters[binding.weight.name]
+    if isinstance(adapter, ExpertAdapter):
+        product = _expert_product(adapter, binding.weight.parts[0].shape[0], rows)
+    else:
+        join_factors([adapter])
+        a, b = adapter.matrices
+        product = b[rows.start : rows.stop].float() @ a.float()
+    return product.mul_(adapter.spec.scale)
+
+
+@torch.no_grad()
+def merged_rows(model: Model, binding: Binding, rows: range) -> Tensor:
+    """Return these rows of this rank's shard, dequantized, and with any adapter added."""
+    if binding.packed:
+        values = dense(binding.packed.rows(rows.start, rows.stop))
+    else:
+        values = binding.parameter[rows.start : rows.stop]
+    if binding.weight.name not in model.adapters:
+        return values
+    return lora_update(model, binding, rows).add_(values)
