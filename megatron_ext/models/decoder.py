@@ -47,7 +47,9 @@ class Layer(mcore.TransformerLayer):
     ) -> tuple[Tensor, Tensor | None]:
         """The names are megatron-core's. `context` has the features of `Context.deepstack`."""
         x, normed = self.input_layernorm.on_stream(hidden_states)
-        update = self.block.mixer.forward(self.self_attention, normed, packed_seq_params)
+        with packed_seq_params.recomputing(normed, self.input_layernorm.forward, x):
+            update = self.block.mixer.forward(self.self_attention, normed, packed_seq_params)
+        del normed  # or it would be live beside the feed-forward's tensors
         x = self.feed_forward(x, self.attention_output_norm(update), packed_seq_params)
         deepstack = packed_seq_params.deepstack
         if deepstack and context is not None and self.number in deepstack.layers:
@@ -57,7 +59,9 @@ class Layer(mcore.TransformerLayer):
     def feed_forward(self, x: Tensor, update: Tensor | None, context: Context) -> Tensor:
         """The layer's output, from the stream and the mixer's update to it."""
         x, normed = self.pre_mlp_layernorm.on_stream(x, update)
-        return x + self.mlp_output_norm(self.block.feed_forward.forward(self.mlp, normed, context))
+        with context.recomputing(normed, self.pre_mlp_layernorm.forward, x):
+            update = self.block.feed_forward.forward(self.mlp, normed, context)
+        return x + self.mlp_output_norm(update)
 
 
 class LastLayer(Layer):

@@ -88,6 +88,19 @@ class Model:
             stage.trained_components = {weight.component for weight in self.trained_weights}
 
     @property
+    def selective_recompute(self) -> bool:
+        """Whether backward computes the outputs of the decoder's norms and activations again.
+
+        It starts off, and may be switched between any two steps. No result depends on it.
+        """
+        return self.stages[0].selective_recompute
+
+    @selective_recompute.setter
+    def selective_recompute(self, on: bool) -> None:
+        for stage in self.stages:
+            stage.selective_recompute = on
+
+    @property
     def trained(self) -> list[Binding]:
         return [binding for binding in self.bindings if binding.parameter.requires_grad]
 

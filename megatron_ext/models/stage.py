@@ -85,6 +85,7 @@ class Stage(mcore.LanguageModule):
         self.embedding_scale = scale.item()
         self.reads_image_tokens = any(sublayer.reads_image_tokens for sublayer in spec.sublayers)
         self.received: Tensor | None = None
+        self.selective_recompute = False
         # `Model` fills these: the stacks and components that earlier stages train, and all that any stage does.
         self.trained_upstream: set[tuple[str, Component]] = set()
         self.trained_components: set[Component] = set()
@@ -204,14 +205,18 @@ class Stage(mcore.LanguageModule):
         mixers = dict.fromkeys(self.spec.blocks[layer].mixer for layer in self.layers)
         prepared = {mixer: mixer.prepare(batch, self.device) for mixer in mixers}
         tokens = np.arange(identities.size).reshape(identities.shape)
-        context = Context(prepared, keys, routed, self._is_image(batch, tokens))
+        selective = self.selective_recompute and torch.is_grad_enabled()
+        context = Context(
+            prepared, keys, routed, self._is_image(batch, tokens), selective_recompute=selective
+        )
         if not self.post_process:
             return context
         padding = 0, -len(batch.sources) % token_multiple(self.config)
         sources = np.pad(batch.sources, padding)
         keys = self._dropout_keys(_own_run(identities.flatten()[sources], self.groups.cp), seed)
         routed = self._routed(routing, sources, np.pad(np.ones_like(batch.sources), padding))
-        of_sources = Context(prepared, keys, routed, self._is_image(batch, sources[:, None]))
+        is_image = self._is_image(batch, sources[:, None])
+        of_sources = replace(context, dropout_keys=keys, routed=routed, is_image=is_image)
         return replace(context, sources=to_device(sources, self.device), of_sources=of_sources)
 
     @property

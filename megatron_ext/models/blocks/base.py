@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -59,6 +60,14 @@ class Context:
         partial = getattr(linear, "partial", None)
         return y if partial is None else partial(y, x, self.is_image)
 
+    def recomputing(
+        self, y: Tensor, function: Callable[..., Tensor], *inputs: Tensor
+    ) -> AbstractContextManager[None]:
+        """Under selective recomputation, no operator in the `with` block keeps `y`, which is `function(*inputs)`."""
+        from megatron_ext.kernels.recomputation import recomputing
+
+        return recomputing(y, function, *inputs) if self.selective_recompute else nullcontext()
+
 
 class Sublayer(ABC):
     """A kind of mixer or feed-forward, with its sizes. The norm before it and the residual are the layer's."""
@@ -68,6 +77,8 @@ class Sublayer(ABC):
     norm_fused_into: ClassVar[str | None] = None
     weightless_modules: ClassVar[tuple[str, ...]] = ()
     reads_image_tokens: ClassVar[bool] = False  # whether it needs `Context.is_image`
+    # The weights whose layers run in `Context.recomputing`, beside those that read the norm before the sublayer.
+    recomputed_inputs: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
     def weights(self) -> Iterator[Weight]:

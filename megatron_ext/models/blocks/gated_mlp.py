@@ -27,6 +27,7 @@ class GatedMLP(Sublayer):
     gelu: bool = False  # the gate's activation is GELU's tanh form, in place of SiLU
 
     norm_fused_into = "linear_fc1"
+    recomputed_inputs = ("linear_fc2.weight",)
 
     def weights(self) -> Iterator[Weight]:
         gate_up = dict.fromkeys(
@@ -66,7 +67,10 @@ class GatedMLP(Sublayer):
         from megatron_ext.kernels.ops import backend
 
         activation = backend.geglu if self.gelu else backend.swiglu
-        return context.project(module.linear_fc2, activation(context.project(module.linear_fc1, x)))
+        gate_up = context.project(module.linear_fc1, x)
+        inner = activation(gate_up)
+        with context.recomputing(inner, activation, gate_up):
+            return context.project(module.linear_fc2, inner)
 
     def reference(self, read: Read, x: Tensor) -> Tensor:
         import torch.nn.functional as F

@@ -1,0 +1,88 @@
+"""Takes tensors that are cheap to make out of what autograd keeps, and makes them again when backward reads them.
+
+It works on any operator, through autograd's hooks for saved tensors, and leaves the graph as it is. So gradients keep
+their bits, as long as a tensor is made again by the kernel that made it.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+
+class _Recipe:
+    """Computes a tensor once for all its readers. It goes, with its inputs, when the last of them has run."""
+
+    def __init__(self, function: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> None:
+        self.function = function
+        self.inputs = [tensor.detach() for tensor in inputs]
+
+    @cached_property
+    def result(self) -> Tensor:
+        with torch.no_grad():
+            return self.function(*self.inputs)
+
+
+class _Slot:
+    """Holds one saved tensor, or else says which view of a recipe's result it is."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor: Tensor | None = tensor.detach()  # or an operator's own output would keep its graph alive
+
+    def drop(self, whole: Tensor, recipe: _Recipe) -> None:
+        """Lets the tensor go, if it is a view of `whole`."""
+        if self.tensor is None or self.tensor.untyped_storage() is not whole.untyped_storage():
+            return
+        self.recipe = recipe
+        self.shape = self.tensor.shape
+        self.strides = self.tensor.stride()
+        self.offset = self.tensor.storage_offset() - whole.storage_offset()
+        self.tensor = None
+
+    def read(self) -> Tensor:
+        if self.tensor is not None:
+            return self.tensor
+        whole = self.recipe.result
+        return whole.as_strided(self.shape, self.strides, whole.storage_offset() + self.offset)
+
+
+class SavedTensors:
+    """What some operators have saved for backward."""
+
+    def __init__(self) -> None:
+        self._slots: list[_Slot] = []
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Notes what the operators in the block save. Where blocks are nested, only the innermost does."""
+        slots: list[_Slot] = []
+
+        def pack(tensor: Tensor) -> _Slot:
+            slots.append(_Slot(tensor))
+            return slots[-1]
+
+        with saved_tensors_hooks(pack, _Slot.read):
+            yield
+        self._slots += slots
+        slots.clear()  # autograd holds `pack`, through which each saved tensor would keep all the others
+
+    def recompute(self, y: Tensor, function: Callable[..., Tensor], *inputs: Tensor) -> None:
+        """Has backward call `function(*inputs)` in place of keeping `y`, or any view of it.
+
+        `y` must fill a storage of its own, and nothing may have been written to it or to `inputs` since it was made.
+        """
+        recipe = _Recipe(function, inputs)
+        for slot in self._slots:
+            slot.drop(y, recipe)
+
+
+@contextmanager
+def recomputing(y: Tensor, function: Callable[..., Tensor], *inputs: Tensor) -> Iterator[None]:
+    """No operator in the block keeps `y`, which is `function(*inputs)`. Backward computes it again, once."""
+    saved = SavedTensors()
+    with saved.recording():
+        yield
+    saved.recompute(y, function, *inputs)
