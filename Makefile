@@ -8,6 +8,7 @@ DATA ?= ../shared/real-data
 
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml setup.py constraints.txt $(wildcard csrc/*/*)
+PYTEST := pytest --cpu-seconds
 # Most tests keep one core busy, so two run at once. Those with deadlines of seconds then get the machine alone.
 TOGETHER := --numprocesses 2 --dist worksteal
 INSTALL := -m pip install --quiet --constraint constraints.txt
@@ -23,18 +24,18 @@ demo: $(VENV)/.installed
 	$(BIN)/megatron-ext demo
 
 test: $(VENV)/.tools
-	$(BIN)/pytest $(TOGETHER) -m "not slow and not deadline"
-	$(BIN)/pytest -m "not slow and deadline"
+	$(BIN)/$(PYTEST) $(TOGETHER) -m "not slow and not deadline"
+	$(BIN)/$(PYTEST) -m "not slow and deadline"
 
 test-slow: $(VENV)/.tools
-	$(BIN)/pytest $(TOGETHER) -m "slow and not long and not deadline"
-	$(BIN)/pytest -m "slow and deadline"
+	$(BIN)/$(PYTEST) $(TOGETHER) -m "slow and not long and not deadline"
+	$(BIN)/$(PYTEST) -m "slow and deadline"
 
 test-long: $(VENV)/.tools
-	$(BIN)/pytest $(TOGETHER) -m long
+	$(BIN)/$(PYTEST) $(TOGETHER) -m long
 
 test-floors test-newest: test-%: .venv-%/.installed
-	.venv-$*/bin/pytest $(TOGETHER) -m releases
+	.venv-$*/bin/$(PYTEST) $(TOGETHER) -m releases
 
 test-install:
 	tests/install.sh $(PYTHON)
@@ -79,13 +80,13 @@ $(VENV)/.installed: $(SOURCES)
 	$(BIN)/python $(INSTALL) --editable .
 	touch $@
 
-# qwen-agent is there only for the Qwen vocabulary file that it ships. flash-linear-attention stays off the path,
-# where Transformers would take it, and one test runs its kernels in Triton's interpreter.
+# qwen-agent is there only for the Qwen vocabulary file that it ships. flash-linear-attention and Transformer
+# Engine stay off the path, where Transformers and megatron-core would take them. The tests that run them add it.
 $(VENV)/.tools: $(SOURCES)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python $(INSTALL) --editable ".[test,lint,media,wandb]"
+	$(BIN)/python $(INSTALL) --no-compile --editable ".[test,lint,media,wandb]"
 	$(BIN)/python $(INSTALL) --no-deps qwen-agent
-	$(BIN)/python $(INSTALL) --no-deps --upgrade --target $(VENV)/optional einops fla-core
+	$(BIN)/python $(INSTALL) --no-deps --upgrade --target $(VENV)/optional einops fla-core transformer-engine
 	touch $@ $(VENV)/.installed
 
 .venv-floors/.installed .venv-newest/.installed: .venv-%/.installed: $(SOURCES) constraints-%.txt

@@ -1,3 +1,4 @@
+import gc
 import json
 import math
 import os
@@ -16,6 +17,8 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["LOCAL_KERNELS"] = f"kernels-community/quantization-bitsandbytes={os.devnull}"
 if not torch.cuda.is_available():  # Triton reads this when it is first imported, as megatron-core does
     os.environ["TRITON_INTERPRET"] = "1"
+
+pytest_plugins = ["tests.cpu_seconds"]
 
 SHARED = Path(__file__).parents[2] / "shared"
 PINNED = Path(__file__).with_name("pinned")  # what the first release wrote
@@ -109,6 +112,11 @@ def job(tiny_model, tiny_data, fork_server, cached_oracle):
         return base | {"global_batch_size": 8, "lr": 1e-3, "weight_decay": 0.1, "nproc": ranks} | overrides
 
     return options
+
+
+def pytest_collection_finish():
+    """What has been imported by now stays for good, so no garbage collection need look at it again."""
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

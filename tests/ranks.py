@@ -28,6 +28,7 @@ from megatron_ext.objectives.preference import Preference
 from megatron_ext.parallel import status
 from megatron_ext.parallel.watchdog import heartbeats
 from megatron_ext.training import checkpoints, logs, optimizer, output, runner, saving, trainer
+from megatron_ext.util import progress
 from megatron_ext.verification import probe
 
 SETTINGS = "TEST_RANK_SETTINGS"
@@ -124,11 +125,11 @@ def die_before_second_note(number, rank):
 def wrong_gradient(number, factor=1.01):
     """One norm's gradient is too large: the loss cannot show that, and Adam hides it."""
 
-    def build(real, self, model, options):
+    def build(real, self, model, *rest):
         for binding in model.trained:
             if binding.weight.name == "decoder.layers.3.input_layernorm.weight":
                 binding.parameter.register_hook(lambda gradient: gradient * factor)
-        real(self, model, options)
+        real(self, model, *rest)
 
     wrap(optimizer.Optimizer, "__init__", build)
 
@@ -175,13 +176,14 @@ def full_disk(number, step):
 def slow_saves(number, seconds):
     """Stretches a save, while it keeps making progress."""
 
-    def boxes(real, tensors):
-        for box in real(tensors):
-            time.sleep(seconds / len(tensors))
-            yield box
+    def write(real, *arguments):
+        for _ in range(20):
+            time.sleep(seconds / 20)
+            progress.tick()
+        return real(*arguments)
 
     if number == 0:
-        wrap(checkpoints, "_boxes", boxes)
+        wrap(checkpoints, "write_blocks", write)
 
 
 def overwrite_file(number, step, path):

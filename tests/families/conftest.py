@@ -33,7 +33,7 @@ def job(model, data, fork_server, cached_oracle):
         settings = {"dtype": "fp32", "timeout": 120, "global_batch_size": 5, "lr": 1e-3, "weight_decay": 0.1}
         tp, cp, ep, pp = (overrides.get(name, 1) for name in ("tp", "cp", "ep", "pp"))
         ranks = math.lcm(tp * cp, ep) * pp
-        return inputs | settings | {"nproc": ranks, "shuffle": False} | overrides
+        return inputs | settings | {"nproc": ranks, "threads": 1, "shuffle": False} | overrides
 
     return options
 
