@@ -26,7 +26,7 @@ from megatron_ext.training.expert_load import ExpertLoad
 from megatron_ext.training.job import Job
 from megatron_ext.training.model_building import build_model
 from megatron_ext.training.optimizer import Optimizer
-from megatron_ext.training.planning.sizing import micro_batch_tokens
+from megatron_ext.training.planning.sizing import choose_sizing
 from megatron_ext.training.step_plan import FILLER
 
 # (head, hidden states, targets, slots) -> the targets' log-probs, and the gradient of the hidden states
@@ -80,12 +80,14 @@ class Scorer:
         self.pissa_start = load_initial(self.model, job.weights, job.adapter, options.seed)
         job.check_model_unchanged()
         self.chunks = self._prepare_chunks()  # first, since microbatches are sized from the memory left
+        self.sizing = choose_sizing(job, groups, trains=isinstance(self, Engine))
+        self.model.selective_recompute = self.sizing.selective_recompute
         self.batch = Batcher(
             options,
             job.layout,
             groups.dp.rank(),
             self.model.token_multiple,
-            default_tokens=micro_batch_tokens(job, groups),
+            default_tokens=self.sizing.tokens,
             vocab_size=job.spec.decoder.vocab_size,
             stamps=job.data.stamps,
             stems=self.model.stems,

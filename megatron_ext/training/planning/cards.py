@@ -1,5 +1,6 @@
 """The GPUs that `plan` knows, and the cluster that a planned job is prepared for."""
 
+import os
 from dataclasses import dataclass, replace
 from typing import get_args
 
@@ -124,3 +125,10 @@ def card_of(hardware: Hardware) -> Card:
     device = hardware.device(0)
     card = card_called(hardware.device_name(device)) or CARDS[0]
     return replace(card, total_bytes=hardware.total_bytes(device))
+
+
+def gpus_per_node(hardware: Hardware, ranks: int) -> int:
+    """Return how many of a job's ranks share a node, and so its fast links and its host's memory."""
+    if isinstance(hardware, Cluster):
+        return min(ranks, hardware.per_node)
+    return int(os.environ.get("LOCAL_WORLD_SIZE", ranks))

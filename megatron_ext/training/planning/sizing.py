@@ -4,7 +4,7 @@ Small microbatches leave a GPU waiting for the host's launches, above all with a
 """
 
 from megatron_ext.parallel.groups import Groups
-from megatron_ext.training.job import Job
+from megatron_ext.training.job import Job, Sizing
 from megatron_ext.training.planning.memory import rank_memories
 from megatron_ext.training.planning.workload import Load, Workload
 from megatron_ext.util import progress
@@ -42,14 +42,15 @@ def largest_budget(job: Job, pp_rank: int, free_bytes: float) -> int:
     return budget
 
 
-def micro_batch_tokens(job: Job, groups: Groups) -> int:
-    """The default budget of a microbatch, the same on every rank."""
+def choose_sizing(job: Job, groups: Groups, *, trains: bool) -> Sizing:
+    """Return the default budget of a microbatch and what backward recomputes, the same on every rank."""
     if job.sizing:
-        return job.sizing.tokens
+        return job.sizing
     hardware = job.hardware
+    selective = trains and job.options.selective_recompute == "on"
     if job.options.micro_batch_size or job.options.micro_batch_tokens or not hardware.has_own_memory:
-        return hardware.micro_batch_tokens
+        return Sizing(hardware.micro_batch_tokens, selective)
     hardware.barrier()  # ranks that share a GPU have all allocated by then
     budget = int(groups.least(largest_budget(job, groups.pp.rank(), hardware.free_bytes(groups.device))))
     progress.say(f"Microbatches hold up to {budget:,} tokens; --micro-batch-tokens sets another size")
-    return budget
+    return Sizing(budget, selective)
