@@ -11,13 +11,23 @@ from torch.utils import checkpoint
 from tests.pretend_gpu import marks
 from tests.pretend_gpu.marks import GPU, HOST, on_gpu, tensors_in
 
-_UNTOUCHED = (
+_UNTOUCHED = {
     Tensor.backward,
     torch.autograd.backward,
     torch.autograd.grad,
     torch.device,
     torch._C._nn._parse_to,
-)
+    # These are only here for speed. They are frequent, take no device, and make tensors only out of their inputs.
+    *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "ndim", "requires_grad", "grad", "data")),
+    *(getattr(Tensor, name) for name in ("size", "dim", "numel", "stride", "element_size", "is_contiguous")),
+    *(getattr(Tensor, name) for name in ("view", "reshape", "flatten", "transpose", "squeeze", "unsqueeze")),
+    *(
+        getattr(Tensor, name)
+        for name in ("t", "detach", "contiguous", "float", "data_ptr", "untyped_storage")
+    ),
+}
+_MOVING = {Tensor.cuda, Tensor.cpu, Tensor.to, Tensor.pin_memory, Tensor.record_stream}
+_READING = {Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.type}
 
 
 def _place(value):
@@ -75,21 +85,23 @@ def _moved(function, arguments, keywords):
 
 class _Calls(TorchFunctionMode):
     def __torch_function__(self, function, types, arguments=(), keywords=None):
-        keywords = dict(keywords or {})
-        if getattr(function, "__name__", "") == "__get__":
-            return _attribute(function, arguments[0])
+        keywords = dict(keywords) if keywords else {}
         if function in _UNTOUCHED:
             return function(*arguments, **keywords)
-        if (moved := _moved(function, arguments, keywords)) is not None:
+        if getattr(function, "__name__", "") == "__get__":
+            return _attribute(function, arguments[0])
+        if function in _MOVING and (moved := _moved(function, arguments, keywords)) is not None:
             return moved
-        gpu = any(map(on_gpu, tensors_in(arguments, keywords)))
-        if gpu and function in (Tensor.numpy, Tensor.__array__):
-            marks.refuse("numpy is given a GPU tensor")
-        if gpu and function is Tensor.tolist:
-            marks.wait("tolist")
-        if gpu and function is Tensor.type and len(arguments) == 1 and not keywords:
-            return function(*arguments).replace("torch.", "torch.cuda.")
-        if asked := _place(keywords.get("device")):
+        gpu = any(map(on_gpu, tensors_in(*arguments, *keywords.values())))
+        if gpu and function in _READING:
+            if function in (Tensor.numpy, Tensor.__array__):
+                marks.refuse("numpy is given a GPU tensor")
+            if function is Tensor.tolist:
+                marks.wait("tolist")
+            if function is Tensor.type and len(arguments) == 1 and not keywords:
+                return function(*arguments).replace("torch.", "torch.cuda.")
+        asked = "device" in keywords and _place(keywords["device"])
+        if asked:
             keywords["device"] = HOST
         keywords.pop("pin_memory", None)
         with marks.placing(asked or (GPU if gpu else HOST), asked=bool(asked)):

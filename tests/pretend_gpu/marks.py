@@ -2,19 +2,35 @@
 
 import sys
 import threading
-import weakref
 from collections import Counter
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 GPU, HOST = "cuda", "cpu"
-gpu_storages, pinned_storages = weakref.WeakSet(), weakref.WeakSet()
+
+
+class _Marked:
+    """A set of storages. Each carries its own mark, since a `WeakSet` costs more than most operators here do."""
+
+    def __init__(self, mark):
+        self.mark = mark
+
+    def add(self, storage):
+        setattr(storage, self.mark, True)
+
+    def __contains__(self, storage):
+        return self.mark in storage.__dict__
+
+
+gpu_storages, pinned_storages = _Marked("pretend_on_gpu"), _Marked("pretend_pinned")
 pinned_ranges = set()  # of addresses
 launches, waits = Counter(), Counter()  # by "operator @ line of source"
 compiled = set()  # the forms of Triton kernels that were launched; a GPU would compile each apart
 before_wait = []  # functions
+_SCALARS = {int, float, bool, type(None), torch.dtype}
 
 
 class DeviceMistake(RuntimeError):
@@ -47,22 +63,35 @@ def is_pinned(tensor):
 def tensors_in(*trees):
     found = []
     for tree in trees:
-        if isinstance(tree, torch.Tensor):
+        kind = type(tree)
+        if kind in _SCALARS:
+            continue
+        if issubclass(kind, torch.Tensor):
             found.append(tree)
-        elif isinstance(tree, list | tuple | dict):
-            found += tensors_in(*(tree.values() if isinstance(tree, dict) else tree))
+        elif issubclass(kind, (list, tuple)):
+            found += tensors_in(*tree)
+        elif issubclass(kind, dict):
+            found += tensors_in(*tree.values())
     return found
+
+
+@cache
+def _short_name(path):
+    """Return the path of a file of ours or of megatron-core from its package on, or None for any other file."""
+    for root in ("/megatron_ext/", "/megatron/"):
+        if root in path:
+            return root[1:] + path.rpartition(root)[2]
+    return None
 
 
 def source_line():
     frame = sys._getframe(1)
     while frame:
-        name = frame.f_code.co_filename
-        if frame.f_code.co_name == "run_backward":
+        code = frame.f_code
+        if code.co_name == "run_backward":
             return f"autograd {getattr(torch._C._current_autograd_node(), 'name', str)()}"
-        for root in ("/megatron_ext/", "/megatron/"):
-            if root in name:
-                return f"{root[1:]}{name.rpartition(root)[2]}:{frame.f_lineno}"
+        if name := _short_name(code.co_filename):
+            return f"{name}:{frame.f_lineno}"
         frame = frame.f_back
     return "?"
 
@@ -81,14 +110,18 @@ def refuse(mistake):
     raise DeviceMistake(f"{mistake} at {source_line()}")
 
 
-@contextmanager
-def placing(place, asked=False):
-    before = state.place, state.asked
-    state.place, state.asked = place, asked
-    try:
-        yield
-    finally:
-        state.place, state.asked = before
+class placing:
+    """Says where new tensors go within a `with` block. It is a class, since a generator would be slower."""
+
+    def __init__(self, place, asked=False):
+        self.within = place, asked
+
+    def __enter__(self):
+        self.before = state.place, state.asked
+        state.place, state.asked = self.within
+
+    def __exit__(self, *_):
+        state.place, state.asked = self.before
 
 
 @contextmanager

@@ -51,7 +51,7 @@ def _kernels(name, arguments, inputs):
 
 
 def _call(operator, arguments, keywords):
-    return operator(*arguments, **keywords)
+    return operator._op(*arguments, **keywords)
 
 
 def _multiply(operator, arguments, keywords):
@@ -62,34 +62,61 @@ def _multiply(operator, arguments, keywords):
     return arguments[0].copy_(result) if operator._schema.is_mutable else result.to(arguments[0].dtype)
 
 
+def _mark_new(outputs, inputs):
+    """Marks the outputs' storages as the GPU's, but for those that the inputs already had."""
+    old = [tensor.untyped_storage() for tensor in inputs]
+    for tensor in outputs:
+        storage = tensor.untyped_storage()
+        if storage not in old:
+            marks.gpu_storages.add(storage)
+
+
+def _run(operator, arguments, keywords):
+    name = operator.overloadpacket.__name__
+    if operator.is_view and name != "lift_fresh":  # it shares its input's storage, and so its mark
+        return operator._op(*arguments, **keywords)
+    inputs = tensors_in(*arguments, *keywords.values())
+    gpu = []
+    host = []
+    for tensor in inputs:
+        if tensor.untyped_storage() in marks.gpu_storages:
+            gpu.append(tensor)
+        elif tensor.ndim and tensor.numel():
+            host.append(tensor)
+    if operator.namespace == "c10d":
+        _check_collective(name, gpu, host)
+        marks.launch(f"collective {name}")
+        return operator(*arguments, **keywords)
+    _check_devices(operator, name, arguments, keywords, gpu, host)
+    result = (_multiply if gpu and name in _MATMULS else _call)(operator, arguments, keywords)
+
+    outputs = tensors_in(result)
+    if name == "lift_fresh":
+        lands_on_gpu = state.place == GPU
+    elif state.asked or not inputs:
+        lands_on_gpu = state.place != HOST
+    else:
+        lands_on_gpu = bool(gpu)
+    if lands_on_gpu:
+        _mark_new(outputs, inputs)
+        if name in _UNWRITTEN and result.is_floating_point():
+            result.fill_(torch.nan)  # so that reading memory that nothing wrote shows
+    if name not in _NO_KERNEL and name not in _WAITS and (gpu or any(map(on_gpu, outputs))):
+        marks.launch(name, _kernels(name, arguments, inputs))
+    return result
+
+
 class _Operators(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls):
+        """Nothing is compiled here, and the guard against that would wrap every operator."""
+        return False
+
     def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
         with torch._C.DisableTorchFunction():
-            return self._run(operator, arguments, keywords or {})
-
-    def _run(self, operator, arguments, keywords):
-        name, inputs = operator.overloadpacket.__name__, tensors_in(arguments, keywords)
-        gpu = [tensor for tensor in inputs if on_gpu(tensor)]
-        host = [tensor for tensor in inputs if not on_gpu(tensor) and tensor.ndim and tensor.numel()]
-        if operator.namespace == "c10d":
-            _check_collective(name, gpu, host)
-            marks.launch(f"collective {name}")
-            return operator(*arguments, **keywords)
-        _check_devices(operator, name, arguments, keywords, gpu, host)
-        result = (_multiply if gpu and name in _MATMULS else _call)(operator, arguments, keywords)
-
-        outputs = tensors_in(result)
-        is_made = not inputs or name == "lift_fresh" or state.asked
-        lands_on_gpu = state.place != HOST if is_made else bool(gpu)
-        if (lands_on_gpu and not operator.is_view) or (name == "lift_fresh" and state.place == GPU):
-            old = {id(tensor.untyped_storage()) for tensor in inputs}
-            marks.gpu_storages.update(s for t in outputs if id(s := t.untyped_storage()) not in old)
-            if name in _UNWRITTEN and result.is_floating_point():
-                result.fill_(torch.nan)  # so that reading memory that nothing wrote shows
-        if any(map(on_gpu, inputs + outputs)) and not operator.is_view and name not in _NO_KERNEL | _WAITS:
-            marks.launch(name, _kernels(name, arguments, inputs))
-        return result
+            return _run(operator, arguments, keywords or {})
 
 
 def install():
+    torch.compiler.set_stance("force_eager")
     _Operators().__enter__()
