@@ -1,11 +1,29 @@
 """Options that say how a job is spread over ranks and microbatches."""
 
+import re
 from math import lcm
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import PositiveInt, model_validator
+from pydantic import AfterValidator, Field, PositiveInt, model_validator
 
 from megatron_ext.options.base import Options, Texts
+
+
+def _read_sizes(entries: list[str]) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for entry in re.split(r"[,\s]+", " ".join(entries).strip().lower()):
+        if not (found := re.fullmatch(r"(tp|pp|cp|ep)=([1-9][0-9]{0,8})", entry)):
+            raise ValueError(
+                "give sizes of tp, pp, cp or ep, such as tp=4 ep=8; the other ranks are DP replicas"
+            )
+        if found[1] in sizes:
+            raise ValueError(f"{found[1]} is given twice; remove one")
+        sizes[found[1]] = int(found[2])
+    return sizes
+
+
+def _as_sizes(entries: list[str]) -> list[str]:
+    return [f"{name}={size}" for name, size in _read_sizes(entries).items()]
 
 
 class LayoutOptions(Options):
@@ -27,6 +45,8 @@ class LayoutOptions(Options):
     """The first layer of each stage after the first, such as 12, vision.16 or audio.8 (default: balanced by cost)."""
     sequence_parallel: bool = False
     """Split the activations between TP layers by token. It is always on for a model with experts."""
+    scoring_layout: Annotated[Texts, AfterValidator(_as_sizes)] | None = Field(None, title="NAME=SIZE")
+    """The layout of --teacher or --reference-model, such as tp=4 ep=8 (default: the fastest that fits)."""
     distributed_optimizer: bool = True
     """Split optimizer state over the DP replicas."""
     offload_optimizer: bool = False
@@ -53,6 +73,13 @@ class LayoutOptions(Options):
     @property
     def recomputes(self) -> bool:
         return self.recompute or self.recompute_layers is not None
+
+    @property
+    def scoring_sizes(self) -> dict[str, int] | None:
+        """The sizes that `--scoring-layout` asks for. One that it leaves out is 1."""
+        if self.scoring_layout is None:
+            return None
+        return {"tp": 1, "pp": 1, "cp": 1, "ep": 1} | _read_sizes(self.scoring_layout)
 
     @property
     def replica_ranks(self) -> int:

@@ -13,6 +13,7 @@ from megatron_ext.parallel import mcore, status
 from megatron_ext.parallel.hardware import Hardware
 from megatron_ext.parallel.launch.ranks import Rank
 from megatron_ext.parallel.layout import Layout
+from megatron_ext.parallel.mcore.other_layout import parallel_state_set_aside
 from megatron_ext.util import progress
 from megatron_ext.util.files import JsonObject
 from megatron_ext.util.machine import core_count
@@ -79,12 +80,7 @@ class Groups:
         return bool(self.least(fact))
 
 
-def _start(store: dist.Store, rank: int, layout: Layout, hardware: Hardware, threads: int | None) -> Groups:
-    settle_vector_math()
-    device = hardware.device(int(os.environ["LOCAL_RANK"]))
-    backend = hardware.start(device)
-    torch.set_num_threads(threads or max(1, core_count() // int(os.environ["LOCAL_WORLD_SIZE"])))
-    dist.init_process_group(backend, store=store, rank=rank, world_size=layout.ranks, timeout=_NEVER)
+def _make_groups(layout: Layout, hardware: Hardware, device: torch.device) -> Groups:
     mcore.parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=layout.tp,
         pipeline_model_parallel_size=layout.pp,
@@ -100,6 +96,28 @@ def _start(store: dist.Store, rank: int, layout: Layout, hardware: Hardware, thr
     for group in (None, groups.pp):  # NCCL needs a collective on a group before sends between some members
         dist.all_reduce(torch.zeros(1, device=device), group=group)
     return groups
+
+
+def _start(store: dist.Store, rank: int, layout: Layout, hardware: Hardware, threads: int | None) -> Groups:
+    settle_vector_math()
+    device = hardware.device(int(os.environ["LOCAL_RANK"]))
+    backend = hardware.start(device)
+    torch.set_num_threads(threads or max(1, core_count() // int(os.environ["LOCAL_WORLD_SIZE"])))
+    dist.init_process_group(backend, store=store, rank=rank, world_size=layout.ranks, timeout=_NEVER)
+    return _make_groups(layout, hardware, device)
+
+
+@contextmanager
+def regrouped(groups: Groups, layout: Layout) -> Iterator[Groups]:
+    """Yield groups of the same ranks in another layout, and free them afterwards. `groups` must wait until then."""
+    place = status.current.place
+    status.current.place = layout.place(dist.get_rank())
+    status.enter("making process groups")
+    with parallel_state_set_aside():
+        yield _make_groups(layout, groups.hardware, groups.device)
+        status.enter("freeing process groups")
+        groups.hardware.barrier()
+    status.current.place = place
 
 
 @contextmanager

@@ -59,9 +59,12 @@ class Layout:
         return f"TP{self.tp} x PP{self.pp}{context} x DP{self.dp}{experts}{virtual}{sequence}"
 
 
+def divisors(size: int) -> list[int]:
+    return [n for n in range(1, size + 1) if size % n == 0]
+
+
 def nearest_divisors(size: int, wanted: int) -> str:
     """For a refusal: the divisors of `size` on either side of `wanted`."""
-    divisors = [n for n in range(1, size + 1) if size % n == 0]
-    below = [n for n in divisors if n < wanted][-1:]
-    above = [n for n in divisors if n > wanted][:1]
+    below = [n for n in divisors(size) if n < wanted][-1:]
+    above = [n for n in divisors(size) if n > wanted][:1]
     return " or ".join(map(str, below + above))

@@ -2,30 +2,43 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import product
 from math import gcd, prod
+from operator import le
 
 from megatron_ext.models.cuts import stage_layers
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.options.job import JobOptions
-from megatron_ext.parallel.layout import Layout, nearest_divisors
+from megatron_ext.parallel.layout import Layout, divisors, nearest_divisors
 from megatron_ext.util.errors import InputError
 
 
-def _smaller_layouts(options: JobOptions, spec: ModelSpec, ranks: int) -> Iterator[tuple[int, int, int]]:
-    """The (TP, CP, PP) that the model and the ranks allow, with none above what was asked for."""
-    for tp, cp in product(range(1, options.tp + 1), range(1, options.cp + 1)):
-        with suppress(InputError):
-            spec.check_tp(tp)
-            spec.check_cp(tp, cp)
-            yield from ((tp, cp, pp) for pp in range(1, options.pp + 1) if ranks % (tp * cp * pp) == 0)
+def _replica_shapes(spec: ModelSpec, ranks: int) -> Iterator[tuple[int, int, int]]:
+    """Yield each (TP, CP, PP) that the model and the ranks allow."""
+    for tp in divisors(ranks):
+        for cp in divisors(ranks // tp):
+            with suppress(InputError):
+                spec.check_tp(tp)
+                spec.check_cp(tp, cp)
+                yield from ((tp, cp, pp) for pp in divisors(ranks // (tp * cp)) if pp <= len(spec.units))
+
+
+def legal_layouts(spec: ModelSpec, ranks: int) -> list[Layout]:
+    """List the layouts of this model on these ranks, with nothing switched on that they do not need."""
+    return [
+        Layout(
+            tp, pp, ranks // (tp * cp * pp), sequence_parallel=needs_sequence_parallel(spec, tp), cp=cp, ep=ep
+        )
+        for tp, cp, pp in _replica_shapes(spec, ranks)
+        for ep in divisors(gcd(ranks // pp, spec.decoder.experts or 1))
+    ]
 
 
 def _check_ranks(options: JobOptions, spec: ModelSpec, ranks: int) -> None:
     if ranks % options.replica_ranks:
         asked = {"--tp": options.tp, "--cp": options.cp, "--pp": options.pp}
         # Of those that use the most ranks, the one with the least CP, since TP and PP also split the weights.
-        nearest = max(_smaller_layouts(options, spec, ranks), key=lambda sizes: (prod(sizes), -sizes[1]))
+        smaller = (sizes for sizes in _replica_shapes(spec, ranks) if all(map(le, sizes, asked.values())))
+        nearest = max(smaller, key=lambda sizes: (prod(sizes), -sizes[1]))
         changes = [
             f"{flag} {size}" for (flag, old), size in zip(asked.items(), nearest, strict=True) if size != old
         ]

@@ -2,15 +2,14 @@
 
 from dataclasses import replace
 
-from megatron_ext.checkpoint.opening import open_model
+from megatron_ext.checkpoint.opening import open_described_model, open_model
 from megatron_ext.data.tokenize.tokenizer import load_tokenizer, vocabulary_fingerprint
 from megatron_ext.families import read_media_format
-from megatron_ext.models.cuts import stage_layers
 from megatron_ext.options.base import flag
-from megatron_ext.training.costs import unit_costs
 from megatron_ext.training.job import Job, with_quantized_weights
 from megatron_ext.training.job_checks import check_lengths
-from megatron_ext.training.layouts import needs_sequence_parallel
+from megatron_ext.training.planning.scoring import best_scoring_layout
+from megatron_ext.training.scoring_layouts import in_layout, scoring_layouts
 from megatron_ext.training.starting_weights import spec_for
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.hub import model_folder
@@ -28,37 +27,42 @@ def _check_reads_alike(job: Job, reference: Job) -> None:
 
 
 def _open(job: Job, name: str) -> Job:
-    described = spec_for(job.objective, model_folder(name, weights=False))  # before any download
-    described.check_tp(job.layout.tp)
-    described.check_cp(job.layout.tp, job.layout.cp)
-    if described.decoder.experts:
-        described.check_ep(job.layout.ep)
-    model = open_model(name, job.additions.tokens or job.options.add_tokens)
-    spec = model.spec
-    check_lengths(spec, job.data)
-    stages = job.stage_layers
-    if spec.units != job.spec.units:
-        stages = stage_layers(unit_costs(spec, [], job.data.train), job.layout.stages, units=spec.units)
+    """Return the job on the other model. It is still in the policy's layout."""
+    described = spec_for(job.objective, model_folder(name, weights=False))
+    scoring_layouts(replace(job, reference=replace(job, spec=described)))  # refuses before any download
+    opener = open_model if job.reads_weights else open_described_model
+    model = opener(name, job.additions.tokens or job.options.add_tokens)
+    check_lengths(model.spec, job.data)
     reference = replace(
         job,
         folder=model.folder,
-        spec=spec,
+        spec=model.spec,
         weights=model.weights,
         additions=model.additions,
         adapter=None,
         lora=None,
         model_digest=model.digest(),
         model_stamps=model.stamps,
-        stage_layers=stages,
     )
-    _check_reads_alike(job, reference)
+    if job.options.data:
+        _check_reads_alike(job, reference)
     return reference
+
+
+def with_scoring_layout(job: Job) -> Job:
+    """Return the job with its `reference`, if it has one, in the layout that suits that model best."""
+    if job.reference is None:
+        return job
+    candidates = scoring_layouts(job)
+    layout = best_scoring_layout(in_layout(job.reference, candidates[0]), candidates)
+    return replace(job, reference=in_layout(job.reference, layout))
 
 
 def with_reference(job: Job) -> Job:
     """The job, with a `reference` if it has a teacher, or a reference other than the model that it starts from."""
     option = "teacher" if job.objective.needs_teacher else "reference_model"
     if (name := getattr(job.options, option)) is None:
+        job.options.refuse("scoring_layout", because="without --teacher or --reference-model")
         return job
     try:
         reference = _open(job, name)
@@ -67,8 +71,8 @@ def with_reference(job: Job) -> Job:
     if not job.objective.needs_teacher:  # a teacher stays dense
         reference = with_quantized_weights(reference)
     if reference.model_digest == job.model_digest and not job.objective.needs_teacher:
+        job.options.refuse(
+            "scoring_layout", because="when the reference is the starting model, which scores itself"
+        )
         return job
-    layout = job.layout  # both models run in it
-    if needs_sequence_parallel(reference.spec, layout.tp):
-        layout = replace(layout, sequence_parallel=True)
-    return replace(job, layout=layout, reference=replace(reference, layout=layout))
+    return with_scoring_layout(replace(job, reference=reference))

@@ -1,10 +1,9 @@
 """All that a job has scored beforehand in place of a second model, and how it joins each batch."""
 
-import gc
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +17,7 @@ from megatron_ext.training.batches import Batch, Batcher
 from megatron_ext.training.engine import Scorer
 from megatron_ext.training.job import Job
 from megatron_ext.training.reference import Table, in_order, reference_table
+from megatron_ext.training.separate_model import as_rank_zero_placed, separate_model
 from megatron_ext.training.teacher import TeacherTable
 from megatron_ext.util.files import cache_folder
 
@@ -28,6 +28,15 @@ def mismatches_of(job: Job, dataset: Dataset, *, in_steps: bool) -> Mismatches:
     batches = map(schedule.indices, range(1, schedule.steps + 1)) if in_steps else [np.arange(len(dataset))]
     limit = min(filter(None, [job.data.summary["max_length"], job.spec.decoder.longest]), default=None)
     return Mismatches.of(dataset, limit, batches, within_batch=in_steps)
+
+
+def score_batch(job: Job, scorer: Scorer, indices: Ints) -> None:
+    """Have the scorer of `job.reference` score these training samples as a run does, and keep nothing."""
+    batch = scorer.batch(job.data.train, indices)
+    if job.objective.needs_teacher:
+        TeacherTable(job, job.data.train, None).score(scorer, batch)
+    else:
+        scorer.score(batch, "reference scoring")
 
 
 @dataclass(frozen=True)
@@ -105,9 +114,8 @@ class References:
     def score_separate_model(self) -> None:
         """Before the policy is built. The model is loaded only if scores are missing, and is freed again."""
         if self.job.reference:
-            self._score(cache(partial(Scorer, self.job.reference, self.groups)))
-            gc.collect()  # its modules refer to each other
-            self.job.hardware.release_cached_memory()
+            with separate_model(as_rank_zero_placed(self.job.reference), self.groups) as load:
+                self._score(load)
 
     def score_starting_model(self, scorer: Scorer) -> None:
         """Before any update or checkpoint is applied."""

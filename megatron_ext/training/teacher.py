@@ -131,7 +131,8 @@ class TeacherTable:
         together(lambda: write() if _keeps_files() and not path.exists() else None)
         self._include(path)
 
-    def _score(self, scorer: Scorer, batch: Batch) -> Outcome:
+    def score(self, scorer: Scorer, batch: Batch) -> Outcome:
+        """Run the teacher on a batch, and add its scores to the table."""
         groups = scorer.groups
         lengths = batch.answer_lengths[:, 0]
         starts = lengths.cumsum() - lengths
@@ -163,7 +164,7 @@ class TeacherTable:
     def fill(self, scorer: Callable[[], Scorer], batches: Iterable[Ints]) -> None:
         """Scores what these batches lack. `scorer` loads the teacher."""
         try:
-            score_missing("teacher", scorer, self.dataset, batches, self._places[:, 0] < 0, self._score)
+            score_missing("teacher", scorer, self.dataset, batches, self._places[:, 0] < 0, self.score)
         except status.AgreedStop:
             self._save()
             raise

@@ -131,7 +131,7 @@ def test_refusals(job, other_model, tmp_path):
     tokenizer.save_pretrained(stranger)
     for options, message in [
         (job("dpo", reference_model=stranger), "--reference-model .*stranger: its vocabulary is not"),
-        (job("dpo", reference_model=other_model, pp=4), "--reference-model .* only 3 layers"),
+        (job("dpo", reference_model=other_model, pp=4, scoring_layout="pp=4"), "use pp=1 or pp=2$"),
         (job("dpo", reference_model=other_model, loss="simpo"), "no effect with --loss simpo"),
         (job(reference_model=other_model), "no effect with --task sft"),
         (job(evl_data="x"), "evl_data"),
