@@ -50,42 +50,48 @@ class ResidentAdamW:
     """An `Updater`. megatron-core's own choice depends on what is installed, and is unfused without it."""
 
     def __init__(self, shards: Sequence[Shard], options: JobOptions) -> None:
-        self.shards = shards
+        # An optimizer takes only leaves, and a shard of an fp32 weight is a view. These share the masters' memory.
+        self._leaves = {shard: shard.master.detach() for shard in shards}
         members = defaultdict(list)
-        for shard in shards:
-            members[shard.weight_decay, shard.rate].append(shard.master)
-        keys = list(members) or [(0.0, "lr")]  # a stage may have nothing to train
-        empty = [{"params": [], "weight_decay": decay, "rate": rate} for decay, rate in keys]
+        for shard, leaf in self._leaves.items():
+            members[shard.weight_decay, shard.rate].append(leaf)
+        groups = [
+            {"params": own, "weight_decay": decay, "rate": rate} for (decay, rate), own in members.items()
+        ]
+        if not groups:  # a stage may have nothing to train
+            groups = [{"params": [], "rate": "lr"}]
+        # The groups must be complete here: Apex's constructor notes their members, and its step skips any others.
         betas = options.adam_beta1, options.adam_beta2
         if options.optimizer == "apex":
             from apex.optimizers import FusedAdam
 
-            self._adamw = FusedAdam(empty, betas=betas, eps=options.adam_eps, adam_w_mode=True)
+            self._adamw = FusedAdam(groups, betas=betas, eps=options.adam_eps, adam_w_mode=True)
         else:
-            self._adamw = torch.optim.AdamW(empty, betas=betas, eps=options.adam_eps, fused=True)
-        for group, key in zip(self._adamw.param_groups, keys, strict=True):
-            group["params"] = members[key]  # afterwards, as the constructor refuses shards that are views
-        for shard in shards:  # now, so that too little memory shows before the first step
-            self._adamw.state[shard.master] = {name: torch.zeros_like(shard.master) for name in MOMENTS}
+            self._adamw = torch.optim.AdamW(groups, betas=betas, eps=options.adam_eps, fused=True)
+        for leaf in self._leaves.values():  # now, so that too little memory shows before the first step
+            self._adamw.state[leaf] = {name: torch.zeros_like(leaf) for name in MOMENTS}
 
     def state(self, shard: Shard, kind: str) -> Tensor:
-        return (shard.master.data if kind == "weight" else self._adamw.state[shard.master][kind]).view(-1)
+        leaf = self._leaves[shard]
+        return (leaf if kind == "weight" else self._adamw.state[leaf][kind]).view(-1)
 
     def count_updates(self, updates: int) -> None:
         for group in self._adamw.param_groups:  # Apex counts by group, torch by parameter
             group["step"] = updates
-        for master, state in self._adamw.state.items():
-            state["step"] = torch.tensor(float(updates), device=master.device)
+        for leaf, state in self._adamw.state.items():
+            state["step"] = torch.tensor(float(updates), device=leaf.device)
 
     def step(self, rates: Mapping[str, float], divisor: Tensor | None) -> None:
+        for shard, leaf in self._leaves.items():
+            leaf.grad = shard.master.grad
         if isinstance(self._adamw, torch.optim.AdamW):
             vars(self._adamw)["grad_scale"] = divisor  # its fused kernel divides each gradient as it reads it
-        elif divisor is not None and self.shards:
-            torch._foreach_div_([shard.gradient for shard in self.shards], divisor)
+        elif divisor is not None and self._leaves:
+            torch._foreach_div_([shard.gradient for shard in self._leaves], divisor)
         for group in self._adamw.param_groups:
             group["lr"] = rates[group["rate"]]
         self._adamw.step()
-        if rounded := [shard for shard in self.shards if shard.is_rounded]:
+        if rounded := [shard for shard in self._leaves if shard.is_rounded]:
             torch._foreach_copy_(
                 [own.weight for own in rounded], [self.state(own, "weight") for own in rounded]
             )
