@@ -37,6 +37,10 @@ class TrainingData:
     held_out_sources: tuple[tuple[str, int], ...] = ()
 
     @property
+    def has_media(self) -> bool:
+        return bool(self.summary.get("media_items"))
+
+    @property
     def chat_template(self) -> str | None:
         return self.tokenizer_use.templates.get(DEFAULT_TEMPLATE)
 

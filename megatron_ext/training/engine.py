@@ -27,6 +27,7 @@ from megatron_ext.training.job import Job
 from megatron_ext.training.model_building import build_model
 from megatron_ext.training.optimizer import Optimizer
 from megatron_ext.training.planning.sizing import choose_sizing
+from megatron_ext.training.reduction import wrap_stages
 from megatron_ext.training.step_plan import FILLER
 
 # (head, hidden states, targets, slots) -> the targets' log-probs, and the gradient of the hidden states
@@ -77,9 +78,10 @@ class Scorer:
         # `verify` is told what the routers chose in each microbatch.
         self.observe_choices: Callable[[Batch, Microbatch, dict[int, Choices]], None] = lambda *_: None
         self.model = build_model(job, groups)
+        self.chunks = self._wrap_stages()
         self.pissa_start = load_initial(self.model, job.weights, job.adapter, options.seed)
         job.check_model_unchanged()
-        self.chunks = self._prepare_chunks()  # first, since microbatches are sized from the memory left
+        self._prepare_training()  # first, since microbatches are sized from the memory left
         self.sizing = choose_sizing(job, groups, trains=isinstance(self, Engine))
         self.model.selective_recompute = self.sizing.selective_recompute
         self.batch = Batcher(
@@ -94,9 +96,12 @@ class Scorer:
             share_prefixes=not (job.lora and job.lora.dropout),  # each sample's dropout is its own
         )
 
-    def _prepare_chunks(self) -> Sequence[nn.Module]:
-        """The stages, as the pipeline schedule runs them."""
+    def _wrap_stages(self) -> Sequence[nn.Module]:
+        """Return the stages as the pipeline schedule runs them. Their weights are not loaded yet."""
         return self.model.stages
+
+    def _prepare_training(self) -> None:
+        """Build what training needs, from the loaded weights. A scorer needs nothing."""
 
     @torch.no_grad()
     def score(self, batch: Batch, phase: str, head_for: HeadFor | None = None) -> Outcome:
@@ -198,9 +203,11 @@ class Engine(Scorer):
 
     optimizer: Optimizer
 
-    def _prepare_chunks(self) -> Sequence[nn.Module]:
-        self.optimizer = Optimizer(self.model, self.job.options)
-        return self.optimizer.chunks
+    def _wrap_stages(self) -> Sequence[nn.Module]:
+        return wrap_stages(self.model, self.job.options, self.job.data.has_media)
+
+    def _prepare_training(self) -> None:
+        self.optimizer = Optimizer(self.model, self.job.options, self.chunks)
 
     def differentiate(self, batch: Batch, whole: GlobalBatch, step: int) -> Outcome:
         """Leaves the gradients in the optimizer."""

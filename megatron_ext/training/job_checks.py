@@ -17,12 +17,12 @@ from megatron_ext.util.run_files import RUN_RECORD
 
 def check_training(options: JobOptions, spec: ModelSpec, trained: list[Weight], data: TrainingData) -> None:
     components = {weight.component for weight in trained}
-    if components != {"decoder"} and options.overlap_grad_reduce == "on":
+    if components != {"decoder"} and data.has_media and options.overlap_grad_reduce == "on":
         raise InputError(
             "--overlap-grad-reduce on would hang a replica that sees no media while the tower or projector "
             "trains; remove it, or freeze them"
         )
-    if "decoder" not in components and not data.summary["media_items"]:
+    if "decoder" not in components and not data.has_media:
         raise InputError(
             "the decoder is frozen and the data has no media, so nothing would learn; drop --decoder"
         )

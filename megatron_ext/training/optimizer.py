@@ -1,11 +1,10 @@
-"""megatron-core's DDP and mixed-precision optimizer over a model, with its state reachable by weight."""
+"""megatron-core's mixed-precision optimizer over a model, with its state reachable by weight."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from megatron_ext.checkpoint.tensors import is_finite
@@ -17,32 +16,6 @@ from megatron_ext.training.adamw import MOMENTS, ResidentAdamW, Shard, Updater
 from megatron_ext.training.offload import OffloadedAdamW, without_gradient_buffers
 from megatron_ext.training.schedule import rate_option
 from megatron_ext.util.files import JsonObject
-
-
-def _wrap(model: Model, options: JobOptions, sharded: bool) -> list[mcore.DistributedDataParallel]:
-    groups = model.groups
-    config = model.config
-    wanted = groups.hardware.overlaps_reduction(options.overlap_grad_reduce)
-    # A replica whose microbatch has no media never reaches the encoders, and the others would wait for it.
-    overlap = (
-        wanted and groups.layout.dp_cp > 1 and all(w.component == "decoder" for w in model.trained_weights)
-    )
-    settings = mcore.DistributedDataParallelConfig(
-        grad_reduce_in_fp32=True, overlap_grad_reduce=overlap, use_distributed_optimizer=sharded
-    )
-    chunks = [mcore.DistributedDataParallel(config, settings, stage) for stage in model.stages]
-    for binding in model.trained:
-        vars(binding.parameter)["reduces_early"] = overlap
-    if overlap:
-        config.no_sync_func = [chunk.no_sync for chunk in chunks] if len(chunks) > 1 else chunks[0].no_sync
-
-    def finalize(stages: list[torch.nn.Module], _: Tensor, **rest: object) -> None:
-        # Without a token count: the objective has already normalised the gradients.
-        mcore.finalize_model_grads(stages, None, **rest)
-        model.sum_partial_gradients()
-
-    config.finalize_model_grads_func = finalize
-    return chunks
 
 
 class _ScaleOf:
@@ -58,17 +31,19 @@ class _ScaleOf:
 
 
 class Optimizer:
-    """Owns the DDP wrappers (`chunks`), the fp32 master weights, AdamW's moments and the fp16 loss scale.
+    """Owns the fp32 master weights, AdamW's moments and the fp16 loss scale.
 
     megatron-core's optimizers shard the state and unscale the gradients: one for dense weights, and one for experts.
     """
 
-    def __init__(self, model: Model, options: JobOptions) -> None:
+    def __init__(
+        self, model: Model, options: JobOptions, chunks: Sequence[mcore.DistributedDataParallel]
+    ) -> None:
+        """`chunks` come from `wrap_stages`. The weights must be loaded by now, since the masters are their copies."""
         self.groups = model.groups
         self.clip = options.clip_grad
-        copies = (getattr(self.groups.layout, weight.placement.replicas) for weight in model.trained_weights)
-        self.sharded = options.distributed_optimizer and max(copies) > 1
-        self.chunks = _wrap(model, options, self.sharded)
+        self.chunks = list(chunks)
+        self.sharded: bool = chunks[0].ddp_config.use_distributed_optimizer
         config = mcore.OptimizerConfig(
             lr=0.0,  # `step` sets it
             bf16=model.config.bf16,
@@ -81,8 +56,8 @@ class Optimizer:
         with without_gradient_buffers(self.chunks) if options.offload_optimizer else nullcontext():
             chain = mcore.get_megatron_optimizer(config, self.chunks, use_gloo_process_groups=False)
             self._mixed = chain.chained_optimizers
-            self._shards = dict(self._find_shards(model, options))
-            shards = list(self._shards.values())
+            self.shards = dict(self._find_shards(model, options))
+            shards = list(self.shards.values())
             self._adamw: Updater
             if options.offload_optimizer:
                 self._adamw = OffloadedAdamW(shards, options, self.groups)
@@ -125,14 +100,18 @@ class Optimizer:
 
     def squared_norm(self) -> Tensor:
         """This rank's term of the squared gradient norm: over all ranks, each element is counted once."""
-        own = (s for b, s in self._shards.items() if b.primary and (self.sharded or b.replicas.rank() == 0))
+        own = (s for b, s in self.shards.items() if b.primary and (self.sharded or b.replicas.rank() == 0))
         if counted := [shard.gradient for shard in own]:
             return ops.backend.square_sum(counted)
         return torch.zeros((), dtype=torch.float64, device=self.groups.device)
 
+    def clipping_divisor(self, gradient_norm: float) -> float:
+        """Return what gradients are divided by to bring their norm within --clip-grad."""
+        return max(1.0, (gradient_norm + 1e-6) / self.clip) if self.clip else 1.0
+
     def step(self, rates: Mapping[str, float], gradient_norm: float) -> None:
         """Takes `Schedule.learning_rates`."""
-        excess = (gradient_norm + 1e-6) / self.clip if self.clip else 0.0
+        excess = self.clipping_divisor(gradient_norm)
         self._adamw.step(rates, torch.full((), excess, device=self.groups.device) if excess > 1 else None)
         for chunk in self.chunks if self.sharded else ():
             chunk.start_param_sync()  # gathers the other replicas' shards
@@ -146,35 +125,14 @@ class Optimizer:
 
         The tensor is flat, may be empty and may be written to. With --offload-optimizer it may be in host memory.
         """
-        if shard := self._shards.get(binding):
+        if shard := self.shards.get(binding):
             return shard.elements.start, self._tensor(shard, kind)
         return 0, torch.empty(0)
 
-    def whole(self, binding: Binding, kind: str) -> Tensor:
-        """The fp32 "weight", "grad" or a moment, shaped like the parameter. All its replicas must call it.
-
-        With --offload-optimizer it may be in host memory.
-        """
-        if not self.sharded or binding.replicas.size() == 1:
-            return self._tensor(self._shards[binding], kind).view(binding.parameter.shape)
-        whole = torch.zeros_like(binding.parameter, dtype=torch.float32)
-        if shard := self._shards.get(binding):
-            whole.view(-1)[shard.elements].copy_(self._tensor(shard, kind))
-        dist.all_reduce(whole, group=binding.replicas)
-        return whole
-
-    @torch.no_grad()
-    def restore(self, binding: Binding, kind: str, values: Tensor) -> None:
-        """Takes what `whole` gave, in this layout."""
-        if kind == "weight":
-            binding.parameter.copy_(values)
-        if shard := self._shards.get(binding):
-            self._tensor(shard, kind).copy_(values.view(-1)[shard.elements])
-
     def is_finite(self) -> bool:
         """This rank's moments, and its weights as the model holds them: rounding to fp16 can overflow."""
-        moments = [self._tensor(shard, kind) for shard in self._shards.values() for kind in MOMENTS]
-        return is_finite(*moments) and is_finite(*(binding.parameter for binding in self._shards))
+        moments = [self._tensor(shard, kind) for shard in self.shards.values() for kind in MOMENTS]
+        return is_finite(*moments) and is_finite(*(binding.parameter for binding in self.shards))
 
     def counters(self) -> JsonObject:
         state = self._scaler.state_dict() if self._scaler else None

@@ -1,0 +1,94 @@
+"""Wrapping in DDP: what it holds while it is built, and when it reduces gradients."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks.tensor_memory import allocations, peak_of
+from megatron_ext import verify
+from megatron_ext.parallel import mcore, status
+from megatron_ext.training import engine
+from tests import ranks, tiny
+
+
+def measure_wrapping(number, folder):
+    """Writes the peak of all tensors in bytes for each weight, from before the model is built until it is wrapped."""
+    profile = torch.profiler.profile(profile_memory=True)
+
+    def build(real, *arguments, **keywords):
+        profile.start()
+        return real(*arguments, **keywords)
+
+    def wrap(real, model, *arguments):
+        chunks = real(model, *arguments)
+        profile.stop()
+        weights = sum(binding.parameter.numel() for binding in model.trained)
+        Path(folder, f"{number}.json").write_text(json.dumps(peak_of(allocations(profile)) / weights))
+        return chunks
+
+    ranks.wrap(engine, "build_model", build)
+    ranks.wrap(engine, "wrap_stages", wrap)
+
+
+def test_a_sharded_model_is_never_held_twice(job, monkeypatch, tmp_path):
+    ranks.plant(monkeypatch, f"{__name__}:measure_wrapping", folder=str(tmp_path))
+    assert verify(**job(nproc=2, global_batch_size=2, steps=1), layers=2).passed
+    assert json.loads((tmp_path / "0.json").read_text()) == pytest.approx(4 + 4, rel=0.02)
+
+
+def note_reductions(number, folder):
+    """Cuts small buckets, and writes how many were started in step 3 before backward had ended, and after."""
+    started = {"in backward": 0, "after": 0}
+    ending = []
+
+    def start(real, *arguments, **keywords):
+        if status.current.step == 3:
+            started["after" if ending else "in backward"] += 1
+            Path(folder, f"{number}.json").write_text(json.dumps(started))
+        return real(*arguments, **keywords)
+
+    def finalize(real, *arguments, **keywords):
+        ending.append(True)
+        real(*arguments, **keywords)
+        ending.clear()
+
+    def wrap(real, model, *arguments):
+        chunks = real(model, *arguments)
+        ranks.wrap(model.config, "finalize_model_grads_func", finalize)
+        return chunks
+
+    ranks.wrap(mcore, "DistributedDataParallelConfig", lambda real, **given: real(**given, bucket_size=4000))
+    ranks.wrap(mcore.param_and_grad_buffer._ParamAndGradBucketGroup, "start_grad_sync", start)
+    ranks.wrap(engine, "wrap_stages", wrap)
+
+
+LAYOUTS = {
+    "DP2": {"nproc": 2},
+    "the tower too, in a stage of its own": {
+        "nproc": 4,
+        "pp": 2,
+        "pipeline_cuts": ["decoder.0"],
+        "tower": "full",
+    },
+}
+
+
+@pytest.mark.parity
+@pytest.mark.parametrize("name", ["DP2", pytest.param(list(LAYOUTS)[1], marks=pytest.mark.slow)])
+def test_encoders_that_no_data_reaches_do_not_stop_the_overlap(job, monkeypatch, tmp_path, name):
+    """The projector trains by default, and Transformers decays it too."""
+    pytest.importorskip("PIL", reason="needs the `media` extra")
+    from tests.families import tiny as multimodal
+
+    model = multimodal.write_model(tmp_path / "model", "qwen3_5")
+    data = tiny.write_data(tmp_path / "text.jsonl", "sft", 12, 0)
+    ranks.plant(monkeypatch, f"{__name__}:note_reductions", folder=str(tmp_path))
+    options = job(model=model, data=data, global_batch_size=4, micro_batch_size=1, **LAYOUTS[name])
+    verdict = verify(**options, overlap_grad_reduce="on")
+    assert verdict.passed, f"\n{verdict}"
+    started = json.loads((tmp_path / "0.json").read_text())
+    assert started["after"] > 0
+    if name == "DP2":
+        assert started["in backward"] > 2 * started["after"]
