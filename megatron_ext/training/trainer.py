@@ -9,6 +9,7 @@ from megatron_ext.parallel.groups import Groups
 from megatron_ext.training.batches import Batch
 from megatron_ext.training.callbacks.base import Callbacks
 from megatron_ext.training.engine import Engine, Outcome
+from megatron_ext.training.first_update import FirstUpdateCheck
 from megatron_ext.training.job import Job
 from megatron_ext.training.logs import Metrics
 from megatron_ext.training.stored_scores import References
@@ -30,6 +31,7 @@ class Trainer:
         self.references = References(job, groups, steps, score_folders)
         self.references.score_separate_model()
         self.engine = Engine(job, groups)
+        self._first_update = FirstUpdateCheck(self.engine.optimizer, job.options)
         self.last_batch: Batch | None = None  # of the last step that was applied
 
     def fit(self, callbacks: Callbacks, unfinished: Metrics | None = None) -> None:
@@ -92,7 +94,7 @@ class Trainer:
     def update(self, step: int, outcome: Outcome) -> None:
         status.enter("optimizer step")
         if outcome.gradient_norm is not None:
-            self.engine.optimizer.step(self.job.schedule.learning_rates(step), outcome.gradient_norm)
+            self._first_update.update(step, self.job.schedule.learning_rates(step), outcome.gradient_norm)
 
     def check_updated(self, steps: int) -> None:
         """After the last step. fp16 skips each step whose gradients overflow, and halves its loss scale."""

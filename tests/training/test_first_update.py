@@ -1,0 +1,166 @@
+"""Every run checks that its first real update moved the weights, and raises no false alarm."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from megatron_ext import RunError, train
+from megatron_ext.options.job import JobOptions
+from megatron_ext.parallel.status import AgreedStop
+from megatron_ext.training import first_update, offload
+from megatron_ext.training.adamw import ResidentAdamW, Shard
+from megatron_ext.training.optimizer import Optimizer
+from megatron_ext.training.output import Output
+from tests import ranks
+from tests.conftest import read_metrics
+
+
+def idle_optimizer(number, rank=0):
+    if number == rank:
+        ResidentAdamW.step = offload.OffloadedAdamW.step = lambda *_: None
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [({"nproc": 2, "dtype": "bf16"}, "check`$"), ({"offload_optimizer": True}, "remove --offload-optimizer")],
+    ids=["one rank of two", "offloaded"],
+)
+def test_an_optimizer_that_does_nothing_stops_the_run(job, monkeypatch, tmp_path, options, advice):
+    options = job(**options, steps=2, global_batch_size=2, save_every=1)
+    rank = options["nproc"] - 1
+    ranks.plant(monkeypatch, f"{__name__}:idle_optimizer", rank=rank)
+    with pytest.raises(
+        RunError, match=rf"^step 1: the optimizer did not update \S+ on rank {rank}, .*{advice}"
+    ):
+        train(**options, output=tmp_path)
+    assert read_metrics(tmp_path) == []
+    assert not (tmp_path / "model").exists() and not Output(tmp_path).saved_steps()
+
+
+def test_a_resumed_run_is_checked_again(job, monkeypatch, tmp_path):
+    options = job(global_batch_size=2, lr_schedule="constant", lora_rank=4, output=tmp_path)
+    train(**options, steps=1)
+    ranks.plant(monkeypatch, f"{__name__}:idle_optimizer")
+    with pytest.raises(RunError, match=r"^step 2: the optimizer did not update"):
+        train(**options, steps=3, resume=True)
+
+
+class Named:
+    """As much of a binding as the check reads."""
+
+    def __init__(self, name):
+        self.weight = SimpleNamespace(name=name)
+
+
+class Run:
+    """The real optimizer and check over bare tensors. It counts the updates that were checked."""
+
+    def __init__(self, weights, decay=0.1, **settings):
+        options = JobOptions.parse({"task": "sft", "model": "m", "data": "d", **settings})
+        self.optimizer = Optimizer.__new__(Optimizer)
+        shards = {
+            Named(name): Shard(own, slice(0, len(own)), own, decay, "lr") for name, own in weights.items()
+        }
+        self.adamw = ResidentAdamW(list(shards.values()), options)
+        groups = SimpleNamespace(device=torch.device("cpu"))
+        vars(self.optimizer).update(shards=shards, _adamw=self.adamw, clip=options.clip_grad, groups=groups)
+        self.optimizer.sharded = False
+        self.optimizer._count_updates(0)
+        self.weights = weights
+        self.options = options
+        self.resume()
+
+    def resume(self):
+        self.check = first_update.FirstUpdateCheck(self.optimizer, self.options)
+
+    def update(self, rate, **gradients):
+        for name, weight in self.weights.items():
+            weight.grad = gradients.get(name, torch.zeros_like(weight)).clone()
+        norm = sum(gradient.double().square().sum().item() for gradient in gradients.values()) ** 0.5
+        self.check.update(self.optimizer.updates + 1, {"lr": rate}, norm)
+
+
+@pytest.fixture
+def checks(monkeypatch):
+    """Has an entry for each update that made the ranks wait for a verdict."""
+    made = []
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    together = first_update.together
+    monkeypatch.setattr(first_update, "together", lambda action: made.append(1) or together(action))
+    yield made
+    dist.destroy_process_group()
+
+
+def test_only_the_first_update_with_a_rate_and_a_gradient_is_checked(checks):
+    run = Run({"a": torch.randn(50), "b": torch.zeros(50)})
+    gradient = torch.randn(50)
+    run.update(0.0, b=gradient)
+    run.update(1e-3)  # only weight decay acts
+    assert not checks
+    for rate in (1e-3, 1e-2, 1e-1):
+        run.update(rate, b=gradient)  # as in LoRA's first step, A has no gradient
+        assert len(checks) == 1
+
+
+def test_a_rate_that_can_move_nothing_is_tried_again_when_it_has_doubled(checks):
+    run = Run({"a": 1 + torch.rand(50)})
+    run.adamw.step = lambda *_: None
+    for _ in range(20):
+        run.update(1e-12, a=torch.randn(50))
+    assert len(checks) == 5  # steps 1, 2, 4, 8 and 16
+    with pytest.raises(AgreedStop, match="step 21: the optimizer did not update a on rank 0"):
+        run.update(1e-4, a=torch.randn(50))
+
+
+def test_a_gradient_that_can_move_nothing_does_not_end_the_check(checks):
+    run = Run({"a": torch.randn(50)})
+    run.adamw.step = lambda *_: None
+    run.update(1e-3, a=1e-20 * torch.randn(50))
+    with pytest.raises(AgreedStop, match="step 2: the optimizer did not update a on rank 0"):
+        run.update(1e-3, a=torch.randn(50))
+
+
+def test_weight_decay_is_not_taken_for_learning(checks):
+    run = Run({"a": torch.randn(50)})
+    run.adamw.step = lambda rates, _: run.weights["a"].mul_(1 - 0.1 * rates["lr"])
+    with pytest.raises(AgreedStop, match="did not update a"):
+        run.update(1e-3, a=torch.randn(50))
+
+
+def test_one_weight_that_is_skipped_is_named(checks):
+    run = Run({"a": torch.randn(50), "b": torch.randn(50)})
+    run.adamw._adamw.param_groups[0]["params"].pop()
+    with pytest.raises(AgreedStop, match="did not update b"):
+        run.update(1e-3, a=torch.randn(50), b=torch.randn(50))
+
+
+def test_a_rank_with_nothing_to_update_still_takes_part(checks):
+    Run({}).check.update(1, {"lr": 1e-3}, gradient_norm=1.0)
+    assert len(checks) == 1
+
+
+def test_a_gradient_that_cancels_the_momentum_or_the_decay_is_no_alarm(checks):
+    run = Run({"a": torch.ones(1), "b": torch.zeros(1)}, decay=1.0, clip_grad=0, adam_beta1=0.5)
+    run.update(1e-2, a=-torch.ones(1), b=torch.ones(1))
+    assert run.weights["a"].item() == pytest.approx(1, abs=1e-6)
+    run.resume()
+    run.weights["b"].zero_()
+    run.update(1e-2, b=-torch.ones(1) / 2)
+    assert run.weights["b"].item() == 0 and len(checks) == 2
+
+
+def test_a_sound_optimizer_passes_at_any_scale(checks):
+    def magnitudes(low, high, count=1):
+        return 10 ** torch.empty(count).uniform_(low, high)
+
+    for trial in range(100):
+        weights = {name: torch.randn(4) * magnitudes(-12, 2) for name in "abcd"}
+        settings = {"adam_eps": magnitudes(-20, -2).item(), "clip_grad": trial % 2}
+        run = Run(weights, decay=magnitudes(-3, 1).item(), **settings)
+        for _ in range(3):
+            run.resume()
+            gradients = {name: torch.randn(4) * magnitudes(-30, 5) for name in weights}
+            run.update(magnitudes(-14, -1).item(), **gradients)
+    assert len(checks) == 300
