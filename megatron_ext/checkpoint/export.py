@@ -22,7 +22,8 @@ from megatron_ext.checkpoint.merging import merged_rows
 from megatron_ext.checkpoint.tensors import DTYPES, DtypeName, TensorSource
 from megatron_ext.models.lora_spec import LoraSpec
 from megatron_ext.models.model import Binding, Model
-from megatron_ext.models.weights import Part
+from megatron_ext.models.spec import ModelSpec
+from megatron_ext.models.weights import Part, Weight
 from megatron_ext.options.convert import ExpertLayout
 from megatron_ext.parallel.together import on_rank_zero, together
 from megatron_ext.util import progress
@@ -87,15 +88,21 @@ def model_stream(
     return ExportStream(model, contents, able)
 
 
-def _stored_lora(model: Model) -> LoraSpec:
-    assert model.lora is not None
-    return peft.doubled(model.lora) if model.lora.init == "pissa" else model.lora
+def _stored_lora(lora: LoraSpec) -> LoraSpec:
+    """Return the adapter that an export holds, which applies to the original base model."""
+    return peft.doubled(lora) if lora.init == "pissa" else lora
+
+
+def adapter_rows(lora: LoraSpec, spec: ModelSpec) -> list[Weight]:
+    """Return the rows of the weight table that an exported adapter holds."""
+    return peft.stored_weights(_stored_lora(lora), spec)
 
 
 def adapter_stream(
     model: Model, pissa_start: Mapping[str, Tensor], carried: Sequence[Carried] = ()
 ) -> ExportStream:
     """Return the stream of an adapter for the original base model, whichever way it was initialised."""
+    assert model.lora is not None
     spec = model.spec
 
     def values(binding: Binding, rows: range) -> Tensor:
@@ -104,7 +111,7 @@ def adapter_stream(
             now = peft.doubled_factor(binding.weight.parts[0], now, start)
         return now[rows.start : rows.stop]
 
-    weights = peft.stored_weights(_stored_lora(model), spec)
+    weights = adapter_rows(model.lora, spec)
     contents = Contents(
         weights=weights,
         values=values,
@@ -142,7 +149,7 @@ def export_adapter(
     """Write a PEFT folder, which only rank 0 need see."""
     assert model.lora is not None
     spec = model.spec
-    lora = _stored_lora(model)
+    lora = _stored_lora(model.lora)
     config = peft.adapter_config(lora, spec, *peft_name(base_model))
     dtype = next(name for name in get_args(DtypeName) if DTYPES[name] == model.dtype)
     origin = peft.AdapterOrigin.of(dtype, base_model.digest, model.lora, model.precision.quantization)

@@ -37,9 +37,8 @@ class Contents:
     # What the files hold for a row, and its values from those of the row's parts
     stored_parts: Callable[[Weight], Sequence[Part]]
     as_stored: Callable[[Weight, Iterable[Tensor]], Iterable[Tensor]]
-    splits_experts: (
-        bool  # whether files hold a row's experts one after another, so that a few can go at a time
-    )
+    # Whether files hold a row's experts one after another, so that a few can go at a time
+    splits_experts: bool
 
 
 class _Experts(NamedTuple):
@@ -129,10 +128,11 @@ class ExportStream:
             yield task.read()
             return
         row, stored = self._row_and_parts(task)
+        is_sound = is_finite(*shards)  # one test, where a row of experts has hundreds of parts
         for part, values in zip(stored, self._contents.as_stored(row, assemble(row, shards)), strict=True):
-            if not is_finite(values):
+            if not (is_sound or is_finite(values)):
                 raise RunError(f"{part.name} is not finite in {str(values.dtype).removeprefix('torch.')}")
-            yield from [values] * len(self._contents.names(part))
+            yield from [values.contiguous()] * len(self._contents.names(part))
 
     def tensors(self) -> Iterator[Tensor]:
         """Yield the tensors of this rank's files in order, on the host. Stacked experts come a few at a time.

@@ -13,11 +13,13 @@ def _expert_product(adapter: ExpertAdapter, part_rows: int, rows: range) -> Tens
     """Return these rows of B A. Each part's product is formed by itself, as `convert` forms it."""
     a, b = adapter.factors
     rank = adapter.spec.rank
-    products = []
+    product = a.new_empty(len(rows), a.shape[1], dtype=torch.float32)
     for part in range(rows.start // part_rows, -(-rows.stop // part_rows)):
-        own = slice(max(rows.start, part * part_rows), min(rows.stop, (part + 1) * part_rows))
-        products.append(b[own].float() @ a[part * rank : (part + 1) * rank].float())
-    return torch.cat(products) if len(products) > 1 else products[0]
+        start = max(rows.start, part * part_rows)
+        stop = min(rows.stop, (part + 1) * part_rows)
+        own = product[start - rows.start : stop - rows.start]
+        torch.mm(b[start:stop].float(), a[part * rank : (part + 1) * rank].float(), out=own)
+    return product
 
 
 @torch.no_grad()

@@ -8,10 +8,18 @@ from itertools import pairwise, zip_longest
 from math import prod
 from typing import TypeVar
 
+import torch
+from torch import Tensor
+
 from megatron_ext.models.weights import Weight
 
 PIECE_ELEMENTS = 1 << 23
 Task = TypeVar("Task")
+
+
+def host_tensor(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+    """Return room for a portion. A trace replaces this function, to count the host's memory apart from the GPU's."""
+    return torch.empty(shape, dtype=dtype, device="cpu")
 
 
 def even_cuts(whole: range, longest: int) -> list[range]:

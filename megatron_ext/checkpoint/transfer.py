@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_ext.checkpoint.pieces import row_pieces
+from megatron_ext.checkpoint import pieces
 from megatron_ext.checkpoint.quantized import Quantized
 from megatron_ext.checkpoint.tensors import TensorSource, is_finite, read_shard
 from megatron_ext.models.model import Binding, Model
@@ -55,13 +55,17 @@ def load(bindings: Iterable[Binding], source: TensorSource) -> None:
 
 def assemble(weight: Weight, shards: list[Tensor]) -> Iterator[Tensor]:
     """Each whole part of `weight`, from all its shards in order."""
+    if weight.experts:
+        for shard in shards:
+            yield from shard.split(weight.parts[0].shape[0])
+        return
     held = [(piece, shard) for rank, shard in enumerate(shards) for piece in weight.slices(rank, len(shards))]
     by_part = defaultdict(list)
     for piece, shard in sorted(held, key=lambda entry: entry[0].start):
         by_part[piece.part.name].append((piece, shard))
     for part in weight.parts:
-        pieces = [piece.read(shard) for piece, shard in by_part[part.name]]
-        yield torch.cat(pieces, weight.axis or 0) if len(pieces) > 1 else pieces[0]
+        runs = [piece.read(shard) for piece, shard in by_part[part.name]]
+        yield torch.cat(runs, weight.axis or 0) if len(runs) > 1 else runs[0]
 
 
 Values = Callable[[Binding, range], Tensor]  # returns some rows of this rank's shard
@@ -99,8 +103,8 @@ class Transfer:
             return None
         device = self.model.groups.device
         inner = weight.local_shape(len(holders))[1:]
-        host = torch.empty(len(rows), *inner, dtype=self.dtype) if rank == receiver else None
-        for run in row_pieces(weight, len(holders), rows):
+        host = pieces.host_tensor((len(rows), *inner), self.dtype) if rank == receiver else None
+        for run in pieces.row_pieces(weight, len(holders), rows):
             if rank == holder:
                 piece = values(self.held[weight.name], run).detach().to(device, self.dtype).contiguous()
             else:

@@ -76,7 +76,7 @@ def collect_state(engine: Engine, state: StateRows, receiver: int) -> Tensor | N
     else:
         first, own = engine.optimizer.own_state(binding, state.kind)
     is_sharded = state.kind != _PISSA and engine.optimizer.sharded and replicas.size() > 1
-    host = torch.empty(state.shape) if replicas.rank() == receiver else None
+    host = pieces.host_tensor(state.shape) if replicas.rank() == receiver else None
     for run in pieces.even_cuts(state.elements, pieces.PIECE_ELEMENTS):
         if is_sharded:  # each element is zero on all replicas but one
             piece = torch.zeros(len(run), device=engine.groups.device)
