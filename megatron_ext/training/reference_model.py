@@ -15,15 +15,26 @@ from megatron_ext.util.errors import InputError
 from megatron_ext.util.hub import model_folder
 
 
+def _check_reads_media_alike(job: Job, reference: Job) -> None:
+    if not reference.spec.towers:
+        raise InputError("it reads text only, and the data has media; choose a multimodal model")
+    forms = (read_media_format(own.folder, job.options) for own in (job, reference))
+    ours, theirs = (form.compared() if form else {} for form in forms)
+    for key in ours | theirs:
+        if ours.get(key) != theirs.get(key):
+            raise InputError(
+                f"it does not read media as --model does (its {key} is {theirs.get(key)}, not {ours.get(key)}); "
+                "choose one of the same family, with the same processor"
+            )
+
+
 def _check_reads_alike(job: Job, reference: Job) -> None:
     """The data is tokenized once, for the policy."""
     tokenizers = [load_tokenizer(own.folder, added=own.additions.tokens) for own in (job, reference)]
     if len(set(map(vocabulary_fingerprint, tokenizers))) > 1:
         raise InputError("its vocabulary is not that of --model; choose one with the same tokenizer")
-    if job.data.summary.get("media_items"):
-        ours, theirs = (read_media_format(own.folder, job.options) for own in (job, reference))
-        if ours is None or theirs is None or ours.fingerprinted() != theirs.fingerprinted():
-            raise InputError("it does not read media as --model does; choose one with the same processor")
+    if job.data.has_media:
+        _check_reads_media_alike(job, reference)
 
 
 def _open(job: Job, name: str) -> Job:

@@ -81,6 +81,10 @@ class MediaFormat:
         later = {key: own.default for key, own in STORED_FIELDS.items() if own.metadata["since"] > 2}
         return {key: value for key, value in self.stored().items() if value != later.get(key, MISSING)}
 
+    def compared(self) -> dict[str, object]:
+        """Return what two models must have in common to read media alike."""
+        return self.fingerprinted()
+
     def with_numbers_of(self, other: "MediaFormat") -> Self:
         return replace(self, **{own.name: getattr(other, own.name) for own in STORED_FIELDS.values()})
 

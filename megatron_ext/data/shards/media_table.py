@@ -153,8 +153,8 @@ class MediaTable:
             raise InputError(
                 f"{self._path} lists media, and this model reads text only; use a multimodal model"
             )
-        models = form.stored()
-        for name, value in self.format.fingerprinted().items():
+        models = form.stored() | form.compared()
+        for name, value in form.with_numbers_of(self.format).compared().items():
             if name not in _SIZING + _CLIP_SIZING and value != models[name]:
                 raise InputError(
                     f"{self._path} was made for another model (its {name} is {value}, and this one's is "

@@ -20,6 +20,10 @@ _VIDEO_DEFAULTS = {"image_mean": (0.5,) * 3, "image_std": (0.5,) * 3}
 class TimestampedFormat(qwen2.QwenFormat):
     samples_last_frame = True
 
+    def compared(self) -> dict[str, object]:
+        """A model with experts reads media as its dense sibling does."""
+        return super().compared() | {"family": self.family.removesuffix("_moe")}
+
     def _clip_budget(self, frames: int) -> int:
         """The most pixels of all of a video's frames."""
         if not self.least_frame_budget:
