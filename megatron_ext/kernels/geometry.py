@@ -20,13 +20,18 @@ class SharedKeys:
     rows: Tensor  # [key rows]
     starts: Tensor  # [tokens + 1]
 
+    @property
+    def token_count(self) -> int:
+        return len(self.starts) - 1
+
 
 @dataclass(frozen=True)
 class VarlenIndex:
-    """Segments as flash attention takes them."""
+    """Segments as one call of flash attention takes them."""
 
     query_bounds: Tensor  # [segments + 1], int32
     key_bounds: Tensor  # the same tensor where no prefix is shared, which lets torch take cuDNN
+    query_count: int
     longest_query: int
     longest_key: int
     shared: SharedKeys | None = None  # None where no prefix is shared
@@ -34,6 +39,19 @@ class VarlenIndex:
 
 def _bounds(lengths: NDArray[np.int64], device: torch.device) -> Tensor:
     return to_device(np.r_[0, lengths.cumsum()].astype(np.int32), device)
+
+
+def _sharing_index(segments: NDArray[np.int64], token_count: int, device: torch.device) -> VarlenIndex:
+    lengths = segments[:, 1]
+    key_lengths = lengths + segments[:, 3]
+    tokens = np.concatenate([np.r_[p : p + m, s : s + n] for s, n, p, m in segments])
+    shared = SharedKeys(
+        to_device(tokens.astype(np.int32), device),
+        to_device(np.argsort(tokens, kind="stable").astype(np.int32), device),
+        _bounds(np.bincount(tokens, minlength=token_count), device),
+    )
+    bounds = _bounds(lengths, device), _bounds(key_lengths, device)
+    return VarlenIndex(*bounds, int(lengths.sum()), int(lengths.max()), int(key_lengths.max()), shared)
 
 
 @dataclass(frozen=True)
@@ -45,24 +63,29 @@ class Geometry:
     segments: NDArray[np.int64] | None  # packed: see `Microbatch.segments`
     mask: Tensor | None = None  # stacked: [B, 1, S, S]
     window: int | None = None  # packed: a query sees this many tokens of its conversation, itself included
+    # A call of flash attention gets at most this many key rows for each token of the microbatch. Its copies and its
+    # backward's workspace then take about the memory that the feed-forward has just freed.
+    key_rows_per_token: int = 4
 
     @cached_property
-    def varlen(self) -> VarlenIndex:
+    def calls(self) -> list[VarlenIndex]:
+        """Splits the segments into runs, one for each call of flash attention. With no shared prefix there is one."""
         assert self.segments is not None
-        device = self.cos.device
-        lengths = self.segments[:, 1]
-        key_lengths = lengths + self.segments[:, 3]
         if not self.segments[:, 3].any():
-            return Segments(lengths.tolist(), device).varlen
-        tokens = np.concatenate([np.r_[p : p + m, s : s + n] for s, n, p, m in self.segments])
-        rows = np.argsort(tokens, kind="stable")
-        shared = SharedKeys(
-            to_device(tokens.astype(np.int32), device),
-            to_device(rows.astype(np.int32), device),
-            _bounds(np.bincount(tokens), device),
-        )
-        bounds = _bounds(lengths, device), _bounds(key_lengths, device)
-        return VarlenIndex(*bounds, int(lengths.max()), int(key_lengths.max()), shared)
+            return [Segments(self.segments[:, 1].tolist(), self.cos.device).varlen]
+        segments = self.segments.copy()
+        if self.window:  # only the end of a prefix is in sight
+            hidden = np.maximum(segments[:, 3] - (self.window - 1), 0)
+            segments[:, 2] += hidden
+            segments[:, 3] -= hidden
+        token_count = int(segments[:, 1].sum())
+        calls = []
+        while len(segments):
+            key_rows = np.cumsum(segments[:, 1] + segments[:, 3])
+            count = max(1, int((key_rows <= self.key_rows_per_token * token_count).sum()))
+            calls.append(_sharing_index(segments[:count], token_count, self.cos.device))
+            segments = segments[count:]
+        return calls
 
 
 @dataclass(frozen=True)
@@ -75,4 +98,4 @@ class Segments:
     @cached_property
     def varlen(self) -> VarlenIndex:
         bounds = _bounds(np.array(self.lengths), self.device)
-        return VarlenIndex(bounds, bounds, max(self.lengths), max(self.lengths))
+        return VarlenIndex(bounds, bounds, sum(self.lengths), max(self.lengths), max(self.lengths))

@@ -140,13 +140,27 @@ def _geometry(sizes: Sizes, draw: Draw, form: str) -> Geometry:
         return Geometry(angles.cos(), angles.sin(), None, mask)
     segments = packed_segments(sizes.tokens, shared=form != "packed")
     window = sizes.tokens // 5 if form == "window" else None
-    return Geometry(angles.cos(), angles.sin(), segments, window=window)
+    key_rows_per_token = 1 if form == "shared" else 2  # so one form takes several calls, and the others one
+    return Geometry(angles.cos(), angles.sin(), segments, None, window, key_rows_per_token)
 
 
 def _rope(sizes: Sizes, draw: Draw) -> Run:
     qkv = _qkv(sizes, draw)
     geometry = _geometry(sizes, draw, "shared")
-    return lambda backend: backend.split_rotated(qkv, geometry.cos, geometry.sin, geometry.varlen.shared)
+    shared = geometry.calls[-1].shared
+    assert shared is not None
+    heads = sizes.groups, sizes.head_dim
+    key, value = (draw.normal(sizes.tokens, *heads) for _ in range(2))
+    dkey, dvalue = (draw.normal(len(shared.tokens), *heads) for _ in range(2))
+    earlier = draw.normal(2, sizes.tokens, *heads, dtype=torch.float32)
+
+    def run(backend: Reference) -> list[Tensor]:
+        total = earlier.clone()
+        backend.add_key_copies(total, dkey, dvalue, shared)
+        copying = backend.copy_keys(key, value, shared), backend.sum_key_copies(dkey, dvalue, shared), total
+        return [*backend.split_rotated(qkv, geometry.cos, geometry.sin), *copying]
+
+    return run
 
 
 def _attention(sizes: Sizes, draw: Draw, form: str) -> Run:

@@ -9,14 +9,13 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 
 from megatron_ext.kernels import ops
 from megatron_ext.kernels.cuda import dropout, tiles
 from megatron_ext.kernels.dropout import Masks
-from megatron_ext.kernels.geometry import Geometry
+from megatron_ext.kernels.geometry import SharedKeys
 from megatron_ext.kernels.reference import Reference
 from megatron_ext.parallel.hardware import use_full_precision
 from megatron_ext.selfcheck.cases import CASES
@@ -144,13 +143,16 @@ def _run_only_the_last_programs():
     pretend_gpu.interpreter.loop_to_computed_bounds()
 
 
-def _rope(backend, qkv, sharing):
-    tokens = len(qkv)
-    angles = torch.ones(1, 1, 64, device=qkv.device).expand(tokens, -1, -1)
-    geometry = Geometry(angles.cos(), angles.sin(), np.array([[0, tokens, 0, 0]]))
-    if sharing:  # the last segment has a shared prefix of one token, so the last key's row is not its token's
-        geometry = replace(geometry, segments=np.array([[0, tokens - 1, 0, 0], [tokens - 1, 1, 0, 1]]))
-    return backend.split_rotated(qkv, geometry.cos, geometry.sin, geometry.varlen.shared)
+def _rope(backend, qkv):
+    angles = torch.ones(len(qkv), 1, 64, device=qkv.device)
+    return backend.split_rotated(qkv, angles.cos(), angles.sin())
+
+
+def _key_copies(backend, key):
+    key = key.detach()
+    order = torch.arange(len(key) + 1, dtype=torch.int32, device=key.device)
+    shared = SharedKeys(order[:-1], order[:-1], order)
+    return *backend.copy_keys(key, key, shared), *backend.sum_key_copies(key, key, shared)
 
 
 def _exp_rows(backend, logits):
@@ -188,8 +190,8 @@ LARGE = {
         4608,
         lambda backend, x: [backend.head_norm(x, _gains(x), -_gains(x), 1e-6)],
     ),
-    "RoPE": ((1, 4, 3, 128), 512, lambda backend, x: _rope(backend, x, False)),
-    "RoPE, shared keys": ((1, 4, 3, 128), 512, lambda backend, x: _rope(backend, x, len(x) > 2)),
+    "RoPE": ((1, 4, 3, 128), 512, _rope),
+    "key copies": ((4, 128), 512, _key_copies),
     "softmax rows": ((152064,), 152064, _exp_rows),
     "dropout": ((896,), 896, _dropped_matmuls),
 }

@@ -1,5 +1,7 @@
 """What torch itself does fast on CUDA. The Triton backend adds our own kernels to this."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,7 @@ from megatron_ext.kernels.cuda import flash
 from megatron_ext.kernels.cuda.expert_backend import CudaExperts
 from megatron_ext.kernels.cuda.recurrence_backend import CudaRecurrence
 from megatron_ext.kernels.geometry import Geometry, Segments
+from megatron_ext.kernels.shared_keys import attend_in_calls
 
 
 class CudaBackend(CudaExperts, CudaRecurrence):
@@ -47,9 +50,12 @@ class CudaBackend(CudaExperts, CudaRecurrence):
     def attention(self, qkv: Tensor, geometry: Geometry) -> Tensor:
         if geometry.segments is None or not (self.has_flash and flash.accepts(qkv)):
             return super().attention(qkv, geometry)
-        index = geometry.varlen
-        query, key, value = self.split_rotated(qkv, geometry.cos, geometry.sin, index.shared)
-        mixed = flash.attend(query, key, value, index, causal=True, window=geometry.window)
+        heads = self.split_rotated(qkv, geometry.cos, geometry.sin)
+        attend = partial(flash.attend, causal=True, window=geometry.window)
+        if geometry.calls[0].shared is None:
+            mixed = attend(*heads, geometry.calls[0])
+        else:
+            mixed = attend_in_calls(self, attend, *heads, geometry.calls)
         return mixed.flatten(1).unsqueeze(1)
 
     def encoder_attention(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:

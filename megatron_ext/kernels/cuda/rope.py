@@ -1,7 +1,7 @@
-"""From the fused QKV to what flash attention takes, in one kernel each way: split, rotate, repeat shared keys.
+"""From the fused QKV to what flash attention takes, in one kernel each way: split and rotate.
 
 A program takes some tokens of one KV group, and holds each head as its two halves. Backward writes the whole
-gradient of the fused QKV, and sums the copies of a shared key in a fixed order.
+gradient of the fused QKV.
 """
 
 import torch
@@ -10,7 +10,6 @@ import triton.language as tl
 from torch import Tensor
 
 from megatron_ext.kernels.cuda import tiles
-from megatron_ext.kernels.geometry import SharedKeys
 from megatron_ext.kernels.gradients import AutogradContext
 
 
@@ -60,17 +59,15 @@ def _store_rotated(
     tl.store(head + gap, second * cos + first * sin, mask=inside)
 
 
-@triton.jit(do_not_specialize=["token_count", "key_count"])
+@triton.jit(do_not_specialize=["token_count"])
 def rope_kernel(
     qkv: tl.tensor,
     cosines: tl.tensor,
     sines: tl.tensor,
-    key_tokens: tl.tensor,
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
     token_count: tl.tensor,
-    key_count: tl.tensor,
     GROUPS: tl.constexpr,
     QUERIES: tl.constexpr,
     HALF: tl.constexpr,
@@ -91,11 +88,6 @@ def rope_kernel(
         first, second = _load_halves(source + head * 2 * HALF, inside, gap)
         _store_rotated(target + head * 2 * HALF, first, second, cos, sin, inside, gap)
 
-    if key_tokens is not None:  # the same rows of the keys then belong to other tokens
-        inside = (rows < key_count) & (pairs < HALF)
-        tokens = tl.load(key_tokens + rows, mask=rows < key_count, other=0).to(tl.int64)
-        cos, sin = _load_angles(cosines, sines, tokens, pairs, inside, TURNING)
-        source = qkv + (tokens * GROUPS + group) * ((QUERIES + 2) * 2 * HALF) + columns
     offsets = (rows * GROUPS + group) * (2 * HALF) + columns
     first, second = _load_halves(source + QUERIES * 2 * HALF, inside, gap)
     _store_rotated(key + offsets, first, second, cos, sin, inside, gap)
@@ -109,8 +101,6 @@ def rope_backward_kernel(
     dqkv: tl.tensor,
     cosines: tl.tensor,
     sines: tl.tensor,
-    copy_rows: tl.tensor,
-    copy_starts: tl.tensor,
     dquery: tl.tensor,
     dkey: tl.tensor,
     dvalue: tl.tensor,
@@ -136,66 +126,39 @@ def rope_backward_kernel(
         first, second = _load_halves(source + head * 2 * HALF, inside, gap)
         _store_rotated(target + head * 2 * HALF, first, second, cos, sin, inside, gap)
 
-    if copy_rows is None:
-        offsets = (rows * GROUPS + group) * (2 * HALF) + columns
-        key_first, key_second = _load_halves(dkey + offsets, inside, gap)
-        value_first, value_second = _load_halves(dvalue + offsets, inside, gap)
-    else:
-        key_first = tl.zeros([ROWS, COLUMNS], tl.float32)
-        key_second = tl.zeros([ROWS, COLUMNS], tl.float32)
-        value_first = tl.zeros([ROWS, COLUMNS], tl.float32)
-        value_second = tl.zeros([ROWS, COLUMNS], tl.float32)
-        start = tl.load(copy_starts + rows, mask=rows < token_count, other=0)
-        copies = tl.load(copy_starts + rows + 1, mask=rows < token_count, other=0) - start
-        left = tl.max(copies)
-        while left > 0:
-            left -= 1
-            row = tl.load(copy_rows + start + left, mask=left < copies, other=0).to(tl.int64)
-            copy = (row * GROUPS + group) * (2 * HALF) + columns
-            first, second = _load_halves(dkey + copy, inside & (left < copies), gap)
-            key_first += first
-            key_second += second
-            first, second = _load_halves(dvalue + copy, inside & (left < copies), gap)
-            value_first += first
-            value_second += second
+    offsets = (rows * GROUPS + group) * (2 * HALF) + columns
+    key_first, key_second = _load_halves(dkey + offsets, inside, gap)
+    value_first, value_second = _load_halves(dvalue + offsets, inside, gap)
     _store_rotated(target + QUERIES * 2 * HALF, key_first, key_second, cos, sin, inside, gap)
     tl.store(target + (QUERIES + 1) * 2 * HALF, value_first, mask=inside)
     tl.store(target + (QUERIES + 1) * 2 * HALF + gap, value_second, mask=inside)
 
 
-def _launch(
-    kernel: triton.JITFunction, rows: int, qkv: Tensor, cos: Tensor, *others: Tensor | int | None
-) -> None:
-    groups, slots, width = qkv.shape[-3:]
+def _launch(kernel: triton.JITFunction, qkv: Tensor, cos: Tensor, *others: Tensor) -> None:
+    length, batch, groups, slots, width = qkv.shape
+    rows = length * batch
     tile = tiles.tile(width // 2, tiles.ELEMENTS // 4)  # a program holds several such tiles at once
     sizes = groups, slots - 2, width // 2, cos.shape[-1]
-    kernel[tiles.blocks(rows, tile["ROWS"]), groups](qkv, cos, *others, *sizes, **tile)
+    kernel[tiles.blocks(rows, tile["ROWS"]), groups](qkv, cos, *others, rows, *sizes, **tile)
 
 
 class SplitRotated(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: AutogradContext, qkv: Tensor, cos: Tensor, sin: Tensor, shared: SharedKeys | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(ctx: AutogradContext, qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         length, batch, groups, slots, width = qkv.shape
         tokens = length * batch
-        key_rows = len(shared.tokens) if shared else tokens
         query = qkv.new_empty(tokens, groups * (slots - 2), width)
-        key = qkv.new_empty(key_rows, groups, width)
+        key = qkv.new_empty(tokens, groups, width)
         value = torch.empty_like(key)
-        index = shared.tokens if shared else None
-        _launch(rope_kernel, key_rows, qkv, cos, sin, index, query, key, value, tokens, key_rows)
+        _launch(rope_kernel, qkv, cos, sin, query, key, value)
         ctx.save_for_backward(cos, sin)
-        ctx.shared = shared
         ctx.shape = qkv.shape
         return query, key, value
 
     @staticmethod
-    def backward(ctx: AutogradContext, *gradients: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: AutogradContext, *gradients: Tensor) -> tuple[Tensor, None, None]:
         dquery, dkey, dvalue = (gradient.contiguous() for gradient in gradients)
         dqkv = dquery.new_empty(ctx.shape)
-        index = (ctx.shared.rows, ctx.shared.starts) if ctx.shared else (None, None)
-        tokens = len(dquery)
-        tensors = dqkv, *ctx.saved_tensors, *index, dquery, dkey, dvalue
-        _launch(rope_backward_kernel, tokens, *tensors, tokens)
-        return dqkv, None, None, None
+        cos, sin = ctx.saved_tensors
+        _launch(rope_backward_kernel, dqkv, cos, sin, dquery, dkey, dvalue)
+        return dqkv, None, None

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from megatron_ext.kernels.cuda import dropout, softmax
+from megatron_ext.kernels.cuda import dropout, key_copies, softmax
 from megatron_ext.kernels.cuda.backend import CudaBackend
 from megatron_ext.kernels.cuda.dequantize import dequantize
 from megatron_ext.kernels.cuda.head_norm import HeadNorm
@@ -53,7 +53,16 @@ class TritonBackend(TritonExperts, TritonRecurrence, CudaBackend):
     def geglu(self, gate_up: Tensor) -> Tensor:
         return SwiGLU.apply(gate_up.contiguous(), True)
 
-    def split_rotated(
-        self, qkv: Tensor, cos: Tensor, sin: Tensor, shared: SharedKeys | None = None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        return SplitRotated.apply(qkv.contiguous(), cos.contiguous(), sin.contiguous(), shared)
+    def split_rotated(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return SplitRotated.apply(qkv.contiguous(), cos.contiguous(), sin.contiguous())
+
+    def copy_keys(self, key: Tensor, value: Tensor, shared: SharedKeys) -> Tensor:
+        return key_copies.copy_keys(key, value, shared)
+
+    def add_key_copies(self, total: Tensor, dkey: Tensor, dvalue: Tensor, shared: SharedKeys) -> None:
+        key_copies.sum_copies(total, dkey, dvalue, shared, adds=True)
+
+    def sum_key_copies(self, dkey: Tensor, dvalue: Tensor, shared: SharedKeys) -> Tensor:
+        sums = dkey.new_empty(2, shared.token_count, *dkey.shape[1:])
+        key_copies.sum_copies(sums, dkey, dvalue, shared, adds=False)
+        return sums

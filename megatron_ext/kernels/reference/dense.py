@@ -1,6 +1,7 @@
 """The operations of a dense decoder and of towers, in plain PyTorch."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import groupby
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch.nn.attention.bias import causal_lower_right
 from megatron_ext.kernels.dropout import Masks
 from megatron_ext.kernels.geometry import Geometry, Segments, SharedKeys
 from megatron_ext.kernels.packed import PackedWeight
+from megatron_ext.kernels.recomputation import SavedTensors
 
 _WINDOW_BLOCK = 256  # queries
 
@@ -31,9 +33,13 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(x.dtype)
 
 
+def _for_each_query_head(x: Tensor, heads: int) -> Tensor:
+    """Repeats the KV heads of [S, B, groups, head_dim], as the memory-efficient CUDA kernel requires."""
+    return x.repeat_interleave(heads // x.shape[2], 2)
+
+
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-    """All are [S, B, heads, head_dim]. KV heads are repeated, as the memory-efficient CUDA kernel requires."""
-    key, value = (x.repeat_interleave(query.shape[2] // x.shape[2], 2) for x in (key, value))
+    """All are [S, B, heads, head_dim]."""
     query, key, value = (x.permute(1, 2, 0, 3) for x in (query, key, value))
     return F.scaled_dot_product_attention(query, key, value, mask).permute(2, 0, 1, 3)
 
@@ -49,19 +55,29 @@ def _in_window(query: Tensor, key: Tensor, value: Tensor, window: int) -> Iterat
         yield _sdpa(block, key[start:stop], value[start:stop], mask.tril(own_key).triu(own_key + 1 - window))
 
 
+def _seen_rows(x: Tensor, prefix: slice, own: slice, heads: int) -> Tensor:
+    return _for_each_query_head(torch.cat([x[prefix], x[own]]), heads)
+
+
 def _by_segment(
     query: Tensor, key: Tensor, value: Tensor, segments: NDArray[np.int64], window: int | None
 ) -> Tensor:
-    """Never builds an S x S mask."""
+    """Never builds an S x S mask, and keeps no copy of a key or value for backward."""
     outputs: list[Tensor] = []
     for start, length, prefix_start, prefix_length in segments.tolist():
         own = slice(start, start + length)
         prefix = slice(prefix_start, prefix_start + prefix_length)
-        keys, values = (torch.cat([x[prefix], x[own]]) for x in (key, value))
-        if window:
-            outputs += _in_window(query[own], keys, values, window)
-        else:
-            outputs.append(_sdpa(query[own], keys, values, causal_lower_right(length, len(keys))))
+        seen = partial(_seen_rows, prefix=prefix, own=own, heads=query.shape[2])
+        keys = seen(key)
+        values = seen(value)
+        saved = SavedTensors()
+        with saved.recording():
+            if window:
+                outputs += _in_window(query[own], keys, values, window)
+            else:
+                outputs.append(_sdpa(query[own], keys, values, causal_lower_right(length, len(keys))))
+        saved.recompute(keys, seen, key)
+        saved.recompute(values, seen, value)
     return torch.cat(outputs)
 
 
@@ -118,6 +134,27 @@ class DenseReference:
         logits.copy_(exponentials.masked_fill_(is_target, 0))
         return stats
 
+    # Copies of shared keys and values. Each of the two is [tokens or key rows, groups, head_dim].
+
+    def copy_keys(self, key: Tensor, value: Tensor, shared: SharedKeys) -> Tensor:
+        """Returns the key rows of both, stacked."""
+        copies = key.new_empty(2, len(shared.tokens), *key.shape[1:])
+        for source, target in zip((key, value), copies, strict=True):
+            torch.index_select(source, 0, shared.tokens, out=target)
+        return copies
+
+    def add_key_copies(self, total: Tensor, dkey: Tensor, dvalue: Tensor, shared: SharedKeys) -> None:
+        """Adds each key row's gradients to those of its token, which are stacked in fp32."""
+        for sums, gradient in zip(total, (dkey, dvalue), strict=True):
+            self.add_rows(sums, shared.tokens, gradient.to(total.dtype))
+
+    def sum_key_copies(self, dkey: Tensor, dvalue: Tensor, shared: SharedKeys) -> Tensor:
+        """Returns what `add_key_copies` would add, rounded once to the gradients' dtype."""
+        wide = torch.promote_types(dkey.dtype, torch.float32)
+        total = dkey.new_zeros(2, shared.token_count, *dkey.shape[1:], dtype=wide)
+        self.add_key_copies(total, dkey, dvalue, shared)
+        return total.to(dkey.dtype)
+
     # LoRA's matmuls with dropout. x is [tokens, channels], A [parts * rank, channels], and dlow like the result.
 
     def dropped_matmul(self, x: Tensor, a: Tensor, masks: Masks) -> Tensor:
@@ -173,26 +210,19 @@ class DenseReference:
         gate, up = gate_up.chunk(2, -1)
         return F.gelu(gate, approximate="tanh") * up
 
-    def split_rotated(
-        self, qkv: Tensor, cos: Tensor, sin: Tensor, shared: SharedKeys | None = None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """A fused QKV as rotated queries [S * B, heads, head_dim], rotated keys, and values.
-
-        Keys and values are [rows, groups, head_dim], where the rows are the tokens or `shared.tokens`.
-        """
+    def split_rotated(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """A fused QKV as rotated queries, rotated keys, and values. Each is [S * B, its heads, head_dim]."""
         qkv, cos, sin = (x.flatten(0, 1) for x in (qkv, cos, sin))
         query = rotate(qkv[:, :, :-2].flatten(1, 2), cos, sin)
         key = rotate(qkv[:, :, -2], cos, sin)
-        value = qkv[:, :, -1].contiguous()
-        if shared is None:
-            return query, key, value
-        return query, self.take_rows(key, shared.tokens), self.take_rows(value, shared.tokens)
+        return query, key, qkv[:, :, -1].contiguous()
 
     def attention(self, qkv: Tensor, geometry: Geometry) -> Tensor:
         """Rotary embedding and causal attention, from a fused QKV to [S, B, heads * head_dim]."""
         parts = self.split_rotated(qkv, geometry.cos, geometry.sin)
         query, key, value = (part.unflatten(0, qkv.shape[:2]) for part in parts)
         if geometry.segments is None:
+            key, value = (_for_each_query_head(x, query.shape[2]) for x in (key, value))
             return _sdpa(query, key, value, geometry.mask).flatten(2)
         return _by_segment(query, key, value, geometry.segments, geometry.window).flatten(2)
 

@@ -1,0 +1,93 @@
+"""Attention over segments that borrow prefixes, with a kernel that wants each segment's keys in one run.
+
+Such a kernel reads a copy of the trunk's keys and values for every branch. The copies exist for only one call at a
+time: backward makes them again, and sums their gradients in fp32 before it goes on to the next call.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from megatron_ext.kernels.geometry import SharedKeys, VarlenIndex
+from megatron_ext.kernels.gradients import AutogradContext
+from megatron_ext.kernels.recomputation import SavedTensors
+from megatron_ext.kernels.reference.dense import DenseReference
+
+Attend = Callable[[Tensor, Tensor, Tensor, VarlenIndex], Tensor]
+
+
+class _GradientSum:
+    """Collects the gradients of the keys and values over all calls. Autograd would round after each."""
+
+    def __init__(self, backend: DenseReference, calls: int) -> None:
+        self.backend = backend
+        self.calls = calls
+        self.added = 0
+        self.total: Tensor | None = None
+
+    def add(self, dkey: Tensor, dvalue: Tensor, shared: SharedKeys) -> Tensor | None:
+        """Takes one call's gradients. After the last, returns the sums as [2, tokens, groups, head_dim]."""
+        if self.calls == 1:
+            return self.backend.sum_key_copies(dkey, dvalue, shared)
+        total = self.total
+        if total is None:
+            wide = torch.promote_types(dkey.dtype, torch.float32)
+            total = dkey.new_zeros(2, shared.token_count, *dkey.shape[1:], dtype=wide)
+        self.backend.add_key_copies(total, dkey, dvalue, shared)
+        self.added += 1
+        if self.added % self.calls:
+            self.total = total
+            return None
+        self.total = None
+        return total.to(dkey.dtype)
+
+
+class _Copies(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: AutogradContext, key: Tensor, value: Tensor, shared: SharedKeys, gradients: _GradientSum
+    ) -> tuple[Tensor, ...]:
+        ctx.shared = shared
+        ctx.gradients = gradients
+        return gradients.backend.copy_keys(key, value, shared).unbind()
+
+    @staticmethod
+    def backward(ctx: AutogradContext, dkey: Tensor, dvalue: Tensor) -> tuple[Tensor | None, ...]:
+        sums = ctx.gradients.add(dkey, dvalue, ctx.shared)
+        if sums is None:
+            return None, None, None, None
+        return *sums, None, None
+
+
+def attend_in_calls(
+    backend: DenseReference,
+    attend: Attend,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    calls: list[VarlenIndex],
+) -> Tensor:
+    """Runs `attend` on each call's queries. All tensors are [tokens, heads, head_dim], and so is all that is kept."""
+    gradients = _GradientSum(backend, len(calls))
+    saved = SavedTensors()
+
+    def run(queries: Tensor, call: VarlenIndex) -> Tensor:
+        assert call.shared is not None
+        keys, values = _Copies.apply(key, value, call.shared, gradients)
+        with saved.recording():
+            output = attend(queries, keys, values, call)
+        # The values lie in the storage of the keys.
+        saved.recompute(keys, partial(backend.copy_keys, shared=call.shared), key, value)
+        return output
+
+    if len(calls) == 1:
+        return run(query, calls[0])
+    sizes = [call.query_count for call in calls]
+    outputs = list(map(run, query.split(sizes), calls))
+    joined = torch.cat(outputs)
+    # The next layer keeps the joined output, so the calls read theirs from that.
+    for output, part in zip(outputs, joined.detach().split(sizes), strict=True):
+        saved.recompute(output, Tensor.detach, part)
+    return joined

@@ -1,0 +1,108 @@
+"""A tree's attention keeps one copy of each key and value, and works on a bounded number of copies at a time."""
+
+import multiprocessing
+import os
+import pickle
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from megatron_ext.kernels import ops
+from megatron_ext.kernels.geometry import Geometry
+from megatron_ext.kernels.reference import Reference
+from megatron_ext.options.plan import PlanOptions
+from megatron_ext.training.job import Sizing, prepare_job
+from megatron_ext.training.planning.cards import Cluster
+from megatron_ext.training.tracing.rank import trace_rank
+from tests import long_trees
+from tests.conftest import slow_unless
+from tests.cuda.test_kernels import on_gpu
+
+pytestmark = pytest.mark.usefixtures("fork_server")
+
+
+def comb(branches, step, own):
+    """Gives the segments of a trunk that a branch of `own` tokens leaves every `step` tokens."""
+    trunk = branches * step
+    return np.array([[0, trunk, 0, 0], *([trunk + n * own, own, 0, (n + 1) * step] for n in range(branches))])
+
+
+def _traced_activations(options, result):
+    os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+    job = prepare_job(PlanOptions.parse(options), Cluster(count=options["gpus"]), reads_weights=False)
+    trace_rank(replace(job, sizing=Sizing(long_trees.TOKENS, False)), 0, 1, result, None)
+    trace = pickle.loads(result.read_bytes())
+    assert trace.microbatch_tokens == [long_trees.TOKENS]
+    return trace.peaks["step"] - trace.resident
+
+
+SHALLOW = {"num_hidden_layers": 4}  # where a layer's workspace weighs more
+WINDOWS = {"use_sliding_window": True, "sliding_window": 4096, "max_window_layers": 18}
+TRACED = {
+    "Qwen3-8B": ({}, {}),
+    "recomputed": (SHALLOW, {"recompute": True}),
+    "CP2 and windows": (WINDOWS, {"cp": 2, "gpus": 2}),
+    "PyTorch's kernels": ({"num_hidden_layers": 12}, {"kernels": "torch"}),
+}
+
+
+@pytest.mark.parametrize("name", slow_unless(TRACED, "recomputed"))
+def test_fifty_turns_take_the_memory_of_a_plain_sample(tmp_path, name):
+    sizes, options = TRACED[name]
+    model = long_trees.write_model(tmp_path / "model", **sizes)
+    job = {"task": "sft", "model": model, "lora_rank": 16, "global_batch_size": 1, "max_length": 16384}
+    job |= {"gpus": 1} | options
+    found = []
+    for write in (long_trees.write_tree, long_trees.write_plain):
+        data = write(tmp_path / f"{write.__name__}.jsonl")
+        with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+            found.append(pool.submit(_traced_activations, job | {"data": data}, tmp_path / "trace").result())
+    tree, plain = found
+    print(name, tree, plain)
+    assert tree <= 1.1 * plain
+
+
+def in_one_call_and_in_many(device, only_torch, window):
+    """Returns the most calls, and the errors of the output and of the gradients of Q, K and V for each way."""
+    backend = ops.select(device, only_torch=only_torch)
+    segments = comb(30, 4, 1)
+    tokens = segments[:, 1].sum()
+    torch.manual_seed(0)
+    qkv = torch.randn(tokens, 1, 1, 4, 16).bfloat16()
+    upstream = torch.randn(tokens, 1, 32).bfloat16()
+    angles = torch.randn(tokens, 1, 8)
+
+    def results(backend, geometry, qkv):
+        qkv = qkv.detach().requires_grad_()
+        output = backend.attention(qkv, geometry)
+        (gradient,) = torch.autograd.grad(output, qkv, upstream.to(qkv))
+        return [part.detach().cpu().double() for part in (output, *gradient.split([2, 1, 1], 3))]
+
+    geometry = Geometry(angles.cos(), angles.sin(), segments, window=window)
+    exact = results(Reference(), geometry, qkv.double())
+    errors = []
+    for limit in (100, 1):
+        own = replace(geometry, cos=geometry.cos.to(device), sin=geometry.sin.to(device))
+        own = replace(own, key_rows_per_token=limit)
+        found = results(backend, own, qkv.to(device))
+        errors.append([((a - b).norm() / b.norm()).item() for a, b in zip(found, exact, strict=True)])
+    return len(own.calls), *errors
+
+
+@pytest.mark.parametrize(("only_torch", "window"), [(False, None), (True, 50)])
+def test_many_calls_are_as_exact_as_one(only_torch, window):
+    calls, one, many = on_gpu(in_one_call_and_in_many, only_torch, window)
+    assert calls >= 10
+    assert max(one) < 5e-3
+    assert many == pytest.approx(one, rel=0.02)
+
+
+def test_a_window_copies_only_the_keys_in_sight():
+    segments = comb(3, 100, 5)
+    angles = torch.zeros(315, 1, 1)
+    (call,) = Geometry(angles, angles, segments, window=8).calls
+    assert call.shared.tokens[300:312].tolist() == [*range(93, 100), *range(300, 305)]
+    assert len(call.shared.tokens) == 315 + 3 * 7
