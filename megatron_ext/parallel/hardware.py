@@ -6,6 +6,7 @@ The launcher detects the hardware and puts it in the job. Only this file, `trans
 
 import gc
 import os
+import platform
 import resource
 import shutil
 import subprocess
@@ -280,11 +281,16 @@ def _has_blackwell() -> bool:
     return any(major.isdecimal() and int(major) >= 10 for major in majors)
 
 
+def _is_wsl() -> bool:
+    """A container on WSL2 shares its kernel, and so its name."""
+    return "microsoft" in platform.release().lower()
+
+
 def cuda_environment(tp: int) -> dict[str, str]:
     """Variables that must be set before CUDA starts, less those that the user has set. A CPU ignores them."""
     wanted = {}
-    if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
-        # Microbatches differ in size, which fragments fixed segments.
+    if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ and not _is_wsl():
+        # Microbatches differ in size, which fragments fixed segments. Some drivers for WSL2 cannot expand them.
         wanted["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
     if tp > 1 and not _has_blackwell():
         # So that a TP collective starts before the matmul that should hide it.
