@@ -2,6 +2,8 @@
 
 import math
 import platform
+from collections.abc import Mapping
+from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -43,27 +45,36 @@ def _versions() -> dict[str, str]:
     return found | {"torch's CUDA": torch.version.cuda or "none"}
 
 
-def _operations(
-    hardware: Hardware, ranks: int, benchmark: bool, folder: Path
-) -> tuple[dict[str, str], list[Finding], list[Timing]]:
-    """One rank for each device. A kernel that crashes takes only that rank down."""
+def _worst(reports: list[JsonObject], key: str, limits: Mapping[str, float]) -> tuple[Finding, ...]:
+    """Return each case's result on the device where it was worst."""
+    findings = []
+    for results in zip(*(report[key] for report in reports), strict=True):
+        errors = [float(result["error"]) for result in results]
+        worst = errors.index(max(errors))
+        found = results[worst]
+        detail = f"device {worst} {found['failure']}".strip()
+        findings.append(Finding(found["name"], found["dtype"], errors[worst], limits[found["dtype"]], detail))
+    return tuple(findings)
+
+
+def _operations(hardware: Hardware, ranks: int, benchmark: bool, folder: Path) -> Checkup:
+    """Return all of the checkup but its training. Each device has a rank, so a kernel that crashes ends only that."""
     devices = max(1, min(ranks, hardware.gpus()))
     progress.say("Comparing each operation with its reference")
     try:
         run_ranks(RANK_ENTRY, lambda: (devices, (hardware.hosting(devices), benchmark, folder)), _TIMEOUT)
     except RunError as error:
-        return {}, [Finding("running the operations", "fp32", math.inf, LIMITS["fp32"], str(error))], []
+        failure = Finding("running the operations", "fp32", math.inf, LIMITS["fp32"], str(error))
+        return Checkup(_versions(), (failure,), training=(), timings=())
     reports = [read_json(folder / f"operations-{rank}.json") for rank in range(devices)]
     facts = {f"Device {rank}": report["device"] for rank, report in enumerate(reports)}
-    findings = []
-    for results in zip(*(report["errors"] for report in reports), strict=True):
-        errors = [float(result["error"]) for result in results]
-        worst = errors.index(max(errors))
-        found = results[worst]
-        detail = f"device {worst} {found['failure']}".strip()
-        findings.append(Finding(found["name"], found["dtype"], errors[worst], LIMITS[found["dtype"]], detail))
-    timings = [Timing(**timing) for timing in reports[0]["timings"]]
-    return facts | {"Kernels": reports[0]["kernels"]}, findings, timings
+    return Checkup(
+        versions=_versions() | facts | {"Kernels": reports[0]["kernels"]},
+        operations=_worst(reports, "errors", LIMITS),
+        training=(),
+        timings=tuple(Timing(**timing) for timing in reports[0]["timings"]),
+        repeats=_worst(reports, "repeats", dict.fromkeys(LIMITS, 0.0)),
+    )
 
 
 def _record(hardware: Hardware, folder: Path, settings: JsonObject) -> Job:
@@ -134,6 +145,6 @@ def check(**options: object) -> Checkup:
     hardware = detect().allowing_sharing()
     ranks = settings.nproc or max(2, hardware.gpus())
     with TemporaryDirectory(prefix="megatron-ext-check-") as scratch:
-        facts, operations, timings = _operations(hardware, ranks, settings.benchmark, Path(scratch))
+        checkup = _operations(hardware, ranks, settings.benchmark, Path(scratch))
         training = _training(hardware, ranks, Path(scratch))
-    return Checkup(_versions() | facts, tuple(operations), tuple(training), tuple(timings))
+    return replace(checkup, training=tuple(training))

@@ -46,6 +46,9 @@ class Hardware(ABC):
     micro_batch_tokens: ClassVar[int]  # the budget where none is given or measured
     head_tile_elements: ClassVar[int]  # logits in one tile of the fused head
     saturating_size: ClassVar[int]  # of a square matmul that reaches the device's full speed
+    race_trials: ClassVar[
+        int
+    ]  # how often `check` repeats a matmul kernel, to see that its bits stay the same
     timed_model: ClassVar[str]  # at whose widths `check --benchmark` times the operations
 
     @abstractmethod
@@ -130,6 +133,7 @@ class Cpu(Hardware):
     micro_batch_tokens = 1024
     head_tile_elements = 1 << 25
     saturating_size = 512
+    race_trials = 0
     timed_model = "Qwen2.5-0.5B"
 
     def start(self, device: torch.device) -> str:
@@ -151,6 +155,7 @@ class Cuda(Hardware):
     micro_batch_tokens = 4096
     head_tile_elements = 1 << 28
     saturating_size = 4096
+    race_trials = 100
     timed_model = "Qwen2.5-7B"
 
     sharing: str | None = None

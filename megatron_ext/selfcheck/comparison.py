@@ -23,7 +23,7 @@ _TIMED_RUNS = 7
 
 
 def _prepared(name: str, sizes: Sizes, draw: Draw, backend: Reference) -> Callable[[], list[Tensor]]:
-    """Gives a case's outputs, then the gradients of its leaves."""
+    """Return a function that runs a case, and gives its outputs and then the gradients of its leaves."""
     run = CASES[name](sizes, draw)
     upstream = [draw.normal(*output.shape) for output in run(backend) if output.requires_grad]
 
@@ -49,6 +49,22 @@ def operation_error(name: str, sizes: Sizes, device: torch.device, dtype: str) -
     exact = _prepared(name, sizes, Draw(torch.device("cpu"), DTYPES[dtype], exact=True), Reference())()
     progress.tick()
     return max(_error(*pair) for pair in zip(found, exact, strict=True))
+
+
+def _bytes(tensors: list[Tensor]) -> Tensor:
+    """Unlike the values, these are equal for two NaNs."""
+    return torch.cat([tensor.contiguous().view(-1).view(torch.uint8) for tensor in tensors])
+
+
+def differing_trials(name: str, sizes: Sizes, device: torch.device, dtype: str, trials: int) -> int:
+    """Repeat an operation on the same inputs, and count the trials whose bits differ from its first result."""
+    run = _prepared(name, sizes, Draw(device, DTYPES[dtype]), ops.backend)
+    first = _bytes(run())
+    differing = 0
+    for _ in range(trials):
+        differing += not torch.equal(_bytes(run()), first)
+        progress.tick()
+    return differing
 
 
 def operation_seconds(

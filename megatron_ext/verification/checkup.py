@@ -59,8 +59,8 @@ def _errors_by_dtype(findings: tuple[Finding, ...]) -> list[str]:
     return _table(header, [[name, *(own.get(dtype, "") for dtype in limits)] for name, own in cells.items()])
 
 
-def _cell(finding: Finding) -> str:
-    return f"{finding.error:.1e} {'ok' if finding.passed else 'FAIL'}"
+def _cell(finding: Finding, form: str = ".1e") -> str:
+    return f"{finding.error:{form}} {'ok' if finding.passed else 'FAIL'}"
 
 
 @dataclass(frozen=True)
@@ -71,10 +71,13 @@ class Checkup:
     operations: tuple[Finding, ...]
     training: tuple[Finding, ...]
     timings: tuple[Timing, ...]
+    repeats: tuple[Finding, ...] = ()  # each error is the share of a kernel's repeats that gave other bits
 
     @property
     def failures(self) -> list[Finding]:
-        return [finding for finding in (*self.operations, *self.training) if not finding.passed]
+        return [
+            finding for finding in (*self.operations, *self.repeats, *self.training) if not finding.passed
+        ]
 
     @property
     def passed(self) -> bool:
@@ -85,6 +88,7 @@ class Checkup:
             "passed": self.passed,
             "versions": self.versions,
             "operations": [finding.as_json() for finding in self.operations],
+            "repeats": [finding.as_json() for finding in self.repeats],
             "training": [finding.as_json() for finding in self.training],
             "timings": [timing.as_json() for timing in self.timings],
         }
@@ -92,6 +96,9 @@ class Checkup:
     def __str__(self) -> str:
         lines = [f"{name}: {value}" for name, value in self.versions.items()]
         lines += _errors_by_dtype(self.operations)
+        if self.repeats:
+            shares = [[f.name, f.dtype, _cell(f, ".0%")] for f in self.repeats]
+            lines += _table(["The same inputs again", "dtype", "Results with other bits"], shares)
         runs = [[f.name, f.dtype, _cell(f), f"{f.limit:.0e}"] for f in self.training]
         lines += _table(["Three DPO steps", "dtype", "Error", "Limit"], runs)
         if self.timings:

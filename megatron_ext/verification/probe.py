@@ -21,6 +21,7 @@ from megatron_ext.parallel.layout import Layout
 from megatron_ext.selfcheck.cases import CASES
 from megatron_ext.selfcheck.comparison import operation_error, operation_seconds
 from megatron_ext.selfcheck.inputs import Sizes
+from megatron_ext.selfcheck.races import repeat_matmuls
 from megatron_ext.training.engine import Engine
 from megatron_ext.training.job import Job
 from megatron_ext.training.kernel_choice import select_kernels
@@ -118,7 +119,7 @@ def _timing(name: str, groups: Groups) -> JsonObject:
 
 
 def operations_rank(hardware: Hardware, benchmark: bool, folder: Path, rank: Rank) -> None:
-    """Each operation's error on this rank's device."""
+    """Write each operation's error on this rank's device, and whether the matmuls repeat their bits."""
     with joined_groups(rank, Layout(dp=rank.world_size), hardware, {}) as groups:
         has_fla = find_spec("fla") is not None
         backend = ops.select(
@@ -131,6 +132,7 @@ def operations_rank(hardware: Hardware, benchmark: bool, folder: Path, rank: Ran
             "device": hardware.describe(groups.device),
             "kernels": backend.description,
             "errors": errors,
+            "repeats": repeat_matmuls(hardware, groups.device, dtypes),
             "timings": [_timing(name, groups) for name in CASES if timed],
         }
         write_json(folder / f"operations-{rank.number}.json", report)

@@ -50,6 +50,7 @@ class PretendCuda(Cuda):
 
     can_fork = True
     saturating_size = 64
+    race_trials = 2
 
     count: int = 8
     capability: tuple = (9, 0)

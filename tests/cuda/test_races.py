@@ -1,0 +1,54 @@
+"""`check` repeats our matmul kernels, and compares bits."""
+
+import re
+from itertools import count
+from pathlib import Path
+
+import pytest
+import torch
+
+import megatron_ext
+from megatron_ext.verification import probe
+from tests import ranks
+
+
+def race_in_a_matmul(number, folder):
+    """One launch in nine of one kernel is wrong in one bit. Each kernel that is launched leaves a file."""
+    from megatron_ext.kernels.cuda import dropout
+    from tests.pretend_gpu import marks
+
+    launches = count()
+
+    def matmul(real, *arguments):
+        result = real(*arguments)
+        if next(launches) % 9 == 8:
+            result.view(torch.int32).view(-1)[0] ^= 1
+        return result
+
+    def launch(real, name, *rest):
+        Path(folder, name.removeprefix("triton ")).touch()
+        real(name, *rest)
+
+    probe.CASES = {}  # so only the repeats run
+    ranks.wrap(dropout, "factor_gradients", matmul)
+    ranks.wrap(marks, "launch", launch)
+
+
+def matmul_kernels():
+    sources = (path.read_text() for path in Path(megatron_ext.__file__).parent.glob("kernels/cuda/*.py"))
+    functions = (function for source in sources for function in source.split("\ndef "))
+    names = (re.match(r"\w+_kernel\b", function) for function in functions if "tl.dot(" in function)
+    return {name[0] for name in names if name}
+
+
+@pytest.mark.slow
+def test_every_matmul_kernel_is_repeated_and_a_race_of_one_bit_fails(pretend, monkeypatch, tmp_path):
+    pretend(count=1, capability=(7, 5))
+    ranks.plant(monkeypatch, f"{__name__}:race_in_a_matmul", folder=str(tmp_path))
+    monkeypatch.setattr("megatron_ext.commands.check._runs", lambda *_: {})
+    checkup = megatron_ext.check()
+    assert {finding.name for finding in checkup.failures} == {"LoRA dropout"}
+    assert "gave other bits for the same inputs in 1 of 2 trials" in str(checkup)
+    assert sum(row["passed"] for row in checkup.as_json()["repeats"]) >= 4
+    assert "dropped_matmul_kernel" in matmul_kernels()
+    assert matmul_kernels() <= {path.name for path in tmp_path.iterdir()}
