@@ -1,0 +1,9 @@
+"""Transformer Engine and Apex: their own Python on the pretend GPU, above stand-ins for their compiled extensions.
+
+Apex is not on PyPI. To test its own `FusedAdam` without a GPU, put its `apex` folder on the path or in `OPTIONAL`.
+"""
+
+import sys
+from pathlib import Path
+
+OPTIONAL = Path(sys.prefix, "optional")

@@ -1,0 +1,40 @@
+"""For `ranks.plant`, on ranks that have NVIDIA's libraries."""
+
+import sys
+
+import torch
+
+from megatron_ext.training import runner, trainer
+from tests.ranks import wrap
+
+
+def apex_must_step(number):
+    """So that no test can pass on torch's AdamW."""
+    from apex.optimizers import FusedAdam
+
+    runner.check_kernels = lambda *_: None
+
+    def update(real, self, *arguments):
+        assert type(self.engine.optimizer._adamw._adamw) is FusedAdam
+        real(self, *arguments)
+
+    wrap(trainer.Trainer, "update", update)
+
+
+def fp8_weights_must_be_fresh(number):
+    """A layer keeps its FP8 weight between microbatches. That must be the cast of today's weight, in every pass."""
+    runner.check_kernels = lambda *_: None
+    casts = []
+
+    def quantize_weight(real, tensor, quantizer, **keywords):
+        kept, workspace = real(tensor=tensor, quantizer=quantizer, **keywords)
+        assert torch.equal(kept._data, quantizer.quantize(tensor.detach())._data), "a stale FP8 weight"
+        casts.append(1)
+        return kept, workspace
+
+    def update(real, *arguments):
+        assert casts, "no matmul ran in FP8"
+        real(*arguments)
+
+    wrap(sys.modules["transformer_engine.pytorch.module.linear"], "quantize_weight", quantize_weight)
+    wrap(trainer.Trainer, "update", update)
