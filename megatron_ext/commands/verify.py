@@ -6,22 +6,18 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from megatron_ext.data.read.stored_rows import with_rows_stored
-from megatron_ext.families import first_layers
-from megatron_ext.models.cuts import stage_layers
 from megatron_ext.options.verify import STEPS, VerifyOptions
 from megatron_ext.parallel.launch.ranks import run_ranks
 from megatron_ext.parallel.launch.rendezvous import refuse_unjoined_copies
 from megatron_ext.training.job import Job, prepare_job
 from megatron_ext.training.reference_model import with_reference
-from megatron_ext.util import progress
-from megatron_ext.util.errors import InputError
-from megatron_ext.util.machine import memory_bytes
+from megatron_ext.util import chores, progress
 from megatron_ext.verification.inputs import check_comparable
 from megatron_ext.verification.oracle import check_installed
 from megatron_ext.verification.recording import Comparison, against_transformers
+from megatron_ext.verification.sizing import choose_layers, depth, shortened
 
 RANK_ENTRY = "megatron_ext.verification.probe:probe_rank"
-_BYTES_PER_PARAMETER = 24  # an oracle's weights, gradients and moments, and room to compare them
 
 
 @dataclass(frozen=True)
@@ -44,24 +40,6 @@ class Verdict:
         return "\n".join([f"{'':<15} worst error    limit", *rows, f"{outcome} Transformers ({self.scope})"])
 
 
-def _layers_that_fit(job: Job) -> int:
-    memory = memory_bytes() // (1 if job.dtype == "fp32" else 2)  # half precision takes a second oracle
-    decoder = job.spec.decoder
-    in_layers = sum(weight.size for block in decoder.blocks for weight in block.weights(decoder.hidden))
-    fitting = (memory // 2 // _BYTES_PER_PARAMETER - (job.spec.size - in_layers)) // (
-        in_layers // decoder.layers
-    )
-    return max(job.layout.stages, 2, fitting)
-
-
-def _shortened(job: Job, layers: int) -> Job:
-    spec = first_layers(job.spec, min(layers, job.spec.decoder.layers))
-    stages = job.stage_layers
-    if stages[-1].start >= len(spec.units):  # the job's own cuts stay if they can
-        stages = stage_layers([1] * len(spec.units), job.layout.stages, units=spec.units)
-    return replace(job, spec=spec, stage_layers=(*stages[:-1], range(stages[-1].start, len(spec.units))))
-
-
 def _prepare(options: VerifyOptions, folder: Path) -> tuple[int, tuple[Job, range, Path]]:
     check_installed(options)
     job = with_reference(prepare_job(options.model_copy(update={"dtype": options.dtype or "fp32"})))
@@ -69,14 +47,12 @@ def _prepare(options: VerifyOptions, folder: Path) -> tuple[int, tuple[Job, rang
     if job.lora and job.lora.dropout:
         progress.say("LoRA dropout is off here, since PEFT would draw other masks")
         job = replace(job, lora=replace(job.lora, dropout=0.0))
-    whole = job.spec.decoder.layers
-    layers = options.layers or _layers_that_fit(job)
-    if layers + len(job.spec.units) - whole < job.layout.stages:
-        raise InputError(f"--layers {layers} cannot fill {job.layout.stages} pipeline stages; raise it")
-    if layers < whole:
-        reason = "" if options.layers else ", since the whole model would not fit one process here"
-        progress.say(f"Comparing only the first {layers} of {whole} layers{reason}")
-        job = replace(_shortened(job, layers), reference=job.reference and _shortened(job.reference, layers))
+    # One rank of a torchrun job chooses for all, since nodes may differ in their memory and their free disk.
+    layers = int(chores.once("layers to verify", lambda: str(choose_layers(job, options.layers, folder))))
+    if layers < depth(job):
+        reason = "" if options.layers else ", since the whole model would not fit here"
+        progress.say(f"Comparing only the first {layers} of {depth(job)} layers{reason}")
+        job = shortened(job, layers)
     steps = range(1, (min(STEPS, job.schedule.steps) if options.steps else STEPS) + 1)
     if job.schedule.steps < len(steps):
         job = replace(job, options=job.options.model_copy(update={"steps": len(steps)}))

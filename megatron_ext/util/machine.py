@@ -5,14 +5,32 @@ import os
 import resource
 import threading
 from contextlib import suppress
+from pathlib import Path
 
 
 def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def memory_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+def _memory_limits(root: Path) -> list[int]:
+    """Return the limits of this process's control group and of those around it, as containers and Slurm set them."""
+    limits = []
+    with suppress(OSError):  # only Linux has them
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controllers and "memory" not in controllers.split(","):
+                continue
+            name = "memory.limit_in_bytes" if controllers else "memory.max"  # versions 1 and 2
+            own = Path(group.lstrip("/"))
+            for folder in (own, *own.parents):
+                with suppress(OSError, ValueError):  # a container hides some, and "max" is no limit
+                    limits.append(int((root / "sys/fs/cgroup" / controllers / folder / name).read_text()))
+    return limits
+
+
+def memory_bytes(root: Path = Path("/")) -> int:
+    """Return the memory that this process and its children may fill."""
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *_memory_limits(root)])
 
 
 def allow_many_open_files(process: int = 0) -> None:

@@ -1,0 +1,181 @@
+"""Chooses how many of a model's layers `verify` compares, and refuses a job of which too few would fit."""
+
+import shutil
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+from math import inf, prod
+from pathlib import Path
+from typing import NamedTuple
+
+from megatron_ext.checkpoint.tensors import DTYPES
+from megatron_ext.families import first_layers
+from megatron_ext.kernels.packed import packed_row_bytes
+from megatron_ext.models.cuts import stage_layers, stage_weights
+from megatron_ext.models.quantized import is_quantizable
+from megatron_ext.models.weights import Weight
+from megatron_ext.training.job import Job
+from megatron_ext.training.offload_sizes import state_bytes
+from megatron_ext.training.planning.cards import gpus_per_node
+from megatron_ext.util.errors import InputError
+from megatron_ext.util.files import size_text
+from megatron_ext.util.machine import memory_bytes
+
+# Bytes for each trained parameter, beside the model's own
+_ORACLE_STATE = 21  # in fp32: a sample's gradient and their sum, two moments and a spare copy; and a mask
+_HALF_PEER_STATE = 16  # in fp32: a master weight, a gradient and two moments
+_RECORDED = 20  # the ranks write the weights three times and the gradients twice, in fp32
+# Of each kind of room. The rest is for activations, which are not counted.
+_HOST_SHARE = 0.5
+_GPU_SHARE = 0.7
+_DISK_SHARE = 0.9
+
+
+class _Need(NamedTuple):
+    """One kind of room that the comparison takes."""
+
+    what: str
+    size: float
+    room: float
+    share: float  # of the room that a choice of layers may plan to fill
+    fix: str
+
+    def __str__(self) -> str:
+        return f"{size_text(self.size)} {self.what}, and there is {size_text(self.room)}"
+
+
+def _models(job: Job) -> list[Job]:
+    return [job, job.reference] if job.reference else [job]
+
+
+def depth(job: Job) -> int:
+    """Return the decoder layers of the deeper of the job's models."""
+    return max(model.spec.decoder.layers for model in _models(job))
+
+
+def shortened(job: Job, layers: int) -> Job:
+    """Return the job with at most this many decoder layers in each of its models."""
+    job = replace(job, reference=job.reference and shortened(job.reference, layers))
+    if layers >= job.spec.decoder.layers:
+        return job
+    spec = first_layers(job.spec, layers)
+    stages = job.stage_layers
+    if stages[-1].start >= len(spec.units):  # the job's own cuts stay if they can
+        stages = stage_layers([1] * len(spec.units), min(len(stages), len(spec.units)), units=spec.units)
+    return replace(job, spec=spec, stage_layers=(*stages[:-1], range(stages[-1].start, len(spec.units))))
+
+
+def oracle_bytes(job: Job) -> int:
+    """Return what Transformers holds in the one process that judges the ranks. Half precision takes a second model."""
+    held = sum(model.spec.size for model in _models(job))
+    trained = sum(weight.size for weight in job.trained_weights)
+    if job.dtype == "fp32":
+        return 4 * held + _ORACLE_STATE * trained
+    return (4 + 2) * held + (_ORACLE_STATE + _HALF_PEER_STATE) * trained
+
+
+def _rank_bytes(model: Job, trained: Sequence[Weight]) -> list[float]:
+    """Return the weights, gradients and optimizer state on a device of each pipeline rank."""
+    layout = model.layout
+    sizes = [0.0] * layout.pp
+    for stage, units in enumerate(model.stage_layers):
+        for weight in stage_weights(model.spec, model.spec.weights, units):
+            shape = weight.local_shape(getattr(layout, weight.placement.shards))
+            if model.quantization and is_quantizable(weight):
+                sizes[stage % layout.pp] += shape[0] * packed_row_bytes(model.quantization, shape[1])
+            else:
+                sizes[stage % layout.pp] += prod(shape) * DTYPES[model.dtype].itemsize
+        for weight in stage_weights(model.spec, trained, units):
+            shards, replicas = (getattr(layout, group) for group in weight.placement)
+            state = 0.0 if model.options.offload_optimizer else state_bytes(model.dtype)
+            if model.options.distributed_optimizer:
+                state /= replicas
+            sizes[stage % layout.pp] += prod(weight.local_shape(shards)) * (4 + state)
+    return sizes
+
+
+def _ranks_need(job: Job) -> _Need:
+    """Count the larger of the job's models, since a second one has scored and gone before the first is built."""
+    hardware = job.hardware
+    sizes = [_rank_bytes(model, job.trained_weights if model is job else []) for model in _models(job)]
+    here = gpus_per_node(hardware, job.layout.ranks)
+    if not hardware.has_own_memory:
+        size = here * max(sum(own) / len(own) for own in sizes)
+        return _Need(f"of memory for {here} ranks", size, memory_bytes(), _HOST_SHARE, "use fewer replicas")
+    size = -(-here // hardware.gpus()) * max(map(max, sizes))
+    room = hardware.total_bytes(hardware.device(0))
+    fix = "raise --tp or --ep, or add --offload-optimizer"
+    return _Need(f"on one GPU in {job.dtype}", size, room, _GPU_SHARE, fix)
+
+
+def _judging_needs(job: Job, scratch: Path) -> list[_Need]:
+    """Return those needs that no layout changes."""
+    recorded = _RECORDED * sum(weight.size for weight in job.trained_weights)
+    disk = shutil.disk_usage(scratch)
+    free = disk.free if disk.total else inf  # some network file systems report no size at all
+    more_memory = "use a machine with more memory, or a smaller model of the same family"
+    return [
+        _Need("of memory for Transformers", oracle_bytes(job), memory_bytes(), _HOST_SHARE, more_memory),
+        _Need(f"of disk in {scratch.parent}", recorded, free, _DISK_SHARE, "set TMPDIR to a larger disk"),
+    ]
+
+
+def _most(choices: range, fits: Callable[[int], bool]) -> int:
+    """Return the largest choice that fits, or 0."""
+    if choices and fits(choices[-1]):
+        return choices[-1]
+    count = bisect_left(choices, True, key=lambda choice: not fits(choice))
+    return choices[count - 1] if count else 0
+
+
+def _fewest_layers(model: Job) -> int:
+    """Return the decoder layers that give each pipeline stage a unit. A tower's blocks fill stages too."""
+    return max(1, model.layout.stages - len(model.spec.units) + model.spec.decoder.layers)
+
+
+def _fewer_stages(job: Job, layers: int) -> str:
+    """Return how to get a job whose stages need no more than these layers."""
+    fixes = []
+    if _fewest_layers(job) > layers:
+        stages = "--pp times --virtual-stages" if job.layout.virtual_stages > 1 else "--pp"
+        fixes.append(f"lower {stages} to {layers} or less")
+    if job.reference and _fewest_layers(job.reference) > layers:
+        fixes.append(f"give --scoring-layout a pp of {layers} or less")
+    return " and ".join(fixes)
+
+
+def choose_layers(job: Job, asked: int | None, scratch: Path) -> int:
+    """Return how many layers to compare: those `asked` for, or else as many as fit with room to spare."""
+    fewest = max(map(_fewest_layers, _models(job)))
+    stages = max(model.layout.stages for model in _models(job))
+    if asked and asked < fewest:
+        raise InputError(f"--layers {asked} cannot fill {stages} pipeline stages; raise it")
+    cut = cache(lambda layers: shortened(job, layers))
+
+    def needs(layers: int) -> list[_Need]:
+        return [*_judging_needs(cut(layers), scratch), _ranks_need(cut(layers))]
+
+    def fits(layers: int) -> bool:
+        return all(need.size <= need.room for need in needs(layers))
+
+    def is_roomy(layers: int) -> bool:
+        return all(need.size <= need.share * need.room for need in needs(layers))
+
+    def can_be_judged(layers: int) -> bool:
+        return all(need.size <= need.room for need in _judging_needs(cut(layers), scratch))
+
+    wanted = min(asked or max(stages, 2), depth(job))
+    if not asked and (roomy := _most(range(wanted, depth(job) + 1), is_roomy)):
+        return roomy
+    most = _most(range(fewest, wanted + 1), fits)
+    if most == wanted or (most and not asked):
+        return most
+    layers = wanted if asked else fewest
+    need = next(need for need in needs(layers) if need.size > need.room)
+    fix = need.fix
+    if most:
+        fix = f"lower --layers to {most} or less, or {fix}"
+    elif not can_be_judged(fewest) and (judged := _most(range(1, fewest), can_be_judged)):
+        fix = f"each pipeline stage needs a layer, so {_fewer_stages(job, judged)}, or {fix}"
+    raise InputError(f"comparing {layers} of {depth(job)} layers needs {need}; {fix}")
