@@ -37,10 +37,15 @@ def span(axis: int, start: int, stop: int | None) -> tuple[slice, ...]:
 
 
 def row_ranges(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
-    """Cuts axis 0 into ranges of a few million elements, so that a vocabulary need not be held whole."""
+    """Cuts axis 0 into ranges of a few million elements, so that a vocabulary need not be held whole.
+
+    Each range that the caller has dealt with counts as progress.
+    """
     rows = shape[0] if shape else 1
     step = max(1, 2**22 // max(1, prod(shape[1:])))
-    return ((start, min(start + step, rows)) for start in range(0, rows, step))
+    for start in range(0, rows, step):
+        yield start, min(start + step, rows)
+        progress.tick()
 
 
 def read_by_rows(
@@ -67,14 +72,15 @@ def stored_codes(source: TensorSource, name: str) -> Codes | None:
     return find(name) if find else None
 
 
-def _copy_in_steps(target: Tensor, values: Tensor) -> None:
+def copy_in_steps(target: Tensor, values: Tensor) -> None:
     """Copy a few million elements at a time. `values` may be a mapped file, which is only now read."""
-    if target.ndim > 1 and len(target) == 1:
-        _copy_in_steps(target[0], values[0])
-        return
-    for start, stop in row_ranges(target.shape):
-        target[start:stop].copy_(values[start:stop])
-        progress.tick()
+    if target.ndim == 0:
+        target.copy_(values)
+    elif target.ndim > 1 and len(target) == 1:
+        copy_in_steps(target[0], values[0])
+    else:
+        for start, stop in row_ranges(target.shape):
+            target[start:stop].copy_(values[start:stop])
 
 
 @torch.no_grad()
@@ -84,7 +90,7 @@ def read_shard(source: TensorSource, slices: Iterable[Slice], local: Tensor, pre
     for piece in slices:
         target = piece.within(local)
         values = source.read(prefix + piece.part.name, piece.axis, piece.start, piece.stop)
-        _copy_in_steps(target, values.reshape(target.shape))
+        copy_in_steps(target, values.reshape(target.shape))
         del values  # before the next is read
     return local
 

@@ -14,7 +14,7 @@ from typing import BinaryIO
 
 from megatron_ext.util import progress
 
-_SMALLEST_BATCH = 1 << 20
+_SLOWEST_DISK = 1 << 16  # bytes a second; at this rate the first batch takes the whole timeout
 _LARGEST_BATCH = 1 << 28
 _WRITE_BYTES = 1 << 23  # at a time, since a disk without a cache is as slow to write as to sync
 _SYNCS_PER_TIMEOUT = 8
@@ -23,14 +23,16 @@ _SYNCS_PER_TIMEOUT = 8
 class PacedFile:
     """A file that is being written, of which at most two batches are not yet on the disk. Use `open_paced`.
 
-    Batches start small, and double for as long as the disk takes one in a small share of the timeout.
+    Batches start small, and double for as long as the disk takes one in a small share of the timeout. They never
+    get smaller than the first, since a disk that is slow to answer would then be asked ever more often.
     """
 
     def __init__(self, file: BinaryIO, syncer: ThreadPoolExecutor) -> None:
         self._file = file
         self._syncer = syncer
         self._syncing: Future[int] | None = None
-        self._batch = _SMALLEST_BATCH
+        self._smallest = max(1, int(min(_SLOWEST_DISK * progress.timeout, _LARGEST_BATCH)))
+        self._batch = self._smallest
         self._unsynced = 0
         self.size = 0
 
@@ -49,7 +51,8 @@ class PacedFile:
 
     def finish(self) -> None:
         """Return once everything is on the disk."""
-        self._start_sync()
+        if self._unsynced:
+            self._start_sync()
         self._wait()
 
     def _sync(self, batch: int) -> int:
@@ -62,7 +65,7 @@ class PacedFile:
 
     def _wait(self) -> None:
         if self._syncing:
-            self._batch = max(_SMALLEST_BATCH, min(2 * self._batch, self._syncing.result()))
+            self._batch = max(self._smallest, min(2 * self._batch, self._syncing.result()))
 
     def _start_sync(self) -> None:
         self._file.flush()

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from megatron_ext.checkpoint.tensors import span
 from megatron_ext.models.weights import Part
+from megatron_ext.util import progress
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import read_json, write_json
 from megatron_ext.util.paced_files import PacedFile, open_paced
@@ -66,6 +67,7 @@ class Safetensors:
         self._homes: dict[str, Path] = {}
         for path in self.files:
             self._add(path)
+            progress.tick()
 
     def _add(self, path: Path) -> None:
         try:
@@ -83,6 +85,7 @@ class Safetensors:
 
     def read(self, name: str, axis: int = 0, start: int = 0, stop: int | None = None) -> Tensor:
         with safe_open(self._homes[name], "pt") as file:  # opened each time, so that no pages stay mapped
+            progress.tick()
             if not self.shapes[name]:
                 return file.get_tensor(name)
             return file.get_slice(name)[span(axis, start, stop)]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from megatron_ext.checkpoint.containers.archives import Shape, Stored, damaged
+from megatron_ext.checkpoint.tensors import copy_in_steps
 from megatron_ext.util.errors import InputError
 
 
@@ -68,7 +69,7 @@ class ShardedTensors:
             if all(low < high for low, high, _, _ in common):
                 target = result[tuple(slice(low - start, high - start) for low, high, start, _ in common)]
                 source = tuple(slice(low - at, high - at) for low, high, _, at in common)
-                target.copy_(block.values(self.folder)[source])
+                copy_in_steps(target, block.values(self.folder)[source])
                 filled += target.numel()
         if filled != result.numel():
             raise InputError(f"{self.folder} holds only a part of {name}; use another checkpoint")

@@ -6,7 +6,9 @@ that outlive a kill; the stock loader unpickles whatever the folder holds.
 
 import pickle
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,7 @@ from megatron_ext.util.files import write_json
 from megatron_ext.util.paced_files import PacedFile, open_paced, write_paced
 
 METADATA = ".metadata"
+FILE_BYTES = 5 * 10**9  # since deleting a file shows no progress until it is gone
 _COMMON = "common.pt"
 _EMPTY_OBJECTS = "__objects.distcp"
 
@@ -43,11 +46,17 @@ class Block(Box):
 
 
 def write_blocks(folder: Path, rank: int, boxes: Iterable[tuple[str, Shape, Shape, Tensor]]) -> list[Block]:
-    """Writes one rank's (name, whole shape, offsets, values) boxes."""
+    """Write one rank's (name, whole shape, offsets, values) boxes. A file ends once it has `FILE_BYTES`."""
     blocks = []
-    path = folder / f"__{rank}_0.distcp"
-    with open_paced(path) as file:
+    paths = (folder / f"__{rank}_{number}.distcp" for number in count())
+    with ExitStack() as open_file:
+        path = next(paths)
+        file = open_file.enter_context(open_paced(path))
         for name, whole, offsets, values in boxes:
+            if file.size >= FILE_BYTES:
+                open_file.close()
+                path = next(paths)
+                file = open_file.enter_context(open_paced(path))
             place = path.name, file.size, _saved(_alone(values), file)
             blocks.append(Block(name, whole, values.dtype, offsets, tuple(values.shape), *place))
             del values  # before the next is made
@@ -172,4 +181,5 @@ class TorchDist(ShardedTensors):
         for name, end in ends.items():
             if not (folder / name).is_file() or (folder / name).stat().st_size < end:
                 raise InputError(f"{folder / name} is missing or cut short; use another checkpoint")
+            progress.tick()
         super().__init__(folder, blocks, [folder / name for name in [METADATA, *sorted(ends)]])
