@@ -22,6 +22,18 @@ class _Lookup(torch.autograd.Function):
         return None, gradient_placeholder(ctx.weight)
 
 
+def spread_rows(ids: Tensor, count: int) -> Tensor:
+    """Returns rows for ids whose gradient is zero. They differ, since CUDA adds to one row one term at a time."""
+    return torch.arange(ids.numel(), device=ids.device).view_as(ids) % count
+
+
+def rows_held(ids: Tensor, first_id: int, count: int) -> tuple[Tensor, Tensor]:
+    """Returns one of this rank's `count` rows for each id, and whether that is the id's own row."""
+    rows = ids - first_id
+    is_held = (rows >= 0) & (rows < count)
+    return rows.where(is_held, spread_rows(ids, count)), is_held
+
+
 def lookup(ids: Tensor, weight: Tensor) -> Tensor:
     """`F.embedding`, adding the weight's gradient straight into megatron-core's `main_grad` buffer."""
     return _Lookup.apply(ids, weight) if hasattr(weight, "main_grad") else F.embedding(ids, weight)

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from megatron_ext.kernels import ops
+from megatron_ext.kernels.embedding import rows_held
 from megatron_ext.parallel.hardware import Hardware
 from megatron_ext.parallel.transfers import to_device
 
@@ -208,19 +209,18 @@ class FusedHead:
 
     def _tile(self, hidden: Tensor, targets: Tensor, rows: slice) -> Tile:
         hidden = hidden[rows]
-        column = targets[rows] - self.first_id
         others = self._logits(hidden)
-        stats = ops.backend.exp_rows(others, column)
+        stats = ops.backend.exp_rows(others, targets[rows] - self.first_id)
         tops, sums, picked = self._gathered(stats).unbind(-1)  # the one collective: three numbers a row
         top = tops.amax(0)
         log_total = (sums * (tops - top).exp()).sum(0).log()
         below_top = picked.sum(0) - top
         self._hits.append(below_top == 0)
         log_probs = below_top - log_total
-        here = (column >= 0) & (column < len(self.weight))
+        column, here = rows_held(targets[rows], self.first_id, len(self.weight))
         scale = (stats[:, 0] - top - log_total).exp()
         miss = -log_probs.expm1() * here
-        return Tile(hidden, log_probs, others, scale[:, None], column * here, miss[:, None])
+        return Tile(hidden, log_probs, others, scale[:, None], column, miss[:, None])
 
 
 class _Pass:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from megatron_ext.kernels import ops
+from megatron_ext.kernels.embedding import spread_rows
 from megatron_ext.kernels.head import FusedHead, Tile
 
 _LOW = -30_000.0  # a logit whose exponential is 0, and which fp16 still holds
@@ -120,7 +121,7 @@ class StudentHead(_BucketHead):
         slopes /= scale
         others.mul_(slopes[:, -1:] * buckets.rest_scale[:, None])
         others.scatter_add_(1, buckets.columns, (slopes[:, :-1] * buckets.here).to(others.dtype))
-        no_target = torch.zeros_like(targets[rows])
+        no_target = spread_rows(targets[rows], len(self.weight))
         return Tile(
             hidden[rows], scores, others, scale / self.temperature, no_target, torch.zeros_like(scale)
         )

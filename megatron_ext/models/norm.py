@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron_ext.kernels import ops
-from megatron_ext.kernels.embedding import lookup
+from megatron_ext.kernels.embedding import lookup, rows_held
 from megatron_ext.parallel.mcore import TransformerConfig, tensor_parallel
 
 
@@ -45,8 +45,8 @@ class Embedding(tensor_parallel.VocabParallelEmbedding):
         """[S, B] to [S, B, H], or to this rank's S / TP of that."""
         if self.tp_group.size() == 1:
             return self._rows(ids, ids)
-        own = (ids >= self.vocab_start_index) & (ids < self.vocab_end_index)
-        x = self._rows(ids, (ids - self.vocab_start_index) * own).masked_fill(~own[..., None], 0)
+        rows, is_held = rows_held(ids, self.vocab_start_index, len(self.weight))
+        x = self._rows(ids, rows).masked_fill(~is_held[..., None], 0)
         if self.reduce_scatter_embeddings:
             return tensor_parallel.reduce_scatter_to_sequence_parallel_region(x, group=self.tp_group)
         return tensor_parallel.reduce_from_tensor_model_parallel_region(x, group=self.tp_group)

@@ -144,3 +144,15 @@ def test_a_wrong_buffer_is_refused():
     ]:
         with pytest.raises(ValueError, match="buffer"):
             _cpu.exp_rows(*arguments, 1)
+
+
+def test_targets_of_other_ranks_do_not_pile_up_on_one_row(monkeypatch):
+    """CUDA adds the terms of one row in turn."""
+    hidden, weight, _ = inputs()
+    targets = torch.arange(len(hidden)) + 3 * VOCABULARY
+    added = []
+    monkeypatch.setattr(ops.backend, "add_rows", lambda _, ids, rows: added.append((ids, rows)))
+    head = FusedHead(weight, torch.zeros_like(weight), first_id=VOCABULARY, rows=len(hidden))
+    head.train_tokens(hidden, targets, torch.ones(len(hidden)))
+    ((ids, rows),) = added
+    assert len(ids.unique()) == len(ids) and not rows.any()
