@@ -1,7 +1,8 @@
 """A linear layer as one autograd function: its bias, its LoRA term, and the TP collectives on its input.
 
 Weight gradients are added to `main_grad` by the matmul that forms them, while the input gradient is on its way
-between the TP ranks. The only other tensors written in place are `y` and `dx`, before autograd has seen them.
+between the TP ranks. LoRA's term is written first and the base matmul adds to it, which spares a pass over the result.
+The only other tensors written in place are `y` and `dx`, before autograd has seen them.
 """
 
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from torch import Tensor
 from megatron_ext.kernels import ops
 from megatron_ext.kernels.gradients import AutogradContext, deliver, gradient_placeholder
 from megatron_ext.kernels.packed import PackedWeight
+from megatron_ext.kernels.unaligned import add_product, add_weight_gradient, product
 
 Pending = tuple[Tensor, dist.Work | None]  # a result, and what to wait for before it is read
 
@@ -33,13 +35,14 @@ class SharedInput:
 
     def start_sum(self, term: Tensor) -> Pending:
         """Of the ranks' terms of the input gradient."""
+        term = term.contiguous()
         if not self.by_token:
             return term, dist.all_reduce(term, group=self.group, async_op=True)
         own = term.new_empty(len(term) // self.group.size(), term.shape[1])
         return own, dist.reduce_scatter_tensor(own, term, group=self.group, async_op=True)
 
 
-def _finished(pending: Pending) -> Tensor:
+def finished(pending: Pending) -> Tensor:
     result, work = pending
     if work is not None:
         work.wait()
@@ -52,20 +55,22 @@ class LowRankTerm(Protocol):
     @property
     def factors(self) -> tuple[Tensor, ...]: ...
 
-    def add_output(self, y: Tensor, x: Tensor, dropout_keys: Tensor | None) -> Tensor:
-        """Adds the term to y, and returns the rank-sized activation that backward needs."""
+    def low(self, x: Tensor, dropout_keys: Tensor | None) -> Tensor:
+        """Returns the rank-sized activation, which backward needs too."""
+
+    def output(self, low: Tensor, bias: Tensor | None, dropout_keys: Tensor | None) -> Tensor:
+        """Returns the term plus the layer's bias, in a new tensor."""
 
     def low_gradient(self, dy: Tensor) -> Tensor:
         """The gradient of that activation."""
 
-    def add_input_gradient(self, dx: Tensor, dlow: Tensor, dropout_keys: Tensor | None) -> None: ...
+    def input_gradient(self, dlow: Tensor, dropout_keys: Tensor | None) -> Tensor:
+        """Returns the term's share of the input's gradient, in a new tensor."""
 
     def add_factor_gradients(
         self, x: Tensor, low: Tensor, dlow: Tensor, dy: Tensor, dropout_keys: Tensor | None
     ) -> None:
         """Into each factor's `main_grad`."""
-
-    def zero_output(self, x: Tensor) -> Tensor: ...
 
 
 def dense(weight: Tensor | PackedWeight) -> Tensor:
@@ -76,7 +81,7 @@ def dense(weight: Tensor | PackedWeight) -> Tensor:
 def _weight_gradient(weight: Tensor, dy: Tensor, x: Tensor) -> Tensor | None:
     if not hasattr(weight, "main_grad"):
         return ops.backend.matmul(dy.t(), x)
-    ops.backend.add_matmul(weight.main_grad, dy.t(), x)
+    add_weight_gradient(weight.main_grad, dy, x)
     return gradient_placeholder(weight)
 
 
@@ -92,13 +97,16 @@ class _Linear(torch.autograd.Function):
         dropout_keys: Tensor | None,
         *factors: Tensor,
     ) -> Tensor:
-        rows = _finished(shared.start_gather(own)) if shared else own
-        if weight is None:
-            assert term is not None
-            y = term.zero_output(rows)
+        rows = finished(shared.start_gather(own)) if shared else own
+        low = None
+        if term:
+            low = term.low(rows, dropout_keys)
+            y = term.output(low, bias, dropout_keys)
+            if weight is not None:
+                add_product(y, rows, dense(weight).t())
         else:
-            y = ops.backend.matmul(rows, dense(weight).t(), bias)
-        low = term.add_output(y, rows, dropout_keys) if term else None
+            assert weight is not None
+            y = product(rows, dense(weight).t(), bias)
         # Under sequence parallelism only this rank's tokens are kept, and backward gathers them again.
         ctx.save_for_backward(own if term or ctx.needs_input_grad[1] else None, low)
         ctx.layer = weight, bias, shared, term, dropout_keys
@@ -114,23 +122,22 @@ class _Linear(torch.autograd.Function):
         dlow = term.low_gradient(dy) if term else None
         summing = None
         if needs_dx:
-            dx = (
-                dy.new_zeros(len(dy), own.shape[1])
-                if weight is None
-                else ops.backend.matmul(dy, dense(weight))
-            )
             if term:
-                term.add_input_gradient(dx, dlow, dropout_keys)
+                dx = term.input_gradient(dlow, dropout_keys)
+                if weight is not None:
+                    add_product(dx, dy, dense(weight))
+            else:
+                dx = product(dy, dense(weight))
             summing = shared.start_sum(dx) if shared else (dx, None)
 
-        x = _finished(gathering)
+        x = finished(gathering)
         dweight = _weight_gradient(weight, dy, x) if needs_dweight else None
         dbias = deliver(bias, dy.sum(0, dtype=torch.float32)) if needs_dbias else None
         dfactors = []
         if term:
             term.add_factor_gradients(x, low, dlow, dy, dropout_keys)
             dfactors = [gradient_placeholder(factor) for factor in term.factors]
-        dinput = _finished(summing) if summing else None
+        dinput = finished(summing) if summing else None
         return dinput, dweight, dbias, None, None, None, *dfactors
 
 

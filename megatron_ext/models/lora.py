@@ -103,29 +103,25 @@ class Adapter(nn.Module):
     def masks(self, dropout_keys: Tensor) -> Masks:
         return Masks(dropout_keys, self.channel_keys, self.spec.dropout)
 
-    def zero_output(self, x: Tensor) -> Tensor:
-        return x.new_zeros(len(x), len(self.matrices[1]))
-
-    def add_output(self, y: Tensor, x: Tensor, dropout_keys: Tensor | None) -> Tensor:
-        a, b = self.matrices
+    def low(self, x: Tensor, dropout_keys: Tensor | None) -> Tensor:
+        a = self.matrices[0]
         if dropout_keys is None:
-            low = ops.backend.matmul(x, a.t())
-        else:
-            low = ops.backend.dropped_matmul(x, a, self.masks(dropout_keys))
-        ops.backend.add_matmul(y, low, b.t(), self._scale(dropout_keys))
-        return low
+            return ops.backend.matmul(x, a.t())
+        return ops.backend.dropped_matmul(x, a, self.masks(dropout_keys))
+
+    def output(self, low: Tensor, bias: Tensor | None, dropout_keys: Tensor | None) -> Tensor:
+        return ops.backend.scaled_matmul(low, self.matrices[1].t(), self._scale(dropout_keys), bias)
 
     def low_gradient(self, dy: Tensor) -> Tensor:
         """Without the scale, which the matmuls that read it apply."""
         return ops.backend.matmul(dy, self.matrices[1])
 
-    def add_input_gradient(self, dx: Tensor, dlow: Tensor, dropout_keys: Tensor | None) -> None:
+    def input_gradient(self, dlow: Tensor, dropout_keys: Tensor | None) -> Tensor:
         a = self.matrices[0]
         scale = self._scale(dropout_keys)
         if dropout_keys is None:
-            ops.backend.add_matmul(dx, dlow, a, scale)
-        else:
-            ops.backend.add_dropped_input_gradient(dx, dlow, a, self.masks(dropout_keys), scale)
+            return ops.backend.scaled_matmul(dlow, a, scale)
+        return ops.backend.dropped_input_gradient(dlow, a, self.masks(dropout_keys), scale)
 
     def add_factor_gradients(
         self, x: Tensor, low: Tensor, dlow: Tensor, dy: Tensor, dropout_keys: Tensor | None

@@ -40,7 +40,8 @@ def _matmuls(sizes: Sizes, draw: Draw) -> Run:
         dx = x.clone()
         backend.add_matmul(total, dy.t(), x, 0.5)
         backend.add_matmul(dx, dy, weight, 2.0)
-        return [backend.matmul(x, weight.t(), bias), backend.wide_matmul(dy.t(), x), total, dx]
+        scaled = [backend.scaled_matmul(x, weight.t(), 0.75, own) for own in (bias, None)]
+        return [backend.matmul(x, weight.t(), bias), backend.wide_matmul(dy.t(), x), total, dx, *scaled]
 
     return run
 

@@ -72,7 +72,6 @@ def errors(device, sizes, dtype):
         [f"{sizes}, {dtype}" for sizes in SIZES for dtype in LIMITS],
         "narrow, fp32",
         releases=["narrow, fp32", "odd heads, bf16"],
-        long=["wide, fp32", "wide, fp16", "narrow, bf16"],
     ),
 )
 def test_against_fp64(name):
@@ -177,8 +176,7 @@ def _dropped_matmuls(backend, x):
     else:
         by_span = dropout.factor_gradients(dlow, x, masks)
     low = backend.dropped_matmul(x, a, masks)
-    backend.add_dropped_input_gradient(x, dlow, a, masks, 2.0)
-    return low, by_span, x
+    return low, by_span, backend.dropped_input_gradient(dlow, a, masks, 2.0)
 
 
 # The shape of a row, the elements of a row in the narrowest large tensor, and the operation.
@@ -239,7 +237,7 @@ def test_offsets_past_two_to_the_31():
 @pytest.mark.parametrize(
     ("architecture", "dtypes"),
     [
-        pytest.param(80, ["bf16", "fp16"], marks=pytest.mark.long),
+        (80, ["fp16"]),
         pytest.param(90, ["bf16", "fp32"], marks=pytest.mark.releases),
     ],
 )

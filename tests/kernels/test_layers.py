@@ -219,16 +219,17 @@ def test_a_linear_layer_with_lora_writes_into_no_tensor_that_autograd_holds(dtyp
         a = torch.randn(2, 5).to(dtype)
         b = torch.randn(7, 2).to(dtype)
 
-        def add_output(self, y, x, keys):
-            low = x @ self.a.t()
-            ops.backend.add_matmul(y, low, self.b.t())
-            return low
+        def low(self, x, keys):
+            return x @ self.a.t()
+
+        def output(self, low, bias, keys):
+            return ops.backend.scaled_matmul(low, self.b.t(), 1.0, bias)
 
         def low_gradient(self, dy):
             return dy @ self.b
 
-        def add_input_gradient(self, dx, dlow, keys):
-            ops.backend.add_matmul(dx, dlow, self.a)
+        def input_gradient(self, dlow, keys):
+            return ops.backend.scaled_matmul(dlow, self.a, 1.0)
 
         def add_factor_gradients(self, *_):
             pass

@@ -26,6 +26,11 @@ class CudaBackend(CudaExperts, CudaRecurrence):
         self.description = f"{self.pointwise}, {flash_name or 'attention by segment'}"
         self.description += ", flash-linear-attention" * has_fla
 
+    def scaled_matmul(self, a: Tensor, b: Tensor, scale: float, bias: Tensor | None = None) -> Tensor:
+        if bias is None:  # with beta at 0, the first argument is not read
+            return torch.addmm(a.new_empty(()), a, b, beta=0, alpha=scale)
+        return torch.addmm(bias, a, b, alpha=scale)
+
     def wide_matmul(self, a: Tensor, b: Tensor) -> Tensor:
         return a @ b if a.dtype == torch.float32 else torch.mm(a, b, out_dtype=torch.float32)
 

@@ -93,7 +93,7 @@ def dropped_input_gradient_kernel(
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     tokens = tl.load(token_keys + rows, mask=rows < count, other=0)
-    total = _load_tile(dx, rows, columns, count, WIDTH, WIDTH).to(tl.float32)
+    total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for part in range(parts):
         term = tl.zeros([ROWS, COLUMNS], tl.float32)
         for first in range(0, RANK, RANKS):
@@ -167,10 +167,12 @@ def matmul(x: Tensor, a: Tensor, masks: Masks) -> Tensor:
     return low
 
 
-def add_input_gradient(dx: Tensor, dlow: Tensor, a: Tensor, masks: Masks, scale: float) -> None:
+def input_gradient(dlow: Tensor, a: Tensor, masks: Masks, scale: float) -> Tensor:
+    dx = dlow.new_empty(len(dlow), a.shape[1])
     tiling = _Tiling(dx, len(a), masks)
     grid = tiling.row_blocks, tiling.column_blocks
     dropped_input_gradient_kernel[grid](dx, dlow, a, scale, *tiling.arguments, num_warps=8)
+    return dx
 
 
 def factor_gradients(dlow: Tensor, x: Tensor, masks: Masks) -> Tensor:

@@ -28,10 +28,8 @@ class TritonBackend(TritonExperts, TritonRecurrence, CudaBackend):
     def dropped_matmul(self, x: Tensor, a: Tensor, masks: Masks) -> Tensor:
         return dropout.matmul(x.contiguous(), a, masks)
 
-    def add_dropped_input_gradient(
-        self, dx: Tensor, dlow: Tensor, a: Tensor, masks: Masks, scale: float
-    ) -> None:
-        dropout.add_input_gradient(dx, dlow.contiguous(), a, masks, scale)
+    def dropped_input_gradient(self, dlow: Tensor, a: Tensor, masks: Masks, scale: float) -> Tensor:
+        return dropout.input_gradient(dlow.contiguous(), a, masks, scale)
 
     def dropped_factor_gradient(self, dlow: Tensor, x: Tensor, masks: Masks) -> Tensor:
         return dropout.factor_gradients(dlow.contiguous(), x.contiguous(), masks).sum(0)

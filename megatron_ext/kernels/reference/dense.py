@@ -1,7 +1,7 @@
 """The operations of a dense decoder and of towers, in plain PyTorch."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import partial, reduce
 from itertools import groupby
 
 import numpy as np
@@ -96,6 +96,10 @@ class DenseReference:
         """a[M, K] @ b[K, N] + bias[N], in their dtype."""
         return a @ b if bias is None else torch.addmm(bias, a, b)
 
+    def scaled_matmul(self, a: Tensor, b: Tensor, scale: float, bias: Tensor | None = None) -> Tensor:
+        """scale * a[M, K] @ b[K, N] + bias[N], in their dtype. K is small."""
+        return self.matmul(a * scale, b, bias)
+
     def wide_matmul(self, a: Tensor, b: Tensor) -> Tensor:
         """a[M, K] @ b[K, N], in fp32."""
         return widened(a) @ widened(b)
@@ -162,13 +166,11 @@ class DenseReference:
         factors = enumerate(a.chunk(masks.parts))
         return torch.cat([self.matmul(masks.drop(x, part), own.t()) for part, own in factors], 1)
 
-    def add_dropped_input_gradient(
-        self, dx: Tensor, dlow: Tensor, a: Tensor, masks: Masks, scale: float
-    ) -> None:
-        """Adds `scale` times x's gradient to the contiguous dx."""
+    def dropped_input_gradient(self, dlow: Tensor, a: Tensor, masks: Masks, scale: float) -> Tensor:
+        """`scale` times x's gradient."""
         pairs = zip(dlow.chunk(masks.parts, 1), a.chunk(masks.parts), strict=True)
-        for part, (upstream, factor) in enumerate(pairs):
-            dx.add_(masks.drop(self.matmul(upstream, factor), part), alpha=scale)
+        terms = (masks.drop(self.scaled_matmul(*pair, scale), part) for part, pair in enumerate(pairs))
+        return reduce(Tensor.add_, terms)
 
     def dropped_factor_gradient(self, dlow: Tensor, x: Tensor, masks: Masks) -> Tensor:
         """A's gradient, in fp32."""

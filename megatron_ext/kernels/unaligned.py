@@ -1,0 +1,54 @@
+"""A linear layer's matmuls, fast at any width.
+
+cuBLAS takes its fast half-precision kernels only if every row of every matrix starts at a multiple of 16 bytes. A
+rank's share of a vision MLP may be 538 channels wide. Such operands are padded with zeros for the one call, so the
+weights keep their shapes everywhere else.
+"""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron_ext.kernels import ops
+
+
+def _is_aligned(weight: Tensor) -> bool:
+    return weight.element_size() > 2 or all(side % ops.backend.alignment == 0 for side in weight.shape)
+
+
+def _padded(tensor: Tensor, rows_too: bool = False) -> Tensor:
+    extra = [-side % ops.backend.alignment for side in tensor.shape]
+    sides = [0, extra[-1], 0, extra[0]] if rows_too else [0, extra[-1]]
+    return F.pad(tensor, sides) if any(sides) else tensor
+
+
+def _padded_factor(b: Tensor) -> Tensor:
+    """Keeps the layout of a transposed weight, so that the copy reads and writes whole rows."""
+    if b.is_contiguous():
+        return _padded(b, rows_too=True)
+    return _padded(b.t(), rows_too=True).t()
+
+
+def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Returns a[tokens, K] @ b[K, N] + bias[N]. There may be a gap between its rows."""
+    if _is_aligned(b):
+        return ops.backend.matmul(a, b, bias)
+    result = ops.backend.matmul(_padded(a), _padded_factor(b), None if bias is None else _padded(bias))
+    return result[:, : b.shape[1]]
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """Adds a[tokens, K] @ b[K, N] to `total`, which has their dtype."""
+    if _is_aligned(b):
+        ops.backend.add_matmul(total, a, b)
+    else:
+        total.add_(product(a, b))
+
+
+def add_weight_gradient(total: Tensor, dy: Tensor, x: Tensor) -> None:
+    """Adds dy.T @ x to the fp32 `total`, which lies wherever the gradients before it in their buffer end."""
+    start = total.storage_offset() * total.element_size() // dy.element_size()
+    sizes = *total.shape, start
+    if dy.element_size() > 2 or all(size % ops.backend.alignment == 0 for size in sizes):
+        ops.backend.add_matmul(total, dy.t(), x)
+    else:
+        total.add_(ops.backend.wide_matmul(_padded(dy).t(), _padded(x))[: len(total), : total.shape[1]])

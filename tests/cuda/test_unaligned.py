@@ -1,0 +1,55 @@
+"""A linear layer of any width gives cuBLAS only aligned matrices, and the same results."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from megatron_ext.kernels import ops
+from megatron_ext.kernels.linear import linear
+from tests.cuda.test_kernels import on_gpu
+
+pytestmark = pytest.mark.usefixtures("fork_server")
+
+
+class _Matmuls(TorchDispatchMode):
+    """Notes for each matmul whether all rows of its matrices start at multiples of 16 bytes."""
+
+    def __init__(self):
+        super().__init__()
+        self.aligned = []
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        result = operator(*arguments, **keywords or {})
+        if operator.overloadpacket.__name__ in ("mm", "addmm", "addmm_"):
+            matrices = [own for own in (*arguments, result) if torch.is_tensor(own) and own.ndim == 2]
+            steps = [
+                n * own.element_size() for own in matrices for n in (max(own.stride()), own.storage_offset())
+            ]
+            self.aligned.append(all(step % 16 == 0 for step in steps))
+        return result
+
+
+def layers(device):
+    ops.select(device, only_torch=True)
+    found = []
+    # In the last, only the gradient's place in its buffer is unaligned.
+    for inputs, outputs, start in [(16, 27, 0), (27, 16, 0), (13, 10, 0), (16, 24, 2)]:
+        shapes = (21, inputs), (outputs, inputs), (outputs,), (21, outputs)
+        values = [torch.randn(shape).bfloat16() for shape in shapes]
+        x, weight, bias, dy = (own.to(device, copy=True).requires_grad_() for own in values)
+        weight.main_grad = torch.ones(start + weight.numel(), device=device)[start:].view_as(weight)
+        with _Matmuls() as matmuls:
+            y = linear(x, weight, bias)
+            y.backward(dy.detach())
+        ours = [own.detach().cpu().double() for own in (y, x.grad, weight.main_grad)]
+        x, weight, bias, dy = (own.double() for own in values)
+        exact = x @ weight.t() + bias, dy @ weight, 1 + dy.t() @ x
+        error = max(((a - b).norm() / b.norm()).item() for a, b in zip(ours, exact, strict=True))
+        found.append((matmuls.aligned, error))
+    return found
+
+
+def test_odd_widths():
+    for aligned, error in on_gpu(layers):
+        assert aligned == [True] * 3
+        assert error < 2**-8
