@@ -1,118 +1,142 @@
-"""The two operations of an expert layer: moving rows to and from their experts, and a linear layer for each expert.
+"""All of a rank's experts as one autograd function, from tokens to the weighted sum of their experts' outputs.
 
-Rows are [rows, channels], expert by expert. `ends` is [experts], int32: where each expert's rows stop.
+In between, a token has a row for each of its experts, and rows come expert by expert. Being one function lets it
+drop each tensor of rows as soon as it is used, and join LoRA's terms to SwiGLU.
 """
 
-from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from megatron_ext.kernels import ops
+from megatron_ext.kernels.expert_operands import GroupedTerm, Rows
 from megatron_ext.kernels.gradients import AutogradContext, gradient_placeholder
 from megatron_ext.kernels.linear import dense
 from megatron_ext.kernels.packed import PackedWeight
+from megatron_ext.kernels.shuffle import Shuffle
 
 
-@dataclass(frozen=True)
-class Shuffle:
-    """Gives each input row one or more places. Both directions only gather, so sums have a fixed order."""
+class Projection(NamedTuple):
+    """One linear layer of each of a rank's experts. Its gradients are added to its parameters' `main_grad`."""
 
-    order: Tensor  # [places]: the flat index, in `places`, of what is at each place
-    sources: Tensor  # [places]: the input row at each
-    places: Tensor  # [input rows, copies]
-
-    @classmethod
-    def sorting(cls, keys: Tensor) -> "Shuffle":
-        """`keys` is [input rows, copies]. Places are in the order of the keys, and then of the rows."""
-        order = keys.flatten().argsort(stable=True)
-        places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
-        copies = keys.shape[1]
-        return cls(order, order // copies if copies > 1 else order, places.view(keys.shape))
-
-    def spread(self, x: Tensor) -> Tensor:
-        return _Gather.apply(x, self.sources[:, None], self.places)
-
-    def reorder(self, values: Tensor) -> Tensor:
-        """Takes one number for each copy."""
-        return _Gather.apply(values, self.order[:, None], self.places.view(-1, 1))
-
-    def collect(self, rows: Tensor) -> Tensor:
-        """For each input row, the sum of what is at its places."""
-        return _Gather.apply(rows, self.places, self.sources[:, None])
-
-
-def _gathered(table: Tensor, ids: Tensor) -> Tensor:
-    return table.index_select(0, ids[:, 0]) if ids.shape[1] == 1 else ops.backend.sum_rows(table, ids)
-
-
-class _Gather(torch.autograd.Function):
-    """`table[ids].sum(1)`, where `inverse` has the results that each row of the table goes into."""
-
-    @staticmethod
-    def forward(ctx: AutogradContext, table: Tensor, ids: Tensor, inverse: Tensor) -> Tensor:
-        ctx.save_for_backward(inverse)
-        return _gathered(table, ids)
-
-    @staticmethod
-    def backward(ctx: AutogradContext, dy: Tensor) -> tuple[Tensor, None, None]:
-        return _gathered(dy, ctx.saved_tensors[0]), None, None
-
-
-class GroupedTerm(Protocol):
-    """As `kernels.linear.LowRankTerm`, with factors for each expert."""
+    weight: Tensor | PackedWeight  # [experts * outputs, inputs]
+    term: GroupedTerm | None = None
 
     @property
-    def factors(self) -> tuple[Tensor, ...]: ...
+    def trains_weight(self) -> bool:
+        return isinstance(self.weight, Tensor) and self.weight.requires_grad
 
-    def add_output(self, y: Tensor, x: Tensor, ends: Tensor) -> Tensor:
-        """Adds the term to y, and returns the rank-sized activation that backward needs."""
+    @property
+    def trained(self) -> list[Tensor]:
+        """Return the parameters that get a gradient."""
+        factors = list(self.term.factors) if self.term else []
+        if isinstance(self.weight, Tensor) and self.trains_weight:
+            return [self.weight, *factors]
+        return factors
 
-    def add_gradients(self, dx: Tensor | None, x: Tensor, low: Tensor, dy: Tensor, ends: Tensor) -> None:
-        """Into dx, and into each factor's `main_grad`."""
+    def matrices(self, ends: Tensor) -> Tensor:
+        """Return the weight as [experts, outputs, inputs]."""
+        return dense(self.weight).unflatten(0, (len(ends), -1))
+
+    def add_gradients(self, x: Rows, low: Tensor, dlow: Tensor, dy: Rows, ends: Tensor) -> None:
+        """Add those of all that trains. `low` is x A^T and `dlow` is dy B, both without the term's scale."""
+        if self.trains_weight:
+            total = vars(self.weight)["main_grad"].unflatten(0, (len(ends), -1))
+            ops.backend.add_grouped_products(total, dy.gathered, x.gathered, ends)
+        if self.term:
+            totals = self.term.gradients
+            ops.backend.add_block_products(totals.a, Rows(dlow), x, ends, self.term.scale)
+            ops.backend.add_block_products(totals.b, dy, Rows(low), ends, self.term.scale)
 
 
-def _by_expert(weight: Tensor, ends: Tensor) -> Tensor:
-    return weight.view(len(ends), -1, weight.shape[1])
-
-
-class _GroupedLinear(torch.autograd.Function):
+class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: AutogradContext,
         x: Tensor,
-        weight: Tensor | PackedWeight,
-        ends: Tensor,
-        term: GroupedTerm | None,
-        *factors: Tensor,
+        weights: Tensor,
+        shuffle: Shuffle,
+        first: Projection,
+        second: Projection,
+        recompute: bool,
+        *trained: Tensor,
     ) -> Tensor:
-        y = ops.backend.grouped_matmul(x, _by_expert(dense(weight), ends).mT, ends)
-        low = term.add_output(y, x, ends) if term else None
-        ctx.save_for_backward(x if term or ctx.needs_input_grad[1] else None, low, ends)
-        ctx.layer = weight, term
-        return y
+        backend = ops.backend
+        ends = shuffle.ends()
+        rows = Rows(x, shuffle.sources)
+        # An adapter reads x through the index, so only the weight's own gradient gains from copies.
+        ctx.keeps_copies = first.trains_weight and not recompute
+        if ctx.keeps_copies:
+            rows = Rows(rows.gathered)
+        a = first.term.a.mT if first.term else None
+        gate_up, first_low = backend.project_rows(rows, first.matrices(ends).mT, a, ends)
+        kept_input = rows.table
+        del rows
+
+        # The weights go in before the down projection, so that backward need not keep its wider output.
+        weights = weights.flatten().index_select(0, shuffle.order)
+        terms = first.term, second.term
+        inner, second_low = backend.adapted_swiglu(gate_up, weights, first_low, terms, ends)
+        y = backend.grouped_matmul(inner, second.matrices(ends).mT, ends)
+        if second.term:
+            assert second_low is not None
+            backend.add_block_matmul(y, second_low, second.term.b.mT, ends, second.term.scale)
+
+        ctx.save_for_backward(
+            kept_input if first.trained else None,
+            inner if second.trained and not recompute else None,
+            *(gate_up, weights, first_low, second_low),
+            *(shuffle.sources, shuffle.places, ends),
+        )
+        ctx.projections = first, second
+        return backend.sum_rows(y, shuffle.places)
 
     @staticmethod
     def backward(ctx: AutogradContext, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, low, ends = ctx.saved_tensors
-        weight, term = ctx.layer
-        needs_dx, needs_dweight = ctx.needs_input_grad[:2]
-        dy = dy.contiguous()
-        dx = ops.backend.grouped_matmul(dy, _by_expert(dense(weight), ends), ends) if needs_dx else None
-        dweight = None
-        if needs_dweight:
-            ops.backend.add_grouped_products(_by_expert(weight.main_grad, ends), dy, x, ends)
-            dweight = gradient_placeholder(weight)
-        dfactors = []
-        if term:
-            term.add_gradients(dx, x, low, dy, ends)
-            dfactors = [gradient_placeholder(factor) for factor in term.factors]
-        return dx, dweight, None, None, *dfactors
+        backend = ops.backend
+        x, inner, gate_up, weights, first_low, second_low, sources, places, ends = ctx.saved_tensors
+        first, second = ctx.projections
+
+        drows = Rows(dy.contiguous(), sources)
+        b = second.term.b if second.term else None
+        dinner, second_dlow = backend.project_rows(drows, second.matrices(ends), b, ends)
+        if second.trained:
+            if inner is None:
+                inner = backend.weighted_swiglu(gate_up, weights)
+            second.add_gradients(Rows(inner), second_low, second_dlow, drows, ends)
+        del inner, drows
+
+        dgate_up, dweights, first_dlow = backend.adapted_swiglu_backward(
+            gate_up, weights, dinner, second_dlow, (first.term, second.term), ends
+        )
+        del dinner
+        dweights = backend.sum_rows(dweights[:, None], places.view(-1, 1)).view(places.shape)
+
+        if first.trained:
+            index = None if ctx.keeps_copies else sources
+            first.add_gradients(Rows(x, index), first_low, first_dlow, Rows(dgate_up), ends)
+        dx = None
+        if ctx.needs_input_grad[0]:
+            dcopies = backend.grouped_matmul(dgate_up, first.matrices(ends), ends)
+            del dgate_up
+            if first.term:
+                assert first_dlow is not None
+                backend.add_block_matmul(dcopies, first_dlow, first.term.a, ends, first.term.scale)
+            dx = backend.sum_rows(dcopies, places)
+        placeholders = map(gradient_placeholder, first.trained + second.trained)
+        return dx, dweights, None, None, None, None, *placeholders
 
 
-def grouped_linear(
-    x: Tensor, weight: Tensor | PackedWeight, ends: Tensor, term: GroupedTerm | None = None
+def run_experts(
+    x: Tensor, weights: Tensor, shuffle: Shuffle, first: Projection, second: Projection, recompute: bool
 ) -> Tensor:
-    """`weight` is [experts * outputs, inputs]. Its gradient is added to its `main_grad`."""
-    return _GroupedLinear.apply(x, weight, ends, term, *(term.factors if term else ()))
+    """Return, for each token of x [tokens, H], the sum of its experts' outputs times their fp32 `weights`.
+
+    `shuffle` sorts the tokens' choices by expert, and `weights` has the shape of its `places`. With `recompute`,
+    backward makes the tokens' copies and SwiGLU's output again. With no tokens this still builds a graph, or backward
+    would skip an all-to-all.
+    """
+    recompute = recompute or not torch.is_grad_enabled()
+    trained = first.trained + second.trained
+    return _Experts.apply(x.contiguous(), weights, shuffle, first, second, recompute, *trained)

@@ -116,9 +116,6 @@ class Model:
     def join_adapters(self) -> None:
         """Must be called between a change to the factors and the next forward pass."""
         join_factors(self.dense_adapters)
-        for adapter in self.adapters.values():
-            if isinstance(adapter, ExpertAdapter):
-                adapter.join()
 
     def sum_partial_gradients(self) -> None:
         """Sums over TP those of the parameters that every rank has whole, but applies to its own channels."""

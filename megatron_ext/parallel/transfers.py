@@ -14,6 +14,19 @@ def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
+class HostCopy:
+    """A tensor on its way to the host. Waiting for it does not wait for work that was queued after it."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.copy = tensor.to("cpu", non_blocking=True)
+        self.arrival = torch.cuda.current_stream().record_event() if tensor.is_cuda else None
+
+    def wait(self) -> torch.Tensor:
+        if self.arrival is not None:
+            self.arrival.synchronize()
+        return self.copy
+
+
 def pinned_zeros(size: int, device: torch.device) -> torch.Tensor:
     """In fp32. torch's own pinned allocator rounds up to a power of two, which could double many gigabytes."""
     tensor = torch.zeros(size)

@@ -33,6 +33,7 @@ class Sizes:
     lora_rank: int = 16
     eps: float = 1e-2
     expert_size: int = 264
+    experts_per_token: int = 3
     unturned: int = 0  # of a head's channels, by RoPE
     # Gated DeltaNet
     key_heads: int = 2

@@ -19,7 +19,7 @@ with warnings.catch_warnings():
     from megatron.core.models.common.embeddings import rotary_pos_embedding
     from megatron.core.models.gpt import GPTModel
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
-    from megatron.core.transformer.moe import moe_utils
+    from megatron.core.transformer.moe import moe_utils, token_dispatcher
 
 PADDED = 512  # as Megatron-LM pads 317 rows at TP2
 
@@ -135,10 +135,16 @@ def save_theirs(case, groups):
     torch.save({"model": model.state_dict_for_save_checkpoint(), **common}, path)
 
 
+def already_on_host(value, as_numpy=False, **_):
+    """The stock dispatcher turns only a GPU's tensors into the arrays that an all-to-all takes as splits."""
+    return value.numpy() if as_numpy and isinstance(value, torch.Tensor) else value
+
+
 def exchange(layout, cases, rank):
     with joined_groups(rank, layout, detect(), {}) as groups, torch.compiler.set_stance("force_eager"):
         if groups.device.type == "cpu":  # newer releases name the device here
             vars(rotary_pos_embedding.torch)["device"] = lambda *_: groups.device
+            token_dispatcher.maybe_move_tensor_to_cpu = already_on_host
         vars(moe_utils).setdefault("te_general_gemm", None)  # 0.16 forgets it without Transformer Engine
         for case in cases:
             load_ours(case, groups)

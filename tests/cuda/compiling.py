@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 
 from megatron_ext.checkpoint.tensors import DTYPES
 from megatron_ext.kernels import ops
+from megatron_ext.kernels.cuda import adapted_swiglu
 from megatron_ext.kernels.cuda.triton_backend import TritonBackend
 from megatron_ext.kernels.reference import Reference
 from megatron_ext.selfcheck import comparison
@@ -34,6 +35,7 @@ CASES = (
     "convolution",
     "weighted SwiGLU",
     "expert matmuls",
+    "expert rows",
     "RoPE and shared keys",
     "attention, packed",
     "LoRA dropout",
@@ -43,7 +45,8 @@ CASES = (
 )
 
 
-def main(architecture, dtypes):
+def only_compile(architecture, report):
+    """From now on, a launch compiles its kernel and gives that to `report`."""
     driver = SimpleNamespace(
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
@@ -57,17 +60,24 @@ def main(architecture, dtypes):
         assert compiled.asm["cubin"].startswith(b"\x7fELF")
         assert f".target sm_{architecture}" in compiled.asm["ptx"]
         assert compiled.metadata.shared <= SHARED_BYTES, kernel.__name__
-        print(kernel.__name__)
+        report(compiled)
 
     triton.JITFunction.run = compile_only
     ops.backend = TritonBackend(None)
+    ops.backend.has_triton_matmuls = True
     ops.backend.wide_matmul = Reference().wide_matmul  # the tensors are a CPU's
+
+
+def main(architecture, dtypes):
+    only_compile(architecture, lambda compiled: print(compiled.name))
     for dtype in dtypes:
         for name in CASES:
             comparison._prepared(name, SIZES, Draw(torch.device("cpu"), DTYPES[dtype]), ops.backend)()
         partial_rope = replace(SIZES, head_dim=256, unturned=192)  # Qwen3.5's
         draw = Draw(torch.device("cpu"), DTYPES[dtype])
         comparison._prepared("RoPE and shared keys", partial_rope, draw, ops.backend)()
+        fused_rank = replace(SIZES, lora_rank=adapted_swiglu.HIGHEST_RANK)
+        comparison._prepared("LoRA on experts", fused_rank, draw, ops.backend)()
 
 
 if __name__ == "__main__":

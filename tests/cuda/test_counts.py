@@ -60,13 +60,13 @@ def test_operators_in_a_layer(counted, name):
 
 EXPERT_LAYERS = {
     "EP2": (102, 1, {"ep": 2}),
-    "EP1": (75, 0, {}),
-    "EP1 on Ampere": (75, 0, {"capability": (8, 0)}),
-    "EP2, LoRA": (141, 1, {"ep": 2, "lora_rank": 4}),
+    "EP1": (72, 0, {}),
+    "EP1 on Ampere": (72, 0, {"capability": (8, 0)}),
+    "EP2, LoRA": (116, 1, {"ep": 2, "lora_rank": 4}),
 }
 
 
-@pytest.mark.parametrize("name", slow_unless(EXPERT_LAYERS, long=["EP1 on Ampere", "EP2"]))
+@pytest.mark.parametrize("name", slow_unless(EXPERT_LAYERS))
 def test_an_expert_layer_waits_once_at_most_and_more_experts_add_no_operator(counted, name):
     budget, waits, options = EXPERT_LAYERS[name]
     shapes = (1, 4), (2, 4), (2, 32)
@@ -104,9 +104,7 @@ STEPS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", slow_unless(STEPS, releases=["DP2, sharded and overlapped"], long=["virtual stages"])
-)
+@pytest.mark.parametrize("name", slow_unless(STEPS, releases=["DP2, sharded and overlapped"]))
 def test_a_step_waits_twice_whatever_its_microbatches(counted, name):
     options = STEPS[name]
     for rank in counted(

@@ -8,6 +8,7 @@ from megatron_ext.kernels import _cpu
 from megatron_ext.kernels.cpu import functions, matmul, native
 from megatron_ext.kernels.geometry import Geometry
 from megatron_ext.kernels.reference import Reference
+from megatron_ext.kernels.reference.experts import with_zero_row
 
 _NORM_BLOCK = 1 << 16  # a CPU sums fp32 squares in order, which loses digits over a whole embedding
 
@@ -32,11 +33,10 @@ class CpuBackend(Reference):
         matmul.add_matmul(total, a, b)
 
     def sum_rows(self, table: Tensor, ids: Tensor) -> Tensor:
-        return (
-            F.embedding_bag(ids, table, mode="sum")
-            if table.dtype == torch.float32
-            else super().sum_rows(table, ids)
-        )
+        if table.dtype != torch.float32:
+            return super().sum_rows(table, ids)
+        table, ids = with_zero_row(table, ids)
+        return F.embedding_bag(ids, table, mode="sum")
 
     def square_sum(self, tensors: list[Tensor]) -> Tensor:
         blocks = [block for tensor in tensors for block in tensor.view(-1).split(_NORM_BLOCK)]
@@ -62,7 +62,15 @@ class CpuBackend(Reference):
     def weighted_swiglu(self, gate_up: Tensor, weights: Tensor) -> Tensor:
         if not (native.supports(gate_up) and len(gate_up)):
             return super().weighted_swiglu(gate_up, weights)
-        return functions.WeightedSwiGLU.apply(gate_up.contiguous(), weights)
+        return self.swiglu(gate_up).mul_(weights[:, None])
+
+    def weighted_swiglu_backward(self, gate_up: Tensor, weights: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
+        if not (native.supports(gate_up) and len(gate_up)):
+            return super().weighted_swiglu_backward(gate_up, weights, dy)
+        dweights = self.swiglu(gate_up).mul_(dy).sum(1, dtype=torch.float32)
+        dgate_up = torch.empty_like(gate_up)
+        native.call(_cpu.swiglu_backward, dy, gate_up, dgate_up)
+        return dgate_up.mul_(weights[:, None]), dweights
 
     def attention(self, qkv: Tensor, geometry: Geometry) -> Tensor:
         if geometry.segments is None or geometry.window or not native.supports(qkv):

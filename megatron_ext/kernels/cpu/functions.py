@@ -44,23 +44,6 @@ class SwiGLU(torch.autograd.Function):
         return dgate_up
 
 
-class WeightedSwiGLU(torch.autograd.Function):
-    """From the same two kernels. Like a GPU, it keeps only its inputs."""
-
-    @staticmethod
-    def forward(ctx: AutogradContext, gate_up: Tensor, weights: Tensor) -> Tensor:
-        ctx.save_for_backward(gate_up, weights)
-        return SwiGLU.apply(gate_up).mul_(weights[:, None])
-
-    @staticmethod
-    def backward(ctx: AutogradContext, dy: Tensor) -> tuple[Tensor, Tensor]:
-        gate_up, weights = ctx.saved_tensors
-        dweights = SwiGLU.apply(gate_up).mul_(dy).sum(1, dtype=torch.float32)
-        dgate_up = torch.empty_like(gate_up)
-        native.call(_cpu.swiglu_backward, dy.contiguous(), gate_up, dgate_up)
-        return dgate_up.mul_(weights[:, None]), dweights
-
-
 class Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: AutogradContext, qkv: Tensor, cos: Tensor, sin: Tensor, segments: Tensor) -> Tensor:

@@ -1,8 +1,11 @@
-"""Experts' matmuls in one launch, for the GPUs and dtypes where torch's `grouped_mm` would loop over the experts.
+"""Experts' matmuls in one launch: LoRA's, and those for which torch's `grouped_mm` would loop over the experts.
 
-Programs read `ends` themselves, so the host never waits for it. Widths and strides are not compile-time constants,
-and a few compiled forms serve every projection and adapter.
+Programs read `ends` themselves, so the host never waits for it. Widths are not compile-time constants, and a few
+compiled forms serve every projection and adapter. Matrices come as diagonal blocks, [experts, blocks, height, width].
+Every tensor is contiguous, except that blocks may be transposed.
 """
+
+import math
 
 import torch
 import triton
@@ -10,69 +13,130 @@ import triton.language as tl
 from torch import Tensor
 
 from megatron_ext.kernels.cuda import tiles
+from megatron_ext.kernels.expert_operands import Rows
 
 _SIDE = 128  # of a tile of the result, at most
-_DEPTH = 32  # summed at a time
 
 
-@triton.jit(do_not_specialize=["experts"])
-def grouped_matmul_kernel(
-    x: tl.tensor,
-    matrices: tl.tensor,
-    y: tl.tensor,
-    ends: tl.tensor,
-    experts: tl.tensor,
-    inputs: tl.tensor,
-    outputs: tl.tensor,
-    input_stride: tl.tensor,
-    output_stride: tl.tensor,
-    EXPERTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> None:
-    """Each expert's rows are cut into tiles, and those are numbered through. Neighbouring programs share rows."""
-    across = tl.cdiv(outputs, COLUMNS)
-    number = tl.program_id(0) // across
+@triton.jit
+def find_tile(
+    ends: tl.tensor, experts: tl.tensor, number: tl.tensor, EXPERTS: tl.constexpr, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return a tile's expert, its first row, and where that expert's rows stop, which is 0 past the last tile.
+
+    Each expert's rows are cut into tiles, and those are numbered through.
+    """
     each = tl.arange(0, EXPERTS)
     stops = tl.load(ends + each, mask=each < experts, other=0)
     starts = tl.load(ends + each - 1, mask=(each > 0) & (each < experts), other=0)
     counts = (stops - starts + ROWS - 1) // ROWS
     firsts = tl.cumsum(counts, 0) - counts  # each expert's first tile
     is_own = (firsts <= number) & (number < firsts + counts)
-    stop = tl.sum(tl.where(is_own, stops, 0), 0)
-    if stop > 0:  # the grid allows for a part-filled tile for every expert
-        start = tl.sum(tl.where(is_own, starts + (number - firsts) * ROWS, 0), 0)
-        matrix = matrices + tl.sum(tl.where(is_own, each, 0), 0).to(tl.int64) * inputs * outputs
-        rows = start.to(tl.int64) + tl.arange(0, ROWS)[:, None]
-        columns = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        total = tl.zeros([ROWS, COLUMNS], tl.float32)
-        for first in range(0, inputs, DEPTH):
-            depth = first + tl.arange(0, DEPTH)
-            inside = depth < inputs
-            left = tl.load(
-                x + rows * inputs + depth[None, :], mask=(rows < stop) & inside[None, :], other=0.0
-            )
-            offsets = depth[:, None] * input_stride + columns * output_stride
-            right = tl.load(matrix + offsets, mask=inside[:, None] & (columns < outputs), other=0.0)
-            total = tl.dot(left, right, total, input_precision="ieee")
-        tl.store(y + rows * outputs + columns, total, mask=(rows < stop) & (columns < outputs))
+    expert = tl.sum(tl.where(is_own, each, 0), 0).to(tl.int64)
+    start = tl.sum(tl.where(is_own, starts + (number - firsts) * ROWS, 0), 0).to(tl.int64)
+    return expert, start, tl.sum(tl.where(is_own, stops, 0), 0)
 
 
-@triton.jit
-def grouped_products_kernel(
-    a: tl.tensor,
-    b: tl.tensor,
-    totals: tl.tensor,
+def row_tiles(rows: int, experts: int, tile_rows: int) -> int:
+    """Return an upper bound on `find_tile`'s tiles, which allows a part-filled one for every expert."""
+    return rows // tile_rows + experts
+
+
+def expert_slots(experts: int) -> int:
+    """Return `find_tile`'s EXPERTS."""
+    return max(16, tiles.power_of_two(experts))
+
+
+def dot_side(size: int, most: int) -> int:
+    """Return the side of a tile for `tl.dot`, which takes powers of two from 16."""
+    return min(most, max(16, tiles.power_of_two(size)))
+
+
+def _unit(width: int) -> int:
+    """Return a power of two that divides a width, for the compiler to know.
+
+    By itself Triton notes only multiples of 16, and would read rows of rank 8 one element at a time.
+    """
+    return math.gcd(width, 16)
+
+
+@triton.jit(do_not_specialize=["experts", "inputs", "outputs"])
+def grouped_matmul_kernel(
+    x: tl.tensor,
+    sources: tl.tensor | None,
+    copies: tl.tensor | None,
+    blocks: tl.tensor,
+    y: tl.tensor,
     ends: tl.tensor,
-    height: tl.tensor,
-    width: tl.tensor,
+    scale: tl.tensor | None,
+    experts: tl.tensor,
+    inputs: tl.tensor,
+    outputs: tl.tensor,
+    INPUT_UNIT: tl.constexpr,
+    OUTPUT_UNIT: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    EXPERTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """A program owns one tile of one expert's total, so the sum has a fixed order."""
-    expert = tl.program_id(2)
+    """With a `scale` it adds to y, and otherwise it overwrites y. Neighbouring programs share rows."""
+    inputs = inputs // INPUT_UNIT * INPUT_UNIT
+    outputs = outputs // OUTPUT_UNIT * OUTPUT_UNIT
+    across = tl.cdiv(outputs, COLUMNS)
+    expert, start, stop = find_tile(ends, experts, tl.program_id(0) // across, EXPERTS, ROWS)
+    if stop > 0:
+        block = tl.program_id(1)
+        count = tl.num_programs(1)
+        matrix = blocks + (expert * count + block) * inputs * outputs
+        rows = start + tl.arange(0, ROWS)[:, None]
+        columns = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        read = rows
+        if sources is not None:
+            read = tl.load(sources + rows, mask=rows < stop, other=0)
+        own_x = x + (read * count + block) * inputs
+        total = tl.zeros([ROWS, COLUMNS], tl.float32)
+        for first in range(0, inputs, DEPTH):
+            depth = first + tl.arange(0, DEPTH)
+            inside = depth < inputs
+            left = tl.load(own_x + depth[None, :], mask=(rows < stop) & inside[None, :], other=0.0)
+            if copies is not None:
+                own_copies = copies + (rows * count + block) * inputs + depth[None, :]
+                is_first = tl.program_id(0) % across == 0
+                tl.store(own_copies, left, mask=is_first & (rows < stop) & inside[None, :])
+            offsets = columns * inputs + depth[:, None] if TRANSPOSED else depth[:, None] * outputs + columns
+            right = tl.load(matrix + offsets, mask=inside[:, None] & (columns < outputs), other=0.0)
+            total = tl.dot(left, right, total, input_precision="ieee")
+        own_y = y + (rows * count + block) * outputs + columns
+        in_tile = (rows < stop) & (columns < outputs)
+        if scale is not None:
+            total = tl.load(own_y, mask=in_tile).to(tl.float32) + scale * total
+        tl.store(own_y, total, mask=in_tile)
+
+
+@triton.jit(do_not_specialize=["count", "height", "width"])
+def grouped_products_kernel(
+    a: tl.tensor,
+    a_sources: tl.tensor | None,
+    b: tl.tensor,
+    b_sources: tl.tensor | None,
+    totals: tl.tensor,
+    ends: tl.tensor,
+    scale: tl.tensor,
+    count: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    HEIGHT_UNIT: tl.constexpr,
+    WIDTH_UNIT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """A program owns one tile of one of an expert's `count` blocks, so the sum has a fixed order."""
+    height = height // HEIGHT_UNIT * HEIGHT_UNIT
+    width = width // WIDTH_UNIT * WIDTH_UNIT
+    expert = tl.program_id(2) // count
+    block = tl.program_id(2) % count
     start = tl.load(ends + expert - 1, mask=expert > 0, other=0)
     stop = tl.load(ends + expert)
     if stop > start:
@@ -82,41 +146,69 @@ def grouped_products_kernel(
         for first in range(start, stop, DEPTH):
             tokens = (first + tl.arange(0, DEPTH)).to(tl.int64)
             inside = tokens < stop
-            left = tl.load(
-                a + tokens[None, :] * height + rows, mask=inside[None, :] & (rows < height), other=0.0
-            )
-            right = tl.load(
-                b + tokens[:, None] * width + columns, mask=inside[:, None] & (columns < width), other=0.0
-            )
+            of_a = tokens
+            if a_sources is not None:
+                of_a = tl.load(a_sources + tokens, mask=inside, other=0)
+            of_b = tokens
+            if b_sources is not None:
+                of_b = tl.load(b_sources + tokens, mask=inside, other=0)
+            own_a = a + (of_a[None, :] * count + block) * height + rows
+            own_b = b + (of_b[:, None] * count + block) * width + columns
+            left = tl.load(own_a, mask=inside[None, :] & (rows < height), other=0.0)
+            right = tl.load(own_b, mask=inside[:, None] & (columns < width), other=0.0)
             total = tl.dot(left, right, total, input_precision="ieee")
-        own = totals + (expert.to(tl.int64) * height + rows) * width + columns
+        own = totals + tl.program_id(2).to(tl.int64) * height * width + (rows * width + columns)
         in_tile = (rows < height) & (columns < width)
-        tl.store(own, tl.load(own, mask=in_tile) + total, mask=in_tile)
+        tl.store(own, tl.load(own, mask=in_tile) + scale * total, mask=in_tile)
 
 
 def _tile(rows: int, columns: int, dtype: torch.dtype) -> dict[str, int]:
-    """`tl.dot` takes sides from 16. fp32 has no tensor cores here, and a smaller tile keeps it in registers."""
+    """Return a tile that stays in registers. fp32 needs more of them, as it uses no tensor cores."""
     most = _SIDE // 2 if dtype == torch.float32 else _SIDE
-    height, width = (min(most, max(16, tiles.power_of_two(side))) for side in (rows, columns))
-    return {"ROWS": height, "COLUMNS": width, "DEPTH": _DEPTH, "num_warps": 4, "num_stages": 3}
+    height = dot_side(rows, most)
+    width = dot_side(columns, most)
+    is_full = height == width == most
+    # A narrow tile waits for memory, so it loads more at a time.
+    depth = 64 if min(height, width) <= 32 and dtype != torch.float32 else 32
+    warps = 8 if is_full else 4
+    return {"ROWS": height, "COLUMNS": width, "DEPTH": depth, "num_warps": warps, "num_stages": 3}
 
 
-def matmul(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    """`matrices` is contiguous, or the transpose of such a stack."""
-    experts, inputs, outputs = matrices.shape
-    y = x.new_empty(len(x), outputs)
-    tile = _tile(_SIDE, outputs, x.dtype)
-    programs = (len(x) // tile["ROWS"] + experts) * tiles.blocks(outputs, tile["COLUMNS"])
-    sizes = experts, inputs, outputs, *matrices.stride()[1:]
-    grouped_matmul_kernel[(programs,)](
-        x, matrices, y, ends, *sizes, max(16, tiles.power_of_two(experts)), **tile
+def _multiply(
+    y: Tensor, x: Rows, copies: Tensor | None, blocks: Tensor, ends: Tensor, scale: float | None
+) -> None:
+    if not len(x):  # a rank's experts may get no token
+        return
+    experts, count, inputs, outputs = blocks.shape
+    # A narrow result has one tile across, so it takes lower ones, which give every multiprocessor some.
+    tile = _tile(_SIDE if outputs >= _SIDE else _SIDE // 2, outputs, y.dtype)
+    tile["DEPTH"] = dot_side(inputs, tile["DEPTH"])
+    programs = row_tiles(len(x), experts, tile["ROWS"]) * tiles.blocks(outputs, tile["COLUMNS"])
+    sizes = experts, inputs, outputs, _unit(inputs), _unit(outputs)
+    tensors = x.table, x.sources, copies, blocks, y, ends
+    is_transposed = not blocks.is_contiguous()
+    grouped_matmul_kernel[(programs, count)](
+        *tensors, scale, *sizes, is_transposed, expert_slots(experts), **tile
     )
+
+
+def add_matmul(y: Tensor, x: Rows, blocks: Tensor, ends: Tensor, scale: float) -> None:
+    """Add the products times `scale` to y, in place."""
+    _multiply(y, x, None, blocks, ends, scale)
+
+
+def matmul(x: Rows, blocks: Tensor, ends: Tensor, copies: Tensor | None = None) -> Tensor:
+    """Return the products. The rows are also written to `copies`, if that is given."""
+    y = x.table.new_empty(len(x), blocks.shape[1] * blocks.shape[3])
+    _multiply(y, x, copies, blocks, ends, None)
     return y
 
 
-def add_products(totals: Tensor, a: Tensor, b: Tensor, ends: Tensor) -> None:
-    """All are contiguous."""
-    experts, height, width = totals.shape
-    tile = _tile(height, width, a.dtype)
-    grid = tiles.blocks(width, tile["COLUMNS"]), tiles.blocks(height, tile["ROWS"]), experts
-    grouped_products_kernel[grid](a, b, totals, ends, height, width, **tile)
+def add_products(totals: Tensor, a: Rows, b: Rows, ends: Tensor, scale: float) -> None:
+    if not len(a):
+        return
+    experts, count, height, width = totals.shape
+    tile = _tile(height, width, a.table.dtype)
+    grid = tiles.blocks(width, tile["COLUMNS"]), tiles.blocks(height, tile["ROWS"]), experts * count
+    sizes = count, height, width, _unit(height), _unit(width)
+    grouped_products_kernel[grid](a.table, a.sources, b.table, b.sources, totals, ends, scale, *sizes, **tile)

@@ -1,25 +1,94 @@
 """The experts' operations on our Triton kernels. Importing this module imports Triton."""
 
+from functools import cached_property
+
 from torch import Tensor
 
-from megatron_ext.kernels.cuda import grouped
-from megatron_ext.kernels.cuda.expert_backend import CudaExperts
-from megatron_ext.kernels.cuda.weighted_swiglu import WeightedSwiGLU
+from megatron_ext.kernels.cuda import adapted_swiglu, grouped, weighted_swiglu
+from megatron_ext.kernels.cuda.expert_backend import CudaExperts, is_aligned
+from megatron_ext.kernels.cuda.row_sums import sum_rows
+from megatron_ext.kernels.expert_operands import Rows, Terms
 
 
 class TritonExperts(CudaExperts):
-    """Adds grouped matmuls for the cases that `grouped_mm` does not take, and the fused activation."""
+    """Adds LoRA's matmuls, those that `grouped_mm` does not take, the fused activation and the sums of rows."""
 
-    def grouped_matmul(self, x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-        if self._can_group(x, matrices) or not len(x):
-            return super().grouped_matmul(x, matrices, ends)
-        return grouped.matmul(x.contiguous(), matrices, ends)
+    has_flash: bool
 
-    def add_grouped_products(self, total: Tensor, a: Tensor, b: Tensor, ends: Tensor) -> None:
-        if self._can_group(a, b) or not len(a):
-            super().add_grouped_products(total, a, b, ends)
-        else:
-            grouped.add_products(total, a.contiguous(), b.contiguous(), ends)
+    @cached_property
+    def has_triton_matmuls(self) -> bool:
+        """They start with Ampere, as flash attention does. Before it they would use no tensor cores."""
+        return self.has_flash
+
+    def sum_rows(self, table: Tensor, ids: Tensor) -> Tensor:
+        return sum_rows(table.contiguous(), ids.contiguous())
 
     def weighted_swiglu(self, gate_up: Tensor, weights: Tensor) -> Tensor:
-        return WeightedSwiGLU.apply(gate_up.contiguous(), weights.contiguous())
+        return weighted_swiglu.forward(gate_up, weights)
+
+    def weighted_swiglu_backward(self, gate_up: Tensor, weights: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
+        return weighted_swiglu.backward(gate_up, weights, dy)
+
+    def grouped_matmul(self, x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+        if self._leaves_to_torch(x, matrices):
+            return super().grouped_matmul(x, matrices, ends)
+        return grouped.matmul(Rows(x), matrices[:, None], ends)
+
+    def add_grouped_products(self, total: Tensor, a: Tensor, b: Tensor, ends: Tensor) -> None:
+        if self._leaves_to_torch(a, b):
+            super().add_grouped_products(total, a, b, ends)
+        else:
+            grouped.add_products(total[:, None], Rows(a), Rows(b), ends, 1.0)
+
+    def block_matmul(self, x: Rows, blocks: Tensor, ends: Tensor) -> Tensor:
+        if self.has_triton_matmuls:
+            return grouped.matmul(x, blocks, ends)
+        return super().block_matmul(x, blocks, ends)
+
+    def add_block_matmul(self, total: Tensor, x: Tensor, blocks: Tensor, ends: Tensor, scale: float) -> None:
+        if self.has_triton_matmuls:
+            grouped.add_matmul(total, Rows(x), blocks, ends, scale)
+        else:
+            super().add_block_matmul(total, x, blocks, ends, scale)
+
+    def add_block_products(self, total: Tensor, a: Rows, b: Rows, ends: Tensor, scale: float) -> None:
+        if self.has_triton_matmuls:
+            grouped.add_products(total, a, b, ends, scale)
+        else:
+            super().add_block_products(total, a, b, ends, scale)
+
+    def project_rows(
+        self, x: Rows, matrices: Tensor, blocks: Tensor | None, ends: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        if not self._leaves_to_torch(x.table, matrices):  # our kernels read the rows where they are
+            low = None if blocks is None else grouped.matmul(x, blocks, ends)
+            return grouped.matmul(x, matrices[:, None], ends), low
+        if blocks is None or x.sources is None or not self.has_triton_matmuls:
+            return super().project_rows(x, matrices, blocks, ends)
+        # `grouped_mm` needs copies, and the adapter's matmul leaves them behind as it reads the rows.
+        copies = x.table.new_empty(len(x), x.table.shape[1])
+        low = grouped.matmul(x, blocks, ends, copies)
+        return self.grouped_matmul(copies, matrices, ends), low
+
+    def adapted_swiglu(
+        self, gate_up: Tensor, weights: Tensor, low: Tensor | None, terms: Terms, ends: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        first, second = terms
+        if first and second and low is not None and self._fuses(first.rank):
+            return adapted_swiglu.forward(gate_up, weights, low, first, second, ends)
+        return super().adapted_swiglu(gate_up, weights, low, terms, ends)
+
+    def adapted_swiglu_backward(
+        self, gate_up: Tensor, weights: Tensor, dy: Tensor, dlow: Tensor | None, terms: Terms, ends: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        first, second = terms
+        if first and second and dlow is not None and self._fuses(first.rank):
+            return adapted_swiglu.backward(gate_up, weights, dy, dlow, first, second, ends)
+        return super().adapted_swiglu_backward(gate_up, weights, dy, dlow, terms, ends)
+
+    def _leaves_to_torch(self, rows: Tensor, other: Tensor) -> bool:
+        fits_grouped_mm = self._can_group(rows) and is_aligned(rows) and is_aligned(other)
+        return fits_grouped_mm or not self.has_triton_matmuls
+
+    def _fuses(self, rank: int) -> bool:
+        return self.has_triton_matmuls and rank <= adapted_swiglu.HIGHEST_RANK

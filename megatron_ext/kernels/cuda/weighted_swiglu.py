@@ -1,4 +1,4 @@
-"""An expert's SwiGLU times each row's routing weight, in one kernel each way. Only its inputs are kept."""
+"""An expert's SwiGLU times each row's routing weight, in one kernel each way. Every tensor is contiguous."""
 
 import torch
 import triton
@@ -6,10 +6,25 @@ import triton.language as tl
 from torch import Tensor
 
 from megatron_ext.kernels.cuda import tiles
-from megatron_ext.kernels.cuda.swiglu import load_gate_and_up, store_gradients
-from megatron_ext.kernels.gradients import AutogradContext
+from megatron_ext.kernels.cuda.swiglu import load_gate_and_up
 
 _WIDEST_TILE = 256  # experts are narrow, and their widths are seldom powers of two
+
+
+@triton.jit
+def activation(gate: tl.tensor, up: tl.tensor, weight: tl.tensor) -> tl.tensor:
+    return weight * gate * tl.sigmoid(gate) * up
+
+
+@triton.jit
+def activation_gradients(
+    gate: tl.tensor, up: tl.tensor, weight: tl.tensor, upstream: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return those of the gate and the up projection, and each element's share of the weight's."""
+    sigmoid = tl.sigmoid(gate)
+    silu = gate * sigmoid
+    weighted = weight * upstream
+    return weighted * up * (sigmoid + silu * (1 - sigmoid)), weighted * silu, upstream * silu * up
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -28,7 +43,7 @@ def weighted_swiglu_kernel(
         columns = first + tl.arange(0, COLUMNS)[None, :]
         inside = (rows < count) & (columns < WIDTH)
         gate, up = load_gate_and_up(gate_up, rows, columns, inside, WIDTH)
-        tl.store(y + rows * WIDTH + columns, weight * gate * tl.sigmoid(gate) * up, mask=inside)
+        tl.store(y + rows * WIDTH + columns, activation(gate, up, weight), mask=inside)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -52,10 +67,11 @@ def weighted_swiglu_backward_kernel(
         inside = (rows < count) & (columns < WIDTH)
         gate, up = load_gate_and_up(gate_up, rows, columns, inside, WIDTH)
         upstream = tl.load(dy + rows * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
-        total += upstream * gate * tl.sigmoid(gate) * up
-        store_gradients(
-            dgate_up + rows * (2 * WIDTH) + columns, weight * upstream, gate, up, inside, WIDTH, False
-        )
+        dgate, dup, by_weight = activation_gradients(gate, up, weight, upstream)
+        total += by_weight
+        dgates = dgate_up + rows * (2 * WIDTH) + columns
+        tl.store(dgates, dgate, mask=inside)
+        tl.store(dgates + WIDTH, dup, mask=inside)
     tl.store(dweights + rows, tl.sum(total, 1)[:, None], mask=rows < count)
 
 
@@ -67,18 +83,14 @@ def _launch(kernel: triton.JITFunction, gate_up: Tensor, *others: Tensor) -> Non
         kernel[(tiles.blocks(count, tile["ROWS"]),)](gate_up, *others, count, width, **tile)
 
 
-class WeightedSwiGLU(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: AutogradContext, gate_up: Tensor, weights: Tensor) -> Tensor:
-        ctx.save_for_backward(gate_up, weights)
-        y = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
-        _launch(weighted_swiglu_kernel, gate_up, weights, y)
-        return y
+def forward(gate_up: Tensor, weights: Tensor) -> Tensor:
+    y = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
+    _launch(weighted_swiglu_kernel, gate_up, weights, y)
+    return y
 
-    @staticmethod
-    def backward(ctx: AutogradContext, dy: Tensor) -> tuple[Tensor, Tensor]:
-        gate_up, weights = ctx.saved_tensors
-        dgate_up = torch.empty_like(gate_up)
-        dweights = torch.empty_like(weights)
-        _launch(weighted_swiglu_backward_kernel, gate_up, weights, dy.contiguous(), dgate_up, dweights)
-        return dgate_up, dweights
+
+def backward(gate_up: Tensor, weights: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
+    dgate_up = torch.empty_like(gate_up)
+    dweights = torch.empty_like(weights)
+    _launch(weighted_swiglu_backward_kernel, gate_up, weights, dy, dgate_up, dweights)
+    return dgate_up, dweights

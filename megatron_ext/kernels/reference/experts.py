@@ -1,10 +1,16 @@
-"""The operations of a mixture of experts, in plain PyTorch."""
+"""The operations of a mixture of experts, in plain PyTorch. None of them records a graph for autograd.
+
+Rows come expert by expert, and `ends` [experts] has where each one's stop, in int32.
+"""
 
 from collections.abc import Iterator
 from itertools import pairwise
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_ext.kernels.expert_operands import Rows, Terms
 from megatron_ext.kernels.reference.dense import DenseReference, widened
 
 
@@ -14,18 +20,53 @@ def _runs(ends: Tensor) -> Iterator[tuple[int, slice]]:
     return ((expert, slice(start, stop)) for expert, (start, stop) in bounds if stop > start)
 
 
+def _diagonal(matrices: Tensor, blocks: int) -> Tensor:
+    """Return a view [experts, blocks, M, N] of the diagonal of matrices [experts, blocks * M, blocks * N]."""
+    grid = matrices.unflatten(2, (blocks, -1)).unflatten(1, (blocks, -1))
+    return grid.diagonal(dim1=1, dim2=3).movedim(-1, 1)
+
+
+def _block_diagonal(blocks: Tensor) -> Tensor:
+    experts, count, height, width = blocks.shape
+    if count == 1:
+        return blocks[:, 0]
+    matrices = blocks.new_zeros(experts, count * height, count * width)
+    _diagonal(matrices, count).copy_(blocks)
+    return matrices
+
+
+def with_zero_row(table: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Return `sum_rows`' operands in a form where every id names a row."""
+    if ids.numel() == len(table):
+        return table, ids
+    return F.pad(table, (0, 0, 0, 1)), ids.clamp(max=len(table))
+
+
 class ExpertReference(DenseReference):
     """Defines how tokens reach their experts, and the experts' grouped matmuls."""
 
     def sum_rows(self, table: Tensor, ids: Tensor) -> Tensor:
-        """For ids [rows, n], each row's sum of n rows of the table, which is formed in fp32."""
-        return widened(table[ids]).sum(1).to(table.dtype)
+        """For ids [rows, n], each row's sum of n rows of the table, which is formed in fp32.
+
+        Every row of the table is named once. Any further ids lie beyond it, and add nothing.
+        """
+        table, ids = with_zero_row(table, ids)
+        total = widened(table[ids[:, 0]])
+        for column in ids.unbind(1)[1:]:
+            total += table[column]
+        return total.to(table.dtype)
 
     def weighted_swiglu(self, gate_up: Tensor, weights: Tensor) -> Tensor:
         """SwiGLU of [rows, 2F], times each row's fp32 weight."""
         return (self.swiglu(gate_up) * weights[:, None]).to(gate_up.dtype)
 
-    # Experts' matmuls. Rows come expert by expert, and `ends` [experts] has where each one's stop, in int32.
+    def weighted_swiglu_backward(self, gate_up: Tensor, weights: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the gradients of `weighted_swiglu`'s two inputs."""
+        leaves = gate_up.detach().requires_grad_(), weights.detach().requires_grad_()
+        with torch.enable_grad():
+            y = ExpertReference.weighted_swiglu(self, *leaves)
+        dgate_up, dweights = torch.autograd.grad(y, leaves, dy)
+        return dgate_up, dweights
 
     def grouped_matmul(self, x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
         """Each expert's rows of x[rows, K] @ its own of matrices[experts, K, N]."""
@@ -38,3 +79,56 @@ class ExpertReference(DenseReference):
         """total[expert] += the transpose of its rows of a[rows, M] @ its rows of b[rows, N]. `total` is in fp32."""
         for expert, rows in _runs(ends):
             self.add_matmul(total[expert], a[rows].t(), b[rows])
+
+    # LoRA's matmuls. An expert's matrix is block-diagonal, and only the blocks are given: [experts, blocks, K, N].
+
+    def block_matmul(self, x: Rows, blocks: Tensor, ends: Tensor) -> Tensor:
+        """Return `grouped_matmul` of x [rows, blocks * K], which is [rows, blocks * N]."""
+        return self.grouped_matmul(x.gathered, _block_diagonal(blocks), ends)
+
+    def add_block_matmul(self, total: Tensor, x: Tensor, blocks: Tensor, ends: Tensor, scale: float) -> None:
+        """Add `block_matmul` times `scale` to `total`, which has x's dtype."""
+        total.add_(self.block_matmul(Rows(x), blocks, ends), alpha=scale)
+
+    def add_block_products(self, total: Tensor, a: Rows, b: Rows, ends: Tensor, scale: float) -> None:
+        """Add the diagonal blocks of `add_grouped_products`' products, times `scale`, to the blocks of `total`."""
+        experts, count, height, width = total.shape
+        products = total.new_zeros(experts, count * height, count * width)
+        self.add_grouped_products(products, a.gathered, b.gathered, ends)
+        total.add_(_diagonal(products, count), alpha=scale)
+
+    def project_rows(
+        self, x: Rows, matrices: Tensor, blocks: Tensor | None, ends: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return both products that read a layer's rows: `grouped_matmul`, and any adapter's `block_matmul`."""
+        low = None if blocks is None else self.block_matmul(x, blocks, ends)
+        return self.grouped_matmul(x.gathered, matrices, ends), low
+
+    def adapted_swiglu(
+        self, gate_up: Tensor, weights: Tensor, low: Tensor | None, terms: Terms, ends: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """Run `weighted_swiglu` with the halves of LoRA's terms that touch it.
+
+        It first adds the first term to `gate_up` in place, from that term's rank-sized activation `low`. It returns
+        SwiGLU's output, and the second term's rank-sized activation.
+        """
+        first, second = terms
+        if first:
+            assert low is not None
+            self.add_block_matmul(gate_up, low, first.b.mT, ends, first.scale)
+        y = self.weighted_swiglu(gate_up, weights)
+        return y, self.block_matmul(Rows(y), second.a.mT, ends) if second else None
+
+    def adapted_swiglu_backward(
+        self, gate_up: Tensor, weights: Tensor, dy: Tensor, dlow: Tensor | None, terms: Terms, ends: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return the gradients of `adapted_swiglu`'s three inputs from those of its two outputs.
+
+        Rank-sized gradients are without their term's scale. `dy` may be overwritten.
+        """
+        first, second = terms
+        if second:
+            assert dlow is not None
+            self.add_block_matmul(dy, dlow, second.a, ends, second.scale)
+        dgate_up, dweights = self.weighted_swiglu_backward(gate_up, weights, dy)
+        return dgate_up, dweights, self.block_matmul(Rows(dgate_up), first.b, ends) if first else None

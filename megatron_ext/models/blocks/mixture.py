@@ -81,7 +81,7 @@ class MixtureOfExperts(Sublayer):
         return {"shared expert's channels": self.shared_size} if self.shared else {}
 
     def config_fields(self) -> dict[str, int]:
-        """`build` sets the routed experts'. In the model's config they would start megatron-core's own losses."""
+        """The routed experts' are left out, since they would start megatron-core's own losses."""
         return self.shared.config_fields() if self.shared else {}
 
     def megatron_arguments(self) -> dict[str, int]:
@@ -100,21 +100,21 @@ class MixtureOfExperts(Sublayer):
 
     def kernel_sizes(self, layout: Layout, rank: int) -> dict[str, int]:
         shared = self.shared.kernel_sizes(layout, rank) if self.shared else {}
-        return shared | {"expert_size": self.intermediate_size}
+        return shared | {"expert_size": self.intermediate_size, "experts_per_token": self.chosen}
 
     def build(self, config: TransformerConfig, groups: Groups, number: int) -> ExpertLayer:
-        from megatron_ext.models.experts.layer import ExpertLayer, token_linear
+        from megatron_ext.models.experts.layer import ExpertLayer
+        from megatron_ext.models.linear import whole_linear
 
-        config.num_moe_experts = self.experts
-        config.moe_router_topk = self.chosen
-        config.moe_ffn_hidden_size = self.intermediate_size
-        module = ExpertLayer(config, groups, number)
+        module = ExpertLayer(config, groups, number, self.experts, self.intermediate_size)
         if self.shared:
             module.shared_experts = self.shared.build(config, groups, number)
-            module.shared_experts.gate = token_linear(config, 1)
+            module.shared_experts.gate = whole_linear(config, self.hidden, 1)
         return module
 
     def forward(self, module: Any, x: Tensor, context: Context) -> Tensor:
+        from megatron_ext.models.experts.dispatcher import Dispatch
+
         routed = context.routed
         assert routed is not None
         keys = module.own_keys(context.dropout_keys)
@@ -122,14 +122,15 @@ class MixtureOfExperts(Sublayer):
         weights, chosen = probabilities.topk(self.chosen)  # [tokens, chosen] each
         if self.renormalise:
             weights = weights / weights.sum(-1, keepdim=True)
-        weights = routed.record(module.layer_number, probabilities, chosen, weights)
-        rows, weights = module.preprocess(x, weights, chosen)
+        weights = routed.record(module.number, probabilities, chosen, weights)
+        dispatch = Dispatch(chosen, self.experts, module.groups.ep)
         shared = None
         if self.shared:  # here, so that a GPU has work while the host waits for the experts' counts
             gate = module.shared_experts.gate.project(x, keys).sigmoid()
             shared = gate * self.shared.forward(module.shared_experts, x, context)
-        rows, _ = module.routed_experts_compute(*module.dispatch(rows, weights))
-        return module.postprocess(module.combine(rows), shared)
+        results = module.experts(*dispatch.send(x.flatten(0, 1), weights), context.selective_recompute)
+        y = dispatch.bring_back(results).view(x.shape)
+        return y if shared is None else y + shared
 
     def reference(self, read: Read, x: Tensor) -> Tensor:
         import torch.nn.functional as F

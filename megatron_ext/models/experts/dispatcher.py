@@ -1,54 +1,63 @@
-"""megatron-core's all-to-all dispatcher, with our own local permutations.
+"""Carries tokens to the EP ranks that have their experts, and the results back.
 
-Without Transformer Engine the stock ones make the host wait for each mask, cut the rows into a piece for each expert,
-and add a token's results with atomics, in no fixed order. Ours sort on the device and only gather. The exchange of
-counts, the one wait for them and the all-to-alls are the stock ones. With EP 1 there is no wait.
+A token goes once to each rank that has any of its experts, with all its choices. That rank makes a row for each of
+its own, and returns their weighted sum. megatron-core's all-to-all dispatcher sends a row for each expert instead.
 """
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from megatron_ext.kernels.experts import Shuffle
+from megatron_ext.kernels.shuffle import Shuffle
 from megatron_ext.parallel import status
-from megatron_ext.parallel.mcore import MoEAlltoAllTokenDispatcher
+from megatron_ext.parallel.mcore import tensor_parallel
+from megatron_ext.parallel.transfers import HostCopy
 
 
-class Dispatcher(MoEAlltoAllTokenDispatcher):
-    """It takes the router's choices as [tokens, chosen], where the stock one takes [tokens, experts]."""
+class Dispatch:
+    """One trip of a layer's tokens. Every rank of `group` must take each step, even with no token to send or run.
 
-    def dispatch_preprocess(self, x: Tensor, chosen: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """A row and a weight for each choice, in the order of the experts, and so of their ranks."""
-        self.hidden_shape = x.shape
-        is_chosen = chosen.new_zeros(len(chosen), self.num_experts, dtype=torch.bool).scatter_(
-            1, chosen, True
-        )
-        self.counts = self.preprocess(is_chosen)  # [own experts]
-        self.arrival = None
-        if self.ep_size > 1:
-            if self.num_local_experts > 1:  # rows will arrive by rank, and within that by expert
-                self.arrival = self.num_global_tokens_per_local_expert
-            # This only starts the copy of the splits to the host. `token_dispatch` waits for it.
-            self.tokens_per_expert = self._maybe_dtoh_and_synchronize("before_permutation_1")
-        self.by_expert = Shuffle.sorting(chosen)
-        return self.by_expert.spread(x.flatten(0, 1)), self.by_expert.reorder(weights.flatten())
+    Making it starts an exchange of counts, and `send` waits for them. That is a layer's only wait for the GPU, and
+    a group of one rank has none.
+    """
 
-    def token_dispatch(self, rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        if self.ep_size == 1:
-            return rows, weights
+    def __init__(self, chosen: Tensor, experts: int, group: dist.ProcessGroup) -> None:
+        """`chosen` [tokens, n] has each token's experts, which are dealt out to the ranks in equal runs."""
+        self.chosen = chosen
+        self.experts = experts
+        self.group = group
+        ranks = group.size()
+        self.own_experts = experts // ranks
+        if ranks == 1:
+            return
+        each = torch.arange(ranks, device=chosen.device)
+        picks = ((chosen // self.own_experts).unsqueeze(-1) == each).sum(1)  # [tokens, ranks]
+        goes = picks > 0
+        self.destinations = torch.where(goes, each, ranks)
+        own_counts = torch.stack([goes, picks]).sum(1).flatten()
+        counts = own_counts.new_empty(ranks * len(own_counts))
+        dist.all_gather_into_tensor(counts, own_counts, group)
+        self.counts = HostCopy(counts.view(ranks, 2, ranks))
+
+    def send(self, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Shuffle]:
+        """Return the tokens that this rank's experts must run, their choices' weights, and their order by expert."""
+        if self.group.size() == 1:
+            return x, weights, Shuffle.sorting(self.chosen, self.experts)
+        rank = self.group.rank()
         status.mark()
-        return super().token_dispatch(rows, weights)
+        tokens, picks = self.counts.wait().unbind(1)  # [sender, receiver] each
+        self.sent = tokens[rank].tolist()
+        self.received = tokens[:, rank].tolist()
+        self.by_rank = Shuffle.sorting(self.destinations, self.group.size(), sum(self.sent))
+        x, weights, chosen = (
+            tensor_parallel.all_to_all(self.group, self.by_rank.spread(own), self.received, self.sent)
+            for own in (x, weights, self.chosen)
+        )
+        keys = (chosen - rank * self.own_experts) % self.experts  # this rank's experts come first
+        return x, weights, Shuffle.sorting(keys, self.own_experts, int(picks[:, rank].sum()))
 
-    def dispatch_postprocess(self, rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Each of this rank's experts' rows in turn, how many each has, and their weights."""
-        self.by_own_expert = None
-        if self.arrival is None:
-            return rows, self.counts, weights
-        runs = torch.repeat_interleave(self.arrival.flatten(), output_size=len(rows))
-        self.by_own_expert = Shuffle.sorting(runs[:, None] % self.num_local_experts)
-        return self.by_own_expert.spread(rows), self.counts, self.by_own_expert.reorder(weights)
-
-    def combine_preprocess(self, rows: Tensor) -> Tensor:
-        return rows if self.by_own_expert is None else self.by_own_expert.collect(rows)
-
-    def combine_postprocess(self, rows: Tensor) -> Tensor:
-        return self.by_expert.collect(rows).view(self.hidden_shape)
+    def bring_back(self, results: Tensor) -> Tensor:
+        """Take a result for each token that `send` gave, and return the sum over the ranks for each of ours."""
+        if self.group.size() == 1:
+            return results
+        return self.by_rank.collect(tensor_parallel.all_to_all(self.group, results, self.sent, self.received))

@@ -34,9 +34,6 @@ with warnings.catch_warnings():
     from megatron.core.pipeline_parallel.schedules import get_forward_backward_func, get_schedule_table
     from megatron.core.process_groups_config import ProcessGroupCollection
     from megatron.core.transformer.mlp import MLP, MLPSubmodules
-    from megatron.core.transformer.moe import token_dispatcher
-    from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
-    from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
     from megatron.core.transformer.spec_utils import ModuleSpec
     from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
     from megatron.core.transformer.transformer_config import TransformerConfig
@@ -49,8 +46,6 @@ _PRIVATE_NAMES = {
     param_and_grad_buffer: ["_coalescing_manager", "dist_all_gather_func", "dist_reduce_scatter_func"],
     tensor_parallel.random: ["_get_cuda_rng_state", "_set_cuda_rng_state"],
     DistributedOptimizer: ["_get_model_param_range_map"],
-    token_dispatcher: ["maybe_move_tensor_to_cpu"],
-    MoEAlltoAllTokenDispatcher: ["_maybe_dtoh_and_synchronize"],
 }
 
 

@@ -89,16 +89,10 @@ def _gather_in_place(whole: Tensor, own: Tensor, group: dist.ProcessGroup, async
     return None
 
 
-def _already_on_host(value: object, as_numpy: bool = False, **_: object) -> object:
-    """The MoE dispatcher turns only a GPU's tensors into the arrays that an all-to-all takes as splits."""
-    return value.numpy() if as_numpy and isinstance(value, Tensor) else value
-
-
 @cache
 def adapt_megatron_core() -> None:
     mcore.param_and_grad_buffer.dist_reduce_scatter_func = _reduce_in_place
     mcore.param_and_grad_buffer.dist_all_gather_func = _gather_in_place
-    mcore.token_dispatcher.maybe_move_tensor_to_cpu = _already_on_host
     stand_in = _torch_without_cuda()
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.core") and vars(module).get("torch") is torch:

@@ -1,0 +1,67 @@
+"""Copies rows to their experts or ranks, and sums what comes back. Both only gather, so sums have a fixed order."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from megatron_ext.kernels import ops
+from megatron_ext.kernels.gradients import AutogradContext
+
+
+@dataclass(frozen=True)
+class Shuffle:
+    """Sorts copies of rows into groups. Copies are in the order of their groups, and then of their rows."""
+
+    order: Tensor  # [copies]: each one's flat index in `places`
+    sources: Tensor  # [copies]: the row that each is a copy of
+    places: (
+        Tensor  # [rows, most copies of a row]: where each copy is. A place beyond the last stands for none
+    )
+    sorted_keys: Tensor  # each copy's group, followed by the keys that got no copy
+    groups: int
+
+    @classmethod
+    def sorting(cls, keys: Tensor, groups: int, copies: int | None = None) -> "Shuffle":
+        """Make a copy for each of `keys` [rows, n] that is below `groups`, without waiting for the GPU.
+
+        If some keys are not, `copies` must say how many are.
+        """
+        in_order, order = keys.flatten().sort(stable=True)
+        places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=keys.device))
+        order = order[:copies]
+        return cls(order, order // keys.shape[1], places.view(keys.shape), in_order, groups)
+
+    def ends(self) -> Tensor:
+        """Return where each group's copies stop, in int32."""
+        each = torch.arange(self.groups, device=self.order.device)
+        return torch.searchsorted(self.sorted_keys, each, right=True, out_int32=True)
+
+    def spread(self, x: Tensor) -> Tensor:
+        """Return the copies of x's rows."""
+        return _Move.apply(x, self.sources, self.places, True)
+
+    def collect(self, copies: Tensor) -> Tensor:
+        """Return the sum of each row's copies."""
+        return _Move.apply(copies, self.sources, self.places, False)
+
+
+def _moved(rows: Tensor, sources: Tensor, places: Tensor, spreads: bool) -> Tensor:
+    if spreads:
+        return rows.index_select(0, sources)
+    return ops.backend.sum_rows(rows, places)
+
+
+class _Move(torch.autograd.Function):
+    """Spreading and collecting are each other's backward."""
+
+    @staticmethod
+    def forward(ctx: AutogradContext, rows: Tensor, sources: Tensor, places: Tensor, spreads: bool) -> Tensor:
+        ctx.save_for_backward(sources, places)
+        ctx.spreads = spreads
+        return _moved(rows, sources, places, spreads)
+
+    @staticmethod
+    def backward(ctx: AutogradContext, dy: Tensor) -> tuple[Tensor, None, None, None]:
+        sources, places = ctx.saved_tensors
+        return _moved(dy, sources, places, not ctx.spreads), None, None, None
