@@ -19,11 +19,10 @@ import random_models
 from harness import HAS_BF16, print_table
 
 import megatron_ext
-from megatron_ext.commands.plan import read_workload
-from megatron_ext.options.plan import PlanOptions
-from megatron_ext.parallel.hardware import detect
-from megatron_ext.training.layouts import check_layout
-from megatron_ext.training.planning.search import estimate
+from megatron_ext.options.job import JobOptions
+from megatron_ext.training.job import Sizing, prepare_job
+from megatron_ext.training.planning.memory import rank_memories
+from megatron_ext.training.planning.workload import Candidate, Workload
 
 WORDS = [
     "river",
@@ -60,8 +59,9 @@ def measure(options: dict[str, Any], output: Path) -> list[float]:
     """In MB on rank 0: held before the step, added by it, their sum, and `plan`'s figure for that."""
     megatron_ext.train(**options, output=output, callback=CALLBACK, save_every=0)
     step = json.loads((output / "metrics.jsonl").read_text())
-    work = read_workload(PlanOptions.parse(options), detect())
-    planned = estimate(work, check_layout(work.options, work.spec, options["nproc"])).ranks[0].total
+    job = prepare_job(JobOptions.parse(options))
+    sizing = Sizing(job.hardware.micro_batch_tokens, selective_recompute=False)
+    planned = rank_memories(Candidate.as_given(Workload(job)), sizing)[0].phases["step"]
     sizes = step["held_bytes"], step["added_bytes"], step["held_bytes"] + step["added_bytes"], planned
     return [size / 1e6 for size in sizes]
 
@@ -86,7 +86,7 @@ def main() -> None:
             length = tokens * layout.pop("longer", 1)
             common |= {"data": write_pairs(folder / f"{name}.jsonl", length, pairs), "max_length": length}
             found[name] = measure(common | layout, folder / name)
-        weights = read_workload(PlanOptions.parse(common), detect()).spec.weights
+        weights = prepare_job(JobOptions.parse(common)).spec.weights
 
     header = ["Layout", "Held MB", "Added MB", "Peak MB", "Planned MB", "Planned / peak"]
     print_table(header, ([name, *sizes, sizes[3] / sizes[2]] for name, sizes in found.items()))

@@ -98,12 +98,11 @@ def check(values: dict[str, Any]) -> None:
 
 
 def plan(values: dict[str, Any]) -> None:
+    as_json = values.pop("json")
     result = megatron_ext.plan(**values)
-    print(printable(str(result)))
+    print(json.dumps(result.as_json(), indent=1) if as_json else printable(str(result)))
     if result.command is None:
-        raise InputError(
-            "no layout fits; add GPUs, lower --max-length or --micro-batch-tokens, or use --lora-rank"
-        )
+        raise InputError(f"no layout fits; {result.obstacle}")
 
 
 def demo(values: dict[str, Any]) -> None:

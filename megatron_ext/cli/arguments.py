@@ -58,6 +58,8 @@ def _add_printing(parser: argparse.ArgumentParser, command: str) -> None:
         parser.add_argument("--json", action="store_true", help="Print the report as one JSON object.")
     if command == "evaluate":
         parser.add_argument("--json", action="store_true", help="Print the metrics as one JSON object.")
+    if command == "plan":
+        parser.add_argument("--json", action="store_true", help="Print every layout as one JSON object.")
     if command == "inspect":
         output = parser.add_mutually_exclusive_group()
         output.add_argument("--json", action="store_true", help="Print every sample as a line of JSON.")

@@ -1,27 +1,38 @@
 """The `plan` command."""
 
-import shlex
-from dataclasses import dataclass
+import textwrap
+from dataclasses import dataclass, replace
+from math import inf
 from pathlib import Path
 
+import numpy as np
+
 from megatron_ext.data.read.stored_rows import with_rows_stored
-from megatron_ext.data.samples import Dataset
-from megatron_ext.models.lora_spec import trained_weights
 from megatron_ext.objectives import objective_for
-from megatron_ext.options.job import JobOptions
 from megatron_ext.options.plan import PlanOptions
-from megatron_ext.parallel.hardware import Cuda, Hardware, detect
-from megatron_ext.training.adding_tokens import resolve_additions
-from megatron_ext.training.datasets import FullLength, load_data
-from megatron_ext.training.job import resolve_lora
-from megatron_ext.training.layouts import check_layout
-from megatron_ext.training.planning.search import USABLE, Estimate, search, train_flags
-from megatron_ext.training.planning.workload import Workload
-from megatron_ext.training.schedule import Schedule, check_own_rates, with_global_batch
-from megatron_ext.training.starting_weights import check_quantized_are_frozen, check_weight_options, spec_for
+from megatron_ext.parallel.hardware import detect
+from megatron_ext.training.job import Job, prepare_job
+from megatron_ext.training.planning import report
+from megatron_ext.training.planning.advice import train_command
+from megatron_ext.training.planning.cards import Cluster, card_of, find_card
+from megatron_ext.training.planning.estimate import Estimate
+from megatron_ext.training.planning.scoring import estimate_scoring
+from megatron_ext.training.planning.search import legal_options, search
+from megatron_ext.training.planning.sizing import USABLE
+from megatron_ext.training.planning.workload import Candidate, Workload
+from megatron_ext.training.reference_model import with_reference
+from megatron_ext.training.room import needed_bytes, teacher_cache_bytes
+from megatron_ext.training.schedule import with_global_batch
+from megatron_ext.training.starting_weights import spec_for
+from megatron_ext.training.tracing.launch import check_can_trace, trace
+from megatron_ext.training.tracing.result import Trace
 from megatron_ext.util import progress
 from megatron_ext.util.errors import InputError
+from megatron_ext.util.files import JsonObject
 from megatron_ext.util.hub import model_folder
+from megatron_ext.util.machine import memory_bytes
+
+_LINE = 110
 
 
 @dataclass(frozen=True)
@@ -29,82 +40,84 @@ class Plan:
     """`str()` gives the table. `command` trains with the recommended layout, and is None if none fits."""
 
     estimates: tuple[Estimate, ...]  # those that fit come first, fastest first
-    gpu_bytes: float
     command: str | None
+    shown: int  # in the table
+    disk_bytes: dict[str, float]  # in the output folder, and in each node's cache
+    assumptions: list[str]
+    traces: dict[str, Trace]  # of the model that trains, and of a second model
 
-    def _row(self, estimate: Estimate) -> dict[str, object]:
-        share = estimate.recomputed_share
-        sizes = estimate.memory.on_device | {"total": estimate.memory.total}
-        if any(other.offload_optimizer for other in self.estimates):
-            sizes["host"] = max(rank.host for rank in estimate.ranks)
-        used = [
-            axis for axis in ("cp", "ep") if any(getattr(other.layout, axis) > 1 for other in self.estimates)
-        ]
+    @property
+    def recommended(self) -> Estimate | None:
+        return self.estimates[0] if self.estimates[0].fits else None
+
+    @property
+    def obstacle(self) -> str:
+        """What to change if no layout fits."""
+        least = self.estimates[0]
+        if least.scoring and least.scoring.peak > USABLE * least.cluster.card.total_bytes:
+            return f"the second model needs {least.scoring.peak / 1e9:.1f} GB on each GPU; add GPUs"
+        if hosts := [own.host_bytes for own in self.estimates if own.fits_gpus]:
+            return f"each node's host needs {min(hosts) / 1e9:.0f} GB; add nodes, or use --lora-rank"
+        return "add GPUs, lower --max-length or --micro-batch-tokens, or use --lora-rank"
+
+    def as_json(self) -> JsonObject:
+        cluster = self.estimates[0].cluster
         return {
-            "TP": estimate.layout.tp,
-            "PP": estimate.layout.pp,
-            "DP": estimate.layout.dp,
-            **{axis.upper(): getattr(estimate.layout, axis) for axis in used},
-            "recompute": {0.0: "no", 1.0: "yes"}.get(share, f"{share:.0%}"),
-            **{name: f"{size / 1e9:.1f}" for name, size in sizes.items()},
-            "bubble": f"{estimate.bubble:.0%}",
-            "fits": "yes" if estimate.fits(self.gpu_bytes) else "no",
+            "gpus": cluster.count,
+            "gpu_type": cluster.card.name,
+            "gpu_gb": cluster.card.total_bytes / 1e9,
+            "usable_gb": USABLE * cluster.card.total_bytes / 1e9,
+            "host_gb": None if cluster.host_bytes == inf else cluster.host_bytes / 1e9,
+            "disk_gb": {place: size / 1e9 for place, size in self.disk_bytes.items()},
+            "layouts": list(map(report.record, self.estimates)),
+            "recommended": self.recommended and report.record(self.recommended),
+            "command": self.command,
+            "assumptions": self.assumptions,
+            "traces": {model: own.as_json() for model, own in self.traces.items()},
         }
 
     def __str__(self) -> str:
-        rows = list(map(self._row, self.estimates))
-        header: dict[str, object] = {name: name for name in rows[0]}
-        cells = [[f"{cell:>{max(len(name), 3)}}" for name, cell in row.items()] for row in [header, *rows]]
-        title = f"GB on the fullest rank; a layout fits within {USABLE:.0%} of {self.gpu_bytes / 1e9:.0f} GB"
-        ending = ["", f"Recommended: {self.estimates[0].layout}", self.command] if self.command else []
-        return "\n".join([title, *map("  ".join, cells), *ending])
+        best = self.estimates[0]
+        cluster = best.cluster
+        size = cluster.card.total_bytes / 1e9
+        title = f"{cluster.count} x {cluster.card.name}: a layout fits within {USABLE * size:.1f} of its {size:.1f} GB"
+        if cluster.host_bytes < inf:
+            title += f", and {cluster.host_bytes / 1e9:.0f} GB of each node's host"
+        lines = [title, *report.table(self.estimates[: self.shown])]
+        if (more := len(self.estimates) - self.shown) > 0:
+            lines.append(f"and {more} more, which --show or --json lists")
+        lines += ["", f"{'Recommended' if best.fits else 'Smallest'}: {best.layout}", *report.details(best)]
+        lines.append(f"GB of disk: {report.in_gb(self.disk_bytes)}")
+        for model, own in self.traces.items():
+            lines += ["", *report.trace_lines(f"Trace of the {model} model", own)]
+        lines += ["", "Assumptions:"]
+        for sentence in self.assumptions:
+            lines += textwrap.wrap(sentence, _LINE, initial_indent="- ", subsequent_indent="  ")
+        return "\n".join([*lines, "", self.command] if self.command else lines)
 
 
-def read_workload(options: PlanOptions, hardware: Hardware) -> Workload:
-    objective = objective_for(options)
-    check_weight_options(options)
-    folder = model_folder(options.model, weights=False)
-    spec = spec_for(objective, folder)
-    additions = resolve_additions(options, folder, spec)
-    spec = additions.resized(spec)
-    lora, _ = resolve_lora(options, spec, additions)
-    dataset: Dataset
-    if options.data:
-        dataset = load_data(objective, options, spec, folder, additions).train
-        Schedule(options, len(dataset)).check()
-    elif options.max_length:
-        dataset = FullLength(
-            options.max_length,
-            objective.record_kind.answers > 1,
-            options.global_batch_size,
-            spec.decoder.vocab_size,
-        )
-    else:
-        raise InputError("plan needs lengths; give --data, or --max-length for the worst case")
-    trained = trained_weights(spec, lora, options.components("frozen"))
-    check_own_rates(options, spec, trained)
-    check_quantized_are_frozen(options, trained)
-    dtype = options.dtype or "bf16"
-    return Workload(
-        options, objective, spec, lora, trained, dataset, dtype, hardware, hardware.micro_batch_tokens
-    )
-
-
-def _command(options: PlanOptions, best: Estimate) -> str:
-    given = options.model_dump(mode="json", include=options.model_fields_set & JobOptions.model_fields.keys())
-    gpus = best.layout.ranks
+def _cluster(options: PlanOptions) -> Cluster:
+    """Describe the cluster by the options, and by this machine where it has GPUs and they are silent."""
+    here = detect()
+    present = here.gpus()
+    if not (gpus := options.gpus or options.nproc or present):
+        raise InputError("this machine has no GPU; say how many the job will have with --gpus")
     per_node = options.gpus_per_node
-    required = {"task": options.task, "model": options.model, "data": "DATA", "output": "OUTPUT"}
-    values = required | given | best.options
-    if gpus <= per_node:
-        return shlex.join(["megatron-ext", "train", *train_flags(values | {"nproc": gpus})])
-    nodes = f"--nnodes {gpus // per_node} --nproc-per-node {per_node} "
-    nodes += '--node-rank "$NODE_RANK" --master-addr "$MASTER_ADDR"'
-    return f"torchrun {nodes} -m megatron_ext train {shlex.join(train_flags(values | {'nproc': None}))}"
+    if gpus > per_node and gpus % per_node:
+        raise InputError(f"--gpus {gpus} does not fill nodes of {per_node}; set --gpus-per-node")
+    card = find_card(options.gpu_type, options.gpu_memory)
+    host_bytes = inf
+    if present and not (options.gpu_type or options.gpu_memory):
+        card = card_of(here)
+        if present >= min(gpus, per_node):
+            host_bytes = memory_bytes()
+    if options.host_memory:
+        host_bytes = options.host_memory * 1e9
+    return Cluster(card=card, count=gpus, per_node=per_node, host_bytes=host_bytes)
 
 
 def _with_one_batch_size(options: PlanOptions, gpus: int) -> PlanOptions:
-    """The size that `train` would give these very options, so that every layout listed trains the same."""
+    """Give the options the size that `train` would, so that every layout listed trains the same."""
     if not options.gradient_accumulation:
         return options
     options = with_global_batch(options, gpus)
@@ -112,23 +125,47 @@ def _with_one_batch_size(options: PlanOptions, gpus: int) -> PlanOptions:
     return options.model_copy(update={"gradient_accumulation": None})
 
 
+def planned_job(options: PlanOptions, cluster: Cluster) -> Job:
+    """Prepare the job as `train` would, in the first legal layout and without its weights."""
+    spec = spec_for(objective_for(options), model_folder(options.model, weights=False))
+    legal = (own for own, _ in legal_options(options, spec, cluster, options.model_fields_set))
+    first = next(legal, options)  # if there is none, preparing the layout as given says why
+    job = with_reference(prepare_job(first.model_copy(update={"nproc": None}), cluster, reads_weights=False))
+    if options.data:
+        job.objective.check_trainable(job.data.train, job.options.global_batch_size)
+    return job
+
+
+def _traced(work: Workload, second: Candidate | None, found: list[Estimate]) -> dict[str, Trace]:
+    """Trace the best of `found` that fits, and then the next, until the trace fits too. It updates `found`."""
+    traces = {}
+    if second and (scoring := found[0].scoring) and found[0].fits:
+        traces["scoring"] = trace(second, scoring.sizing, int(np.argmax(scoring.peaks)))
+    for place, estimate in enumerate(own for own in found if own.fits):
+        candidate = Candidate.of(work, work.job.options.model_copy(update=estimate.settings), estimate.layout)
+        traces["training"] = trace(candidate, estimate.sizing, estimate.ranks.index(estimate.memory))
+        found[place] = replace(estimate, traced_peak=max(own.peak for own in traces.values()))
+        if found[place].fits:
+            break
+    found.sort(key=lambda own: own.order)
+    return traces
+
+
 def plan(config: str | Path | None = None, **options: object) -> Plan:
-    """Lists a job's legal layouts on a cluster. Takes the options of `train`, and reads no weights."""
+    """Estimate a job's memory and time in each legal layout. It takes the options of `train`, and reads no weights."""
     settings = PlanOptions.load(config, with_rows_stored(options))
-    here = detect()
-    present = here.gpus()
-    if not (gpus := settings.gpus or settings.nproc or present):
-        raise InputError("this machine has no GPU; say how many the job will have with --gpus")
-    if gpus > settings.gpus_per_node and gpus % settings.gpus_per_node:
-        raise InputError(
-            f"--gpus {gpus} does not fill nodes of {settings.gpus_per_node}; set --gpus-per-node"
-        )
-    own = here.total_bytes(here.device(0)) if present else 80e9
-    gpu_bytes = settings.gpu_memory * 1e9 if settings.gpu_memory else own
-    settings = _with_one_batch_size(settings, gpus)
-    work = read_workload(settings, Cuda())
-    found = search(work, gpus, settings.gpus_per_node, gpu_bytes, settings.model_fields_set)
-    if not found:
-        check_layout(settings, work.spec, gpus)  # the layout as given was among those refused; this says why
-    found.sort(key=lambda estimate: estimate.rank(gpu_bytes))
-    return Plan(tuple(found), gpu_bytes, _command(settings, found[0]) if found[0].fits(gpu_bytes) else None)
+    cluster = _cluster(settings)
+    settings = _with_one_batch_size(settings, cluster.count)
+    job = planned_job(settings, cluster)
+    if settings.trace:
+        check_can_trace(job)
+    work = Workload(job)
+    second = Candidate.as_given(Workload(job.reference, trains=False)) if job.reference else None
+    scoring = estimate_scoring(second, cluster) if second else None
+    found = search(work, settings, cluster, settings.model_fields_set, scoring)
+    traces = _traced(work, second, found) if settings.trace else {}
+    disk: dict[str, float] = {"output": needed_bytes(job, 0, 0)}
+    if job.objective.needs_teacher:
+        disk["cache"] = teacher_cache_bytes(job, work.targets_per_step)
+    command = train_command(settings, found[0]) if found[0].fits else None
+    return Plan(tuple(found), command, settings.show, disk, report.assumptions(work, found[0]), traces)

@@ -29,3 +29,8 @@ class PlanOptions(JobOptions):
     """Layouts in the table, the best first. --json has them all."""
     trace: bool = False
     """Build and step the fullest rank of the best layout, on tensors that hold no data, and report its peaks."""
+
+    def refuse_changed(self, *names: str, because: str) -> None:
+        """Accept --sequence-parallel while TP is still open. It then holds for the layouts that have TP."""
+        if names != ("sequence_parallel",) or "tp" in self.model_fields_set:
+            super().refuse_changed(*names, because=because)

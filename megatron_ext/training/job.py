@@ -124,7 +124,6 @@ class Job:
             "the device": self.hardware.name,
             "the model's fingerprint": self.model_digest,
             "the reference model's fingerprint": self.reference and self.reference.model_digest,
-            "the reference model's layout": self.reference and str(self.reference.layout),
             "the data's fingerprint": self.data.train.fingerprint,
             "the held-out data's fingerprint": held_out.fingerprint if held_out else None,
             **self.options.model_dump(exclude=_BY_CONTENT | _USER_CODE | _PER_NODE),
@@ -147,8 +146,8 @@ def with_quantized_weights(job: Job) -> Job:
     return replace(job, weights=weights, model_digest=digest([job.model_digest, scheme]))
 
 
-def _ranks(options: JobOptions, hardware: Hardware) -> tuple[int, Hardware]:
-    if joined := torchrun_ranks():
+def _ranks(options: JobOptions, hardware: Hardware, runs_here: bool) -> tuple[int, Hardware]:
+    if runs_here and (joined := torchrun_ranks()):
         options.refuse("nproc", because="under torchrun, which starts the ranks")
         return joined, hardware.hosting(int(os.environ["LOCAL_RANK"]) + 1, may_share=False)
     ranks = options.nproc or hardware.gpus() or options.fewest_ranks
@@ -218,7 +217,7 @@ def prepare_job(
     check_weight_options(options)
     folder = model_folder(options.model, weights=False)
     spec = spec_for(objective, folder)
-    ranks, hardware = _ranks(options, hardware or detect())
+    ranks, hardware = _ranks(options, hardware or detect(), runs_here=reads_weights)
     options = with_global_batch(options, ranks)
     layout = check_layout(options, spec, ranks)
     dtype = options.dtype or hardware.default_dtype()

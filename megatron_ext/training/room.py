@@ -60,6 +60,12 @@ def needed_bytes(job: Job, done: int, existing: int) -> int:
     return max(while_saving * each, at_the_end * each + _export_bytes(job) + described)
 
 
+def teacher_cache_bytes(job: Job, targets_per_step: float) -> float:
+    """Return the size of a teacher's scores, which each node keeps in its cache."""
+    schedule = job.schedule
+    return min(schedule.steps, schedule.steps_per_epoch) * targets_per_step * (8 * job.options.top_k + 4)
+
+
 def check_output_room(job: Job, output: Output, resumable: list[int]) -> None:
     done = max(resumable, default=0)
     needed = needed_bytes(job, done, sum(step <= done for step in output.saved_steps()))

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from megatron_ext.checkpoint.formats.training_state import TrainingState
 from megatron_ext.parallel import status
-from megatron_ext.parallel.groups import Groups, joined_groups
+from megatron_ext.parallel.groups import joined_groups
 from megatron_ext.parallel.launch.ranks import Rank
 from megatron_ext.parallel.launch.rendezvous import note_takeover
 from megatron_ext.parallel.together import on_rank_zero
@@ -22,11 +22,11 @@ from megatron_ext.training.callbacks.speed import Profiler, SpeedMonitor
 from megatron_ext.training.callbacks.user import CallbackFailed, UserCallbacks
 from megatron_ext.training.checkpoints import load_checkpoint, load_newest_sound
 from megatron_ext.training.exporting import export
-from megatron_ext.training.job import Job
+from megatron_ext.training.job import Job, Sizing
 from megatron_ext.training.kernel_choice import check_kernels, select_kernels
 from megatron_ext.training.logs import Metrics, cut_back, recorded_steps
 from megatron_ext.training.output import Output
-from megatron_ext.training.planning.search import memory_advice
+from megatron_ext.training.planning.advice import memory_advice
 from megatron_ext.training.reference import shared_folders
 from megatron_ext.training.rehearsal import rehearse
 from megatron_ext.training.resuming import chosen_checkpoint, validation_so_far
@@ -134,11 +134,11 @@ def _train(trainer: Trainer, output: Output, resumable: list[int], able: list[in
 
 
 @contextmanager
-def _memory_advice(job: Job, groups: Groups, default_tokens: int) -> Iterator[None]:
+def _memory_advice(job: Job, sizing: Sizing | None) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
-        error.add_note(memory_advice(job, groups.device, default_tokens))
+        error.add_note(memory_advice(job, sizing))
         raise
 
 
@@ -151,10 +151,10 @@ def train_rank(job: Job, output: Output, resumable: list[int], rank: Rank) -> No
         with _writing_in(output):
             run_id = on_rank_zero(lambda: write_run_record(job, output, resuming=options.resumes))
             able = ranks_that_see(output, options.timeout, all_must=bool(options.saves or resumable))
-        with _memory_advice(job, groups, job.hardware.micro_batch_tokens):
+        with _memory_advice(job, None):
             select_kernels(job, groups)
             check_kernels(job, groups)
             steps = range(min(resumable, default=0) + 1, job.schedule.steps + 1)
             trainer = Trainer(job, groups, steps, [*shared_folders(job), output.folder / "reference"])
-        with _memory_advice(job, groups, trainer.engine.batch.default_tokens):
+        with _memory_advice(job, trainer.engine.sizing):
             _train(trainer, output, resumable, able, run_id)

@@ -1,31 +1,17 @@
-"""`plan` against measured memory, the real model's parameters, and the launch scripts."""
+"""What `plan` recommends, prints and refuses."""
 
 import json
-import re
 import shlex
 import shutil
-import subprocess
-import sys
 
 import pytest
 
-from benchmarks.tensor_memory import peak_of
-from megatron_ext import plan, train
+from megatron_ext import InputError, plan
 from megatron_ext.cli.main import main
-from megatron_ext.commands.plan import read_workload
 from megatron_ext.families import read_model
 from megatron_ext.options.base import flags
-from megatron_ext.options.plan import PlanOptions
-from megatron_ext.parallel.hardware import Cpu, Cuda
-from megatron_ext.parallel.layout import Layout
-from megatron_ext.training.layouts import check_layout
-from megatron_ext.training.planning.search import estimate
-from tests import ranks, tiny
-from tests.conftest import slow_unless
-from tests.scripts.helpers import ROOT, job_options, printed
-from tests.scripts.test_launch import NODE
+from tests.scripts.helpers import ROOT
 
-SCRIPTS = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("examples/*/*B.sh"))
 CONFIGS = ROOT / "examples" / "qwen2_5" / "configs"
 
 
@@ -37,7 +23,7 @@ def test_the_recommended_command_trains_and_no_weights_were_needed(job, tmp_path
     )
     assert main(["plan", *flags(options | {"model": model, "gpus": 2})]) == 0
     lines = capsys.readouterr().out.splitlines()
-    assert {tuple(line.split()[:3]) for line in lines[2:8]} == {
+    assert {tuple(line.split()[:3]) for line in lines[2:7]} == {
         ("1", "1", "2"),
         ("2", "1", "1"),
         ("1", "2", "1"),
@@ -56,41 +42,11 @@ def test_what_cannot_run_is_explained(capsys):
     assert main([*common, "--gpus", "8", "--lora-rank", "16"]) == 0
 
 
-def test_the_bubble_of_equal_stages_and_microbatches_is_the_textbook_one():
-    values = {
-        "task": "sft",
-        "model": CONFIGS / "72B",
-        "max_length": 512,
-        "global_batch_size": 12,
-        "micro_batch_size": 1,
-    }
-    work = read_workload(PlanOptions.parse(values), Cuda())
-    vars(work)["costs"] = [1.0] * 80
-    assert estimate(work, Layout(pp=4)).bubble == pytest.approx(3 / (12 + 3))
-    assert estimate(work, Layout(pp=4, virtual_stages=2)).bubble == pytest.approx(1.5 / (12 + 1.5))
-
-
-@pytest.mark.parametrize("task", ["sft", "dpo"])
-@pytest.mark.parametrize("script", SCRIPTS)
-def test_each_scripts_layout_fits_80_gb_in_the_worst_case(script, task):
-    path = ROOT / script
-    options = job_options(printed(script, task, DATA="data.jsonl", **NODE)).model_dump(exclude_unset=True)
-    del options["data"]
-    gpus = int(re.search(r"(\d+) or more GPUs", path.read_text())[1])
-    fixed = (
-        {"recompute": False, "cp": 1, "ep": 1, "offload_optimizer": False}
-        | options
-        | {"model": path.parent / "configs" / path.stem}
-    )
-    result = plan(**fixed, gpus=gpus, gpu_memory=80)
-    assert len(result.estimates) == 1 and result.command, str(result)
-
-
 def test_recomputing_more_layers_of_each_stage_saves_more_memory():
     options = {"task": "sft", "model": CONFIGS / "7B", "max_length": 4096, "gpus": 2, "tp": 1, "pp": 2}
     choices = [{"recompute": False}, *({"recompute_layers": n} for n in (1, 8, 28)), {"recompute": True}]
-    plans = [plan(**options, **choice, gpu_memory=200) for choice in choices]
-    none, one, eight, every, whole = (own.estimates[0].ranks[0].activations for own in plans)
+    plans = [plan(**options, **choice, micro_batch_size=1, gpu_memory=200) for choice in choices]
+    none, one, eight, every, whole = (own.estimates[0].ranks[0].step.activations for own in plans)
     assert none > one > eight > every == whole
     assert [len(own.estimates) for own in plans] == [1] * 5
     assert "--recompute-layers 8" in plans[2].command
@@ -99,8 +55,8 @@ def test_recomputing_more_layers_of_each_stage_saves_more_memory():
 def test_offloading_lets_7b_train_in_full_on_one_card_and_is_only_a_last_resort():
     options = {"task": "dpo", "model": CONFIGS / "7B", "max_length": 2048, "gpu_memory": 80}
     alone = plan(**options, gpus=1)
-    assert "--offload-optimizer" in alone.command and " host " in str(alone)
-    assert alone.estimates[0].memory.host == 12 * read_model(CONFIGS / "7B").size
+    assert "--offload-optimizer" in alone.command and " offload " in str(alone)
+    assert alone.estimates[0].memory.state.offloaded == 12 * read_model(CONFIGS / "7B").size
     assert not any(own.offload_optimizer or own.layout.cp > 1 for own in plan(**options, gpus=8).estimates)
 
 
@@ -112,8 +68,9 @@ def test_7b_can_use_eight_gpus_for_tp_and_long_samples_bring_in_cp():
         "gpus": 8,
         "pp": 1,
         "recompute": False,
+        "selective_recompute": "off",
     }
-    found = {(own.layout.tp, own.layout.cp): own.memory for own in plan(**options).estimates}
+    found = {(own.layout.tp, own.layout.cp): own.memory.step for own in plan(**options).estimates}
     assert {(8, 1), (4, 2), (1, 8)} <= found.keys()
     assert 0.5 < found[1, 2].activations / found[1, 1].activations < 0.55
 
@@ -129,7 +86,7 @@ def test_ep_divides_the_experts_memory_and_is_chosen_for_the_user():
         "pp": 1,
         "recompute": True,
     }
-    one, two = (plan(**options, ep=ep).estimates[0].memory for ep in (1, 2))
+    one, two = (plan(**options, ep=ep).estimates[0].memory.state for ep in (1, 2))
     in_experts = sum(weight.size for weight in read_model(folder).weights if weight.experts)
     assert (one.weights - two.weights, one.gradients - two.gradients) == (in_experts, 2 * in_experts)
     assert "--ep 8" in plan(**options).command
@@ -139,115 +96,85 @@ def test_a_tower_that_trains_is_counted():
     folder = ROOT / "examples" / "omni" / "configs" / "7B"
     options = {"task": "sft", "model": folder, "max_length": 512, "gpus": 1, "recompute": False}
     options["offload_optimizer"] = False
-    frozen, full = (plan(**options, tower=tuning).estimates[0].memory for tuning in ("frozen", "full"))
+    frozen, full = (plan(**options, tower=tuning).estimates[0].memory.state for tuning in ("frozen", "full"))
     size = sum(weight.size for weight in read_model(folder).weights if weight.component == "tower")
     assert size > 1e9 and full.weights == frozen.weights
     assert (full.gradients - frozen.gradients, full.optimizer - frozen.optimizer) == (4 * size, 12 * size)
 
 
-ONE_RANK_OF_64 = """
-import json, sys, torch
-from pathlib import Path
-from torch.testing._internal.distributed.fake_pg import FakeStore
-from megatron_ext.models.cuts import stage_layers
-from megatron_ext.models.model import Model
-from megatron_ext.models.config import PrecisionSettings
-from megatron_ext.parallel import mcore
-from megatron_ext.parallel.mcore import on_cpu
-from megatron_ext.parallel.groups import Groups
-from megatron_ext.parallel.hardware import Cpu
-from megatron_ext.parallel.layout import Layout
-from megatron_ext.options.plan import PlanOptions
-from megatron_ext.commands.plan import read_workload
+def test_json_lists_every_layout_and_the_table_the_best_few(capsys):
+    words = flags({"task": "dpo", "model": CONFIGS / "7B", "max_length": 2048, "gpus": 8, "show": 3})
+    assert main(["plan", *words, "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    layouts = found["layouts"]
+    assert len(layouts) == 20 and found["recommended"] == layouts[0] and "traced_peak_gb" not in layouts[0]
+    for own in layouts:
+        assert own["tp"] * own["pp"] * own["cp"] * own["dp"] == 8 and own["ep"] == 1
+        assert list(own["phases_gb"]) == ["building", "scoring", "step", "saving", "export"]
+        assert own["peak_gb"] == max(own["phases_gb"].values())
+        assert own["fits"] == (own["peak_gb"] <= found["usable_gb"])
+    times = [own["run_seconds"] for own in layouts if own["fits"]]
+    assert times == sorted(times)
+    # A checkpoint of weights and two moments in fp32, and the model in bf16.
+    assert found["disk_gb"]["output"] == pytest.approx(14 * read_model(CONFIGS / "7B").size / 1e9, rel=1e-3)
 
-work = read_workload(PlanOptions.parse(json.loads(sys.argv[1])), Cpu())
-on_cpu.adapt_megatron_core()
-torch.distributed.init_process_group("fake", store=FakeStore(), rank=63, world_size=64)
-mcore.parallel_state.initialize_model_parallel(8, 4, create_gloo_process_groups=False)
-groups = Groups(Layout(8, 4, 2), Cpu(), torch.device("meta"), mcore.ProcessGroupCollection.use_mpu_process_groups())
-with torch.device("meta"):
-    model = Model(work.spec, groups, stage_layers(work.costs, 4), PrecisionSettings(torch.bfloat16))
-print(sum(parameter.numel() for stage in model.stages for parameter in stage.parameters()))
-"""
+    assert main(["plan", *words]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[5].startswith("and 17 more") and lines[-1] == found["command"]
+    assert lines[2].split()[5] == f"{layouts[0]['peak_gb']:.1f}"
 
 
-@pytest.mark.slow
-def test_one_rank_of_72b_has_the_predicted_parameters():
-    options = {"task": "sft", "model": str(CONFIGS / "72B"), "max_length": 4096}
-    built = subprocess.run(
-        [sys.executable, "-c", ONE_RANK_OF_64, json.dumps(options)], capture_output=True, text=True
-    )
-    assert built.returncode == 0, built.stderr
-    predicted = plan(**options, gpus=64, tp=8, pp=4, recompute=False).estimates[0]
-    assert int(built.stdout) == predicted.ranks[-1].weights / 2
-    assert sum(rank.weights for rank in predicted.ranks) * 8 / 2 == pytest.approx(72.71e9, rel=1e-3)
-
-
-def test_the_measured_peak_survives_a_missed_free():
-    events = [(0, 100, 50), (1, 150, 30), (2, 120, 20), (3, 150, -30), (4, 200, 70)]
-    assert peak_of(events) == 90  # the first block was gone by the third event
-
-
-SETTINGS = {
-    "one rank": {"task": "dpo"},
-    "LoRA": {"task": "dpo", "lora_rank": 16},
-    "LoRA, recomputed": {"lora_rank": 16, "recompute": True},
-    "LoRA, half recomputed": {"lora_rank": 16, "recompute_layers": 15},
-    "PP2, LoRA": {"pp": 2, "lora_rank": 8},
-    "DP2, recomputed": {"nproc": 2, "recompute": True},
-    "TP3, sequence parallel": {"tp": 3, "sequence_parallel": True},
-}
+def test_json_recommends_nothing_if_nothing_fits(capsys):
+    words = flags({"task": "sft", "model": CONFIGS / "72B", "max_length": 512, "gpus": 1, "trace": True})
+    assert main(["plan", *words, "--json"]) == 2
+    found = json.loads(capsys.readouterr().out)
+    assert found["recommended"] is found["command"] is None and not found["layouts"][0]["fits"]
 
 
 @pytest.mark.parametrize(
-    "name", slow_unless(SETTINGS, long=["one rank", "LoRA", "LoRA, half recomputed", "LoRA, recomputed"])
+    ("given", "name", "gigabytes"),
+    [
+        ({}, "H100", 84.9),
+        ({"gpu_memory": 80}, "H100", 84.9),
+        ({"gpu_memory": 70}, "H100", 70.0),
+        ({"gpu_memory": 24}, "RTX-4090", 25.2),
+        ({"gpu_type": "a100", "gpu_memory": 40}, "A100", 42.2),
+    ],
 )
-def test_memory_is_within_15_percent_on_smollm2(job, smollm2_name, tmp_path, monkeypatch, name):
-    options = job(
-        model=smollm2_name,
-        steps=1,
-        save_every=0,
-        micro_batch_size=1,
-        **SETTINGS[name],
-    )
-    assert_within_15_percent(options, tmp_path, monkeypatch, name)
+def test_a_card_has_its_real_size(given, name, gigabytes):
+    found = plan(task="sft", model=CONFIGS / "0.5B", max_length=512, gpus=1, **given).as_json()
+    assert (found["gpu_type"], round(found["gpu_gb"], 1)) == (name, gigabytes)
 
 
-WIDE = {"hidden_size": 256, "num_hidden_layers": 4, "head_dim": 64, "intermediate_size": 1024}
-MIXTURE = WIDE | {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 128}
-WIDE_SETTINGS = {
-    "EP2": ("qwen3-moe", MIXTURE, {"task": "dpo", "ep": 2}),
-    "TP2, shared experts, LoRA": ("qwen2-moe", MIXTURE, {"tp": 2, "ep": 2, "lora_rank": 8}),
-    "CP2": ("qwen2", WIDE, {"task": "dpo", "cp": 2}),
-}
+def test_the_hosts_memory_limits_offloading():
+    options = {"task": "sft", "model": CONFIGS / "7B", "max_length": 2048, "gpus": 1}
+    assert 12 * 7.6e9 < plan(**options, host_memory=128).recommended.host_bytes < 100e9
+    cramped = plan(**options, host_memory=64)
+    assert cramped.command is None and "host needs 9" in cramped.obstacle
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", WIDE_SETTINGS)
-def test_memory_is_within_15_percent_with_experts_and_cp(job, tmp_path, monkeypatch, name):
-    """On samples so long that activations are most of it."""
-    family, sizes, settings = WIDE_SETTINGS[name]
-    model = tiny.write_model(tmp_path / "model", family, max_position_embeddings=8192, **sizes)
-    options = job(model=model, steps=1, save_every=0, micro_batch_size=1, max_length=8192, **settings)
-    assert_within_15_percent(options, tmp_path, monkeypatch, name, repeats=70)
+def test_a_teacher_is_planned_in_a_layout_of_its_own():
+    options = {"task": "distill", "model": CONFIGS / "0.5B", "teacher": CONFIGS / "72B", "max_length": 2048}
+    found = plan(**options, gpus=8)
+    best = found.recommended
+    teacher = best.scoring.layout
+    assert best.layout.dp == 8 and teacher.tp * teacher.pp > 1
+    assert best.peak >= best.scoring.peak > 2 * 72e9 / teacher.tp / teacher.pp
+    assert found.disk_bytes["cache"] > 0
+    assert "the second model needs 14" in plan(**options, gpus=1).obstacle
+    with pytest.raises(InputError, match="--teacher"):
+        plan(**options | {"teacher": "./no/such"}, gpus=8)
+    assert "--scoring-layout pp=4" in plan(**options, gpus=8, scoring_layout=["pp=4"]).command
 
 
-def assert_within_15_percent(options, tmp_path, monkeypatch, name, repeats=12):
-    copies = max(options["nproc"] // options.get("tp", 1) // options.get("cp", 1), 1)
-    text, answer = " ".join(tiny.WORDS * repeats), "chosen" if options["task"] == "dpo" else "response"
-    row = {"prompt": text, answer: text} | ({"rejected": "No."} if options["task"] == "dpo" else {})
-    (data := tmp_path / "rows.jsonl").write_text((json.dumps(row) + "\n") * copies)
-    options |= {"data": data, "global_batch_size": copies}
-    ranks.plant(monkeypatch, "trace_memory", folder=str(tmp_path))
-    train(**options, output=tmp_path / "run")
+def test_more_gpus_than_samples_get_a_layout_that_train_accepts():
+    found = plan(task="sft", model=CONFIGS / "7B", max_length=512, gpus=16, global_batch_size=4)
+    assert {own.layout.dp for own in found.estimates} == {1, 2, 4}
 
-    work = read_workload(PlanOptions.parse(options), Cpu())
-    layout = check_layout(work.options, work.spec, options["nproc"])
-    predicted = estimate(work, layout)
-    for rank in range(layout.ranks):
-        measured = int((tmp_path / f"{rank}.peak").read_text())
-        expected = predicted.ranks[rank * layout.pp // layout.ranks]
-        print(
-            f"{name}, rank {rank}: measured {measured / 1e6:.0f} MB, predicted {expected.total / 1e6:.0f} MB"
-        )
-        assert expected.total == pytest.approx(measured, rel=0.15)
+
+def test_sequence_parallel_is_taken_where_tp_is_searched():
+    found = plan(task="sft", model=CONFIGS / "7B", max_length=512, gpus=4, sequence_parallel=True)
+    assert {(own.layout.tp > 1, own.layout.sequence_parallel) for own in found.estimates} == {
+        (True, True),
+        (False, False),
+    }

@@ -1,9 +1,5 @@
 """A tree's attention keeps one copy of each key and value, and works on a bounded number of copies at a time."""
 
-import multiprocessing
-import os
-import pickle
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -13,11 +9,7 @@ import torch
 from megatron_ext.kernels import ops
 from megatron_ext.kernels.geometry import Geometry
 from megatron_ext.kernels.reference import Reference
-from megatron_ext.options.plan import PlanOptions
-from megatron_ext.training.job import Sizing, prepare_job
-from megatron_ext.training.planning.cards import Cluster
-from megatron_ext.training.tracing.rank import trace_rank
-from tests import long_trees
+from tests import long_trees, traces
 from tests.conftest import slow_unless
 from tests.cuda.test_kernels import on_gpu
 
@@ -28,15 +20,6 @@ def comb(branches, step, own):
     """Gives the segments of a trunk that a branch of `own` tokens leaves every `step` tokens."""
     trunk = branches * step
     return np.array([[0, trunk, 0, 0], *([trunk + n * own, own, 0, (n + 1) * step] for n in range(branches))])
-
-
-def _traced_activations(options, result):
-    os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
-    job = prepare_job(PlanOptions.parse(options), Cluster(count=options["gpus"]), reads_weights=False)
-    trace_rank(replace(job, sizing=Sizing(long_trees.TOKENS, False)), 0, 1, result, None)
-    trace = pickle.loads(result.read_bytes())
-    assert trace.microbatch_tokens == [long_trees.TOKENS]
-    return trace.peaks["step"] - trace.resident
 
 
 SHALLOW = {"num_hidden_layers": 4}  # where a layer's workspace weighs more
@@ -58,8 +41,9 @@ def test_fifty_turns_take_the_memory_of_a_plain_sample(tmp_path, name):
     found = []
     for write in (long_trees.write_tree, long_trees.write_plain):
         data = write(tmp_path / f"{write.__name__}.jsonl")
-        with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-            found.append(pool.submit(_traced_activations, job | {"data": data}, tmp_path / "trace").result())
+        trace = traces.traced(**job, data=data)
+        assert trace.microbatch_tokens == [long_trees.TOKENS]
+        found.append(traces.activations(trace))
     tree, plain = found
     print(name, tree, plain)
     assert tree <= 1.1 * plain

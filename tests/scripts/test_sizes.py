@@ -40,4 +40,4 @@ def test_the_table_is_transformers_model_and_the_layout_fits(name):
     fixed = ("tp", "pp", "cp", "ep", "sequence_parallel", "recompute", "offload_optimizer", "max_length")
     settings = {key: getattr(options, key) for key in fixed}
     (estimate,) = plan(task="dpo", model=folder, gpus=gpus, gpu_memory=80, **settings).estimates
-    assert estimate.fits(80e9)
+    assert estimate.fits

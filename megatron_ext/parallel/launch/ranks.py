@@ -7,7 +7,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -172,13 +172,18 @@ def _call(package: Path, module: str, function: str, arguments: tuple[object, ..
 
 
 def run_ranks(
-    entry: str, prepare: Callable[[], tuple[int, Prepared]], timeout: float, tp: int = 1
+    entry: str,
+    prepare: Callable[[], tuple[int, Prepared]],
+    timeout: float,
+    tp: int = 1,
+    environment: Mapping[str, str] | None = None,
 ) -> Prepared:
     """Calls `entry` ("module:function") with what `prepare` returns and a `Rank`, on every rank.
 
     `prepare` gives the number of ranks and a picklable tuple. It runs before ranks start, which then leave
     no process behind and fail with one report. Under torchrun it runs on each rank, and a failure anywhere
     ends this process. The entry goes by name so that only ranks pay for importing megatron-core.
+    `environment` has further variables for ranks that are started here.
     """
     module, function = entry.split(":")
     allow_many_open_files()
@@ -186,8 +191,8 @@ def run_ranks(
         with signals.stopping_at_once("before training began"):
             _preload(module)
             ranks, prepared = prepare()
-            environment = dict(os.environ) | cuda_environment(tp)
-        _launch(module, partial(_call, PACKAGE, module, function, prepared), ranks, timeout, environment)
+            variables = {**os.environ, **cuda_environment(tp), **(environment or {})}
+        _launch(module, partial(_call, PACKAGE, module, function, prepared), ranks, timeout, variables)
         return prepared
 
     os.environ.update(cuda_environment(tp))

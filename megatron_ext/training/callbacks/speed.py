@@ -12,26 +12,15 @@ from megatron_ext.training.callbacks.base import Callback, Run
 from megatron_ext.training.costs import data_profile, passes, tower_costs
 from megatron_ext.training.job import Job
 from megatron_ext.training.logs import Metrics
+from megatron_ext.training.planning.cards import card_called
 from megatron_ext.training.trainer import Trainer
 from megatron_ext.util.files import atomic
-
-# Dense bf16 rates from NVIDIA's data sheets; the first name that matches counts.
-_GPU_FLOPS = {
-    "H100 PCIe": 756e12,
-    "H100": 989e12,
-    "H200": 989e12,
-    "H800": 989e12,
-    "A100": 312e12,
-    "A800": 312e12,
-}
 
 
 def peak_flops(groups: Groups, dtype: torch.dtype) -> float:
     """One rank's rate: the data sheet's for a known GPU, otherwise the best of some timed matmuls."""
-    if dtype != torch.float32:
-        name = groups.hardware.device_name(groups.device)
-        if rate := next((rate for known, rate in _GPU_FLOPS.items() if known in name), None):
-            return rate
+    if dtype != torch.float32 and (card := card_called(groups.hardware.device_name(groups.device))):
+        return card.peak_flops
     size = groups.hardware.saturating_size
     seconds = list[float]()
     matrix = torch.ones(size, size, dtype=dtype, device=groups.device)

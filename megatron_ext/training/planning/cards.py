@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, replace
+from math import inf
 from typing import get_args
 
 import torch
@@ -9,7 +10,9 @@ import torch
 from megatron_ext.options.job import JobOptions
 from megatron_ext.options.plan import GpuType
 from megatron_ext.parallel.hardware import Cuda, Hardware
+from megatron_ext.training.job import Job
 from megatron_ext.util.errors import InputError
+from megatron_ext.util.machine import memory_bytes
 
 GIB = 2**30
 # The shares of a data sheet's rates that kernels are assumed to reach. None has been measured here.
@@ -97,6 +100,7 @@ class Cluster(Cuda):
     card: Card = CARDS[0]
     count: int = 1
     per_node: int = 8
+    host_bytes: float = inf  # of each node
 
     def gpus(self) -> int:
         return self.count
@@ -122,7 +126,7 @@ def card_of(hardware: Hardware) -> Card:
     """Describes a job's GPU. One that is not in the table has its own size, and an H100's rates."""
     if isinstance(hardware, Cluster):
         return hardware.card
-    device = hardware.device(0)
+    device = hardware.device(int(os.environ.get("LOCAL_RANK", 0)))
     card = card_called(hardware.device_name(device)) or CARDS[0]
     return replace(card, total_bytes=hardware.total_bytes(device))
 
@@ -132,3 +136,12 @@ def gpus_per_node(hardware: Hardware, ranks: int) -> int:
     if isinstance(hardware, Cluster):
         return min(ranks, hardware.per_node)
     return int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+
+
+def cluster_of(job: Job) -> Cluster:
+    """Describe the GPUs that a job is planned for, or runs on."""
+    if isinstance(job.hardware, Cluster):
+        return job.hardware
+    ranks = job.layout.ranks
+    per_node = gpus_per_node(job.hardware, ranks)
+    return Cluster(card=card_of(job.hardware), count=ranks, per_node=per_node, host_bytes=memory_bytes())

@@ -9,11 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_ext.checkpoint import pieces
 from megatron_ext.kernels.cuda.backend import CudaBackend
 from megatron_ext.parallel import mcore
 from megatron_ext.parallel.mcore import on_cpu
-from megatron_ext.training import offload
+from megatron_ext.training import engine, offload
 from megatron_ext.training.planning.cards import Card, Cluster
+from megatron_ext.training.tracing.loading import load_one_of_each
 from megatron_ext.training.tracing.memory import block_of, resize_hollow_storages
 from megatron_ext.training.tracing.operators import Tracer, tensors_in
 
@@ -25,7 +27,6 @@ class TracedGpu(Cluster):
     has_own_memory = False  # so that layers ask CUDA for no device
 
     def start(self, device: torch.device) -> str:
-
         on_cpu.adapt_megatron_core()
         # A CPU's ranks replace these two, to spare gloo a copy.
         mcore.param_and_grad_buffer.dist_reduce_scatter_func = dist.reduce_scatter_tensor
@@ -84,11 +85,20 @@ def _count_host_tensors(tracer: Tracer) -> None:
         return tensor if block and block.meter is tracer.memory.host else on_host(tensor.clone)
 
     Tensor.cpu = copy_to_host  # type: ignore[method-assign,assignment]
+    host_tensor = pieces.host_tensor
+    pieces.host_tensor = lambda *given: on_host(lambda: host_tensor(*given))  # type: ignore[assignment]
     offload.pinned_zeros = lambda size, device: on_host(lambda: torch.zeros(size))
+
+
+def _gather_own(everyone: list[object], own: object, group: object = None) -> None:
+    everyone[:] = [own] * len(everyone)
 
 
 def stand_in_for_gpu(tracer: Tracer) -> None:
     """Changes torch and Triton for good, so only a process that exists for a trace may call it."""
     resize_hollow_storages()
-    _count_launches(tracer)
+    dist.all_gather_object = _gather_own  # type: ignore[assignment]
+    vars(engine)["load_initial"] = load_one_of_each
+    if find_spec("triton"):
+        _count_launches(tracer)
     _count_host_tensors(tracer)

@@ -1,9 +1,20 @@
-"""What a trace finds."""
+"""What a trace is asked for, and what it finds."""
 
 from dataclasses import asdict, dataclass
+from typing import NamedTuple
 
+from megatron_ext.data.media.modalities import Ints
 from megatron_ext.training.tracing.work import Cost
 from megatron_ext.util.files import JsonObject
+
+
+class Request(NamedTuple):
+    """What to trace of a job."""
+
+    rank: int
+    step: int
+    heaviest: Ints  # the samples of the microbatch to rehearse
+    trains: bool  # False for a teacher or a separate reference model
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,44 @@
+"""Takes the place of loading a model's weights in a trace, which has none to load."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from megatron_ext.checkpoint.pissa import principal_factors
+from megatron_ext.checkpoint.quantized import Quantized
+from megatron_ext.checkpoint.tensors import TensorSource, span
+from megatron_ext.checkpoint.transfer import load
+from megatron_ext.models.model import Model
+
+
+@dataclass(frozen=True)
+class _Hollow:
+    """A `TensorSource` whose tensors count as the GPU's, where they would be moved."""
+
+    shapes: Mapping[str, tuple[int, ...]]
+    files: list[Path]
+
+    def read(self, name: str, axis: int = 0, start: int = 0, stop: int | None = None) -> Tensor:
+        return torch.empty(self.shapes[name], dtype=torch.bfloat16)[span(axis, start, stop)]
+
+
+def load_one_of_each(model: Model, base: TensorSource, *_: object) -> dict[str, Tensor]:
+    """Do what `load_initial` computes on the GPU, for one weight of each shape. The rest is only copied in place."""
+    source = _Hollow(base.shapes, base.files)
+    if isinstance(base, Quantized):
+        packed = {binding.parameter.shape: binding for binding in model.bindings if binding.packed}
+        for binding in packed.values():
+            load([binding], Quantized(source, model.spec, base.scheme))
+    lora = model.lora
+    if lora is None or lora.init != "pissa":
+        return {}
+    own = {weight.name for weight in model.spec.weights}
+    parts = [part for each in model.bindings if each.weight.name in own for part in lora.adapted(each.weight)]
+    if largest := max(parts, key=lambda part: prod(part.shape), default=None):
+        principal_factors(source.read(largest.name), lora.rank, lora.scale)
+    factors = [binding for binding in model.bindings if binding.weight.name not in own]
+    return {binding.weight.name: binding.parameter.detach().clone() for binding in factors}

@@ -1,0 +1,24 @@
+"""Plans and traces jobs at published sizes, each in exactly the layout that its options give."""
+
+from megatron_ext.options.plan import PlanOptions
+from megatron_ext.training.job import Sizing, prepare_job
+from megatron_ext.training.planning.cards import Cluster
+from megatron_ext.training.planning.workload import Candidate, Workload
+from megatron_ext.training.reference_model import with_reference
+from megatron_ext.training.tracing.launch import trace
+
+
+def planned(**options):
+    """On H100s, in nodes of eight."""
+    settings = PlanOptions.parse({"task": "sft", "gpus": 1} | options)
+    job = with_reference(prepare_job(settings, Cluster(count=settings.gpus), reads_weights=False))
+    return Candidate.as_given(Workload(job))
+
+
+def traced(pp_rank=0, tokens=4096, selective=False, **options):
+    """`tokens` is the budget of a microbatch."""
+    return trace(planned(**options), Sizing(tokens, selective), pp_rank)
+
+
+def activations(found):
+    return found.peaks["step"] - found.resident
