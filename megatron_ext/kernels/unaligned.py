@@ -5,14 +5,19 @@ rank's share of a vision MLP may be 538 channels wide. Such operands are padded 
 weights keep their shapes everywhere else.
 """
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_ext.kernels import ops
 
 
-def _is_aligned(weight: Tensor) -> bool:
-    return weight.element_size() > 2 or all(side % ops.backend.alignment == 0 for side in weight.shape)
+def _needs_padding(weight: Tensor, dtype: torch.dtype, start: int = 0) -> bool:
+    """`start` is the weight's offset in bytes. fp32 has no such rule, and a few rows wait for memory in any case."""
+    alignment = ops.backend.alignment
+    if dtype.itemsize > 2 or min(weight.shape) < alignment:
+        return False
+    return any(size % alignment for size in (*weight.shape, start // dtype.itemsize))
 
 
 def _padded(tensor: Tensor, rows_too: bool = False) -> Tensor:
@@ -30,7 +35,7 @@ def _padded_factor(b: Tensor) -> Tensor:
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """Returns a[tokens, K] @ b[K, N] + bias[N]. There may be a gap between its rows."""
-    if _is_aligned(b):
+    if not _needs_padding(b, a.dtype):
         return ops.backend.matmul(a, b, bias)
     result = ops.backend.matmul(_padded(a), _padded_factor(b), None if bias is None else _padded(bias))
     return result[:, : b.shape[1]]
@@ -38,7 +43,7 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     """Adds a[tokens, K] @ b[K, N] to `total`, which has their dtype."""
-    if _is_aligned(b):
+    if not _needs_padding(b, a.dtype):
         ops.backend.add_matmul(total, a, b)
     else:
         total.add_(product(a, b))
@@ -46,9 +51,7 @@ def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
 
 def add_weight_gradient(total: Tensor, dy: Tensor, x: Tensor) -> None:
     """Adds dy.T @ x to the fp32 `total`, which lies wherever the gradients before it in their buffer end."""
-    start = total.storage_offset() * total.element_size() // dy.element_size()
-    sizes = *total.shape, start
-    if dy.element_size() > 2 or all(size % ops.backend.alignment == 0 for size in sizes):
+    if not _needs_padding(total, dy.dtype, int(total.storage_offset()) * total.element_size()):
         ops.backend.add_matmul(total, dy.t(), x)
     else:
         total.add_(ops.backend.wide_matmul(_padded(dy).t(), _padded(x))[: len(total), : total.shape[1]])

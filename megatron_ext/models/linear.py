@@ -3,9 +3,12 @@
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from megatron_ext.kernels import ops
+from megatron_ext.kernels.glu_factors import HIGHEST_RANK
 from megatron_ext.kernels.linear import SharedInput, linear
+from megatron_ext.kernels.lora_mlp import LoraMLP
 from megatron_ext.kernels.packed import PackedWeight
-from megatron_ext.models.lora import Adapter
+from megatron_ext.models.lora import Adapter, glu_factors
 from megatron_ext.parallel.mcore import TransformerConfig, tensor_parallel, transformer_engine
 
 
@@ -37,23 +40,28 @@ class WholeLinear(Linear, nn.Linear):
 class _ByColumn(Linear):
     """Output channels are split over TP."""
 
+    def shared_input(self) -> SharedInput | None:
+        return SharedInput(self.tp_group, self.sequence_parallel) if self.tp_group.size() > 1 else None
+
     def project(self, x: Tensor, dropout_keys: Tensor | None = None) -> Tensor:
-        shared = SharedInput(self.tp_group, self.sequence_parallel) if self.tp_group.size() > 1 else None
-        return linear(x, *self.operands(), shared, self.active_adapter(), dropout_keys)
+        return linear(x, *self.operands(), self.shared_input(), self.active_adapter(), dropout_keys)
 
 
 class _ByRow(Linear):
     """Input channels are split over TP, and the output is summed over it."""
 
+    def summed(self, term: Tensor) -> Tensor:
+        if self.tp_group.size() == 1:
+            return term
+        if self.sequence_parallel:
+            return tensor_parallel.reduce_scatter_to_sequence_parallel_region(term, group=self.tp_group)
+        return tensor_parallel.reduce_from_tensor_model_parallel_region(term, group=self.tp_group)
+
     def project(self, x: Tensor, dropout_keys: Tensor | None = None) -> Tensor:
         if self.tp_group.size() == 1:
             return super().project(x, dropout_keys)
         weight, bias = self.operands()
-        term = linear(x, weight, None, None, self.active_adapter(), dropout_keys)
-        if self.sequence_parallel:
-            y = tensor_parallel.reduce_scatter_to_sequence_parallel_region(term, group=self.tp_group)
-        else:
-            y = tensor_parallel.reduce_from_tensor_model_parallel_region(term, group=self.tp_group)
+        y = self.summed(linear(x, weight, None, None, self.active_adapter(), dropout_keys))
         return y if bias is None else y + bias
 
 
@@ -63,6 +71,25 @@ class ColumnLinear(_ByColumn, tensor_parallel.ColumnParallelLinear):
 
 class RowLinear(_ByRow, tensor_parallel.RowParallelLinear):
     pass
+
+
+def as_lora_mlp(first: ColumnLinear, second: RowLinear, gelu: bool, recomputes: bool) -> LoraMLP | None:
+    """Returns a gated MLP's two layers as one function, if they have the form for which that is faster."""
+    first_term = first.active_adapter()
+    second_term = second.active_adapter()
+    if not ops.backend.fuses_lora_glu or first_term is None or second_term is None:
+        return None
+    if len(first_term.slices) < 2 or first_term.spec.dropout or first_term.spec.rank > HIGHEST_RANK:
+        return None
+    weights = []
+    for layer in (first, second):
+        weight, bias = layer.operands()
+        is_trained = isinstance(weight, Tensor) and weight.requires_grad
+        if weight is None or bias is not None or is_trained or hasattr(layer, "partial"):
+            return None
+        weights.append(weight)
+    glu = glu_factors(first_term, second_term, gelu)
+    return LoraMLP(weights[0], weights[1], first_term, second_term, glu, first.shared_input(), recomputes)
 
 
 class _SelfRunning(Linear):
@@ -93,11 +120,9 @@ def _placing(config: TransformerConfig, group: ProcessGroup) -> dict[str, object
     return {"config": config, "init_method": config.init_method, "tp_group": group, "is_expert": False}
 
 
-def whole_linear(
-    config: TransformerConfig, inputs: int, outputs: int, kind: type[WholeLinear] = WholeLinear
-) -> Linear:
+def whole_linear(config: TransformerConfig, inputs: int, outputs: int) -> Linear:
     """A narrow layer that each TP rank runs on its own tokens."""
-    layer = kind(inputs, outputs, bias=False, dtype=config.params_dtype)
+    layer = WholeLinear(inputs, outputs, bias=False, dtype=config.params_dtype)
     vars(layer.weight)["sequence_parallel"] = config.sequence_parallel  # its gradient is then summed over TP
     return layer
 

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from megatron_ext.kernels import ops
 from megatron_ext.kernels.dropout import Masks
+from megatron_ext.kernels.glu_factors import GluFactors
 from megatron_ext.models.lora_spec import LoraSpec
 from megatron_ext.models.weights import Weight
 
@@ -140,6 +141,11 @@ class Adapter(nn.Module):
         if self.is_joined:
             db = db.view(-1, self.spec.rank).index_select(0, self.b_rows)
         torch._foreach_add_(totals, self.split_like_factors(da, db), alpha=scale)
+
+
+def glu_factors(first: Adapter, second: Adapter, gelu: bool) -> GluFactors:
+    """Takes the adapters of a gated MLP's two layers, with both parts of the first adapted."""
+    return GluFactors(first.matrices[1], second.matrices[0], first.spec.scale, gelu)
 
 
 @torch.no_grad()

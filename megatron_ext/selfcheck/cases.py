@@ -13,15 +13,13 @@ from torch import Tensor
 
 from megatron_ext.kernels.geometry import Geometry, Segments
 from megatron_ext.kernels.head import FusedHead
-from megatron_ext.kernels.linear import linear
 from megatron_ext.kernels.reference import Reference
-from megatron_ext.models.lora import Adapter, join_factors
 from megatron_ext.models.lora_spec import LoraSpec
 from megatron_ext.models.spec import ModelSpec
-from megatron_ext.models.weights import Part, Weight
 from megatron_ext.options.weights import Scheme
 from megatron_ext.selfcheck.expert_cases import EXPERT_CASES
-from megatron_ext.selfcheck.inputs import Draw, Run, Sizes, adapter_run, packed_segments, segment_lengths
+from megatron_ext.selfcheck.inputs import Draw, Run, Sizes, packed_segments, segment_lengths
+from megatron_ext.selfcheck.lora_cases import LORA_CASES, lora_cases_of
 from megatron_ext.selfcheck.quantized_cases import CASE_OF_SCHEME, QUANTIZED_CASES
 from megatron_ext.selfcheck.recurrent_cases import RECURRENT_CASES
 
@@ -176,45 +174,6 @@ def _encoder_attention(sizes: Sizes, draw: Draw) -> Run:
     return lambda backend: [backend.encoder_attention(qkv[:, :, 0], qkv[:, :, 1], qkv[:, :, 2], segments)]
 
 
-def _adapted(sizes: Sizes, draw: Draw, width: int, part_count: int, dropout: float) -> Run:
-    """A projection from `width` channels. Its base weight is small, so that it hides no error in the adapter."""
-    outputs = sizes.matmul_width
-    lora = LoraSpec(sizes.lora_rank, 1.5 * sizes.lora_rank, dropout)
-    x = draw.normal(sizes.tokens, width)
-    dy = draw.normal(sizes.tokens, part_count * outputs)
-    base = draw.normal(part_count * outputs, width, std=0.5 * width**-0.5)
-    keys = draw.keys(sizes.tokens) if dropout else None
-    parts = tuple(Part(f"part{part}.weight", (outputs, width)) for part in range(part_count))
-    adapter = Adapter(lora, Weight("mlp.fc1.weight", parts, 0, "linear"), base)
-    with torch.no_grad():
-        for factor in adapter.factors:
-            factor.copy_(draw.normal(*factor.shape, std=factor.shape[1] ** -0.5))
-    join_factors([adapter])
-
-    def plain(leaf: Tensor) -> Tensor:
-        terms = []
-        for part, (a, b) in enumerate(zip(adapter.a.values(), adapter.b.values(), strict=True)):
-            mask = 1.0 if keys is None else adapter.masks(keys).drop(torch.ones_like(x), part) / (1 - dropout)
-            terms.append((leaf * mask) @ a.t() @ b.t())
-        return F.linear(leaf, base) + lora.scale * torch.cat(terms, 1)
-
-    fused = partial(linear, weight=base, term=adapter, dropout_keys=keys)
-    return adapter_run(plain, fused, x, dy, adapter.factors)
-
-
-def _lora(sizes: Sizes, draw: Draw) -> Run:
-    """A projection of two parts, as the gate and up are."""
-    return _adapted(sizes, draw, sizes.matmul_width, 2, 0.0)
-
-
-def _lora_dropout(sizes: Sizes, draw: Draw) -> Run:
-    """Kernels are compiled for each width of input that a layer's projections have."""
-    attended = sizes.groups * sizes.queries * sizes.head_dim
-    shapes = (sizes.hidden, 3), (attended, 1), (sizes.intermediate_size, 1)
-    projections = [_adapted(sizes, draw, width, parts, 0.25) for width, parts in shapes]
-    return lambda backend: [result for run in projections for result in run(backend)]
-
-
 _OF_EVERY_MODEL = {
     "matmuls": _matmuls,
     "row lookup and sum": _rows,
@@ -234,8 +193,7 @@ CASES: dict[str, Callable[[Sizes, Draw], Run]] = {
     "attention, stacked": partial(_attention, form="stacked"),
     "attention, in a window": partial(_attention, form="window"),
     "attention, encoder": _encoder_attention,
-    "LoRA projection": _lora,
-    "LoRA dropout": _lora_dropout,
+    **LORA_CASES,
     **EXPERT_CASES,
     **RECURRENT_CASES,
     **QUANTIZED_CASES,
@@ -248,7 +206,7 @@ def cases_of(model: ModelSpec, lora: LoraSpec | None, quantization: Scheme | Non
     if model.towers:
         needed.append("attention, encoder")
     if lora:
-        needed += ["LoRA projection", "LoRA dropout"] if lora.dropout else ["LoRA projection"]
+        needed += lora_cases_of(model, lora, needed)
     if lora and lora.adapts_experts(model):
         needed.append("LoRA on experts")
     if quantization:

@@ -39,6 +39,7 @@ CASES = (
     "RoPE and shared keys",
     "attention, packed",
     "LoRA dropout",
+    "LoRA around SwiGLU",
     "NF4 weights",
     "double-quantized NF4 weights",
     "int8 weights",

@@ -20,7 +20,8 @@ def counted(job, pretend, monkeypatch, tmp_path):
     def run(layers, task="sft", family="qwen2", sizes=None, capability=(9, 0), **options):
         pretend(capability=capability)
         folder = Path(mkdtemp(dir=tmp_path))
-        model = tiny.write_model(folder / "model", family, num_hidden_layers=layers, **sizes or {})
+        sizes = {"intermediate_size": 96} | (sizes or {})  # aligned under TP, so that nothing is padded
+        model = tiny.write_model(folder / "model", family, num_hidden_layers=layers, **sizes)
         options = job(
             task, model=model, dtype="bf16", steps=3, save_every=0, **{"global_batch_size": 2} | options
         )

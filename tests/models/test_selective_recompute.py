@@ -60,6 +60,10 @@ def off_then_on(number, folder):
         stream, normed = real(*arguments)
         return stream, noted(normed)
 
+    def lora_glu(real, *arguments):
+        y, low = real(*arguments)
+        return noted(y), low
+
     def forward(real, *arguments):
         outputs.clear()
         hidden = real(*arguments)
@@ -75,6 +79,7 @@ def off_then_on(number, folder):
         if step == 1:
             for name in ("swiglu", "geglu"):
                 ranks.wrap(ops.backend, name, lambda real, gate_up: noted(real(gate_up)))
+            ranks.wrap(ops.backend, "lora_glu", lora_glu)
             return real(self, step, batch)
         model = self.engine.model
         gradients = []

@@ -34,6 +34,16 @@ def sigmoid_input(gate: tl.tensor, GELU: tl.constexpr) -> tuple[tl.tensor, tl.te
 
 
 @triton.jit
+def gradients(
+    upstream: tl.tensor, gate: tl.tensor, up: tl.tensor, GELU: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns those of the gate and of the up projection."""
+    inner, sloped = sigmoid_input(gate, GELU)
+    sigmoid = tl.sigmoid(inner)
+    return upstream * up * sigmoid * (1 + sloped * (1 - sigmoid)), upstream * gate * sigmoid
+
+
+@triton.jit
 def store_gradients(
     dgates: tl.tensor,
     upstream: tl.tensor,
@@ -44,10 +54,9 @@ def store_gradients(
     GELU: tl.constexpr,
 ) -> None:
     """`dgates` points at a tile of the gate's gradient. The up projection's lies WIDTH further on."""
-    inner, sloped = sigmoid_input(gate, GELU)
-    sigmoid = tl.sigmoid(inner)
-    tl.store(dgates, upstream * up * sigmoid * (1 + sloped * (1 - sigmoid)), mask=inside)
-    tl.store(dgates + WIDTH, upstream * gate * sigmoid, mask=inside)
+    dgate, dup = gradients(upstream, gate, up, GELU)
+    tl.store(dgates, dgate, mask=inside)
+    tl.store(dgates + WIDTH, dup, mask=inside)
 
 
 @triton.jit(do_not_specialize=["count"])

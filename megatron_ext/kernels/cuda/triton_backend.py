@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from megatron_ext.kernels.cuda import dropout, key_copies, softmax
+from megatron_ext.kernels.cuda import dropout, key_copies, lora_glu, softmax
 from megatron_ext.kernels.cuda.backend import CudaBackend
 from megatron_ext.kernels.cuda.dequantize import dequantize
 from megatron_ext.kernels.cuda.head_norm import HeadNorm
@@ -13,11 +13,13 @@ from megatron_ext.kernels.cuda.triton_experts import TritonExperts
 from megatron_ext.kernels.cuda.triton_recurrence import TritonRecurrence
 from megatron_ext.kernels.dropout import Masks
 from megatron_ext.kernels.geometry import SharedKeys
+from megatron_ext.kernels.glu_factors import GluFactors
 from megatron_ext.kernels.packed import PackedWeight
 
 
 class TritonBackend(TritonExperts, TritonRecurrence, CudaBackend):
     pointwise = "Triton kernels"
+    fuses_lora_glu = True
 
     def exp_rows(self, logits: Tensor, targets: Tensor) -> Tensor:
         return softmax.exp_rows(logits, targets)
@@ -33,6 +35,14 @@ class TritonBackend(TritonExperts, TritonRecurrence, CudaBackend):
 
     def dropped_factor_gradient(self, dlow: Tensor, x: Tensor, masks: Masks) -> Tensor:
         return dropout.factor_gradients(dlow.contiguous(), x.contiguous(), masks).sum(0)
+
+    def lora_glu(self, gate_up: Tensor, low: Tensor, factors: GluFactors) -> tuple[Tensor, Tensor]:
+        return lora_glu.forward(gate_up, low, factors)
+
+    def lora_glu_gradients(
+        self, gate_up: Tensor, low: Tensor, dy: Tensor, dlow: Tensor, factors: GluFactors
+    ) -> tuple[Tensor, Tensor]:
+        return lora_glu.backward(gate_up, low, dy, dlow, factors)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self.add_rms_norm(x, None, weight, eps)[1]

@@ -13,6 +13,7 @@ from torch.nn.attention.bias import causal_lower_right
 
 from megatron_ext.kernels.dropout import Masks
 from megatron_ext.kernels.geometry import Geometry, Segments, SharedKeys
+from megatron_ext.kernels.glu_factors import GluFactors
 from megatron_ext.kernels.packed import PackedWeight
 from megatron_ext.kernels.recomputation import SavedTensors
 
@@ -89,6 +90,7 @@ class DenseReference:
 
     description = "plain PyTorch"
     alignment = 1  # matmuls are fast only if each matrix's contiguous side is a multiple of this
+    fuses_lora_glu = False  # whether `lora_glu` is faster than its parts
 
     # Matmuls and rows. Callers form the gradients of these themselves.
 
@@ -176,6 +178,27 @@ class DenseReference:
         """A's gradient, in fp32."""
         upstream = enumerate(dlow.chunk(masks.parts, 1))
         return torch.cat([self.wide_matmul(own.t(), masks.drop(x, part)) for part, own in upstream])
+
+    # A gated MLP's activation between LoRA's terms. `low` is the first term's rank-sized activation.
+
+    def _adapted_glu(self, gate_up: Tensor, low: Tensor, factors: GluFactors) -> Tensor:
+        adapted = torch.addmm(widened(gate_up), widened(low), widened(factors.b).t(), alpha=factors.scale)
+        return self.geglu(adapted) if factors.gelu else self.swiglu(adapted)
+
+    def lora_glu(self, gate_up: Tensor, low: Tensor, factors: GluFactors) -> tuple[Tensor, Tensor]:
+        """Returns the activation of `gate_up` plus the first term, and the second term's rank-sized activation."""
+        y = self._adapted_glu(gate_up, low, factors).to(gate_up.dtype)
+        return y, self.matmul(y, factors.a.t())
+
+    def lora_glu_gradients(
+        self, gate_up: Tensor, low: Tensor, dy: Tensor, dlow: Tensor, factors: GluFactors
+    ) -> tuple[Tensor, Tensor]:
+        """Returns those of `gate_up` and `low`, from those of the results. Rank-sized ones lack the scale."""
+        upstream = torch.addmm(widened(dy), widened(dlow), widened(factors.a), alpha=factors.scale)
+        with torch.enable_grad():
+            leaf = gate_up.detach().requires_grad_()
+            (dgate_up,) = torch.autograd.grad(self._adapted_glu(leaf, low, factors), leaf, upstream)
+        return dgate_up, self.matmul(dgate_up, factors.b)
 
     # Differentiable operations.
 

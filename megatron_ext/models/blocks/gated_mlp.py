@@ -65,7 +65,10 @@ class GatedMLP(Sublayer):
 
     def forward(self, module: MLP, x: Tensor, context: Context) -> Tensor:
         from megatron_ext.kernels.ops import backend
+        from megatron_ext.models.linear import as_lora_mlp
 
+        if fused := as_lora_mlp(module.linear_fc1, module.linear_fc2, self.gelu, context.selective_recompute):
+            return module.linear_fc2.summed(fused(x))
         activation = backend.geglu if self.gelu else backend.swiglu
         gate_up = context.project(module.linear_fc1, x)
         inner = activation(gate_up)
