@@ -171,7 +171,13 @@ def _attention(sizes: Sizes, draw: Draw, form: str) -> Run:
 def _encoder_attention(sizes: Sizes, draw: Draw) -> Run:
     qkv = draw.leaf(sizes.tokens, sizes.groups, 3, sizes.head_dim)
     segments = Segments(segment_lengths(sizes.tokens), draw.device)
-    return lambda backend: [backend.encoder_attention(qkv[:, :, 0], qkv[:, :, 1], qkv[:, :, 2], segments)]
+    angles = draw.normal(sizes.tokens, 1, sizes.head_dim // 2, dtype=torch.float32, std=2.0)
+
+    def run(backend: Reference) -> list[Tensor]:
+        rotated = backend.split_rotated(qkv[:, None], angles.cos(), angles.sin())
+        return [backend.encoder_attention(q, k, v, segments) for q, k, v in (qkv.unbind(2), rotated)]
+
+    return run
 
 
 _OF_EVERY_MODEL = {

@@ -13,7 +13,6 @@ from torch.distributed import ProcessGroup
 
 from megatron_ext.kernels import ops
 from megatron_ext.kernels.geometry import Segments
-from megatron_ext.kernels.reference.dense import rotate
 from megatron_ext.models.linear import ColumnLinear, Linear, RowLinear, WholeLinear
 from megatron_ext.models.norm import RMSNorm
 from megatron_ext.models.spec import TowerSpec
@@ -29,10 +28,17 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def _norm(config: TransformerConfig, spec: TowerSpec, width: int) -> nn.Module:
+class _LayerNorm(nn.LayerNorm):
+    def on_stream(self, x: Tensor, update: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Returns the residual stream `x + update`, and its norm."""
+        stream = x if update is None else x + update
+        return stream, self(stream)
+
+
+def _norm(config: TransformerConfig, spec: TowerSpec, width: int) -> RMSNorm | _LayerNorm:
     if spec.rms_norm:
         return RMSNorm(config, width, spec.norm_eps)
-    return nn.LayerNorm(width, spec.norm_eps, dtype=config.params_dtype)
+    return _LayerNorm(width, spec.norm_eps, dtype=config.params_dtype)
 
 
 def _linears(
@@ -66,22 +72,31 @@ class Block(nn.Module):
             self.attention_scale = nn.Parameter(empty(hidden))
             self.mlp_scale = nn.Parameter(empty(hidden))
 
+    def _heads(self, fused: Tensor, rotary: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the queries, keys and values, each [N, heads, head_dim]."""
+        qkv = fused.view(len(fused), 1, self.heads, 3, -1)
+        if not self.spec.key_bias:
+            query_bias, value_bias = self.query_value_bias.view(self.heads, 2, -1).unbind(1)
+            qkv = qkv + torch.stack([query_bias, torch.zeros_like(query_bias), value_bias], 1)
+        if rotary is None:
+            query, key, value = qkv.squeeze(1).unbind(2)
+            return query, key, value
+        cos, sin = rotary
+        return ops.backend.split_rotated(
+            qkv, cos[:, None], sin[:, None]
+        )  # in fp32, as the towers were trained
+
     def forward(
         self, x: Tensor, segments: Segments, rotary: tuple[Tensor, Tensor] | None, dropout_keys: Tensor | None
     ) -> Tensor:
-        qkv = self.linear_qkv.project(self.input_layernorm(x), dropout_keys)
-        query, key, value = qkv.view(len(x), self.heads, 3, -1).unbind(2)
-        if not self.spec.key_bias:
-            query_bias, value_bias = self.query_value_bias.view(self.heads, 2, -1).unbind(1)
-            query = query + query_bias
-            value = value + value_bias
-        if rotary is not None:  # in fp32, as the towers were trained
-            query, key = (rotate(part, *rotary) for part in (query, key))
-        mixed = ops.backend.encoder_attention(query, key, value, segments).reshape(len(x), 1, -1)
+        x, normed = self.input_layernorm.on_stream(x)
+        heads = self._heads(self.linear_qkv.project(normed, dropout_keys), rotary)
+        mixed = ops.backend.encoder_attention(*heads, segments).reshape(len(x), 1, -1)
+        del heads
         scaled = self.spec.layer_scale
         update = self.linear_proj.project(mixed, dropout_keys)
-        x = x + (update * self.attention_scale if scaled else update)
-        inner = self.linear_fc1.project(self.pre_mlp_layernorm(x), dropout_keys)
+        x, normed = self.pre_mlp_layernorm.on_stream(x, update * self.attention_scale if scaled else update)
+        inner = self.linear_fc1.project(normed, dropout_keys)
         update = self.linear_fc2.project(_ACTIVATIONS[self.spec.activation](inner), dropout_keys)
         return x + (update * self.mlp_scale if scaled else update)
 
