@@ -16,6 +16,7 @@ from megatron_ext.kernels import ops
 from megatron_ext.kernels.cuda import dropout, tiles
 from megatron_ext.kernels.dropout import Masks
 from megatron_ext.kernels.geometry import SharedKeys
+from megatron_ext.kernels.glu_factors import GluFactors
 from megatron_ext.kernels.reference import Reference
 from megatron_ext.parallel.hardware import use_full_precision
 from megatron_ext.selfcheck.cases import CASES
@@ -179,9 +180,20 @@ def _dropped_matmuls(backend, x):
     return low, by_span, backend.dropped_input_gradient(dlow, a, masks, 2.0)
 
 
+def _lora_glu(backend, gate_up):
+    gate_up = gate_up.detach()
+    width = gate_up.shape[1] // 2
+    a = torch.linspace(-1, 1, 4 * width).view(4, -1).bfloat16().to(gate_up)
+    factors = GluFactors(torch.block_diag(a.t(), a.t()), a, 0.5, False)
+    low = gate_up.new_ones(len(gate_up), 8)
+    y, _ = backend.lora_glu(gate_up, low, factors)
+    return y, backend.lora_glu_gradients(gate_up, low, y, low[:, :4].contiguous(), factors)[0]
+
+
 # The shape of a row, the elements of a row in the narrowest large tensor, and the operation.
 LARGE = {
     "SwiGLU": ((2 * 18944,), 18944, lambda backend, x: [backend.swiglu(x)]),
+    "LoRA around SwiGLU": ((2 * 4096,), 4096, _lora_glu),
     "norm": ((3584,), 3584, lambda backend, x: backend.add_rms_norm(x, x.detach(), _gains(x), 1e-6)),
     "head norm": (
         (1, 4, 9, 128),
