@@ -3,6 +3,7 @@ import json
 import math
 import os
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -24,14 +25,23 @@ SHARED = Path(__file__).parents[2] / "shared"
 PINNED = Path(__file__).with_name("pinned")  # what the first release wrote
 
 
-def slow_unless(names, *quick, releases=(), long=()):
-    """Parameters, of which `make test` runs only the quick ones. Those in `releases` or `long` get that mark."""
-    assert {*quick, *releases, *long} <= set(names)
-    marked = {"slow": set(names) - set(quick), "releases": releases, "long": long}
-    return [
-        pytest.param(name, marks=[getattr(pytest.mark, mark) for mark in marked if name in marked[mark]])
-        for name in names
+ON_CPU = pytest.mark.backend("cpu")
+ON_CUDA = pytest.mark.backend("torch")
+
+
+def slow_unless(names, *quick, releases=(), cpu=(), long=()):
+    """Return parameters, of which `make test` runs only the quick ones.
+
+    Those in `releases` or `long` get that mark. Those in `cpu` run on the CPU's kernels.
+    """
+    assert {*quick, *releases, *cpu, *long} <= set(names)
+    marked = [
+        (pytest.mark.slow, set(names) - set(quick)),
+        (pytest.mark.releases, releases),
+        (pytest.mark.long, long),
+        (ON_CPU, cpu),
     ]
+    return [pytest.param(name, marks=[mark for mark, own in marked if name in own]) for name in names]
 
 
 def read_metrics(output):
@@ -53,8 +63,11 @@ def seeded_torch():
 def smollm2_name():
     """Transformers fills the cache file by file, which works on mirrors that cannot list a revision."""
     import transformers
+    from huggingface_hub import try_to_load_from_cache
 
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    if os.environ.get("HF_HUB_OFFLINE") == "1" and not try_to_load_from_cache(name, "model.safetensors"):
+        pytest.skip(f"{name} is not in the cache, and HF_HUB_OFFLINE is set")
     transformers.AutoTokenizer.from_pretrained(name)
     transformers.AutoModelForCausalLM.from_pretrained(name)
     return name
@@ -95,7 +108,23 @@ def cached_oracle(monkeypatch):
 
 
 @pytest.fixture
-def job(tiny_model, tiny_data, fork_server, cached_oracle):
+def backend_options(request, monkeypatch):
+    """Return the options of the backend that the test's `backend` mark names, and start pretend GPUs for it.
+
+    Triton's interpreter takes most of a pretend rank's time, so most layouts use only torch's kernels. Real
+    GPUs always get the kernels that users get.
+    """
+    mark = request.node.get_closest_marker("backend")
+    if mark is None or mark.args == ("cpu",) or torch.cuda.is_available() or not find_spec("triton"):
+        return {}
+    from tests import pretend_gpu
+
+    pretend_gpu.use(monkeypatch)
+    return {"torch": {"kernels": "torch"}, "triton": {}}[mark.args[0]]
+
+
+@pytest.fixture
+def job(tiny_model, tiny_data, fork_server, cached_oracle, backend_options):
     """`job(task, family, **options)` is the keywords of `train` or `verify` for a tiny job."""
 
     def options(task="sft", family="qwen2", **overrides):
@@ -106,12 +135,21 @@ def job(tiny_model, tiny_data, fork_server, cached_oracle):
             "dtype": "fp32",
             "timeout": 120,
             "threads": 1,
+            **backend_options,
         }
         tp, cp, ep, pp = (overrides.get(name, 1) for name in ("tp", "cp", "ep", "pp"))
         ranks = math.lcm(tp * cp, ep) * pp
         return base | {"global_batch_size": 8, "lr": 1e-3, "weight_decay": 0.1, "nproc": ranks} | overrides
 
     return options
+
+
+@pytest.fixture(scope="session")
+def undisturbed(tmp_path_factory):
+    """`undisturbed(**options)` is the folder of a run that all tests share. Call it before planting a fault."""
+    from megatron_ext import train
+
+    return cache(lambda **options: train(**options, output=tmp_path_factory.mktemp("undisturbed")))
 
 
 def pytest_collection_finish():

@@ -58,6 +58,12 @@ def weights(folder):
     return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
 
 
+def same_weights(first, second):
+    """Return whether two runs exported the same bytes."""
+    first, second = (run / "model" / "model.safetensors" for run in (first, second))
+    return first.read_bytes() == second.read_bytes()
+
+
 def update_error(found, expected, start):
     """The distance between two sets of weights, relative to how far training moved them."""
 

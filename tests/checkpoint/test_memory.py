@@ -8,7 +8,6 @@ BENCHMARK = Path(__file__).parents[2] / "benchmarks" / "convert.py"
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_peak_memory_does_not_grow_with_the_layers():
     """A small vocabulary, so that the embedding's peak cannot hide the layers'."""
     command = [sys.executable, BENCHMARK, "--layers", "4", "--vocabulary", "1000"]

@@ -221,7 +221,6 @@ def test_pissa_converts_to_its_runs_exports(job, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_a_continued_adapter_converts_without_the_one_it_started_from(job, tmp_path, capsys):
     first = train(**job(lora_rank=2, lora_init="pissa", steps=1, output=tmp_path / "first"))
     runs = [
@@ -242,7 +241,6 @@ def test_a_continued_adapter_converts_without_the_one_it_started_from(job, tmp_p
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_runs_start_from_checkpoints_and_adapters(job, tmp_path):
     first = train(**job(lora_rank=2, steps=1, dtype="bf16", output=tmp_path / "first"))
     runs = [
@@ -256,7 +254,6 @@ def test_runs_start_from_checkpoints_and_adapters(job, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 @pytest.mark.parametrize("lora_rank", [None, 2])
 def test_added_tokens_convert(job, tmp_path, lora_rank):
     tokens = [f"<new{number}>" for number in range(12)]

@@ -12,7 +12,7 @@ from megatron_ext import InputError, convert
 from megatron_ext.checkpoint.opening import open_model
 from megatron_ext.checkpoint.quantized import Quantized
 from tests import oracles, tiny
-from tests.verification.test_parity import assert_parity
+from tests.parity import assert_parity
 
 SETTINGS = {
     "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},

@@ -63,7 +63,10 @@ OTHERS = [
 ]
 
 
-@pytest.mark.parametrize("family", slow_unless(OTHERS, *OTHERS[:5], releases=["qwen3.5", "gemma3"]))
+@pytest.mark.parametrize(
+    "family",
+    slow_unless(OTHERS, "qwen2-yarn", "qwen3", "llama3", "qwen3.5", "gemma3", releases=["qwen3.5", "gemma3"]),
+)
 def test_each_family_passes_through_every_format(tiny_model, tmp_path, family):
     convert(tiny_model(family), tmp_path / "a", to="mcore", tp=2, pp=2, names="local")
     convert(tmp_path / "a", tmp_path / "b", to="mcore")

@@ -257,7 +257,6 @@ def test_a_separator_shard_of_pai_trains_with_parity(job, smollm2_name, tmp_path
 
 @pytest.mark.slow
 @pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33 or later")
-@pytest.mark.long
 def test_a_long_run_leaks_neither_memory_nor_files(job, tmp_path, monkeypatch):
     ranks.plant(monkeypatch, "watch_resources", folder=str(tmp_path), every=100)
     model = tiny.write_model(tmp_path / "model", num_hidden_layers=2)

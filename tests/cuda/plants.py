@@ -74,6 +74,12 @@ def wrong_kernel(number, rank=0):
         wrap(swiglu, "_launch", launch)
 
 
+def wrong_kernel_among_few(number, rank):
+    """`check` tries the two operations that use the wrong kernel, and one that does not."""
+    probe.CASES = ["SwiGLU", "GeGLU", "residual and norm"]
+    wrong_kernel(number, rank)
+
+
 def wrong_norm_and_failing_steps(number):
     wrap(CpuBackend, "rms_norm", lambda real, *arguments: real(*arguments) * 1.001)
     probe._TIMED_SIZES["Qwen2.5-0.5B"] = probe.Sizes()

@@ -34,7 +34,6 @@ def test_a_cpu_passes_offline(fork_server, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_a_single_gpu_is_shared_and_passes(pretend):
     pretend(count=1)
     checkup = megatron_ext.check()
@@ -43,10 +42,9 @@ def test_a_single_gpu_is_shared_and_passes(pretend):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_a_kernel_that_is_wrong_on_the_second_gpu_fails(pretend, monkeypatch, capsys):
     pretend(count=2)
-    ranks.plant(monkeypatch, "tests.cuda.plants:wrong_kernel", rank=1)
+    ranks.plant(monkeypatch, "tests.cuda.plants:wrong_kernel_among_few", rank=1)
     monkeypatch.setattr("megatron_ext.commands.check._runs", lambda *_: {})  # they take a minute here
     assert main(["check"]) == 1
     lines = capsys.readouterr().out.splitlines()

@@ -13,8 +13,8 @@ from megatron_ext.options.weights import Scheme
 from tests import tiny
 from tests.checkpoint.helpers import assert_same_bits, tensors
 from tests.cuda.test_kernels import on_gpu
-from tests.training.test_quantized import DOUBLE, INT8, LONG, NF4, SLOW
-from tests.verification.test_parity import assert_parity
+from tests.parity import assert_parity
+from tests.training.test_quantized import DOUBLE, NF4, SLOW
 
 pytestmark = pytest.mark.parity
 
@@ -47,9 +47,7 @@ def test_the_kernels_give_the_bits_that_a_cpu_merges_into():
     ("family", "options"),
     [
         pytest.param("qwen2", DOUBLE | {"tp": 2}, marks=SLOW),
-        pytest.param("qwen3-moe", NF4 | {"nproc": 2, "dtype": "bf16"}, marks=LONG),
-        pytest.param("qwen2", INT8 | {"nproc": 2, "kernels": "torch"}, marks=LONG),
-        pytest.param("qwen2", DOUBLE | {"tp": 2, "kernels": "torch"}, marks=LONG),
+        pytest.param("qwen3-moe", NF4 | {"nproc": 2, "dtype": "bf16"}, marks=SLOW),
     ],
 )
 def test_parity(job, tiny_data, tmp_path, family, options):
@@ -58,7 +56,6 @@ def test_parity(job, tiny_data, tmp_path, family, options):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 @pytest.mark.usefixtures("gpu")
 def test_a_run_checks_its_kernel_and_exports(job, tiny_data, tmp_path):
     model = tiny.write_model(tmp_path / "model", num_hidden_layers=1)

@@ -24,7 +24,7 @@ def data(tmp_path_factory):
 
 
 @pytest.fixture
-def job(model, data, fork_server, cached_oracle):
+def job(model, data, fork_server, cached_oracle, backend_options):
     """`job(task, family, **options)` is the keywords of `train` or `verify` for a tiny job."""
     from tests.families import tiny
 
@@ -33,7 +33,8 @@ def job(model, data, fork_server, cached_oracle):
         settings = {"dtype": "fp32", "timeout": 120, "global_batch_size": 5, "lr": 1e-3, "weight_decay": 0.1}
         tp, cp, ep, pp = (overrides.get(name, 1) for name in ("tp", "cp", "ep", "pp"))
         ranks = math.lcm(tp * cp, ep) * pp
-        return inputs | settings | {"nproc": ranks, "threads": 1, "shuffle": False} | overrides
+        settings |= {"nproc": ranks, "threads": 1, "shuffle": False}
+        return inputs | settings | backend_options | overrides
 
     return options
 

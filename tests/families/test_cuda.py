@@ -2,11 +2,10 @@
 
 import pytest
 
-from tests.conftest import slow_unless
-from tests.cuda.conftest import gpu, pretend  # noqa: F401
-from tests.families.test_parity import assert_parity
+from tests.conftest import ON_CUDA
+from tests.parity import assert_parity
 
-pytestmark = [pytest.mark.parity, pytest.mark.slow, pytest.mark.usefixtures("gpu")]
+pytestmark = [pytest.mark.parity, pytest.mark.slow, pytest.mark.backend("triton")]
 
 FEW = {"global_batch_size": 5, "steps": 2, "max_pixels": 4 * 32 * 32, "layers": 2}
 CASES = {
@@ -24,9 +23,13 @@ CASES = {
     "llava": ("sft", {"dtype": "bf16", "lr": 1e-4, "nproc": 2, "tower": "full"}),
     "llava-dinov2": ("dpo", {"tower": "full", "recompute": True}),
 }
+WITH_TRITON = ("qwen2_5_vl", "xcomposer")
 
 
-@pytest.mark.parametrize("family", slow_unless(CASES, long=["omni", "llava-dinov2"]))
+@pytest.mark.parametrize(
+    "family",
+    [*WITH_TRITON, *(pytest.param(name, marks=ON_CUDA) for name in CASES if name not in WITH_TRITON)],
+)
 def test_family(job, family):
     task, options = CASES[family]
     assert_parity(job(task, family, **options))

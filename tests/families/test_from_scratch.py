@@ -13,8 +13,8 @@ from megatron_ext.families import describe_model, read_model
 from tests.checkpoint.test_merging import assert_converts_to_exports
 from tests.conftest import slow_unless
 from tests.families import tiny
+from tests.parity import assert_parity
 from tests.training.test_from_scratch import assert_starts_as_transformers, without_weights
-from tests.verification.test_parity import assert_parity
 
 
 def with_own_ranges(config):
@@ -56,7 +56,6 @@ def test_xcomposer_starts_as_its_parts_do(model):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 @pytest.mark.parametrize("family", ["llava", "qwen3_vl_moe", "thinker"])
 def test_a_frozen_tower_is_drawn_again_by_convert(job, model, tmp_path, capsys, family):
     folder = without_weights(model(family), tmp_path / "config")

@@ -30,11 +30,11 @@ def test_the_middle_of_a_lora_run_is_the_run_that_ended_there(job, tmp_path):
     ("family", "settings"),
     [
         ("qwen2_5_vl", {}),
-        pytest.param("omni", {"decoder": "frozen"}, marks=pytest.mark.long),
-        pytest.param("omni", {"tower": "lora", "lora_rank": 2, "lora_init": "pissa"}, marks=pytest.mark.long),
-        pytest.param("llava", {"tower": "full"}, marks=pytest.mark.long),
-        pytest.param("llava", {"tower": "full", "lora_rank": 2}, marks=pytest.mark.long),
-        pytest.param("llava-dinov2", {"tower": "lora", "lora_rank": 2, "tp": 2}, marks=pytest.mark.long),
+        ("omni", {"decoder": "frozen"}),
+        ("omni", {"tower": "lora", "lora_rank": 2, "lora_init": "pissa"}),
+        ("llava", {"tower": "full"}),
+        ("llava", {"tower": "full", "lora_rank": 2}),
+        ("llava-dinov2", {"tower": "lora", "lora_rank": 2, "tp": 2}),
     ],
 )
 def test_frozen_parts_come_from_the_base(job, tmp_path, family, settings):
@@ -44,7 +44,6 @@ def test_frozen_parts_come_from_the_base(job, tmp_path, family, settings):
         assert_converts_to_exports(run / "adapter", run, tmp_path / "adapter")
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("settings", [{}, {"tower": "full"}, {"lora_rank": 2}])
 def test_tensors_keep_the_names_that_they_came_with(job, model, tmp_path, settings):
     def respell(stored):

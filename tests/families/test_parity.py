@@ -4,23 +4,27 @@ import json
 
 import pytest
 
-from megatron_ext import verify
-from tests.conftest import slow_unless
+from tests.conftest import ON_CPU, ON_CUDA, slow_unless
 from tests.families import tiny
+from tests.parity import assert_parity
 
-pytestmark = pytest.mark.parity
+pytestmark = [pytest.mark.parity, ON_CPU]
 
 
-def assert_parity(options):
-    verdict = verify(**options)
-    assert verdict.passed, f"\n{verdict}"
+# Each family's task on one rank, and at TP2 x PP2.
+TASKS = {
+    "omni": ("sft", "dpo"),
+    "qwen2_5_vl": ("dpo", "sft"),
+    "qwen2_vl": ("sft", "dpo"),
+    "llava": ("dpo", "sft"),
+    "llava-dinov2": ("sft", "dpo"),
+}
 
 
 def family_cases():
-    """Every pair of a family, a layout and a task."""
-    for row, family in enumerate(["omni", "qwen2_5_vl", "qwen2_vl", "llava", "llava-dinov2"]):
-        yield pytest.param(family, "one rank", ("sft", "dpo")[row % 2], marks=pytest.mark.slow)
-        yield pytest.param(family, "TP2 x PP2", ("dpo", "sft")[row % 2], marks=pytest.mark.releases)
+    for family, (alone, sharded) in TASKS.items():
+        yield pytest.param(family, "one rank", alone, marks=[pytest.mark.slow, ON_CUDA])
+        yield pytest.param(family, "TP2 x PP2", sharded, marks=pytest.mark.releases)
 
 
 @pytest.mark.parametrize(("family", "layout", "task"), list(family_cases()))
@@ -139,9 +143,7 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", slow_unless(VARIANTS, "only the projector", "PiSSA on a fused QKV", long=["bf16"])
-)
+@pytest.mark.parametrize("name", slow_unless(VARIANTS, "only the projector", "PiSSA on a fused QKV"))
 def test_variant(job, name):
     task, family, options = VARIANTS[name]
     assert_parity(job(task, family, **options))

@@ -7,8 +7,8 @@ from megatron_ext import InputError, train
 from tests import oracles
 from tests.checkpoint.test_merging import assert_converts_to_exports
 from tests.checkpoint.test_prequantized import save_quantized
-from tests.training.test_quantized import DOUBLE, INT8, LONG, NF4, SLOW
-from tests.verification.test_parity import assert_parity
+from tests.parity import assert_parity
+from tests.training.test_quantized import DOUBLE, INT8, NF4, SLOW
 
 
 @pytest.mark.parity
@@ -16,9 +16,9 @@ from tests.verification.test_parity import assert_parity
     ("family", "options"),
     [
         pytest.param("llava", INT8 | {"pp": 2}, marks=SLOW),
-        pytest.param("xcomposer", NF4 | {"tp": 2, "projector": "full"}, marks=LONG),
-        pytest.param("qwen3_vl_moe", DOUBLE | {"ep": 2, "tower": "lora"}, marks=LONG),
-        pytest.param("omni", NF4 | {"tp": 2, "tower": "lora", "decoder": "frozen"}, marks=LONG),
+        pytest.param("xcomposer", NF4 | {"tp": 2, "projector": "full"}, marks=SLOW),
+        pytest.param("qwen3_vl_moe", DOUBLE | {"ep": 2, "tower": "lora"}, marks=SLOW),
+        pytest.param("omni", NF4 | {"tp": 2, "tower": "lora", "decoder": "frozen"}, marks=SLOW),
     ],
 )
 def test_dpo(job, family, options):
@@ -26,7 +26,6 @@ def test_dpo(job, family, options):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_dpo_on_a_llava_that_is_stored_in_8_bits(job, model, tmp_path):
     stored = tmp_path / "stored"
     values = save_quantized(model("llava"), stored, "int8", transformers.AutoModelForImageTextToText)

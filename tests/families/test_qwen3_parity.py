@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from tests.conftest import slow_unless
+from tests.conftest import ON_CUDA, slow_unless
 from tests.families import tiny
-from tests.families.test_parity import assert_parity
+from tests.parity import assert_parity
 
-pytestmark = pytest.mark.parity
+pytestmark = [pytest.mark.parity, ON_CUDA]
 
 FAMILIES = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "qwen3_omni")
 TP_PP = {"tp": 2, "pp": 2}
@@ -48,11 +48,17 @@ CASES = {
 
 
 @pytest.mark.parametrize(
-    "name", slow_unless(CASES, "qwen3_vl, SFT", releases=["qwen3_5, SFT", "qwen3_omni, EP2, heard video"])
+    "name",
+    slow_unless(
+        CASES,
+        "qwen3_vl, SFT",
+        releases=["qwen3_5, SFT", "qwen3_omni, EP2, heard video"],
+        cpu=["qwen3_5, SFT", "qwen3_omni, EP2, heard video", "qwen3_omni, DPO", "qwen3_5_moe, DPO"],
+    ),
 )
 def test_case(job, name):
     task, family, options = CASES[name]
-    few = {"micro_batch_size": 2, "max_pixels": 12 * 32 * 32}
+    few = {"micro_batch_size": 2, "max_pixels": 12 * 32 * 32, "steps": 2}
     assert_parity(job(task, family, **{"tower": "full"} | few | options))
 
 

@@ -7,7 +7,7 @@ import transformers
 
 from tests import tiny as text
 from tests.families import tiny
-from tests.families.test_parity import assert_parity
+from tests.parity import assert_parity
 
 pytestmark = [pytest.mark.parity, pytest.mark.slow]
 
@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.parity, pytest.mark.slow]
     "options",
     [
         {"tp": 2, "pp": 2, "pipeline_cuts": ["vision.1"]},
-        pytest.param({"batch_form": "stacked", "max_length": 150}, marks=pytest.mark.long),
+        {"batch_form": "stacked", "max_length": 150},
     ],
     ids=["TP2 x PP2", "stacked, cut"],
 )
@@ -29,7 +29,6 @@ def test_a_tool_returns_images_within_a_branch(job, tmp_path, options):
     assert_parity(job("sft", "qwen2_vl", tower="full", **inputs, **options))
 
 
-@pytest.mark.long
 def test_kto_keeps_media_with_the_prompt(job):
     options = job("sft", "llava", tp=2)
     rows = [json.loads(line) | {"label": n % 3 > 0} for n, line in enumerate(options["data"].open())]
@@ -38,7 +37,6 @@ def test_kto_keeps_media_with_the_prompt(job):
     )
 
 
-@pytest.mark.long
 def test_distillation_from_a_multimodal_teacher(job, model):
     assert_parity(
         job("sft", "qwen2_vl", pp=2)
@@ -46,7 +44,6 @@ def test_distillation_from_a_multimodal_teacher(job, model):
     )
 
 
-@pytest.mark.long
 def test_a_reward_model_that_sees(job):
     if not hasattr(transformers, "Qwen3_5ForSequenceClassification"):
         pytest.skip("needs a Transformers with that class")

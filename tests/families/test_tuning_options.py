@@ -39,7 +39,6 @@ def test_transformers_reads_the_grown_size(job, family, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_added_tokens_own_rates_and_partial_recomputation_together(job):
     options = {"tp": 2, "pp": 2, "lora_rank": 4, "tower": "lora", "tower_lr": 3e-4, "recompute_layers": 1}
     verdict = verify(**job("dpo", "qwen2_5_vl", add_tokens=TOKENS, **options))

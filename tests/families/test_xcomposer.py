@@ -19,8 +19,8 @@ from tests.checkpoint.helpers import assert_same_bits, tensors
 from tests.conftest import slow_unless
 from tests.families import tiny
 from tests.families.test_media import load
-from tests.families.test_parity import assert_parity
 from tests.families.xcomposer import CLOSE, CONFIG, OPEN, TILE
+from tests.parity import assert_parity
 
 TP_PP = {"tp": 2, "pp": 2, "micro_batch_size": 2}
 CASES = {

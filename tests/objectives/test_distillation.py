@@ -11,9 +11,8 @@ from megatron_ext.demonstration.tiny import chatml_tokenizer
 from megatron_ext.kernels.head import FusedHead
 from megatron_ext.kernels.top_k_head import StudentHead, TeacherHead
 from tests import oracles, ranks, tiny
-from tests.conftest import read_metrics
-
-LONG = [pytest.mark.slow, pytest.mark.long]
+from tests.conftest import ON_CUDA, read_metrics
+from tests.parity import assert_parity, shallow
 
 
 @pytest.fixture(scope="session")
@@ -89,30 +88,24 @@ def test_with_the_whole_vocabulary_it_is_the_exact_kl_at_tp2_pp2(
     oracles.assert_same_steps(output, oracles.follow(student, (loss(rows[n : n + 8]) for n in (0, 8, 16))))
 
 
+@ON_CUDA
+@pytest.mark.slow
 @pytest.mark.parity
 @pytest.mark.parametrize(
     "options",
     [
-        pytest.param(
-            {"tp": 2, "cp": 2, "temperature": 1.5, "sft_weight": 0.3}, marks=pytest.mark.slow, id="TP2 x CP2"
-        ),
-        pytest.param(
-            {"family": "qwen2-tied", "pp": 2, "virtual_stages": 2, "nproc": 4}, marks=LONG, id="DP2 x PP2"
-        ),
-        pytest.param(
-            {"family": "qwen3-moe", "ep": 2, "lora_rank": 4, "global_batch_size": 9}, marks=LONG, id="EP2"
-        ),
-        pytest.param({"dtype": "fp16", "tp": 2, "top_k": 200}, marks=LONG, id="fp16"),
+        pytest.param({"tp": 2, "cp": 2, "temperature": 1.5, "sft_weight": 0.3}, id="TP2 x CP2"),
+        pytest.param({"family": "qwen2-tied", "pp": 2, "virtual_stages": 2, "nproc": 4}, id="DP2 x PP2"),
+        pytest.param({"family": "qwen3-moe", "ep": 2, "lora_rank": 4, "global_batch_size": 9}, id="EP2"),
+        pytest.param({"dtype": "fp16", "tp": 2, "top_k": 200}, id="fp16"),
     ],
 )
 def test_verify(job, teacher, monkeypatch, options):
     ranks.plant(monkeypatch, "small_tiles")
-    verdict = verify(**job("distill", teacher=teacher, **{"top_k": 7} | options))
-    assert verdict.passed, f"\n{verdict}"
+    assert_parity(shallow(job("distill", teacher=teacher, **{"top_k": 7} | options)))
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_verify_on_trees(job, teacher, tmp_path):
     data = tiny.write_rows(tmp_path / "rows.jsonl", tiny.reasoning_rows(9, (2, 4)))
     options = {"data": data, "chat_template": tiny.REWRITING, "max_length": 120, "global_batch_size": 3}

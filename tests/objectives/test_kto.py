@@ -6,11 +6,10 @@ import shutil
 import pytest
 import transformers
 
-from megatron_ext import InputError, evaluate, inspect, plan, train, verify
+from megatron_ext import InputError, evaluate, inspect, plan, train
 from tests import oracles, tiny
-from tests.conftest import read_metrics
-
-LONG = [pytest.mark.slow, pytest.mark.long]
+from tests.conftest import ON_CUDA, read_metrics
+from tests.parity import assert_parity, shallow
 
 
 def trl_steps(folder, reference, rows, scratch, **settings):
@@ -40,7 +39,7 @@ def trl_steps(folder, reference, rows, scratch, **settings):
     return steps, trainer._metrics["eval"]["kl"]
 
 
-@pytest.mark.parametrize("loss", ["sigmoid", pytest.param("apo_zero", marks=LONG)])
+@pytest.mark.parametrize("loss", ["sigmoid", pytest.param("apo_zero", marks=pytest.mark.slow)])
 def test_steps_equal_trl_at_tp2_pp2(job, tiny_model, tmp_path, loss):
     settings = {"beta": 0.05, "desirable_weight": 1.6, "undesirable_weight": 0.7}
     rows = list(tiny.rows("kto", 24))
@@ -58,22 +57,22 @@ def test_steps_equal_trl_at_tp2_pp2(job, tiny_model, tmp_path, loss):
     assert "KTO&#39;s baseline" in (output / "report.html").read_text()
 
 
+@ON_CUDA
+@pytest.mark.slow
 @pytest.mark.parity
 @pytest.mark.parametrize(
     "options",
     [
         pytest.param(
             {"nproc": 2, "global_batch_size": 9, "max_length": 40},
-            marks=pytest.mark.slow,
             id="a last batch of one",
         ),
-        pytest.param({"family": "qwen3.5-moe", "cp": 2, "ep": 2, "lora_rank": 4}, marks=LONG, id="CP2 x EP2"),
-        pytest.param({"pp": 2, "dtype": "bf16", "lr": 1e-4, "batch_form": "stacked"}, marks=LONG, id="bf16"),
+        pytest.param({"family": "qwen3.5-moe", "cp": 2, "ep": 2, "lora_rank": 4}, id="CP2 x EP2"),
+        pytest.param({"pp": 2, "dtype": "bf16", "lr": 1e-4, "batch_form": "stacked"}, id="bf16"),
     ],
 )
 def test_verify(job, options):
-    verdict = verify(**job("kto", **options))
-    assert verdict.passed, f"\n{verdict}"
+    assert_parity(shallow(job("kto", **options)))
 
 
 @pytest.mark.slow

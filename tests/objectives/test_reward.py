@@ -6,11 +6,10 @@ import pytest
 import torch
 import transformers
 
-from megatron_ext import InputError, convert, evaluate, plan, preprocess, train, verify
+from megatron_ext import InputError, convert, evaluate, plan, preprocess, train
 from tests import oracles, tiny
-from tests.conftest import read_metrics
-
-LONG = [pytest.mark.slow, pytest.mark.long]
+from tests.conftest import ON_CUDA, read_metrics
+from tests.parity import assert_parity, shallow
 
 
 def classifier(folder, **settings):
@@ -108,23 +107,22 @@ def test_an_adapter_resumes_and_loads_in_peft_evaluate_and_convert(job, tiny_mod
         )
 
 
+@ON_CUDA
+@pytest.mark.slow
 @pytest.mark.parity
 @pytest.mark.parametrize(
     "options",
     [
-        pytest.param({"family": "qwen2-tied", "tp": 2, "cp": 2}, marks=pytest.mark.slow, id="TP2 x CP2"),
-        pytest.param({"family": "qwen3-moe", "ep": 2, "global_batch_size": 9}, marks=LONG, id="EP2"),
-        pytest.param({"family": "qwen3.5", "tp": 2, "sequence_parallel": True}, marks=LONG, id="Qwen3.5"),
-        pytest.param({"family": "gemma3", "pp": 2, "lora_rank": 4, "quantize": "nf4"}, marks=LONG, id="NF4"),
-        pytest.param(
-            {"nproc": 2, "overlap_grad_reduce": "on", "dtype": "bf16", "lr": 1e-4}, marks=LONG, id="bf16"
-        ),
-        pytest.param({"from_scratch": True, "batch_form": "stacked"}, marks=LONG, id="from scratch"),
+        pytest.param({"family": "qwen2-tied", "tp": 2, "cp": 2}, id="TP2 x CP2"),
+        pytest.param({"family": "qwen3-moe", "ep": 2, "global_batch_size": 9}, id="EP2"),
+        pytest.param({"family": "qwen3.5", "tp": 2, "sequence_parallel": True}, id="Qwen3.5"),
+        pytest.param({"family": "gemma3", "pp": 2, "lora_rank": 4, "quantize": "nf4"}, id="NF4"),
+        pytest.param({"nproc": 2, "overlap_grad_reduce": "on", "dtype": "bf16", "lr": 1e-4}, id="bf16"),
+        pytest.param({"from_scratch": True, "batch_form": "stacked"}, id="from scratch"),
     ],
 )
 def test_verify(job, options):
-    verdict = verify(**job("reward", **options))
-    assert verdict.passed, f"\n{verdict}"
+    assert_parity(shallow(job("reward", **options)))
 
 
 def test_a_long_pair_is_dropped_and_never_cut(job, tiny_model, tiny_data, tmp_path, capsys):

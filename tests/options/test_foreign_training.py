@@ -20,9 +20,7 @@ def model_and_data(folder, tiny_model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.long] * (name != "lora_sft")) for name in RUNS]
-)
+@pytest.mark.parametrize("name", RUNS)
 def test_the_losses_are_those_of_our_flags(name, fork_server, capsys):
     template = Path("base/chat_template.jinja")
     template.write_text("{% if enable_thinking is false %}briefly {% endif %}" + template.read_text())

@@ -14,53 +14,42 @@ import pytest
 from megatron_ext import InputError, RunError, train
 from megatron_ext.options.base import flags
 from megatron_ext.parallel.watchdog.heartbeats import HeartbeatStore
-from tests import ranks
+from tests import oracles, ranks
 from tests.conftest import read_metrics
 
-pytestmark = pytest.mark.deadline
-
 TIMEOUT = 4
-PHASES = ["loading", "forward", "backward", "evaluation", "saving"]
+PATIENT_TIMEOUT = 8  # for a test that shares the machine
 KINDS = {
     "exception": "failed in {phase}.*ZeroDivisionError: planted",
     "SIGKILL": "was killed by SIGKILL",
     "SIGSTOP": "stopped responding",
     "hang": "stalled in {phase}",
 }
-CASES = [
-    pytest.param(
-        rank,
-        kind,
-        PHASES[(rank + 4 * index) % 5],
-        marks=() if index < 2 or rank == index else pytest.mark.slow,
-    )
-    for index, kind in enumerate(KINDS)
-    for rank in range(4)
-]
+# The phases in which each kind of fault strikes ranks 0 to 3.
+PHASES = {
+    "exception": ["loading", "forward", "backward", "evaluation"],
+    "SIGKILL": ["saving", "loading", "forward", "backward"],
+    "SIGSTOP": ["evaluation", "saving", "loading", "forward"],
+    "hang": ["backward", "evaluation", "saving", "loading"],
+}
+# One rank for each kind, whose test also checks the clock and resumes.
+TIMED = {"exception": 1, "SIGKILL": 0, "SIGSTOP": 3, "hang": 2}
+STALLS = ("SIGSTOP", "hang")
+OPTIONS = {"tp": 2, "pp": 2, "steps": 2, "eval_split": 0.1, "eval_every": 1, "save_every": 1}
 
 
 def descendants():
     return {child.pid for child in psutil.Process().children(recursive=True)}
 
 
-@pytest.mark.parametrize(("rank", "kind", "phase"), CASES)
-def test_one_faulty_rank(job, tmp_path, monkeypatch, rank, kind, phase):
-    options = job(
-        tp=2, pp=2, eval_split=0.1, eval_every=1, save_every=1, output=tmp_path / "run", resume=True
-    )
-    before, log, stalls = descendants(), tmp_path / "log", kind in ("SIGSTOP", "hang")
+def assert_ends_with_the_rank_named(options, monkeypatch, rank, kind, timeout, log=None):
+    before = descendants()
+    phase = PHASES[kind][rank]
+    stalls = kind in STALLS
     with monkeypatch.context() as patch, pytest.raises(RunError) as failure:
-        ranks.plant(
-            patch,
-            "fault",
-            rank=rank,
-            kind=kind,
-            phase=phase,
-            step=0 if phase == "loading" else 2,
-            log=str(log),
-        )
-        train(**options | {"timeout": TIMEOUT if stalls else 600}, steps=2)
-    assert time.time() - json.loads(log.read_text())["time"] < 15 + TIMEOUT * stalls
+        step = 0 if phase == "loading" else 2
+        ranks.plant(patch, "fault", rank=rank, kind=kind, phase=phase, step=step, log=log)
+        train(**options | {"timeout": timeout if stalls else 600})
     report = str(failure.value)
     assert re.match(
         rf"rank {rank} \(tp {rank % 2}, pp {rank // 2}, dp 0; .*\) " + KINDS[kind].format(phase=phase), report
@@ -73,9 +62,30 @@ def test_one_faulty_rank(job, tmp_path, monkeypatch, rank, kind, phase):
     if kind in ("exception", "hang") and phase in ("forward", "backward"):
         assert "step 2" in report.splitlines()[0]
     assert descendants() <= before
-    assert [step["step"] for step in read_metrics(train(**options, steps=2))] == [1, 2]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "rank"), [(kind, rank) for kind in KINDS for rank in range(4) if rank != TIMED[kind]]
+)
+def test_one_faulty_rank(job, tmp_path, monkeypatch, kind, rank):
+    options = job(**OPTIONS, output=tmp_path / "run")
+    assert_ends_with_the_rank_named(options, monkeypatch, rank, kind, PATIENT_TIMEOUT)
+
+
+@pytest.mark.deadline
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_fault_ends_the_job_in_seconds_and_it_resumes(job, undisturbed, tmp_path, monkeypatch, kind):
+    options = job(**OPTIONS, output=tmp_path / "run", resume=True)
+    log = tmp_path / "log"
+    assert_ends_with_the_rank_named(options, monkeypatch, TIMED[kind], kind, TIMEOUT, str(log))
+    assert time.time() - json.loads(log.read_text())["time"] < 15 + TIMEOUT * (kind in STALLS)
+    output = train(**options)
+    assert [step["step"] for step in read_metrics(output)] == [1, 2]
+    assert oracles.same_weights(output, undisturbed(**job(**OPTIONS)))
+
+
+@pytest.mark.deadline
 @pytest.mark.parametrize(
     ("layout", "kind", "named"),
     [
@@ -104,6 +114,7 @@ def test_a_rank_that_dies_between_two_notes_is_named_with_its_place(job, tmp_pat
         train(**job(pp=2), output=tmp_path / "run")
 
 
+@pytest.mark.deadline
 def test_a_death_that_peers_notice_before_the_launcher_is_still_named(job, tmp_path, monkeypatch):
     alarms, real_code, real_alarmed = [], BaseProcess.exitcode.fget, HeartbeatStore.alarmed
 
@@ -122,10 +133,12 @@ def test_a_death_that_peers_notice_before_the_launcher_is_still_named(job, tmp_p
         train(**job(pp=2), output=tmp_path / "run")
 
 
-def test_slow_work_that_advances_is_no_stall(job, tmp_path, monkeypatch):
+@pytest.mark.deadline
+def test_slow_work_that_advances_is_no_stall(job, undisturbed, tmp_path, monkeypatch):
+    expected = undisturbed(**job(pp=2, steps=1))
     ranks.plant(monkeypatch, "slow_saves", seconds=1.5 * TIMEOUT)
     output = train(**job(pp=2, steps=1, timeout=TIMEOUT), output=tmp_path / "run")
-    assert (output / "model").exists()
+    assert oracles.same_weights(output, expected)
 
 
 def test_out_of_memory_strikes_before_the_first_step_and_gets_advice(job, tmp_path, monkeypatch):
@@ -159,6 +172,7 @@ def have_ended(processes):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 @pytest.mark.slow
+@pytest.mark.deadline
 def test_a_signal_to_the_command_leaves_no_process(job, tmp_path, number):
     options = job(pp=2, steps=100_000, output=tmp_path / "run")
     command = [sys.executable, "-m", "megatron_ext", "train", *flags(options)]

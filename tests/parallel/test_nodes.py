@@ -206,7 +206,6 @@ def test_a_rank_that_dies_before_it_joins_does_not_spoil_the_restart(job, start,
     assert status == 0 and mark.exists(), log
 
 
-@pytest.mark.long
 def test_the_job_reads_each_byte_once_however_many_ranks_it_has(tmp_path, fork_server):
     model, checkpoint, found = counting.measure(tmp_path, (2, 4))
     wholes = {"model hashed": model, "starting weights read": model, "export written": model}

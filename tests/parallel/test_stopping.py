@@ -8,8 +8,6 @@ import sys
 import threading
 import time
 from contextlib import contextmanager, suppress
-from functools import cache
-from tempfile import TemporaryDirectory
 
 import pytest
 
@@ -17,7 +15,7 @@ from megatron_ext import RunError, train
 from megatron_ext.options.base import flags
 from megatron_ext.util import digests, signals
 from tests import ranks
-from tests.conftest import read_metrics, slow_unless
+from tests.conftest import read_metrics
 from tests.parallel.test_faults import steps_done, wait_until
 from tests.scripts.helpers import free_port, printed
 
@@ -39,9 +37,8 @@ def last_step_is_saved(output):
     return (output / "checkpoints" / f"iter_{steps_done(output):07d}").is_dir()
 
 
-@pytest.mark.parametrize(
-    "name", slow_unless(["SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1"], long=["SIGINT", "SIGUSR1"])
-)
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1"])
+@pytest.mark.slow
 def test_a_signal_to_the_whole_group_after_the_pipe_has_closed(job, tmp_path, name):
     options, number = job(tp=2, steps=100_000, output=tmp_path / "run"), getattr(signal, name)
     with command(options) as process:
@@ -78,16 +75,12 @@ def test_a_signal_to_torchrun(job, tmp_path, monkeypatch, name):
     assert last_step_is_saved(options["output"])
 
 
-@cache
-def unbroken_metrics(**options):
-    with TemporaryDirectory() as folder:
-        return read_metrics(train(**options, output=folder))
-
-
 @pytest.mark.parametrize(("kind", "step"), [("SIGTERM", 1), ("SIGTERM", 3), ("exception", 3)])
-def test_an_evaluation_never_stands_between_a_run_and_its_checkpoint(job, tmp_path, monkeypatch, kind, step):
+def test_an_evaluation_never_stands_between_a_run_and_its_checkpoint(
+    job, undisturbed, tmp_path, monkeypatch, kind, step
+):
     options = job("dpo", pp=2, steps=3, eval_split=0.5, eval_every=1, global_batch_size=2)
-    unbroken = unbroken_metrics(**options)
+    unbroken = read_metrics(undisturbed(**options))
     output = tmp_path / "run"
     with monkeypatch.context() as patch, pytest.raises(RunError, match=f"step {step}"):
         ranks.plant(patch, "fault", rank=1, kind=kind, phase="evaluation", step=step)

@@ -77,7 +77,6 @@ def test_an_overfit_run_exports_its_best_step(overfitting, tmp_path, monkeypatch
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_the_best_adapter_at_tp2_with_a_sharded_optimizer(overfitting, tmp_path):
     options = overfitting | {
         "tp": 2,

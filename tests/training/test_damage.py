@@ -16,6 +16,7 @@ from megatron_ext.training.job import prepare_job
 from megatron_ext.training.room import needed_bytes
 from tests import oracles, ranks
 from tests.conftest import PINNED, read_metrics
+from tests.oracles import same_weights
 from tests.ranks import flip_bit
 from tests.training.test_resume import curve
 
@@ -24,12 +25,6 @@ RUN_V1 = PINNED / "run_v1"
 
 def saved(output):
     return sorted(int(path.name[5:]) for path in (output / "checkpoints").glob("iter_*"))
-
-
-def same_weights(first, second):
-    return (first / "model" / "model.safetensors").read_bytes() == (
-        second / "model" / "model.safetensors"
-    ).read_bytes()
 
 
 def without_updates(path):
@@ -177,14 +172,16 @@ def test_an_id_outside_the_vocabulary_names_its_row_at_any_layout(job, tmp_path,
         train(**options, output=tmp_path / "run")
 
 
-def test_a_model_folder_that_is_renamed_costs_nothing(job, tmp_path, monkeypatch):
+def test_a_model_folder_that_is_renamed_costs_nothing(job, undisturbed, tmp_path, monkeypatch):
+    expected = undisturbed(**job())
     model = shutil.copytree(job()["model"], tmp_path / "model")
     ranks.plant(monkeypatch, "overwrite_file", step=1, path=str(model))
     output = train(**job(model=model), output=tmp_path / "run")
     assert saved(output) == [3] and (output / "model" / "tokenizer.json").exists() and not model.exists()
+    assert same_weights(output, expected)
 
 
-def test_a_failed_export_leaves_a_checkpoint_even_without_saves(job, tmp_path, monkeypatch):
+def test_a_failed_export_leaves_a_checkpoint_even_without_saves(job, undisturbed, tmp_path, monkeypatch):
     options = job(save_every=0, output=tmp_path / "run", resume=True)
     with (
         monkeypatch.context() as patch,
@@ -192,7 +189,7 @@ def test_a_failed_export_leaves_a_checkpoint_even_without_saves(job, tmp_path, m
     ):
         ranks.plant(patch, "full_export")
         train(**options)
-    assert (train(**options) / "model" / "model.safetensors").exists()
+    assert same_weights(train(**options), undisturbed(**job()))
 
 
 def test_the_log_is_on_disk_before_an_unplanned_checkpoint(job, tmp_path, monkeypatch):

@@ -18,7 +18,7 @@ from megatron_ext.training.job import prepare_job
 from tests import oracles, tiny
 from tests.checkpoint.test_merging import assert_converts_to_exports
 from tests.conftest import read_metrics
-from tests.verification.test_parity import assert_parity
+from tests.parity import assert_parity
 
 
 def without_weights(model, folder):
@@ -114,7 +114,6 @@ def test_two_layouts_agree_and_the_run_resumes_and_converts(job, tiny_model, tmp
 
 
 @pytest.mark.slow
-@pytest.mark.long
 @pytest.mark.parity
 def test_verify_and_evaluate(job, tiny_model, tmp_path):
     folder = without_weights(tiny_model("qwen2-tied"), tmp_path / "config")

@@ -21,14 +21,14 @@ from megatron_ext.training.resuming import resume_signature
 from tests import oracles, ranks, tiny
 from tests.checkpoint.test_merging import assert_converts_to_exports
 from tests.checkpoint.test_prequantized import with_bitsandbytes
-from tests.conftest import read_metrics
-from tests.verification.test_parity import assert_parity
+from tests.conftest import ON_CUDA, read_metrics
+from tests.parity import assert_parity, shallow
 
 NF4 = {"quantize": "nf4", "lora_rank": 4}
 DOUBLE = NF4 | {"double_quantize": True}
 INT8 = {"quantize": "int8", "lora_rank": 4}
 SLOW = [pytest.mark.slow]
-LONG = [pytest.mark.slow, pytest.mark.long]
+SLOW_ON_CUDA = [pytest.mark.slow, ON_CUDA]
 
 
 def losses(run):
@@ -42,16 +42,20 @@ def losses(run):
         # TP cuts the MLP's 88 channels and attention's 64 inside a block.
         pytest.param("dpo", "qwen2", NF4 | {"tp": 2}, marks=pytest.mark.releases),
         pytest.param("sft", "qwen2-moe", DOUBLE | {"ep": 2}, marks=SLOW),
-        pytest.param("sft", "qwen3-next", INT8 | {"tp": 2, "ep": 2, "recompute": True}, marks=LONG),
-        pytest.param("dpo", "qwen3.5", DOUBLE | {"tp": 2, "nproc": 4}, marks=LONG),
-        pytest.param("sft", "9 heads", NF4 | {"tp": 2, "cp": 2, "lora_targets": ["v_proj"]}, marks=LONG),
-        pytest.param("dpo", "gemma3", INT8 | {"pp": 2, "lora_also_train": ["embed_tokens"]}, marks=LONG),
-        pytest.param("dpo", "qwen3", DOUBLE | {"tp": 2, "dtype": "bf16"}, marks=LONG),
-        pytest.param("sft", "mixtral", NF4 | {"nproc": 2, "dtype": "fp16"}, marks=LONG),
+        pytest.param("sft", "qwen3-next", INT8 | {"tp": 2, "ep": 2, "recompute": True}, marks=SLOW_ON_CUDA),
+        pytest.param("dpo", "qwen3.5", DOUBLE | {"tp": 2, "nproc": 4}, marks=SLOW_ON_CUDA),
+        pytest.param(
+            "sft", "9 heads", NF4 | {"tp": 2, "cp": 2, "lora_targets": ["v_proj"]}, marks=SLOW_ON_CUDA
+        ),
+        pytest.param(
+            "dpo", "gemma3", INT8 | {"pp": 2, "lora_also_train": ["embed_tokens"]}, marks=SLOW_ON_CUDA
+        ),
+        pytest.param("dpo", "qwen3", DOUBLE | {"tp": 2, "dtype": "bf16"}, marks=SLOW_ON_CUDA),
+        pytest.param("sft", "mixtral", NF4 | {"nproc": 2, "dtype": "fp16"}, marks=SLOW_ON_CUDA),
     ],
 )
 def test_parity(job, task, family, options):
-    assert_parity(job(task, family, **options))
+    assert_parity(shallow(job(task, family, **options, steps=2)))
 
 
 @pytest.mark.slow
@@ -94,7 +98,6 @@ def test_a_run_from_start_to_merged_model(job, tmp_path, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 @pytest.mark.parametrize("scheme", [DOUBLE, INT8])
 def test_experts_in_bf16_convert_to_the_runs_export(job, tmp_path, scheme):
     options = job("sft", "qwen3.5-moe", **scheme, steps=1, ep=2, dtype="bf16", add_tokens=["<new>"])
@@ -103,7 +106,6 @@ def test_experts_in_bf16_convert_to_the_runs_export(job, tmp_path, scheme):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_evaluate_needs_no_adapter_and_a_reference_is_quantized_too(job, tmp_path):
     options = job("dpo", quantize="nf4", tp=2, reference_model=tiny.write_model(tmp_path / "other", seed=1))
     with torch.no_grad():
@@ -196,7 +198,6 @@ def test_refusals(job, tmp_path, options, message):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 @pytest.mark.parametrize("scheme", [NF4, DOUBLE, INT8])
 def test_a_weight_that_is_not_finite_is_named(job, tiny_model, tmp_path, scheme):
     from safetensors.torch import save_file

@@ -27,7 +27,7 @@ def stop(monkeypatch, options, output, step):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "layouts",
-    [pytest.param([{"tp": 2}], marks=pytest.mark.long), [{"tp": 2}, {"pp": 2}, {"nproc": 2}]],
+    [[{"tp": 2}], [{"tp": 2}, {"pp": 2}, {"nproc": 2}]],
     ids=["same layout", "TP2 to PP2 to DP2"],
 )
 def test_killed_twenty_times(job, tmp_path, monkeypatch, layouts):
@@ -79,7 +79,8 @@ RUNS = {
 
 @pytest.mark.parity
 @pytest.mark.parametrize(
-    "name", slow_unless(RUNS, *list(RUNS)[:2], releases=["bf16, sharded optimizer, tied"])
+    "name",
+    slow_unless(RUNS, "bf16, sharded optimizer, tied", "fp16", releases=["bf16, sharded optimizer, tied"]),
 )
 def test_sigterm_inside_the_second_epoch_saves_and_resumes_bit_for_bit(job, tmp_path, monkeypatch, name):
     options = job(epochs=3, global_batch_size=6, eval_split=0.1, **RUNS[name])

@@ -6,10 +6,10 @@ import pytest
 
 from megatron_ext import verify
 from tests import ranks, tiny
-from tests.conftest import slow_unless
-from tests.verification.test_parity import assert_parity
+from tests.conftest import ON_CUDA, slow_unless
+from tests.parity import HALF, assert_parity
 
-pytestmark = pytest.mark.parity
+pytestmark = [pytest.mark.parity, ON_CUDA]
 
 WORDS = (1, 2, 9, 30, 70, 140)  # in a turn. A chunk is 64 tokens, and the windows are 16
 TP_PP = {"tp": 2, "pp": 2}
@@ -50,7 +50,8 @@ CASES = {
         "sequence_parallel": True,
         "lora_rank": 4,
     },
-    "gemma3, bf16": {"family": "gemma3", "task": "dpo", "dtype": "bf16", "lr": 1e-4},
+    "gemma3, bf16": {"family": "gemma3", "task": "dpo", **HALF},
+    "mistral, bf16, TP2": {"family": "mistral", "task": "dpo", "tp": 2, **HALF},
 }
 
 
@@ -59,7 +60,9 @@ def job_on_long_rows(job, tmp_path_factory):
     def options(task="sft", **settings):
         path = tmp_path_factory.getbasetemp() / f"long-{task}.jsonl"
         data = path if path.exists() else tiny.write_data(path, task, 12, words=WORDS)
-        return job(task, **{"data": data, "global_batch_size": 4, "micro_batch_size": 2} | settings)
+        return job(
+            task, **{"data": data, "global_batch_size": 4, "micro_batch_size": 2, "steps": 2} | settings
+        )
 
     return options
 
@@ -67,7 +70,11 @@ def job_on_long_rows(job, tmp_path_factory):
 @pytest.mark.parametrize(
     "name",
     slow_unless(
-        CASES, "qwen3.5, dpo", "gemma3, dpo", releases=["qwen3.5, dpo", "qwen3-next, sft", "gemma3, dpo"]
+        CASES,
+        "qwen3.5, dpo",
+        "gemma3, dpo",
+        releases=["qwen3.5, dpo", "qwen3-next, sft", "gemma3, dpo"],
+        cpu=["qwen3.5-moe, dpo", "gemma3, sft"],
     ),
 )
 def test_case(long_job, name):

@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from megatron_ext import verify
 from tests import tiny
-from tests.conftest import slow_unless
+from tests.conftest import ON_CPU, ON_CUDA, slow_unless
+from tests.parity import HALF, assert_parity, shallow
 
-pytestmark = pytest.mark.parity
+pytestmark = [pytest.mark.parity, ON_CUDA]
 
 LAYOUTS = {
     "one rank": {},
@@ -27,37 +27,48 @@ BATCHING = {
     "stacked, 3": {"micro_batch_size": 3, "batch_form": "stacked"},
 }
 
-
-def assert_parity(options):
-    verdict = verify(**options)
-    assert verdict.passed, f"\n{verdict}"
+# These layouts train DPO on microbatches of one sample and SFT on those of three. The others do the opposite.
+DPO_ON_ONE = {"PP2", "PP3", "TP2, sequence parallel", "PP2, virtual stages"}
+RELEASES = {
+    "one rank": "packed, 1",
+    "TP2": "packed, 3",
+    "PP2": "stacked, 1",
+    "PP3": "stacked, 3",
+    "TP2 x PP2": "packed, 1",
+    "DP2 x PP2, tied": "packed, 3",
+    "TP2, sequence parallel": "stacked, 1",
+    "PP2, virtual stages": "stacked, 3",
+}
 
 
 def cases():
-    """Every pair of a layout, a task and a batching. In `make test`, a layout meets both tasks, forms and sizes."""
-    for row, layout in enumerate(LAYOUTS):
-        for column, batching in enumerate(BATCHING):
-            task = ("sft", "dpo")[(row // 2 + column) % 2]
-            quick = (column in (0, 3)) == (row % 2 == 0)
-            marks = [pytest.mark.slow] * (not quick) + [pytest.mark.releases] * (column == row % 4)
+    """Yield every pair of a layout and a batching. In `make test`, a layout meets both tasks, forms and sizes."""
+    for layout in LAYOUTS:
+        for batching, options in BATCHING.items():
+            task = "dpo" if (options["micro_batch_size"] == 1) == (layout in DPO_ON_ONE) else "sft"
+            marks = []
+            if batching not in ("packed, 3", "stacked, 1"):
+                marks.append(pytest.mark.slow)
+            if batching == RELEASES[layout]:
+                marks.append(pytest.mark.releases)
             yield pytest.param(layout, task, batching, marks=marks)
 
 
 @pytest.mark.parametrize(("layout", "task", "batching"), list(cases()))
 def test_layout(job, layout, task, batching):
-    assert_parity(job(task, **LAYOUTS[layout], **BATCHING[batching]))
+    assert_parity(shallow(job(task, **LAYOUTS[layout], **BATCHING[batching])))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("task", "tp", "pp"), [("sft", 1, 1), ("dpo", 2, 1), ("dpo", 1, 2), ("sft", 2, 2)])
 def test_micro_batches_of_two(job, task, tp, pp):
-    assert_parity(job(task, tp=tp, pp=pp, micro_batch_size=2))
+    assert_parity(shallow(job(task, tp=tp, pp=pp, micro_batch_size=2)))
 
 
 @pytest.mark.releases
 @pytest.mark.parametrize("family", ["qwen2-tied", "qwen2-yarn", "qwen3", "llama3"])
 def test_family(job, family):
-    assert_parity(job("dpo", family, tp=2))
+    assert_parity(shallow(job("dpo", family, tp=2)))
 
 
 VARIANTS = {
@@ -89,32 +100,43 @@ VARIANTS = {
     "bf16, one rank": {"task": "dpo", "dtype": "bf16", "lr": 1e-4},
     "bf16 LoRA, one rank": {"dtype": "bf16", "lora_rank": 4},
     "bf16, DP2": {"dtype": "bf16", "nproc": 2, "family": "qwen2-tied"},
+    "bf16, DP2, Qwen3": {"task": "dpo", "nproc": 2, "family": "qwen3", **HALF},
+    "bf16, LoRA, virtual stages": {"task": "dpo", "pp": 2, "virtual_stages": 2, "lora_rank": 4, **HALF},
     "fp16": {"dtype": "fp16", "pp": 2},
 }
 
 
 @pytest.mark.parametrize(
     "name",
-    slow_unless(VARIANTS, *VARIANTS, releases=["recomputation", "DP2 x virtual stages, overlapped", "fp16"]),
+    slow_unless(
+        VARIANTS,
+        *VARIANTS,
+        releases=["recomputation", "DP2 x virtual stages, overlapped", "fp16"],
+        cpu=["recomputation", "DP2 x virtual stages, overlapped", "bf16", "bf16 LoRA, one rank", "fp16"],
+    ),
 )
 def test_variant(job, name):
-    assert_parity(job(**VARIANTS[name]))
+    assert_parity(shallow(job(**VARIANTS[name])))
 
 
 @pytest.mark.parametrize(
-    "lora", [{"recompute_layers": 1}, {"lora_rank": 4, "recompute": True}], ids=["full", "LoRA"]
+    "lora",
+    [{"recompute_layers": 1}, pytest.param({"lora_rank": 4, "recompute": True}, marks=ON_CPU)],
+    ids=["full", "LoRA"],
 )
 def test_samples_that_share_system_prompts(job, tmp_path, lora):
     systems = [[], *([{"role": "system", "content": f"{word} the lamp " * 4}] for word in ("north", "quiet"))]
     rows = [{"messages": systems[n % 3] + row["messages"]} for n, row in enumerate(tiny.rows("sft", 24))]
     (data := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    assert_parity(job(data=data, tp=2, pp=2, sequence_parallel=True, micro_batch_size=6, **lora))
+    assert_parity(shallow(job(data=data, tp=2, pp=2, sequence_parallel=True, micro_batch_size=6, **lora)))
 
 
+# One for each path through the head: by the gap, by the gap per token or by both answers, with a reference and
+# without. tests/objectives/test_preference.py has every formula.
 OBJECTIVES = {
     "smoothed": {"label_smoothing": 0.2},
     "ipo": {"loss": "ipo"},
-    "hinge": {"loss": "hinge", "beta": 0.5},
+    "apo_zero": {"loss": "apo_zero", "beta": 0.5},
     "with sft": {"sft_weight": 0.3},
     "simpo": {"loss": "simpo", "simpo_margin": 0.7},
     "orpo": {"loss": "orpo"},
@@ -123,7 +145,7 @@ OBJECTIVES = {
 
 @pytest.mark.parametrize("name", slow_unless(OBJECTIVES, "with sft", "simpo"))
 def test_objective(job, name):
-    assert_parity(job("dpo", tp=2, micro_batch_size=3, **OBJECTIVES[name]))
+    assert_parity(shallow(job("dpo", tp=2, micro_batch_size=3, **OBJECTIVES[name])))
 
 
 LORA = {
@@ -151,6 +173,8 @@ LORA = {
 
 
 @pytest.mark.parametrize("task", slow_unless(["sft", "dpo"], "dpo"))
-@pytest.mark.parametrize("name", slow_unless(LORA, *list(LORA)[1:4]))
+@pytest.mark.parametrize(
+    "name", slow_unless(LORA, "TP2 x PP2, sequence parallel", "PiSSA, recomputed", "some targets, DP2")
+)
 def test_lora_matches_peft(job, name, task):
-    assert_parity(job(task, lora_rank=4, **LORA[name]))
+    assert_parity(shallow(job(task, lora_rank=4, **LORA[name])))

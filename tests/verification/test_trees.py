@@ -4,43 +4,29 @@ import pytest
 import torch
 import transformers
 
-from megatron_ext import train, verify
+from megatron_ext import train
 from tests import oracles, tiny
+from tests.conftest import ON_CUDA, slow_unless
 from tests.data.helpers import published_template
+from tests.parity import HALF, assert_parity, shallow, tree_job
 
 pytestmark = pytest.mark.parity
 
-LONG = [pytest.mark.slow, pytest.mark.long]
-CASES = [
-    pytest.param({"task": "dpo", "family": "qwen3.5", "cp": 2}, id="pairs, recurrent, CP2"),
-    pytest.param({"family": "mistral", "tp": 2, "max_length": 90}, id="windows, cut", marks=pytest.mark.slow),
-    pytest.param({"family": "qwen3-moe", "ep": 2, "balance_loss": 0.5}, id="experts", marks=LONG),
-    pytest.param(
-        {"family": "qwen3-next", "tp": 2, "pp": 2, "lora_rank": 4}, id="recurrent, LoRA", marks=LONG
-    ),
-    pytest.param(
-        {"task": "dpo", "batch_form": "stacked", "nproc": 2, "max_length": 150}, id="stacked", marks=LONG
-    ),
-    pytest.param(
-        {"family": "gemma3", "tp": 2, "cp": 2, "sequence_parallel": True}, id="TP2 x CP2", marks=LONG
-    ),
-    pytest.param(
-        {"task": "dpo", "pp": 2, "virtual_stages": 2, "dtype": "bf16", "lr": 1e-4}, id="bf16", marks=LONG
-    ),
-]
+CASES = {
+    "pairs, recurrent, CP2": {"task": "dpo", "family": "qwen3.5", "cp": 2},
+    "windows, cut": {"family": "mistral", "tp": 2, "max_length": 90},
+    "experts": {"family": "qwen3-moe", "ep": 2, "balance_loss": 0.5},
+    "recurrent, LoRA": {"family": "qwen3-next", "tp": 2, "pp": 2, "lora_rank": 4},
+    "stacked": {"task": "dpo", "batch_form": "stacked", "nproc": 2, "max_length": 150},
+    "TP2 x CP2": {"family": "gemma3", "tp": 2, "cp": 2, "sequence_parallel": True},
+    "bf16": {"task": "dpo", "pp": 2, "virtual_stages": 2, **HALF},
+}
 
 
-def tree_job(job, folder, **options):
-    rows = tiny.reasoning_rows(9, (2, 4))
-    rows = map(tiny.as_pair, rows) if options.get("task") == "dpo" else rows
-    data = tiny.write_rows(folder / "rows.jsonl", rows)
-    return job(data=data, chat_template=tiny.REWRITING, global_batch_size=3, **options)
-
-
-@pytest.mark.parametrize("options", CASES)
-def test_layout(job, tmp_path, options):
-    verdict = verify(**tree_job(job, tmp_path, **options))
-    assert verdict.passed, f"\n{verdict}"
+@ON_CUDA
+@pytest.mark.parametrize("name", slow_unless(CASES, "pairs, recurrent, CP2", cpu=["recurrent, LoRA"]))
+def test_layout(job, tmp_path, name):
+    assert_parity(shallow(tree_job(job, tmp_path, **CASES[name])))
 
 
 def test_under_qwen3s_template_it_equals_the_turns_as_separate_samples(job, tiny_model, tmp_path):
@@ -71,10 +57,10 @@ def test_under_qwen3s_template_it_equals_the_turns_as_separate_samples(job, tiny
     assert sum(step["tokens"] for step in oracles.read_metrics(output)) < 0.7 * sum(tokens_apart)
 
 
+@ON_CUDA
 @pytest.mark.slow
 def test_pairs_that_share_a_long_system_prompt(job, tmp_path):
     system = [{"role": "system", "content": "north of the lamp " * 12}]
     rows = [row | {"prompt": system + row["prompt"]} for row in tiny.rows("dpo", 18)]
     data = tiny.write_rows(tmp_path / "rows.jsonl", rows)
-    verdict = verify(**job("dpo", "qwen3.5", data=data, tp=2, micro_batch_size=6, global_batch_size=6))
-    assert verdict.passed, f"\n{verdict}"
+    assert_parity(job("dpo", "qwen3.5", data=data, tp=2, micro_batch_size=6, global_batch_size=6))

@@ -9,11 +9,12 @@ import torch
 
 from megatron_ext import train, verify
 from tests import oracles, ranks, tiny
-from tests.conftest import read_metrics, slow_unless
-from tests.verification.test_parity import assert_parity
+from tests.conftest import ON_CPU, ON_CUDA, read_metrics, slow_unless
+from tests.parity import HALF, assert_parity, shallow
 
-pytestmark = pytest.mark.parity
+pytestmark = [pytest.mark.parity, ON_CUDA]
 
+TWO_STEPS = {"global_batch_size": 6, "steps": 2}  # in the second, the weights have moved
 AXES = ("tp", "pp", "cp", "ep", "dp")
 FAMILIES = ("qwen3-moe", "qwen2-moe", "mixtral")
 # Each rides on some of the pairs. Microbatches of 120 tokens give replicas unequal numbers of them.
@@ -40,17 +41,27 @@ def pairs():
                 **sizes,
                 **EXTRAS[(number + row // 5) % 5],
             }
-            is_quick = column == row % 2 and row % 3 == 2
-            marks = [pytest.mark.slow] * (not is_quick) + [pytest.mark.releases] * (number in (5, 14, 19))
-            yield pytest.param(options, marks=marks, id=f"{' x '.join(pair)}, {task}")
+            yield f"{' x '.join(pair)}, {task}", options
 
 
-@pytest.mark.parametrize("options", list(pairs()))
-def test_pair_of_axes(job, options):
-    assert_parity(job(**options, global_batch_size=6))
+PAIRS = dict(pairs())
 
 
-HALF = {"dtype": "bf16", "lr": 1e-4}
+@pytest.mark.parametrize(
+    "name",
+    slow_unless(
+        PAIRS,
+        "tp x ep, sft",
+        "pp x ep, dpo",
+        "cp x dp, sft",
+        releases=["tp x ep, dpo", "cp x ep, sft", "ep x dp, dpo"],
+        cpu=["cp x ep, dpo"],
+    ),
+)
+def test_pair_of_axes(job, name):
+    assert_parity(shallow(job(**PAIRS[name], **TWO_STEPS)))
+
+
 CASES = {
     "28 heads at TP8": {"task": "dpo", "family": "28 heads", "tp": 8, "global_batch_size": 4},
     "9 heads at TP2, LoRA": {"family": "9 heads", "tp": 2, "lora_rank": 4},
@@ -74,6 +85,14 @@ CASES = {
     },
     "plain text, balanced": {"task": "pretrain", "family": "mixtral", "max_length": 31, "balance_loss": 0.5},
     "fp16, EP2": {"family": "qwen3-moe", "ep": 2, "dtype": "fp16", "balance_loss": 0.5},
+    "bf16, LoRA, EP2 x PP2": {"task": "dpo", "family": "mixtral", "ep": 2, "pp": 2, "lora_rank": 4, **HALF},
+    "bf16, EP2 x DP4, offloaded": {
+        "family": "mixtral",
+        "ep": 2,
+        "nproc": 4,
+        "offload_optimizer": True,
+        **HALF,
+    },
     "whole optimizer": {"family": "mixtral", "ep": 2, "nproc": 4, "distributed_optimizer": False},
     "only experts adapted": {
         "family": "mixtral",
@@ -100,7 +119,15 @@ CASES = {
 
 
 @pytest.mark.parametrize(
-    "name", slow_unless(CASES, *list(CASES)[:3], releases=["bf16, TP2 x CP2 x EP4", "only experts adapted"])
+    "name",
+    slow_unless(
+        CASES,
+        "28 heads at TP8",
+        "9 heads at TP2, LoRA",
+        "bf16, TP2 x CP2 x EP4",
+        releases=["bf16, TP2 x CP2 x EP4", "only experts adapted"],
+        cpu=["bf16, TP2 x CP2 x EP4"],
+    ),
 )
 def test_case(job, tmp_path, name):
     options = CASES[name]
@@ -108,9 +135,10 @@ def test_case(job, tmp_path, name):
         options = options | {
             "model": tiny.write_model(tmp_path / "model", options["family"], num_hidden_layers=4)
         }
-    assert_parity(job(**{"global_batch_size": 6} | options))
+    assert_parity(shallow(job(**TWO_STEPS | options)))
 
 
+@ON_CPU
 def test_experts_and_a_whole_rank_that_get_no_token(job, tmp_path):
     model = tiny.write_with_idle_experts(tmp_path / "model")
     options = job("dpo", model=model, ep=2, recompute=True, global_batch_size=4)
@@ -148,9 +176,10 @@ def test_shared_system_prompts_count_for_each_sample_in_the_balance_loss(job, tm
 @pytest.mark.slow
 def test_long_pairs_in_several_tiles_under_cp(job, monkeypatch):
     ranks.plant(monkeypatch, "small_tiles")
-    assert_parity(job("dpo", "qwen2-tied", cp=2, sft_weight=0.3, global_batch_size=3))
+    assert_parity(shallow(job("dpo", "qwen2-tied", cp=2, sft_weight=0.3, global_batch_size=3)))
 
 
+@ON_CPU
 def test_verify_fails_a_router_that_takes_a_wrong_expert(job, monkeypatch):
     """The oracle follows the ranks only in a tie."""
     ranks.plant(monkeypatch, "tests.models.plants:third_best_expert")
