@@ -10,13 +10,14 @@ from typing import NamedTuple
 from megatron_ext.data.media.modalities import Tower
 from megatron_ext.models.blocks.base import BlockSpec, Sublayer
 from megatron_ext.models.weights import Part, Weight
-from megatron_ext.parallel.layout import Layout, nearest_divisors
+from megatron_ext.parallel.layout import Layout, divisors, nearest_divisors
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import JsonObject
 from megatron_ext.util.installation import transformers_before
 
 EMBEDDING = "embedding.word_embeddings.weight"
 HEAD = "output_layer.weight"
+_FP8_ALIGNMENT = 16  # of each size of a matmul
 Spelling = Sequence[tuple[str, str]]  # patterns and replacements that turn one name of a tensor into another
 
 
@@ -219,6 +220,26 @@ class ModelSpec:
                 raise InputError(
                     f"--tp {tp} cannot split the model's {size} {name}; use --tp {usable}, or --pp"
                 )
+
+    def _unfit_for_fp8(self, tp: int) -> Weight | None:
+        """Return a weight that Transformer Engine would run, and whose share it cannot multiply in FP8."""
+        for sublayer in self.decoder.sublayers:
+            for weight in sublayer.weights():
+                is_split = weight.role == "linear" and weight.axis is not None and not weight.experts
+                if is_split and any(size % _FP8_ALIGNMENT for size in weight.local_shape(tp)):
+                    return weight
+        return None
+
+    def check_fp8(self, tp: int) -> None:
+        """Refuse a `tp` that `check_tp` has passed, if FP8 matmuls cannot take its shares."""
+        if weight := self._unfit_for_fp8(tp):
+            usable = [size for size in divisors(tp) if not self._unfit_for_fp8(size)]
+            rows, columns = weight.local_shape(tp)
+            raise InputError(
+                f"--fp8 needs sizes that are multiples of {_FP8_ALIGNMENT}, and at --tp {tp} a rank's share of "
+                f"{', '.join(part.module for part in weight.parts)} is {rows:,} x {columns:,}; "
+                + (f"use --tp {usable[-1]}, or drop --fp8" if usable else "drop --fp8")
+            )
 
     def check_cp(self, tp: int, cp: int) -> None:
         """Given a `tp` that `check_tp` has passed."""

@@ -64,6 +64,8 @@ def check_layout(options: JobOptions, spec: ModelSpec, ranks: int) -> Layout:
     spec.check_tp(options.tp)
     spec.check_cp(options.tp, options.cp)
     spec.check_ep(options.ep)
+    if options.fp8:
+        spec.check_fp8(options.tp)
     if not spec.decoder.experts:
         options.refuse_changed("balance_loss", because="on a model without experts")
     _check_ranks(options, spec, ranks)
