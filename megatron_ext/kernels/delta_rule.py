@@ -4,40 +4,119 @@ Each value head has a state S [key width, value width]. A token decays it by exp
 and gives S^T q. Within a chunk those additions solve one triangular system, so only the chunks run in turn.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from megatron_ext.kernels.runs import CHUNK, Round
+from megatron_ext.kernels.runs import CHUNK, Round, Runs
 
+UNIT_EPS = 1e-6  # added to the squared length of a query or key
 _SLAB_CHUNKS = 16  # that are worked on together. Backward computes a slab again, so only its inputs are kept
 
 
 class DeltaInputs(NamedTuple):
     """A key head serves as many consecutive value heads as there are for each."""
 
-    query: Tensor  # [rows, key heads, key width], before it is brought to unit length
-    key: Tensor
+    query: Tensor  # [rows, key heads, key width], with any scale applied
+    key: Tensor  # the same shape, of unit length or zero
     value: Tensor  # [rows, value heads, value width]
     log_decay: Tensor  # [rows, value heads], in fp32: g
     strength: Tensor  # the same shape: beta
 
+    @classmethod
+    def of_rounds(cls, tensors: Sequence[Tensor]) -> list["DeltaInputs"]:
+        """Group a flat sequence that has the tensors of each round in turn."""
+        size = len(cls._fields)
+        return [cls(*tensors[start : start + size]) for start in range(0, len(tensors), size)]
 
-def _unit(x: Tensor) -> Tensor:
-    return x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+
+class DeltaWeights(NamedTuple):
+    """The parameters between the input projection and the delta rule, for a rank's heads."""
+
+    convolution: Tensor  # [key heads * (query, key and value channels), 1, width]
+    log_rates: Tensor  # [value heads]
+    step_bias: Tensor  # [value heads]
+
+
+class DeltaHeads(NamedTuple):
+    """A rank's heads. Kernels are compiled for these sizes."""
+
+    key_heads: int
+    key_dim: int
+    values_per_key: int
+    value_dim: int
+
+    @classmethod
+    def of(cls, projected: Tensor, weights: DeltaWeights, runs: Runs) -> "DeltaHeads":
+        """Read the sizes from the arguments of `Reference.delta_inputs`."""
+        key_heads = projected.shape[1]
+        values_per_key = len(weights.log_rates) // key_heads
+        values = len(weights.convolution) // key_heads - 2 * runs.key_dim
+        return cls(key_heads, runs.key_dim, values_per_key, values // values_per_key)
+
+    @property
+    def value_heads(self) -> int:
+        return self.key_heads * self.values_per_key
+
+    @property
+    def qkv_widths(self) -> list[int]:
+        """The channels of one key head's query, key and values."""
+        return [self.key_dim, self.key_dim, self.values_per_key * self.value_dim]
+
+    @property
+    def projected_widths(self) -> list[int]:
+        """The channels of one key head in the input projection: those that are convolved, z, b and a."""
+        return [sum(self.qkv_widths), self.qkv_widths[2], self.values_per_key, self.values_per_key]
+
+
+def unit(x: Tensor, scale: float = 1.0) -> Tensor:
+    """Bring each head to the length `scale`."""
+    norms = torch.linalg.vector_norm(
+        x, dim=-1, keepdim=True, dtype=torch.promote_types(x.dtype, torch.float32)
+    )
+    return (x * (scale * (norms.square() + UNIT_EPS).rsqrt())).to(x.dtype)
+
+
+def by_round(inputs: DeltaInputs, runs: Runs) -> list[DeltaInputs]:
+    """Lay out inputs that have a row for each token as each round's rows, with its probes."""
+    tables = list(inputs)
+    shift = 0
+    if runs.probes is not None:
+        shift = runs.key_dim
+        probes = [x.new_zeros(shift, *x.shape[1:]) for x in inputs]
+        probes[0].diagonal(dim1=0, dim2=2).fill_(1)
+        tables = [torch.cat(pair) for pair in zip(probes, inputs, strict=True)]
+    tokens = torch.cat([own.tokens for own in runs.rounds]) + shift
+    sizes = [len(own.tokens) for own in runs.rounds]
+    pieces = (table.index_select(0, tokens).split(sizes) for table in tables)
+    return [DeltaInputs(*own) for own in zip(*pieces, strict=True)]
+
+
+def _scan(sizes: list[int], state: Tensor, factors: Tensor, terms: Tensor) -> tuple[Tensor, Tensor]:
+    """Apply `factors @ state + terms` in turn, with one kernel for each step of `sizes` matrices.
+
+    Return the states that enter all the steps, and the last ones.
+    """
+    entering = []
+    finished = []
+    for factor, term in zip(factors.split(sizes), terms.split(sizes), strict=True):
+        if len(term) < len(state):
+            finished.append(state[len(term) :])
+            state = state[: len(term)]
+        entering.append(state)
+        state = torch.baddbmm(term, factor, state)
+    return torch.cat(entering), torch.cat([state, *reversed(finished)])
 
 
 def _slab(counts: list[int], state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """The outputs of some steps' chunks, and the state after them of each run that takes part."""
+    """Return the outputs of some steps' chunks, and the state after them of each run that takes part."""
     # [chunks, key heads, its value heads or 1, CHUNK, width or 1]
     key_heads = inputs[0].shape[1]
     by_head = (x.view(-1, CHUNK, key_heads, x.shape[1] // key_heads, x[0, 0].numel()) for x in inputs)
     q, k, v, g, beta = (x.permute(0, 2, 3, 1, 4).contiguous().to(state.dtype) for x in by_head)
-    q = _unit(q) * q.shape[-1] ** -0.5
-    k = _unit(k)
 
     identity = torch.eye(CHUNK, dtype=state.dtype, device=state.device)
     summed = identity.cumsum(0) @ g  # the log of the decay since the chunk's start
@@ -47,22 +126,20 @@ def _slab(counts: list[int], state: Tensor, *inputs: Tensor) -> tuple[Tensor, Te
     solution = torch.linalg.solve_triangular(overlaps, identity, upper=False, unitriangular=True) * beta.mT
     scores = (q @ k.mT) * between
     last = summed[..., -1:, :]
-    reading = torch.cat([k, q], 3) * summed.exp().repeat(1, 1, 1, 2, 1)
-    writing = k * (last - summed).exp()
+    decayed = summed.exp()
+    kept = last.exp() * torch.eye(k.shape[-1], dtype=state.dtype, device=state.device)
+    by_chunk = solution @ (k * -decayed), solution @ v, k * (last - summed).exp(), q * decayed, scores, kept
+    reading, values, writing, queries, scores, kept = (x.flatten(0, 2) for x in by_chunk)
 
-    outputs = []
-    finished = []
-    by_step = (x.flatten(1, 2).split(counts) for x in (reading, v, solution, scores, writing, last.exp()))
-    for count, reads, values, solves, mixes, writes, decay in zip(counts, *by_step, strict=True):
-        if count < len(state):
-            state, done = state.split([count, len(state) - count])
-            finished.append(done)
-        expected, remembered = (reads @ state).chunk(2, 2)
-        additions = solves @ (values - expected)
-        outputs.append(remembered + mixes @ additions)
-        state = torch.addcmul(writes.mT @ additions, decay, state)
-    output = torch.cat(outputs).to(inputs[2].dtype).transpose(1, 2).flatten(0, 1)
-    return output, torch.cat([state, *reversed(finished)])
+    # A chunk adds `values + reading @ state` at the keys `writing`, so its next state is affine in its first.
+    heads = state.shape[1]
+    factors = torch.baddbmm(kept, writing.mT, reading)
+    entering, state = _scan(
+        [count * heads for count in counts], state.flatten(0, 1), factors, writing.mT @ values
+    )
+    outputs = torch.baddbmm(queries @ entering, scores, torch.baddbmm(values, reading, entering))
+    by_row = outputs.to(inputs[2].dtype).unflatten(0, (-1, heads)).transpose(1, 2).flatten(0, 1)
+    return by_row, state.unflatten(0, (-1, heads))
 
 
 def _slabs(counts: list[int]) -> Iterator[list[int]]:
@@ -88,8 +165,8 @@ def chunked_delta_rule(inputs: DeltaInputs, state: Tensor | None, runs: Round) -
     finished = []
     for slab, *own in zip(slabs, *padded, strict=True):
         if slab[0] < len(state):
-            state, done = state.split([slab[0], len(state) - slab[0]])
-            finished.append(done)
+            finished.append(state[slab[0] :])
+            state = state[: slab[0]]
         output, state = checkpoint(_slab, slab, state, *own, use_reentrant=False, preserve_rng_state=False)
         outputs.append(output)
     return torch.cat(outputs).index_select(0, places), torch.cat([state, *reversed(finished)])

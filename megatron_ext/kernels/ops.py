@@ -1,11 +1,12 @@
 """The backend seam. A rank calls `select` once, and the model calls each operation as `ops.backend.NAME`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
 from megatron_ext.kernels.cpu.backend import CpuBackend
 from megatron_ext.kernels.cuda.selection import best_cuda_backend
+from megatron_ext.kernels.delta_rule import DeltaHeads
 from megatron_ext.kernels.reference import Reference
 
 backend = Reference()  # right on any device, until a faster one is selected
@@ -17,15 +18,17 @@ def select(
     *,
     only_torch: bool = False,
     recurrent: bool = False,
+    heads: Sequence[DeltaHeads] = (),
+    dtype: torch.dtype | None = None,
 ) -> Reference:
     """`on_every_rank` tells whether something holds on all ranks.
 
     They must take the same kernels, or their copies of a weight would drift apart. Only a `recurrent` model
-    waits for the delta rule's kernels to compile.
+    waits for the delta rule's kernels to compile. They are tried at its `heads` and `dtype`, or else at small ones.
     """
     global backend
     if device.type == "cuda":
-        backend = best_cuda_backend(device, on_every_rank, only_torch, recurrent)
+        backend = best_cuda_backend(device, on_every_rank, only_torch, recurrent, heads, dtype)
     else:
         backend = Reference() if only_torch else CpuBackend()
     return backend

@@ -1,14 +1,15 @@
-"""A microbatch as a recurrence takes it: runs of tokens, each going on from the state in which another ended.
+"""A microbatch as a recurrence takes it: runs of tokens, in at most two rounds. A round is one kernel call.
 
-A trunk is cut wherever a branch leaves it. Runs that need no state of each other form a round, which is one kernel
-call. For pairs, the first round has the prompts and the second the answers. Rows are the tokens in that order.
+The first round has each trunk up to its last fork, which is where a branch leaves it. The second has the branches and
+the rest of each trunk, which start from the states at their forks. For pairs, these are the prompts and the answers.
+
+A kernel returns only a run's last state. The state at an earlier fork is read out by probes: a row for each key
+channel, whose query is that channel's unit vector, and which neither decays the state nor writes to it. The outputs of
+a fork's probes are then the rows of its state, and gradients return the same way.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -20,54 +21,52 @@ from megatron_ext.parallel.transfers import to_device
 
 Ints = NDArray[np.int64]
 NO_TOKEN = -1  # before a conversation's start, where a convolution reads zeros
+CHUNK = 64  # rows that kernels mix at once
 
 
-@dataclass(frozen=True, eq=False)
-class _Run:
+class _Run(NamedTuple):
     tokens: Ints  # each one's s * B + b
-    history: Ints  # the tokens just before it in its conversation, which its first convolutions read
-    parent: "_Run | None" = None
-    depth: int = 0
-
-    def followed_by(self, tokens: Ints) -> "_Run":
-        history = np.r_[self.history, self.tokens][len(self.tokens) :]
-        return _Run(tokens, history, self, self.depth + 1)
+    follows: int = NO_TOKEN  # the token before its first in its conversation
 
 
-def _packed_runs(segments: Ints, no_history: Ints) -> Iterator[_Run]:
-    borrowed = defaultdict(set)  # the lengths that branches take, by the start of the trunk
-    for _, _, prefix_start, prefix_length in segments[segments[:, 3] > 0].tolist():
-        borrowed[prefix_start].add(prefix_length)
-    ending: dict[tuple[int, int], _Run] = {}  # by the trunk's start, and the length of it that they complete
+def _segment_runs(segments: Ints | None, shape: tuple[int, ...]) -> list[_Run]:
+    if segments is None:
+        rows, length = shape
+        return [_Run(np.arange(length) * rows + row) for row in range(rows)]
+    runs = []
     for start, length, prefix_start, prefix_length in segments.tolist():
-        parent = ending[prefix_start, prefix_length] if prefix_length else None
-        for begin, end in pairwise(sorted({0, length} | borrowed[start])):
-            tokens = np.arange(start + begin, start + end)
-            parent = parent.followed_by(tokens) if parent else _Run(tokens, no_history)
-            ending[start, end] = parent
-            yield parent
+        follows = prefix_start + prefix_length - 1 if prefix_length else NO_TOKEN
+        runs.append(_Run(np.arange(start, start + length), follows))
+    return runs
 
 
-@dataclass(frozen=True)
-class Round:
-    """Runs that lie end to end in the rows, the longest first."""
-
-    lengths: list[int]
-    parents: Tensor | None  # [runs]: each one's place in the round before; None where states start at zero
-    device: torch.device
-
-    @cached_property
-    def bounds(self) -> tuple[Tensor, Tensor]:
-        """[runs + 1], on the device and on the host."""
-        bounds = np.cumsum([0, *self.lengths])
-        return to_device(bounds, self.device), torch.from_numpy(bounds)
-
-    @cached_property
-    def chunks(self) -> "Chunks":
-        return Chunks.of(self.lengths, self.device)
+def _windows(runs: list[_Run], count: int, width: int) -> Ints:
+    """Return [count, width]: the tokens that each token's convolution reads, its own last."""
+    previous = np.full(count + 1, NO_TOKEN)  # the last entry is that of NO_TOKEN itself
+    for run in runs:
+        previous[run.tokens] = np.r_[run.follows, run.tokens[:-1]]
+    columns = [np.arange(count)]
+    for _ in range(width - 1):
+        columns.append(previous[columns[-1]])
+    return np.stack(columns[::-1], 1)
 
 
-CHUNK = 64  # tokens
+def _two_rounds(runs: list[_Run], count: int, key_dim: int) -> tuple[list[_Run], list[_Run]]:
+    """Return the runs of each round, the longest first. Those of the first have their probes among their tokens."""
+    second = [run for run in runs if run.follows != NO_TOKEN]
+    is_fork = np.zeros(count, dtype=bool)
+    is_fork[[run.follows for run in second]] = True
+    first = []
+    for trunk in (run.tokens for run in runs if run.follows == NO_TOKEN):
+        *earlier, end = (np.flatnonzero(is_fork[trunk]) + 1).tolist() or [len(trunk)]
+        places = np.repeat(np.array(earlier, dtype=np.int64), key_dim)
+        probes = np.tile(np.arange(-key_dim, 0), len(earlier))
+        first.append(_Run(np.insert(trunk[:end], places, probes)))
+        if end < len(trunk):
+            second.append(_Run(trunk[end:], int(trunk[end - 1])))
+    first.sort(key=lambda run: -len(run.tokens))
+    second.sort(key=lambda run: -len(run.tokens))
+    return first, second
 
 
 class Chunks(NamedTuple):
@@ -87,10 +86,45 @@ class Chunks(NamedTuple):
         return cls(counts.tolist(), to_device(np.concatenate(places), device))
 
 
-class Taps(NamedTuple):
-    """What each row's convolution reads, as a fused kernel takes it."""
+class VarlenRuns(NamedTuple):
+    """A round's runs as flash-linear-attention takes them."""
 
-    sources: Tensor  # [rows, width], int32: tokens, the row's own last
+    bounds: Tensor  # [runs + 1]
+    bounds_on_host: Tensor
+    chunks: Tensor  # [chunks, 2]: each one's run, and its number within that
+
+
+@dataclass(frozen=True)
+class Round:
+    """Runs that lie end to end in the rows, the longest first."""
+
+    lengths: list[int]
+    tokens: Tensor  # [rows]: each one's token. The probe of key channel c has c minus the key width
+    hands_over: bool  # whether another round starts from its last states
+
+    @classmethod
+    def of(cls, runs: list[_Run], hands_over: bool, device: torch.device) -> "Round":
+        tokens = to_device(np.concatenate([run.tokens for run in runs]), device)
+        return cls([len(run.tokens) for run in runs], tokens, hands_over)
+
+    @cached_property
+    def varlen(self) -> VarlenRuns:
+        bounds = np.cumsum([0, *self.lengths])
+        chunks = [(run, chunk) for run, rows in enumerate(self.lengths) for chunk in range(-(-rows // CHUNK))]
+        device = self.tokens.device
+        return VarlenRuns(
+            to_device(bounds, device), torch.from_numpy(bounds), to_device(np.array(chunks), device)
+        )
+
+    @cached_property
+    def chunks(self) -> Chunks:
+        return Chunks.of(self.lengths, self.tokens.device)
+
+
+class Taps(NamedTuple):
+    """What each token's convolution reads, as a fused kernel takes it."""
+
+    sources: Tensor  # [tokens, width], int32: tokens, its own last
     # The inverse, for backward: token t is read at places[starts[t] : starts[t + 1]] of the flattened `sources`.
     places: Tensor
     starts: Tensor
@@ -100,53 +134,59 @@ class Runs:
     """What a recurrent mixer knows of a microbatch. Each index is built once for all layers."""
 
     def __init__(
-        self, segments: Ints | None, shape: tuple[int, ...], conv_width: int, device: torch.device
+        self,
+        segments: Ints | None,
+        shape: tuple[int, ...],
+        conv_width: int,
+        key_dim: int,
+        device: torch.device,
     ) -> None:
         """`segments` and `shape` are those of a `Microbatch` and its tokens."""
-        no_history = np.full(conv_width - 1, NO_TOKEN)
-        if segments is None:
-            rows, length = shape
-            runs = [_Run(np.arange(length) * rows + row, no_history) for row in range(rows)]
-        else:
-            runs = list(_packed_runs(segments, no_history))
-        self.conv_width = conv_width
+        self.key_dim = key_dim
         self.device = device
-        self._runs = sorted(runs, key=lambda run: (run.depth, -len(run.tokens)))
-        self.rounds = list(self._rounds())
-        tokens = np.concatenate([run.tokens for run in self._runs])
-        self.tokens = to_device(tokens, device)  # [rows]: each one's token
-        self.rows = to_device(tokens.argsort(), device)  # [tokens]: each one's row
-
-    def _rounds(self) -> Iterator[Round]:
-        places: dict[_Run | None, int] = {}
-        for depth in range(self._runs[-1].depth + 1):
-            own = [run for run in self._runs if run.depth == depth]
-            parents = to_device(np.array([places[run.parent] for run in own]), self.device) if depth else None
-            places = {run: place for place, run in enumerate(own)}
-            yield Round([len(run.tokens) for run in own], parents, self.device)
+        count = shape[0] * shape[1]
+        self._segments = _segment_runs(segments, shape)
+        self._windows = _windows(self._segments, count, conv_width)
+        first, second = _two_rounds(self._segments, count, key_dim)
+        self._row_tokens = np.concatenate([run.tokens for run in first + second])
+        self.rounds = [Round.of(first, bool(second), device)]
+        # [forks * key width]: the rows of the first round that are probes, if there are any
+        self.probes: Tensor | None = None
+        # [runs of the second round]: each one's state, among the first round's last ones and then those probed
+        self.parents: Tensor | None = None
+        if second:
+            self.rounds.append(Round.of(second, False, device))
+            probes = np.flatnonzero(self._row_tokens < 0)
+            if len(probes):
+                self.probes = to_device(probes, device)
+            ends = [run.tokens[-1] for run in first] + self._row_tokens[probes[::key_dim] - 1].tolist()
+            states = {token: number for number, token in enumerate(ends)}
+            self.parents = to_device(np.array([states[run.follows] for run in second]), device)
 
     @cached_property
-    def _spaced(self) -> tuple[Ints, Ints]:
-        tokens = np.concatenate([part for run in self._runs for part in (run.history, run.tokens)])
-        lengths = [len(run.tokens) for run in self._runs]
-        earlier_runs = np.repeat(np.arange(len(lengths)), lengths)
-        return tokens, np.arange(len(earlier_runs)) + earlier_runs * (self.conv_width - 1)
+    def rows(self) -> Tensor:
+        """[tokens]: each one's row, counted through both rounds."""
+        return to_device(self._row_tokens.argsort()[-len(self._windows) :], self.device)
 
     @cached_property
     def spaced(self) -> tuple[Tensor, Tensor]:
-        """For a plain convolution: the tokens with each run's history before it, and where each row's window starts.
+        """For a plain convolution: each segment with what precedes it, and where each token's window starts.
 
         Tokens are numbered from 1 here, and 0 is none.
         """
-        tokens, starts = self._spaced
-        return to_device(tokens - NO_TOKEN, self.device), to_device(starts, self.device)
+        pieces = []
+        starts = np.empty(len(self._windows), dtype=np.int64)
+        done = 0
+        for run in self._segments:
+            pieces.append(np.r_[self._windows[run.tokens[0], :-1], run.tokens])
+            starts[run.tokens] = done + np.arange(len(run.tokens))
+            done += len(pieces[-1])
+        return to_device(np.concatenate(pieces) - NO_TOKEN, self.device), to_device(starts, self.device)
 
     @cached_property
     def taps(self) -> Taps:
-        tokens, starts = self._spaced
-        sources = tokens[starts[:, None] + np.arange(self.conv_width)]
-        places = np.argsort(sources, axis=None, kind="stable")
-        ends = np.bincount(
-            sources.ravel() - NO_TOKEN
-        ).cumsum()  # the first is of the places that read no token
-        return Taps(*(to_device(index.astype(np.int32), self.device) for index in (sources, places, ends)))
+        places = np.argsort(self._windows, axis=None, kind="stable")
+        # The first count is of the places that read no token.
+        ends = np.bincount(self._windows.ravel() - NO_TOKEN).cumsum()
+        indices = self._windows, places, ends
+        return Taps(*(to_device(index.astype(np.int32), self.device) for index in indices))

@@ -1,32 +1,52 @@
 """Chooses a job's kernels on each rank, and checks them before they compute anything that is kept."""
 
+import torch.distributed as dist
+
+from megatron_ext.checkpoint.tensors import DTYPES
 from megatron_ext.kernels import ops
 from megatron_ext.parallel import status
 from megatron_ext.parallel.groups import Groups
 from megatron_ext.selfcheck.cases import cases_of
 from megatron_ext.selfcheck.comparison import refuse_wrong_kernels
 from megatron_ext.selfcheck.inputs import Sizes
-from megatron_ext.selfcheck.recurrent_cases import DELTA_RULE
+from megatron_ext.selfcheck.recurrent_cases import DELTA_RULE, delta_heads
 from megatron_ext.training.job import Job
+from megatron_ext.training.separate_model import as_rank_zero_placed
 from megatron_ext.util import progress
 
 
+def _models(job: Job) -> list[Job]:
+    """Return the job, and its teacher or reference if that has other widths. All ranks call this together."""
+    if not job.reference:
+        return [job]
+    reference = as_rank_zero_placed(job.reference)
+    if (reference.spec.decoder, reference.layout) == (job.spec.decoder, job.layout):
+        return [job]
+    return [job, reference]
+
+
+def _own_sizes(model: Job) -> Sizes:
+    layout = model.layout
+    return Sizes.of(model.spec.decoder, layout, dist.get_rank() % (layout.tp * layout.cp), model.lora)
+
+
 def select_kernels(job: Job, groups: Groups) -> None:
-    specs = [job.spec, job.reference.spec] if job.reference else [job.spec]
-    recurrent = any(DELTA_RULE in cases_of(spec, None) for spec in specs)
-    only_torch = job.options.kernels == "torch"
-    ops.select(groups.device, groups.holds_everywhere, only_torch=only_torch, recurrent=recurrent)
+    heads = [delta_heads(_own_sizes(own)) for own in _models(job) if DELTA_RULE in cases_of(own.spec, None)]
+    ops.select(
+        groups.device,
+        groups.holds_everywhere,
+        only_torch=job.options.kernels == "torch",
+        recurrent=bool(heads),
+        heads=heads,
+        dtype=DTYPES[job.dtype],
+    )
 
 
 def check_kernels(job: Job, groups: Groups) -> None:
     """A GPU's kernels are compiled and chosen on the user's machine, so no test of ours has run these very ones."""
     if job.hardware.compiles_kernels:
         status.enter("checking kernels")
-        models = [job]
-        if job.reference and job.reference.spec.decoder != job.spec.decoder:
-            models.append(job.reference)
-        for own in models:
-            sizes = Sizes.of(own.spec.decoder, job.layout, groups.tp_cp.rank(), own.lora)
+        for own in _models(job):
             cases = cases_of(own.spec, own.lora, own.quantization)
-            refuse_wrong_kernels(cases, sizes, job.hardware, groups.device, job.dtype)
+            refuse_wrong_kernels(cases, _own_sizes(own), job.hardware, groups.device, job.dtype)
         progress.say(f"Kernels match their references: {ops.backend.description}")

@@ -33,6 +33,7 @@ CASES = (
     "SwiGLU",
     "GeGLU",
     "convolution",
+    "gated norm",
     "weighted SwiGLU",
     "expert matmuls",
     "expert rows",

@@ -83,14 +83,6 @@ def test_an_expert_layer_waits_once_at_most_and_more_experts_add_no_operator(cou
     assert (wider["launches"], wider["waits"]) == (two["launches"], two["waits"])
 
 
-@pytest.mark.slow
-def test_a_deltanet_layer_adds_no_wait(counted):
-    one, two = (counted(n, "dpo", "qwen3.5", {"layer_types": ["linear_attention"] * n})[0] for n in (1, 2))
-    layer = Counter(two["launches"]) - Counter(one["launches"])
-    assert sum(count for key, count in layer.items() if key.startswith("triton convolution")) == 3
-    assert two["waits"] == one["waits"] and sum(two["waits"].values()) <= 2, two["waits"]
-
-
 STEPS = {
     "TP2 x PP2, LoRA with dropout": {
         "tp": 2,

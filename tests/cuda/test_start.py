@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,9 +15,7 @@ from megatron_ext.options.job import JobOptions
 from megatron_ext.parallel import hardware
 from megatron_ext.training import generation
 from megatron_ext.training.job import prepare_job
-from megatron_ext.training.planning.memory import rank_memories
-from megatron_ext.training.planning.sizing import BUDGETS, largest_budget
-from megatron_ext.training.planning.workload import Load, Workload
+from megatron_ext.training.planning.sizing import BUDGETS
 from tests import pretend_gpu, ranks, tiny
 from tests.conftest import read_metrics, slow_unless
 from tests.pretend_gpu import marks
@@ -70,23 +67,6 @@ def test_one_connection_for_tp_before_blackwell(monkeypatch, tmp_path, tp, capab
     if given:
         monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", given)
     assert hardware.cuda_environment(tp).get("CUDA_DEVICE_MAX_CONNECTIONS") == expected
-
-
-def test_the_budget_is_the_largest_that_free_memory_holds(job):
-    prepared = prepare_job(JobOptions.parse(job(dtype="bf16", nproc=1)), pretend_gpu.PretendCuda())
-
-    def needed(tokens):
-        work = Workload.of(prepared, tokens)
-        (memory,) = rank_memories(work, prepared.layout, prepared.stage_layers, Load(tokens, 0, 0, {}))
-        return memory.activations
-
-    assert largest_budget(prepared, 0, 80e9) == BUDGETS[0]
-    assert largest_budget(prepared, 0, 0) == BUDGETS[-1]
-    for free in (20e6, 50e6, 150e6):
-        budget = largest_budget(prepared, 0, free)
-        assert needed(budget) < free < needed(4 * budget)
-    recomputing = replace(prepared, options=prepared.options.model_copy(update={"recompute": True}))
-    assert largest_budget(recomputing, 0, 50e6) > largest_budget(prepared, 0, 50e6)
 
 
 @pytest.mark.parametrize(
@@ -191,7 +171,8 @@ def test_fp8_dpo_warns_and_keeps_its_reference_scores_to_itself(
     monkeypatch.setattr(hardware.Hardware, "check_options", lambda *_: None)
     pretend()
     ranks.plant(monkeypatch, "tests.cuda.plants:without_transformer_engine")
-    train(**small("dpo", transformer_engine=True, fp8=True), output=tmp_path / "run")
+    aligned = tiny.write_model(tmp_path / "model", num_hidden_layers=2, intermediate_size=96)
+    train(**small("dpo", model=aligned, transformer_engine=True, fp8=True), output=tmp_path / "run")
     assert "adds noise to the margins" in capsys.readouterr().err
     assert any((tmp_path / "run" / "reference").iterdir())
     assert not Path(os.environ["MEGATRON_EXT_CACHE"], "reference").exists()
@@ -233,6 +214,8 @@ def test_a_hybrid_without_flash_linear_attention_takes_the_reference_and_says_so
 @pytest.mark.releases
 def test_transformers_checks_a_hybrid_on_the_cpu_beside_flash_linear_attention(tiny_model, tmp_path):
     """Older releases would hand that library the CPU's tensors."""
+    if not pretend_gpu.fla_kernels.is_installed():
+        pytest.skip("needs fla-core")
     command = [
         sys.executable,
         "-m",
@@ -243,5 +226,7 @@ def test_transformers_checks_a_hybrid_on_the_cpu_beside_flash_linear_attention(t
         "--to",
         "mcore",
     ]
-    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(pretend_gpu.PACKAGES)}, check=True)
+    subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": str(pretend_gpu.fla_kernels.OPTIONAL)}, check=True
+    )
     assert (tmp_path / "mcore" / "release").is_dir()

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from megatron_ext.kernels import delta_rule
-from megatron_ext.kernels.delta_rule import DeltaInputs
+from megatron_ext.kernels.delta_rule import DeltaInputs, DeltaWeights
 from megatron_ext.kernels.reference import Reference
 from megatron_ext.kernels.runs import Runs
 
@@ -29,7 +29,6 @@ def random_segments(seed):
 
 def token_by_token(query, key, value, log_decay, strength):
     """One conversation's outputs."""
-    query, key = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (query, key))
     query, key = (x.repeat_interleave(value.shape[1] // x.shape[1], 1) for x in (query, key))
     state = value.new_zeros(value.shape[1], key.shape[2], value.shape[2])
     outputs = []
@@ -37,7 +36,7 @@ def token_by_token(query, key, value, log_decay, strength):
         state = state * g.exp()[:, None, None]
         error = v - torch.einsum("hkv,hk->hv", state, k)
         state = state + torch.einsum("hk,hv->hkv", k, error * beta[:, None])
-        outputs.append(torch.einsum("hkv,hk->hv", state, q) / q.shape[1] ** 0.5)
+        outputs.append(torch.einsum("hkv,hk->hv", state, q))
     return torch.stack(outputs)
 
 
@@ -54,6 +53,10 @@ def assert_same_with_gradients(found, expected, leaves):
     torch.testing.assert_close((found, next(gradients)), (expected, next(gradients)), atol=1e-10, rtol=0)
 
 
+def in_token_order(by_round, runs):
+    return torch.cat(list(by_round))[runs.rows]
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_delta_rule(seed, monkeypatch):
     """Some heads forget at once and some hardly at all. Odd seeds have a slab for every step or two."""
@@ -62,23 +65,42 @@ def test_delta_rule(seed, monkeypatch):
     shapes = (2, 5), (2, 5), (4, 3), (4,), (4,)
     leaves = [torch.randn(tokens, *shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
     rates = torch.tensor([0.001, 0.05, 1.0, 40.0])
-    inputs = *leaves[:3], -rates * leaves[3].sigmoid(), leaves[4].sigmoid()
-    runs = Runs(segments, (1, tokens), 4, CPU)
-    found = Reference().branching_delta_rule(DeltaInputs(*(x[runs.tokens] for x in inputs)), runs)
+    query, key = (F.normalize(x, dim=-1) for x in leaves[:2])
+    inputs = DeltaInputs(query, key, leaves[2], -rates * leaves[3].sigmoid(), leaves[4].sigmoid())
+    runs = Runs(segments, (1, tokens), 4, 5, CPU)
+    found = in_token_order(Reference().branching_delta_rule(delta_rule.by_round(inputs, runs), runs), runs)
     assert_same_with_gradients(found, by_conversation(token_by_token, segments, *inputs), leaves)
-    assert sum(sum(own.lengths) for own in runs.rounds) == tokens  # no prefix runs twice
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_each_token_runs_once_in_two_rounds_and_only_a_trunks_earlier_forks_are_probed(seed):
+    segments, tokens = random_segments(seed)
+    runs = Runs(segments, (1, tokens), 4, 5, CPU)
+    rows = torch.cat([own.tokens for own in runs.rounds])
+    forks = {(start, length) for *_, start, length in segments.tolist() if length}
+    assert len(runs.rounds) <= 2
+    assert sorted(rows[rows >= 0].tolist()) == list(range(tokens))
+    assert len(rows) - tokens == 5 * (len(forks) - len({start for start, _ in forks}))
 
 
 @pytest.mark.parametrize(("seed", "width"), list(enumerate([4, 4, 4, 2, 1, 7])))
-def test_convolution(seed, width):
+def test_the_delta_rules_inputs(seed, width):
+    """Each of two key heads is 5 wide, and has two value heads that are 3 wide."""
     segments, tokens = random_segments(seed)
-    x, weight = (
-        torch.randn(*shape, dtype=torch.float64, requires_grad=True) for shape in ((tokens, 5), (5, width))
-    )
+    shapes = (tokens, 2, 26), (32, 1, width), (4,), (4,)
+    leaves = [torch.randn(*shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    projected, weight, log_rates, step_bias = leaves
 
     def alone(rows):
-        return F.silu(F.conv1d(F.pad(rows.T, (width - 1, 0)), weight[:, None], groups=5)).T
+        qkv, _, b, a = (part.flatten(1) for part in rows.split([16, 6, 2, 2], -1))
+        convolved = F.silu(F.conv1d(F.pad(qkv.T, (width - 1, 0)), weight, groups=32)).T
+        query, key, value = convolved.unflatten(1, (2, 16)).split([5, 5, 6], -1)
+        query, key = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (query, key))
+        parts = query / 5**0.5, key, value, -log_rates.exp() * F.softplus(a + step_bias), b.sigmoid()
+        return torch.cat([part.flatten(1) for part in parts], 1)
 
-    runs = Runs(segments, (1, tokens), width, CPU)
-    found = Reference().convolution(x, weight, runs)[runs.rows]
-    assert_same_with_gradients(found, by_conversation(alone, segments, x), [x, weight])
+    runs = Runs(segments, (1, tokens), width, 5, CPU)
+    rounds, gate = Reference().delta_inputs(projected, DeltaWeights(*leaves[1:]), runs)
+    found = in_token_order((torch.cat([part.flatten(1) for part in own], 1) for own in rounds), runs)
+    assert_same_with_gradients(found, by_conversation(alone, segments, projected), leaves)
+    assert torch.equal(gate, projected[..., 16:22])

@@ -1,7 +1,5 @@
 """Changes to the layers of real ranks. `ranks.plant` takes their names."""
 
-from dataclasses import replace
-
 import numpy as np
 import torch
 
@@ -38,23 +36,21 @@ def detached_state(number):
 
 
 def leaking_state(number):
-    """Each packed sample starts from the state in which the one before it ended."""
-    real = runs._packed_runs
+    """A packed sample's trunk goes on from the state in which the one before it ended."""
+    real = runs._two_rounds
 
-    def chained(segments, no_history):
-        last = None
-        for run in real(segments, no_history):
-            if run.parent is None and last is not None:
-                vars(run).update(parent=last, depth=last.depth + 1)
-            last = run
-            yield run
+    def joined(*arguments):
+        first, second = real(*arguments)
+        trunks = [run.tokens for run in first]
+        # Probes stand in for the last state of each trunk but the last.
+        key_dim = arguments[-1]
+        probed = [np.r_[tokens, np.arange(-key_dim, 0)] for tokens in trunks[:-1]]
+        return [runs._Run(np.concatenate([*probed, trunks[-1]]))], second
 
-    runs._packed_runs = chained
+    runs._two_rounds = joined
 
 
 def lost_tail(number):
     """A branch's convolution starts from zeros."""
-    real = runs._Run.followed_by
-    runs._Run.followed_by = lambda self, tokens: replace(
-        real(self, tokens), history=np.full_like(self.history, runs.NO_TOKEN)
-    )
+    real = runs._windows
+    runs._windows = lambda own, *sizes: real([runs._Run(run.tokens) for run in own], *sizes)

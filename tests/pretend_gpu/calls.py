@@ -120,7 +120,8 @@ def install():
     warnings.filterwarnings("ignore", "The .grad attribute", module=__name__)
 
     def run_backward(*arguments, **keywords):  # a function mode is off inside its own handler
-        with mode, marks.placing(None):
+        place = None if any(map(on_gpu, tensors_in(arguments[0]))) else HOST  # of the zeros that it makes
+        with mode, marks.placing(place):
             return torch.autograd.Variable._execution_engine.run_backward(*arguments, **keywords)
 
     torch.autograd._engine_run_backward = run_backward

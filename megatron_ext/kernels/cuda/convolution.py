@@ -1,7 +1,10 @@
-"""A short depthwise convolution and SiLU. An index gives each row's tokens, so a branch reads its prefix's tail.
+"""Gated DeltaNet's short depthwise convolution, its SiLU, and the scaling of queries and keys to their lengths.
 
-Only the input is kept for backward, which sums over the rows that read a token in a fixed order.
+An index gives the tokens that each token reads, so a branch reads its prefix's tail. The input is read in place, among
+the projection's other channels. Backward computes the sums again, and adds over a token's readers in a fixed order.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -9,20 +12,19 @@ import triton.language as tl
 from torch import Tensor
 
 from megatron_ext.kernels.cuda import tiles
-from megatron_ext.kernels.gradients import AutogradContext
+from megatron_ext.kernels.delta_rule import UNIT_EPS, DeltaHeads
 from megatron_ext.kernels.runs import Taps
 
-_WIDEST_TILE = 64  # so that a tile has many rows, and the weight's gradient few partial sums
+_TILE_WIDTH = 128  # so that a tile has many rows, and the weight's gradient few partial sums
 
 
 @triton.jit
 def _load_tap(
-    x: tl.tensor, tokens: tl.tensor, columns: tl.tensor, real: tl.tensor, CHANNELS: tl.constexpr
+    x: tl.tensor, source: tl.tensor, real: tl.tensor, used: tl.tensor, STRIDE: tl.constexpr
 ) -> tl.tensor:
-    """`tokens` points at one tap of each row."""
-    token = tl.load(tokens, mask=real, other=-1).to(tl.int64)
-    inside = (token >= 0) & (columns < CHANNELS)
-    return tl.load(x + token * CHANNELS + columns, mask=inside, other=0.0).to(tl.float32)
+    """`x` points at the channels of token 0, and `source` at one tap of each row."""
+    token = tl.load(source, mask=real, other=-1).to(tl.int64)
+    return tl.load(x + token * STRIDE, mask=(token >= 0) & used, other=0.0).to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -30,36 +32,69 @@ def convolution_kernel(
     x: tl.tensor,
     weight: tl.tensor,
     sources: tl.tensor,
+    tokens: tl.tensor,
     y: tl.tensor,
-    dy: tl.tensor,
+    dsums: tl.tensor,
     dweights: tl.tensor,
     count: tl.tensor,
-    CHANNELS: tl.constexpr,
+    TOKEN_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    CONVOLVED: tl.constexpr,
     TAPS: tl.constexpr,
+    EPS: tl.constexpr,
+    START: tl.constexpr,
+    PER_KEY: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LENGTH: tl.constexpr,
+    HEADS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Given `dy`, it writes to `y` the gradient of the sums before SiLU."""
+    """Write one `_Part` to y. Given `dsums`, read its gradient from y, and write that of the sums before SiLU.
+
+    `x` and `dsums` point at the part's first channel.
+    """
     program = tl.program_id(0).to(tl.int64)
-    rows = program * ROWS + tl.arange(0, ROWS)[:, None]
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside = (rows < count) & (columns < CHANNELS)
-    sums = tl.zeros([ROWS, COLUMNS], tl.float32)
+    rows = program * ROWS + tl.arange(0, ROWS)[:, None, None]
+    heads = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[None, :, None]
+    columns = tl.arange(0, COLUMNS)[None, None, :]
+    used = (heads < KEY_HEADS * PER_KEY) & (columns < WIDTH)
+    within = heads % PER_KEY * WIDTH + columns
+    channels = heads // PER_KEY * CONVOLVED + within
+    weight += START * TAPS
+    x += heads // PER_KEY * HEAD_STRIDE + within
+    y += (rows * (KEY_HEADS * PER_KEY) + heads) * WIDTH + columns
+    token = tl.load(tokens + rows, mask=rows < count, other=-1)
+    real = token >= 0
+
+    sums = tl.zeros([ROWS, HEADS, COLUMNS], tl.float32)
     for tap in range(TAPS):
-        gains = tl.load(weight + columns * TAPS + tap, mask=columns < CHANNELS, other=0.0).to(tl.float32)
-        sums += gains * _load_tap(x, sources + rows * TAPS + tap, columns, rows < count, CHANNELS)
+        gains = tl.load(weight + channels * TAPS + tap, mask=used, other=0.0).to(tl.float32)
+        sums += gains * _load_tap(x, sources + token * TAPS + tap, real, used, TOKEN_STRIDE)
     sigmoid = tl.sigmoid(sums)
-    if dy is None:
-        result = sums * sigmoid
+    result = sums * sigmoid
+    if LENGTH is not None:
+        scale = 1 / tl.sqrt(tl.sum(result * result, 2) + EPS)[:, :, None]
+        result *= scale
+
+    if dsums is None:
+        if LENGTH is not None:
+            result *= LENGTH
+        if START == 0:  # a probe's query is a unit vector, and all else of it is zero
+            result = tl.where(columns == token + WIDTH, 1.0, result)
+        tl.store(y, result, mask=(rows < count) & used)
     else:
-        upstream = tl.load(dy + rows * CHANNELS + columns, mask=inside, other=0.0).to(tl.float32)
-        result = upstream * sigmoid * (1 + sums * (1 - sigmoid))
-    tl.store(y + rows * CHANNELS + columns, result, mask=inside)
-    if dweights is not None:
-        for tap in range(TAPS):
-            products = result * _load_tap(x, sources + rows * TAPS + tap, columns, rows < count, CHANNELS)
-            own = dweights + (program * CHANNELS + columns) * TAPS + tap
-            tl.store(own, tl.sum(products, 0)[None, :], mask=columns < CHANNELS)
+        gradient = tl.load(y, mask=real & used, other=0.0).to(tl.float32)
+        if LENGTH is not None:
+            gradient = LENGTH * scale * (gradient - result * tl.sum(gradient * result, 2)[:, :, None])
+        gradient *= sigmoid * (1 + sums * (1 - sigmoid))
+        tl.store(dsums + token * (KEY_HEADS * CONVOLVED) + channels, gradient, mask=real & used)
+        if dweights is not None:
+            dweights += (program * (KEY_HEADS * CONVOLVED) + START + channels) * TAPS
+            for tap in range(TAPS):
+                products = gradient * _load_tap(x, sources + token * TAPS + tap, real, used, TOKEN_STRIDE)
+                tl.store(dweights + tap, tl.sum(products, 0)[None, :, :], mask=used)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -70,7 +105,10 @@ def convolution_input_gradient_kernel(
     starts: tl.tensor,
     dx: tl.tensor,
     count: tl.tensor,
+    TOKEN_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
     CHANNELS: tl.constexpr,
+    CONVOLVED: tl.constexpr,
     TAPS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -89,35 +127,76 @@ def convolution_input_gradient_kernel(
         total += gains * tl.load(dsums + place // TAPS * CHANNELS + columns, mask=reads, other=0.0).to(
             tl.float32
         )
-    tl.store(dx + tokens * CHANNELS + columns, total, mask=(tokens < count) & (columns < CHANNELS))
+    dx += tokens * TOKEN_STRIDE + columns // CONVOLVED * HEAD_STRIDE + columns % CONVOLVED
+    tl.store(dx, total, mask=(tokens < count) & (columns < CHANNELS))
 
 
-def _launch(kernel: triton.JITFunction, x: Tensor, weight: Tensor, *others: Tensor | None) -> None:
-    count, channels = x.shape
-    tile = tiles.tile(_WIDEST_TILE)
-    grid = tiles.blocks(count, tile["ROWS"]), tiles.blocks(channels, tile["COLUMNS"])
-    kernel[grid](x, weight, *others, count, channels, weight.shape[1], **tile)
+class _Part(NamedTuple):
+    """The queries, the keys or the values."""
+
+    start: int  # among a key head's channels
+    per_key: int  # its heads for each key head
+    width: int
+    length: float | None  # to which each head is scaled
+
+    def of(self, by_head: Tensor) -> Tensor:
+        return by_head.narrow(2, self.start, self.per_key * self.width)
 
 
-class Convolution(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: AutogradContext, x: Tensor, weight: Tensor, taps: Taps) -> Tensor:
-        y = torch.empty_like(x)
-        _launch(convolution_kernel, x, weight, taps.sources, y, None, None)
-        ctx.save_for_backward(x, weight)
-        ctx.taps = taps
-        return y
+class Convolution:
+    """Launches the kernels for one layer. `projected` and `weight` are as for `Reference.delta_inputs`."""
 
-    @staticmethod
-    def backward(ctx: AutogradContext, dy: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        x, weight = ctx.saved_tensors
-        taps = ctx.taps
-        programs = tiles.blocks(len(x), tiles.tile(_WIDEST_TILE)["ROWS"])
-        dweights = (
-            x.new_empty(programs, *weight.shape, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+    def __init__(self, projected: Tensor, weight: Tensor, heads: DeltaHeads, taps: Taps) -> None:
+        self.projected = projected
+        self.weight = weight.contiguous()
+        self.key_heads = heads.key_heads
+        self.convolved = sum(heads.qkv_widths)
+        self.taps = taps
+        self.parts = (
+            _Part(0, 1, heads.key_dim, heads.key_dim**-0.5),
+            _Part(heads.key_dim, 1, heads.key_dim, 1.0),
+            _Part(2 * heads.key_dim, heads.values_per_key, heads.value_dim, None),
         )
-        dsums = torch.empty_like(x)
-        dx = torch.empty_like(x)
-        _launch(convolution_kernel, x, weight, taps.sources, dsums, dy.contiguous(), dweights)
-        _launch(convolution_input_gradient_kernel, dsums, weight, taps.places, taps.starts, dx)
-        return dx, None if dweights is None else dweights.sum(0).to(weight.dtype), None
+        self.tile_width = max(_TILE_WIDTH, tiles.power_of_two(max(heads.key_dim, heads.value_dim)))
+        self.tile = tiles.tile(self.tile_width)
+
+    def _launch(
+        self, part: _Part, tokens: Tensor, y: Tensor, dsums: Tensor | None, dweights: Tensor | None
+    ) -> None:
+        columns = tiles.power_of_two(part.width)
+        heads = self.key_heads * part.per_key
+        per_tile = min(self.tile_width // columns, tiles.power_of_two(heads))
+        grid = tiles.blocks(len(tokens), self.tile["ROWS"]), tiles.blocks(heads, per_tile)
+        if dsums is not None:
+            dsums = part.of(dsums.unflatten(1, (self.key_heads, -1)))
+        tensors = part.of(self.projected), self.weight, self.taps.sources, tokens, y, dsums, dweights
+        sizes = *self.projected.stride()[:2], self.key_heads, self.convolved, self.weight.shape[2]
+        tile = self.tile | {"COLUMNS": columns}
+        convolution_kernel[grid](*tensors, len(tokens), *sizes, UNIT_EPS, *part, per_tile, **tile)
+
+    def forward(self, tokens: Tensor) -> list[Tensor]:
+        """Return the queries, keys and values of a round, given `Round.tokens`."""
+        results = []
+        for part in self.parts:
+            results.append(self.projected.new_empty(len(tokens), self.key_heads * part.per_key, part.width))
+            self._launch(part, tokens, results[-1], None, None)
+        return results
+
+    def backward(self, tokens: Tensor, gradients: list[Tensor], dsums: Tensor, trains: bool) -> Tensor | None:
+        """Write a round's rows of dsums [tokens, channels]. If the weight trains, return their term of its gradient."""
+        dweights = None
+        if trains:
+            programs = tiles.blocks(len(tokens), self.tile["ROWS"])
+            dweights = dsums.new_empty(programs, *self.weight.shape, dtype=torch.float32)
+        for part, gradient in zip(self.parts, gradients, strict=True):
+            self._launch(part, tokens, gradient, dsums, dweights)
+        return None if dweights is None else dweights.sum(0)
+
+    def write_input_gradient(self, dsums: Tensor, dprojected: Tensor) -> None:
+        """Fill the convolved channels of `dprojected`, once every round has written its rows of `dsums`."""
+        count, channels = dsums.shape
+        tile = tiles.tile(_TILE_WIDTH // 2)
+        grid = tiles.blocks(count, tile["ROWS"]), tiles.blocks(channels, tile["COLUMNS"])
+        tensors = dsums, self.weight, self.taps.places, self.taps.starts, dprojected[..., : self.convolved]
+        sizes = *dprojected.stride()[:2], channels, self.convolved, self.weight.shape[2]
+        convolution_input_gradient_kernel[grid](*tensors, count, *sizes, **tile)

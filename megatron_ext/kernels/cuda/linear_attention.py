@@ -7,15 +7,16 @@ from megatron_ext.kernels.delta_rule import DeltaInputs
 from megatron_ext.kernels.runs import Round
 
 
-def delta_rule(inputs: DeltaInputs, state: Tensor | None, runs: Round) -> tuple[Tensor, Tensor]:
-    """Gradients flow through the given states and the returned ones."""
-    bounds, bounds_on_host = runs.bounds  # without the second, the host would wait for the first
+def delta_rule(inputs: DeltaInputs, state: Tensor | None, runs: Round) -> tuple[Tensor, Tensor | None]:
+    """Run one round. Gradients flow through the given states and the returned ones."""
+    index = runs.varlen
     output, state = chunk_gated_delta_rule(
         *(x.unsqueeze(0) for x in inputs),
+        scale=1.0,
         initial_state=state,
-        output_final_state=True,
-        use_qk_l2norm_in_kernel=True,
-        cu_seqlens=bounds,
-        cu_seqlens_cpu=bounds_on_host,
+        output_final_state=runs.hands_over,
+        cu_seqlens=index.bounds,
+        cu_seqlens_cpu=index.bounds_on_host,
+        chunk_indices=index.chunks,  # or the library would build it, and copy it to the GPU with a wait
     )
     return output.squeeze(0), state

@@ -12,7 +12,9 @@ class CudaRecurrence(Reference):
 
     has_fla: bool
 
-    def delta_rule(self, inputs: DeltaInputs, state: Tensor | None, runs: Round) -> tuple[Tensor, Tensor]:
+    def delta_rule(
+        self, inputs: DeltaInputs, state: Tensor | None, runs: Round
+    ) -> tuple[Tensor, Tensor | None]:
         if not (self.has_fla and inputs.query.element_size() == 2):  # its fp32 matmuls round to TF32
             return super().delta_rule(inputs, state, runs)
         from megatron_ext.kernels.cuda import linear_attention

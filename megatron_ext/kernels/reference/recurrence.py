@@ -1,43 +1,80 @@
 """The operations of Gated DeltaNet, in plain PyTorch."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_ext.kernels.delta_rule import DeltaInputs, chunked_delta_rule
+from megatron_ext.kernels.delta_rule import (
+    DeltaHeads,
+    DeltaInputs,
+    DeltaWeights,
+    by_round,
+    chunked_delta_rule,
+    unit,
+)
 from megatron_ext.kernels.reference.dense import DenseReference
 from megatron_ext.kernels.runs import Round, Runs
 
 
 class RecurrenceReference(DenseReference):
-    """Defines the convolution and the delta rule, over conversations that may share a prefix."""
+    """Defines what lies between Gated DeltaNet's projections, over conversations that may share a prefix."""
 
-    def convolution(self, x: Tensor, weight: Tensor, runs: Runs) -> Tensor:
-        """SiLU of a causal depthwise convolution, from x [tokens, channels] to the rows of `runs`.
-
-        `weight` is [channels, width]. Each conversation is convolved as if it were alone.
-        """
+    def _convolution(self, x: Tensor, weight: Tensor, runs: Runs) -> Tensor:
+        """Return SiLU of a causal depthwise convolution of x [tokens, channels], with each conversation alone."""
         tokens, starts = runs.spaced
         spaced = self.take_rows(F.pad(x, (0, 0, 1, 0)), tokens)
         image = spaced[None, :, None].permute(0, 3, 1, 2)  # one column, with its channels last in memory
-        sums = F.conv2d(image, weight[:, None, :, None], groups=len(weight))
+        sums = F.conv2d(image, weight[..., None], groups=len(weight))
         return F.silu(sums.permute(0, 2, 3, 1).reshape(-1, len(weight)).index_select(0, starts))
 
-    def delta_rule(self, inputs: DeltaInputs, state: Tensor | None, runs: Round) -> tuple[Tensor, Tensor]:
-        """The gated delta rule over one round: outputs like the values, and each run's last state.
+    def delta_inputs(
+        self, projected: Tensor, weights: DeltaWeights, runs: Runs
+    ) -> tuple[list[DeltaInputs], Tensor]:
+        """Return each round's inputs of the delta rule, and the output gate z, which is a view of `projected`.
+
+        `projected` is [tokens, key heads, each one's channels], in the order of `DeltaHeads.projected_widths`.
+        """
+        heads = DeltaHeads.of(projected, weights, runs)
+        qkv, gate, b, a = projected.split(heads.projected_widths, -1)
+        convolved = self._convolution(qkv.flatten(1), weights.convolution, runs)
+        query, key, value = convolved.view(qkv.shape).split(heads.qkv_widths, -1)
+        wide = torch.promote_types(projected.dtype, torch.float32)
+        steps = F.softplus(a.flatten(1).to(wide) + weights.step_bias.to(wide))
+        inputs = DeltaInputs(
+            query=unit(query, heads.key_dim**-0.5),
+            key=unit(key),
+            value=value.reshape(len(value), heads.value_heads, heads.value_dim),
+            log_decay=-weights.log_rates.to(wide).exp() * steps,
+            strength=b.flatten(1).to(wide).sigmoid(),
+        )
+        return by_round(inputs, runs), gate
+
+    def delta_rule(
+        self, inputs: DeltaInputs, state: Tensor | None, runs: Round
+    ) -> tuple[Tensor, Tensor | None]:
+        """Run one round. Return outputs like the values, and each run's last state if the round hands over.
 
         States are [runs, value heads, key width, value width] in fp32. None stands for zeros.
         """
         return chunked_delta_rule(inputs, state, runs)
 
-    def branching_delta_rule(self, inputs: DeltaInputs, runs: Runs) -> Tensor:
-        """Over all rounds. A prefix runs once, and gets the gradient of every branch that starts from its state."""
-        sizes = [sum(own.lengths) for own in runs.rounds]
-        outputs = []
-        state = None
-        for own, *pieces in zip(runs.rounds, *(x.split(sizes) for x in inputs), strict=True):
-            if state is not None and own.parents is not None:
-                state = self.take_rows(state, own.parents)
-            output, state = self.delta_rule(DeltaInputs(*pieces), state, own)
-            outputs.append(output)
-        return torch.cat(outputs).index_select(0, runs.rows)  # in the order of the tokens
+    def branching_delta_rule(self, rounds: list[DeltaInputs], runs: Runs) -> list[Tensor]:
+        """Return each round's outputs. A prefix runs once, and gets the gradient of every branch that follows it."""
+        trunks, states = self.delta_rule(rounds[0], None, runs.rounds[0])
+        if runs.parents is None:
+            return [trunks]
+        assert states is not None
+        if runs.probes is not None:
+            probed = trunks.index_select(0, runs.probes).unflatten(0, (-1, runs.key_dim))
+            states = torch.cat([states, probed.transpose(1, 2).to(states.dtype)])
+        branches, _ = self.delta_rule(rounds[1], self.take_rows(states, runs.parents), runs.rounds[1])
+        return [trunks, branches]
+
+    def gated_norm(
+        self, mixed: Sequence[Tensor], gate: Tensor, gain: Tensor, eps: float, runs: Runs
+    ) -> Tensor:
+        """Return [tokens, channels]: the RMSNorm of each head of the rounds' outputs, times SiLU of its gate."""
+        normed = self.rms_norm(torch.cat(list(mixed)).index_select(0, runs.rows), gain, eps)
+        return self.swiglu(torch.cat([gate.flatten(1), normed.flatten(1)], -1))

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from megatron_ext.models.blocks.base import Context, Read, Sublayer
@@ -17,12 +18,41 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from megatron_ext.data.batch.microbatch import Microbatch
+    from megatron_ext.kernels.delta_rule import DeltaWeights
     from megatron_ext.kernels.runs import Runs
     from megatron_ext.parallel.groups import Groups
     from megatron_ext.parallel.layout import Layout
     from megatron_ext.parallel.mcore import TransformerConfig
 
 _CHUNK = 64  # tokens that kernels mix at once. Only estimates use it, and the launcher cannot import theirs
+
+
+def _mix(
+    projected: Tensor, weights: DeltaWeights, runs: Runs, recompute: bool
+) -> tuple[list[Tensor], Tensor]:
+    """Return each round's outputs of the delta rule, and the output gate.
+
+    With `recompute`, the rule keeps none of its inputs, and backward runs the convolution again.
+    """
+    from megatron_ext.kernels.ops import backend
+    from megatron_ext.kernels.recomputation import SavedTensors
+
+    rounds, gate = backend.delta_inputs(projected, weights, runs)
+    if not recompute:
+        return backend.branching_delta_rule(rounds, runs), gate
+    saved = SavedTensors()
+    with saved.recording():
+        mixed = backend.branching_delta_rule(rounds, runs)
+    again = cache(partial(backend.delta_inputs, projected.detach(), weights, runs))
+
+    def remade(number: int, field: int) -> Tensor:
+        rounds, _ = again()
+        return rounds[number][field]
+
+    for number, inputs in enumerate(rounds):
+        for field, tensor in enumerate(inputs):
+            saved.recompute(tensor, partial(remade, number, field))
+    return mixed, gate
 
 
 @dataclass(frozen=True)
@@ -41,6 +71,8 @@ class GatedDeltaNet(Sublayer):
     conv_width: int
     norm_eps: float
     stored_by_head: bool = False  # Qwen3-Next's two projections are in that order already; Qwen3.5 has four
+
+    recomputed_inputs = ("linear_out.weight",)
 
     @property
     def values_per_key(self) -> int:
@@ -78,9 +110,29 @@ class GatedDeltaNet(Sublayer):
         return 3.0 * self.value_heads * self.key_dim * self.value_dim + within
 
     def saved_size(self, layout: Layout) -> float:
-        """Q, K and V before the convolution's sums, after them and after SiLU; the output, its norm and z."""
-        qkv, z, *_ = self._projected_widths
-        return self.key_heads * (3 * qkv + 3 * z) / layout.tp
+        """Count the input projection's output, and what the delta rule keeps of a row."""
+        return self.key_heads * (sum(self._projected_widths) + self._row_size) / layout.tp
+
+    @property
+    def _row_size(self) -> int:
+        """The elements of one key head in a row of the delta rule.
+
+        They are its query, key, values and outputs, a row of each chunk's triangular inverse, and two gates in fp32.
+        """
+        qkv, outputs, *_ = self._projected_widths
+        return qkv + outputs + self.values_per_key * (_CHUNK + 4)
+
+    def working_size(self, layout: Layout) -> float:
+        """Count the peak of flash-linear-attention's backward, and the gradient of the input projection's output.
+
+        A value head then has three rows as wide as a key and five as wide as a value, one of which takes the place of
+        the rule's output. It also has each chunk's state and that state's gradient.
+        """
+        states = 2 * self.key_dim * self.value_dim / _CHUNK
+        rule = self.values_per_key * (3 * self.key_dim + 4 * self.value_dim + states)
+        if self.values_per_key > 1:
+            rule += self.key_dim  # a sum over the value heads
+        return self.key_heads * (rule + sum(self._projected_widths)) / layout.tp
 
     def split_sizes(self) -> dict[str, int]:
         return {"DeltaNet key heads": self.key_heads}
@@ -92,7 +144,7 @@ class GatedDeltaNet(Sublayer):
         return {}
 
     def kernel_cases(self) -> list[str]:
-        return ["convolution", "delta rule", "SwiGLU"]
+        return ["convolution", "delta rule", "gated norm"]
 
     def kernel_sizes(self, layout: Layout, rank: int) -> dict[str, int]:
         sizes = {
@@ -103,7 +155,7 @@ class GatedDeltaNet(Sublayer):
     def prepare(self, batch: Microbatch, device: torch.device) -> Runs:
         from megatron_ext.kernels.runs import Runs
 
-        return Runs(batch.segments, batch.tokens.shape, self.conv_width, device)
+        return Runs(batch.segments, batch.tokens.shape, self.conv_width, self.key_dim, device)
 
     def build(self, config: TransformerConfig, groups: Groups, number: int) -> nn.ModuleDict:
         import torch
@@ -127,39 +179,24 @@ class GatedDeltaNet(Sublayer):
         return module
 
     def forward(self, module: Any, x: Tensor, context: Context) -> Tensor:
-        import torch
-        import torch.nn.functional as F
-
-        from megatron_ext.kernels.ops import backend
-
-        # [S / CP, B, this TP rank's key heads, each one's channels]
-        projected = context.project(module.linear_in, x).unflatten(-1, (-1, sum(self._projected_widths)))
-        qkv, z, b, a = projected.split(self._projected_widths, -1)
-        rates, step_bias = (own.float().view(a.shape[2:]) for own in (module.log_rates, module.step_bias))
-        log_decay = -rates.exp() * F.softplus(a.float() + step_bias)
-        gates = torch.stack([log_decay, b.float().sigmoid()], -1)
-        mixed = self._recur(
-            module, module.to_heads(qkv.flatten(2)), module.to_heads(gates.flatten(2)), context
-        )
-        by_head = module.to_tokens(mixed).unflatten(-1, (-1, self.value_dim))
-        normed = backend.rms_norm(by_head, module.output_gain, self.norm_eps)
-        gated = backend.swiglu(torch.cat([z.flatten(2), normed.flatten(2)], -1))
-        return context.project(module.linear_out, gated)
-
-    def _recur(self, module: Any, qkv: Tensor, gates: Tensor, context: Context) -> Tensor:
-        """Over all the tokens of this rank's heads. Both inputs and the result are [S, B, channels]."""
-        from megatron_ext.kernels.delta_rule import DeltaInputs
+        from megatron_ext.kernels.delta_rule import DeltaWeights
         from megatron_ext.kernels.ops import backend
 
         runs = context.prepared[self]
-        taps = module.convolution.squeeze(1).chunk(module.cp.size())[module.cp.rank()]
-        rows = backend.convolution(qkv.flatten(0, 1), taps, runs)
-        query, key, value = rows.unflatten(1, (-1, sum(self._qkv_widths))).split(self._qkv_widths, -1)
-        log_decay, strength = (
-            gates.flatten(0, 1).index_select(0, runs.tokens).unflatten(1, (-1, 2)).unbind(-1)
-        )
-        inputs = DeltaInputs(query, key, value.reshape(len(rows), -1, self.value_dim), log_decay, strength)
-        return backend.branching_delta_rule(inputs, runs).view(*qkv.shape[:2], -1)
+        weights = DeltaWeights(module.convolution, module.log_rates, module.step_bias)
+        if module.cp.size() > 1:
+            weights = DeltaWeights(*(own.chunk(module.cp.size())[module.cp.rank()] for own in weights))
+        projected = module.to_heads(context.project(module.linear_in, x))  # all tokens of this rank's heads
+        by_head = projected.flatten(0, 1).unflatten(1, (-1, sum(self._projected_widths)))
+        mixed, gate = _mix(by_head, weights, runs, context.selective_recompute)
+
+        def gated_norm(gate: Tensor, *mixed: Tensor) -> Tensor:
+            return backend.gated_norm(mixed, gate, module.output_gain, self.norm_eps, runs)
+
+        gated = gated_norm(gate, *mixed)
+        output = module.to_tokens(gated.unflatten(0, projected.shape[:2]))
+        with context.recomputing(gated, gated_norm, gate, *mixed):  # under CP, `output` is a copy and is kept
+            return context.project(module.linear_out, output)
 
     def reference(self, read: Read, x: Tensor) -> Tensor:
         """Token by token."""

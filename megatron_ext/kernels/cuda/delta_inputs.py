@@ -1,0 +1,82 @@
+"""From the input projection's output to each round's inputs of the delta rule, as one autograd function.
+
+Only that output is kept. Its gradient is written once, with no concatenation: the gated norm's backward puts the
+gate's part into a buffer of the whole, and the kernels here fill in the rest.
+"""
+
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from megatron_ext.kernels.cuda.convolution import Convolution
+from megatron_ext.kernels.cuda.gated_norm import empty_in_place_of
+from megatron_ext.kernels.cuda.gates import Gates
+from megatron_ext.kernels.delta_rule import DeltaHeads, DeltaInputs, DeltaWeights
+from megatron_ext.kernels.gradients import AutogradContext, deliver
+from megatron_ext.kernels.runs import Runs
+
+
+def _gate(projected: Tensor, heads: DeltaHeads) -> Tensor:
+    return projected.narrow(2, *heads.projected_widths[:2])
+
+
+def _whole_gradient(projected: Tensor, gate: Tensor, dgate: Tensor) -> Tensor:
+    """Return a tensor like `projected`, in which only the gate's channels are written."""
+    if (dgate.stride(), dgate.storage_offset()) != (gate.stride(), gate.storage_offset()):
+        dgate = empty_in_place_of(gate).copy_(dgate)
+    return dgate.as_strided(projected.shape, projected.stride(), projected.storage_offset())
+
+
+def _total(terms: list[Tensor | None]) -> Tensor:
+    return reduce(Tensor.add, (term for term in terms if term is not None))
+
+
+class FusedDeltaInputs(torch.autograd.Function):
+    """Computes `Reference.delta_inputs`. It returns the gate, and then the tensors of each round in turn."""
+
+    @staticmethod
+    def forward(
+        ctx: AutogradContext,
+        projected: Tensor,
+        convolution_weight: Tensor,
+        log_rates: Tensor,
+        step_bias: Tensor,
+        runs: Runs,
+    ) -> tuple[Tensor, ...]:
+        assert projected.stride(2) == 1
+        weights = DeltaWeights(convolution_weight, log_rates, step_bias)
+        heads = DeltaHeads.of(projected, weights, runs)
+        convolution = Convolution(projected, weights.convolution, heads, runs.taps)
+        gates = Gates(projected, weights, heads)
+        results = [_gate(projected, heads)]
+        for own in runs.rounds:
+            results += convolution.forward(own.tokens) + gates.forward(own.tokens)
+        ctx.save_for_backward(projected)
+        ctx.layer = weights, heads, runs
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: AutogradContext, dgate: Tensor, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (projected,) = ctx.saved_tensors
+        weights, heads, runs = ctx.layer
+        trains_convolution = ctx.needs_input_grad[1]
+        trains_gates = any(ctx.needs_input_grad[2:4])
+        convolution = Convolution(projected, weights.convolution, heads, runs.taps)
+        gates = Gates(projected, weights, heads)
+        dprojected = _whole_gradient(projected, _gate(projected, heads), dgate)
+        dsums = projected.new_empty(len(projected), len(weights.convolution))
+        convolution_terms = []
+        gate_terms = []
+        for own, given in zip(runs.rounds, DeltaInputs.of_rounds(gradients), strict=True):
+            dense = [gradient.contiguous() for gradient in given]
+            convolution_terms.append(convolution.backward(own.tokens, dense[:3], dsums, trains_convolution))
+            gate_terms.append(gates.backward(own.tokens, dense[3:], dprojected, trains_gates))
+        convolution.write_input_gradient(dsums, dprojected)
+
+        dconvolution = dlog_rates = dstep_bias = None
+        if trains_convolution:
+            dconvolution = deliver(weights.convolution, _total(convolution_terms))
+        if trains_gates:
+            dlog_rates, dstep_bias = map(deliver, weights[1:], _total(gate_terms))
+        return dprojected, dconvolution, dlog_rates, dstep_bias, None

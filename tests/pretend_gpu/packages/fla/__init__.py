@@ -1,1 +1,0 @@
-"""Stands in for flash-linear-attention. Put the folder above this one on the path."""
