@@ -1,9 +1,11 @@
 """The layouts in which a teacher or a reference model can score, on the ranks of the job that needs its scores."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from megatron_ext.models.cuts import stage_layers
+from megatron_ext.models.spec import ModelSpec
 from megatron_ext.parallel.layout import Layout
 from megatron_ext.training.costs import passes, unit_costs
 from megatron_ext.training.job import Job
@@ -13,7 +15,7 @@ from megatron_ext.util.errors import InputError
 
 # In the order in which each size limits the next.
 _RULES = {
-    "tp": "divide the ranks, and the channels that TP splits",
+    "tp": "divide the ranks, and the channels that TP splits (into multiples of 16, with --fp8)",
     "cp": "divide the ranks that TP leaves, and any recurrent heads that it leaves",
     "pp": "divide the ranks that TP and CP leave, and give each stage a layer",
     "ep": "divide the model's experts, if it has any, and the ranks of a pipeline stage",
@@ -33,12 +35,24 @@ def _as_asked(sizes: dict[str, int], legal: list[Layout]) -> Layout:
     return legal[0]
 
 
+def _fit_for_fp8(spec: ModelSpec, layouts: list[Layout]) -> list[Layout]:
+    spec.check_fp8(1)  # if the whole weights do not fit, no layout does
+    usable = set()
+    for tp in {layout.tp for layout in layouts}:
+        with suppress(InputError):
+            spec.check_fp8(tp)
+            usable.add(tp)
+    return [layout for layout in layouts if layout.tp in usable]
+
+
 def scoring_layouts(job: Job) -> list[Layout]:
     """List the layouts for `job.reference`: that of `--scoring-layout`, or all, the most like the job's own first."""
     assert job.reference is not None
     spec = job.reference.spec
     own = job.layout
     legal = legal_layouts(spec, own.ranks)
+    if job.options.fp8:
+        legal = _fit_for_fp8(spec, legal)
     if sizes := job.options.scoring_sizes:
         return [_as_asked(sizes, legal)]
 

@@ -63,6 +63,16 @@ def test_the_students_own_layout_comes_first_as_far_as_the_teacher_allows():
     assert scoring_layouts(job)[0] == Layout(dp=2, **own)
 
 
+def test_fp8_leaves_only_the_layouts_whose_shares_it_can_multiply():
+    """The teacher's MLP has 29,568 channels, which is 8 x 16 x 231."""
+    teacher = EXAMPLES / "qwen2_5/configs/72B"
+    cluster = Cluster(count=16, per_node=16)
+    plain = replace(planned(16, teacher=teacher), hardware=cluster)
+    with_fp8 = replace(plain, options=plain.options.implying(fp8=True))
+    assert {layout.tp for layout in scoring_layouts(plain)} == {1, 2, 4, 8, 16}
+    assert {layout.tp for layout in scoring_layouts(with_fp8)} == {1, 2, 4, 8}
+
+
 def test_the_chosen_layout_gets_stages_and_options_of_its_own(monkeypatch):
     chosen = Layout(pp=4, dp=4, ep=4)
     monkeypatch.setattr(reference_model, "best_scoring_layout", lambda *_: chosen)
