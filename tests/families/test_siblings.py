@@ -5,7 +5,7 @@ import pytest
 from megatron_ext import InputError, preprocess, verify
 from tests.families import tiny
 from tests.families.test_media import load
-from tests.families.test_parity import assert_parity
+from tests.parity import assert_parity
 
 
 @pytest.mark.slow
@@ -15,7 +15,6 @@ def test_experts_at_ep2_teach_a_dense_model_at_pp2(job, model):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_a_dense_reference_cut_inside_its_tower_serves_a_model_with_experts(job, model):
     reference = {"reference_model": model("qwen3_5"), "scoring_layout": "pp=4"}
     assert_parity(job("dpo", "qwen3_5_moe", tp=2, ep=4, global_batch_size=3, **reference))

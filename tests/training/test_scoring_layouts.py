@@ -23,7 +23,7 @@ from megatron_ext.training.stored_scores import References
 from tests import oracles, ranks
 from tests.commands.test_evaluate import assert_has, pair_metrics
 from tests.conftest import read_metrics, slow_unless
-from tests.verification.test_parity import assert_parity
+from tests.parity import assert_parity
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 DENSE = EXAMPLES / "qwen2_5/configs/7B"
