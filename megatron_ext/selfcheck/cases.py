@@ -15,7 +15,7 @@ from megatron_ext.kernels.geometry import Geometry, Segments
 from megatron_ext.kernels.head import FusedHead
 from megatron_ext.kernels.reference import Reference
 from megatron_ext.models.lora_spec import LoraSpec
-from megatron_ext.models.spec import ModelSpec
+from megatron_ext.models.spec import ModelSpec, TowerSpec
 from megatron_ext.options.weights import Scheme
 from megatron_ext.selfcheck.expert_cases import EXPERT_CASES
 from megatron_ext.selfcheck.inputs import Draw, Run, Sizes, packed_segments, segment_lengths
@@ -96,11 +96,16 @@ def _head(sizes: Sizes, draw: Draw) -> Run:
     return run
 
 
+def _gain(sizes: Sizes, draw: Draw, width: int, trained: bool) -> Tensor:
+    dtype = torch.float32 if sizes.centred_norms else None
+    return draw.leaf(width, dtype=dtype) if trained else draw.normal(width, dtype=dtype)
+
+
 def _norms(sizes: Sizes, draw: Draw) -> Run:
     """A kernel is compiled apart for an update or none, a stream that goes on or ends, and a frozen weight."""
     x, update = (draw.leaf(sizes.tokens, 1, sizes.hidden) for _ in range(2))
-    trained = draw.leaf(sizes.hidden)
-    frozen = draw.normal(sizes.hidden)
+    trained = _gain(sizes, draw, sizes.hidden, trained=True)
+    frozen = _gain(sizes, draw, sizes.hidden, trained=False)
     return lambda backend: [
         *backend.add_rms_norm(x, update, trained, sizes.eps),
         *backend.add_rms_norm(x, None, frozen, sizes.eps),
@@ -115,9 +120,12 @@ def _qkv(sizes: Sizes, draw: Draw, batch: int = 1) -> Tensor:
 
 def _head_norm(sizes: Sizes, draw: Draw) -> Run:
     qkv = _qkv(sizes, draw)
-    trained = draw.leaf(sizes.head_dim), draw.leaf(sizes.head_dim)
-    frozen = draw.normal(sizes.head_dim), draw.normal(sizes.head_dim)
-    return lambda backend: [backend.head_norm(qkv, *weights, sizes.eps) for weights in (trained, frozen)]
+    trained_query, trained_key = (_gain(sizes, draw, sizes.head_dim, trained=True) for _ in range(2))
+    frozen_query, frozen_key = (_gain(sizes, draw, sizes.head_dim, trained=False) for _ in range(2))
+    return lambda backend: [
+        backend.head_norm(qkv, trained_query, trained_key, sizes.eps),
+        backend.head_norm(qkv, frozen_query, frozen_key, sizes.eps),
+    ]
 
 
 def _swiglu(sizes: Sizes, draw: Draw) -> Run:
@@ -206,11 +214,19 @@ CASES: dict[str, Callable[[Sizes, Draw], Run]] = {
 }
 
 
+def cases_of_tower(tower: TowerSpec) -> list[str]:
+    """Returns those that a tower needs, at `Sizes.of_tower`."""
+    names = ["attention, encoder"]
+    if tower.rms_norm:
+        names.append("residual and norm")
+    if tower.activation == "swiglu":
+        names.append("SwiGLU")
+    return names
+
+
 def cases_of(model: ModelSpec, lora: LoraSpec | None, quantization: Scheme | None = None) -> list[str]:
-    """Those that a run needs. An operation that it never calls must not stop it."""
+    """Those that a run's decoder needs. An operation that it never calls must not stop it."""
     needed = [*_OF_EVERY_MODEL, *(name for own in model.decoder.sublayers for name in own.kernel_cases())]
-    if model.towers:
-        needed.append("attention, encoder")
     if lora:
         needed += lora_cases_of(model, lora, needed)
     if lora and lora.adapts_experts(model):

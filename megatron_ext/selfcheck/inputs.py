@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megatron_ext.kernels.reference import Reference
 from megatron_ext.models.lora_spec import LoraSpec
-from megatron_ext.models.spec import DecoderSpec
+from megatron_ext.models.spec import DecoderSpec, TowerSpec
 from megatron_ext.parallel.layout import Layout
 from megatron_ext.parallel.transfers import to_device
 
@@ -32,6 +32,7 @@ class Sizes:
     matmul_width: int = 200
     lora_rank: int = 16
     eps: float = 1e-2
+    centred_norms: bool = False  # their gains are then in fp32
     expert_size: int = 264
     experts_per_token: int = 3
     unturned: int = 0  # of a head's channels, by RoPE
@@ -52,6 +53,18 @@ class Sizes:
             vocab_size=len(decoder.scored_ids(layout, rank)),
             lora_rank=lora.rank if lora else cls.lora_rank,
             eps=decoder.norm_eps,
+            centred_norms=decoder.centred_norms,
+        )
+
+    @classmethod
+    def of_tower(cls, tower: TowerSpec, layout: Layout) -> "Sizes":
+        return cls(
+            hidden=tower.hidden,
+            intermediate_size=tower.intermediate_size // layout.tp,
+            groups=tower.heads // layout.tp,
+            queries=1,
+            head_dim=tower.hidden // tower.heads,
+            eps=tower.norm_eps,
         )
 
 

@@ -1,5 +1,6 @@
 """The cases of LoRA on dense layers."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -79,7 +80,7 @@ def _lora_mlp(sizes: Sizes, draw: Draw, gelu: bool) -> Run:
     return adapter_run(plain, fused, x, dy, fused.factors)
 
 
-LORA_CASES = {
+LORA_CASES: dict[str, Callable[[Sizes, Draw], Run]] = {
     "LoRA projection": _lora,
     "LoRA dropout": _lora_dropout,
     "LoRA around SwiGLU": partial(_lora_mlp, gelu=False),

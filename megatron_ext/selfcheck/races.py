@@ -15,7 +15,7 @@ from megatron_ext.selfcheck.comparison import differing_trials
 from megatron_ext.selfcheck.inputs import Sizes
 
 # Between them they launch each kernel that calls `tl.dot`.
-MATMUL_CASES = ("LoRA dropout", "expert matmuls", "LoRA on experts")
+MATMUL_CASES = ("LoRA dropout", "LoRA around SwiGLU", "expert matmuls", "LoRA on experts")
 
 
 def _attempt(name: str, hardware: Hardware, device: torch.device, dtype: str) -> dict[str, str]:

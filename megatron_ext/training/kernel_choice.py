@@ -6,7 +6,7 @@ from megatron_ext.checkpoint.tensors import DTYPES
 from megatron_ext.kernels import ops
 from megatron_ext.parallel import status
 from megatron_ext.parallel.groups import Groups
-from megatron_ext.selfcheck.cases import cases_of
+from megatron_ext.selfcheck.cases import cases_of, cases_of_tower
 from megatron_ext.selfcheck.comparison import refuse_wrong_kernels
 from megatron_ext.selfcheck.inputs import Sizes
 from megatron_ext.selfcheck.recurrent_cases import DELTA_RULE, delta_heads
@@ -49,4 +49,7 @@ def check_kernels(job: Job, groups: Groups) -> None:
         for own in _models(job):
             cases = cases_of(own.spec, own.lora, own.quantization)
             refuse_wrong_kernels(cases, _own_sizes(own), job.hardware, groups.device, job.dtype)
+            for tower in own.spec.towers:
+                sizes = Sizes.of_tower(tower, own.layout)
+                refuse_wrong_kernels(cases_of_tower(tower), sizes, job.hardware, groups.device, job.dtype)
         progress.say(f"Kernels match their references: {ops.backend.description}")

@@ -68,6 +68,7 @@ def only_compile(architecture, report):
     ops.backend = TritonBackend(None)
     ops.backend.has_triton_matmuls = True
     ops.backend.wide_matmul = Reference().wide_matmul  # the tensors are a CPU's
+    ops.backend.add_matmul = Reference().add_matmul
 
 
 def main(architecture, dtypes):
