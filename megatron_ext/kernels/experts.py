@@ -124,6 +124,7 @@ class _Experts(torch.autograd.Function):
                 assert first_dlow is not None
                 backend.add_block_matmul(dcopies, first_dlow, first.term.a, ends, first.term.scale)
             dx = backend.sum_rows(dcopies, places)
+            del dcopies  # a placeholder is as large as its weight
         placeholders = map(gradient_placeholder, first.trained + second.trained)
         return dx, dweights, None, None, None, None, *placeholders
 

@@ -43,8 +43,8 @@ def row_tiles(rows: int, experts: int, tile_rows: int) -> int:
 
 
 def expert_slots(experts: int) -> int:
-    """Return `find_tile`'s EXPERTS."""
-    return max(16, tiles.power_of_two(experts))
+    """Return `find_tile`'s EXPERTS. Up to 128 experts share one compiled form, which the start-up check runs."""
+    return max(128, tiles.power_of_two(experts))
 
 
 def dot_side(size: int, most: int) -> int:

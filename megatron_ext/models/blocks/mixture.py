@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import comb
 from typing import TYPE_CHECKING, Any
 
 from megatron_ext.models.blocks.base import Context, Read, Sublayer
@@ -35,6 +36,8 @@ class MixtureOfExperts(Sublayer):
     # Hugging Face's names for the whole, and for an expert's gate, up and down projections.
     module: str = "mlp"
     projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+
+    recomputed_inputs = ("linear_fc2.weight",)
 
     @property
     def expert_count(self) -> int:
@@ -68,14 +71,21 @@ class MixtureOfExperts(Sublayer):
             gate = {f"{self.module}.shared_expert_gate": 1}
             yield from linear_weights("shared_experts.gate", gate, self.hidden, None)
 
+    def ranks_per_token(self, layout: Layout) -> float:
+        """Return how many EP ranks a token goes to, on average, if any set of experts is as likely as another."""
+        elsewhere = self.experts - self.experts // layout.ep
+        return layout.ep * (1 - comb(elsewhere, self.chosen) / comb(self.experts, self.chosen))
+
     def saved_size(self, layout: Layout) -> float:
-        """With tokens spread evenly over the experts. The router's fp32 probabilities count as two elements each."""
-        routed = 2 * self.chosen * self.intermediate_size + 2 * self.experts
+        """With tokens spread evenly over the experts. An fp32 number counts as two elements, and an index as four."""
+        indices = self.chosen * (3 + self.ranks_per_token(layout))  # with the choices' weights
+        routed = 2 * self.chosen * self.intermediate_size + 2 * self.experts + 4 * indices
         return (routed + (2 * self.shared_size + self.hidden if self.shared else 0)) / layout.tp
 
     def working_size(self, layout: Layout) -> float:
-        """A token's row for each of its experts, and under EP another as it is moved."""
-        return (1 + (layout.ep > 1)) * self.chosen * self.hidden / layout.tp
+        """Backward holds the gradients of the tokens that arrived, of their copies, and of SwiGLU's input."""
+        copies = self.chosen * (self.hidden + 2 * self.intermediate_size)
+        return (copies + self.ranks_per_token(layout) * self.hidden) / layout.tp
 
     def split_sizes(self) -> dict[str, int]:
         return {"shared expert's channels": self.shared_size} if self.shared else {}
@@ -108,8 +118,9 @@ class MixtureOfExperts(Sublayer):
 
         module = ExpertLayer(config, groups, number, self.experts, self.intermediate_size)
         if self.shared:
-            module.shared_experts = self.shared.build(config, groups, number)
-            module.shared_experts.gate = whole_linear(config, self.hidden, 1)
+            shared = self.shared.build(config, groups, number)
+            shared.gate = whole_linear(config, self.hidden, 1)
+            module.shared_experts = shared
         return module
 
     def forward(self, module: Any, x: Tensor, context: Context) -> Tensor:
