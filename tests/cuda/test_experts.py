@@ -1,4 +1,4 @@
-"""The experts' kernels on the pretend GPU: every mix of what trains, on each kind of card, and as compiled."""
+"""The experts' kernels: every mix of what trains, on each kind of card, and as compiled."""
 
 import json
 import os
@@ -24,7 +24,7 @@ from tests import pretend_gpu
 from tests.conftest import slow_unless
 from tests.pretend_gpu import marks
 
-pytestmark = [pytest.mark.parity, pytest.mark.usefixtures("pretend")]
+pytestmark = pytest.mark.parity
 
 TOKENS, HIDDEN, WIDTH, EXPERTS, CHOSEN = 70, 40, 24, 3, 2
 # For each projection: the rank of its adapter, or else whether its weight trains.
@@ -120,11 +120,18 @@ CARDS = {
 
 
 @pytest.mark.parametrize("card", slow_unless(CARDS, "Hopper"))
-def test_every_mix_of_what_trains_is_right_and_recomputation_changes_no_bit(card):
+def test_every_mix_of_what_trains_is_right_and_recomputation_changes_no_bit(pretend, card):
     capability, dtype, only_torch, matmuls = CARDS[card]
     launches = pretend_gpu.call(check_every_mix, dtype, only_torch, capability=capability)
     assert launches.keys() & {"_grouped_mm", "triton grouped_matmul_kernel", "mm"} == matmuls
     assert ("triton sum_rows_kernel" in launches) != only_torch
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("only_torch", [False, True])
+def test_every_mix_on_the_gpu_present(monkeypatch, only_torch):
+    monkeypatch.setattr(ops, "backend", ops.backend)  # so that later tests get it back
+    check_every_mix(torch.device("cuda", 0), "bf16", only_torch)
 
 
 def select_beside_a_faulty_grouped_mm(device):
@@ -151,7 +158,7 @@ def select_beside_a_faulty_grouped_mm(device):
     return found
 
 
-def test_a_faulty_grouped_mm_is_found_and_replaced():
+def test_a_faulty_grouped_mm_is_found_and_replaced(pretend):
     found = pretend_gpu.call(select_beside_a_faulty_grouped_mm, capability=(10, 0))
     causes = {"grouped_mm": "", "stale": "gives wrong results", "missing": "no kernel image"}
     assert len(found) == 6

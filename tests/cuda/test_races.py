@@ -43,7 +43,7 @@ def matmul_kernels():
 
 @pytest.mark.slow
 def test_every_matmul_kernel_is_repeated_and_a_race_of_one_bit_fails(pretend, monkeypatch, tmp_path):
-    pretend(count=1, capability=(7, 5))
+    pretend(count=1, capability=(8, 0))
     ranks.plant(monkeypatch, f"{__name__}:race_in_a_matmul", folder=str(tmp_path))
     monkeypatch.setattr("megatron_ext.commands.check._runs", lambda *_: {})
     checkup = megatron_ext.check()

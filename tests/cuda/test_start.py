@@ -85,6 +85,7 @@ def test_a_wrong_kernel_stops_the_run_before_step_1(small, pretend, monkeypatch,
 RUNS = {
     "in full": {"task": "dpo"},
     "LoRA with dropout, TP2": {"tp": 2, "sequence_parallel": True, "lora_rank": 4, "lora_dropout": 0.1},
+    "LoRA on experts, EP2": {"ep": 2, "lora_rank": 4, "selective_recompute": "on"},
 }
 
 
@@ -95,7 +96,8 @@ def test_the_check_launches_every_form_of_kernel_that_the_run_does(
     """The layers' inputs have three different widths, and TP2 splits the vocabulary unevenly."""
     pretend()
     ranks.plant(monkeypatch, "tests.cuda.plants:compiled_forms", folder=str(tmp_path))
-    model = tiny.write_model(tmp_path / "model", "qwen3", num_hidden_layers=2)
+    family = "qwen3-moe" if "experts" in name else "qwen3"
+    model = tiny.write_model(tmp_path / "model", family, num_hidden_layers=2)
     options = small(model=model, **RUNS[name])
     train(**options, output=tmp_path / "run")
     for rank in range(options["nproc"]):

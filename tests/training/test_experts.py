@@ -10,8 +10,8 @@ import transformers
 from megatron_ext import InputError, convert, evaluate, train
 from tests import oracles, ranks
 from tests.conftest import read_metrics, slow_unless
+from tests.parity import assert_parity
 from tests.training.test_resume import curve, stop
-from tests.verification.test_parity import assert_parity
 
 pytestmark = pytest.mark.parity
 
