@@ -2,22 +2,19 @@
 
 import shutil
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
-from math import inf, prod
+from math import inf
 from pathlib import Path
 from typing import NamedTuple
 
-from megatron_ext.checkpoint.tensors import DTYPES
 from megatron_ext.families import first_layers
-from megatron_ext.kernels.packed import packed_row_bytes
-from megatron_ext.models.cuts import stage_layers, stage_weights
-from megatron_ext.models.quantized import is_quantizable
-from megatron_ext.models.weights import Weight
+from megatron_ext.models.cuts import stage_layers
 from megatron_ext.training.job import Job
-from megatron_ext.training.offload_sizes import state_bytes
 from megatron_ext.training.planning.cards import gpus_per_node
+from megatron_ext.training.planning.state import rank_states
+from megatron_ext.training.planning.workload import Candidate, Workload
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import size_text
 from megatron_ext.util.machine import memory_bytes
@@ -75,30 +72,15 @@ def oracle_bytes(job: Job) -> int:
     return (4 + 2) * held + (_ORACLE_STATE + _HALF_PEER_STATE) * trained
 
 
-def _rank_bytes(model: Job, trained: Sequence[Weight]) -> list[float]:
+def _rank_bytes(model: Job, *, trains: bool) -> list[float]:
     """Return the weights, gradients and optimizer state on a device of each pipeline rank."""
-    layout = model.layout
-    sizes = [0.0] * layout.pp
-    for stage, units in enumerate(model.stage_layers):
-        for weight in stage_weights(model.spec, model.spec.weights, units):
-            shape = weight.local_shape(getattr(layout, weight.placement.shards))
-            if model.quantization and is_quantizable(weight):
-                sizes[stage % layout.pp] += shape[0] * packed_row_bytes(model.quantization, shape[1])
-            else:
-                sizes[stage % layout.pp] += prod(shape) * DTYPES[model.dtype].itemsize
-        for weight in stage_weights(model.spec, trained, units):
-            shards, replicas = (getattr(layout, group) for group in weight.placement)
-            state = 0.0 if model.options.offload_optimizer else state_bytes(model.dtype)
-            if model.options.distributed_optimizer:
-                state /= replicas
-            sizes[stage % layout.pp] += prod(weight.local_shape(shards)) * (4 + state)
-    return sizes
+    return [state.on_device for state in rank_states(Candidate.as_given(Workload(model, trains)))]
 
 
 def _ranks_need(job: Job) -> _Need:
     """Count the larger of the job's models, since a second one has scored and gone before the first is built."""
     hardware = job.hardware
-    sizes = [_rank_bytes(model, job.trained_weights if model is job else []) for model in _models(job)]
+    sizes = [_rank_bytes(model, trains=model is job) for model in _models(job)]
     here = gpus_per_node(hardware, job.layout.ranks)
     if not hardware.has_own_memory:
         size = here * max(sum(own) / len(own) for own in sizes)
