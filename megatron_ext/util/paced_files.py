@@ -39,15 +39,19 @@ class PacedFile:
     def write(self, content: bytes | memoryview) -> None:
         """Append `content`, which must be contiguous."""
         left = memoryview(content)
-        while left.nbytes:
+        while left.nbytes > (room := min(_WRITE_BYTES, self._batch - self._unsynced)):
             left = left.cast("B")
-            written = self._file.write(left[: min(_WRITE_BYTES, self._batch - self._unsynced)])
-            left = left[written:]
-            self.size += written
-            self._unsynced += written
-            progress.tick()
-            if self._unsynced == self._batch:
-                self._start_sync()
+            self._append(left[:room])
+            left = left[room:]
+        self._append(left)
+
+    def _append(self, content: memoryview) -> None:
+        written = self._file.write(content)
+        self.size += written
+        self._unsynced += written
+        progress.tick()
+        if self._unsynced == self._batch:
+            self._start_sync()
 
     def finish(self) -> None:
         """Return once everything is on the disk."""
