@@ -2,16 +2,17 @@
 
 from megatron_ext.options.plan import PlanOptions
 from megatron_ext.training.job import Sizing, prepare_job
-from megatron_ext.training.planning.cards import Cluster
+from megatron_ext.training.planning.cards import Cluster, find_card
 from megatron_ext.training.planning.workload import Candidate, Workload
 from megatron_ext.training.reference_model import with_reference
 from megatron_ext.training.tracing.launch import trace
 
 
 def planned(**options):
-    """On H100s, in nodes of eight."""
+    """In nodes of eight, and by default on H100s."""
     settings = PlanOptions.parse({"task": "sft", "gpus": 1} | options)
-    job = with_reference(prepare_job(settings, Cluster(count=settings.gpus), reads_weights=False))
+    cluster = Cluster(card=find_card(settings.gpu_type, settings.gpu_memory), count=settings.gpus)
+    job = with_reference(prepare_job(settings, cluster, reads_weights=False))
     return Candidate.as_given(Workload(job))
 
 

@@ -98,7 +98,10 @@ def _make_groups(layout: Layout, hardware: Hardware, device: torch.device) -> Gr
     return groups
 
 
-def _start(store: dist.Store, rank: int, layout: Layout, hardware: Hardware, threads: int | None) -> Groups:
+def start_groups(
+    store: dist.Store, rank: int, layout: Layout, hardware: Hardware, threads: int | None
+) -> Groups:
+    """Set this process up as one rank, and make its process groups."""
     settle_vector_math()
     device = hardware.device(int(os.environ["LOCAL_RANK"]))
     backend = hardware.start(device)
@@ -134,7 +137,7 @@ def joined_groups(
     with progress.waiting_for("the other ranks to start and to prepare their data"):
         rank.heartbeats.agree(rank.number, identity)
     try:
-        yield _start(rank.store, rank.number, layout, hardware, threads)
+        yield start_groups(rank.store, rank.number, layout, hardware, threads)
     except status.AgreedStop:
         hardware.barrier()
         raise

@@ -112,10 +112,28 @@ CASES = {
     "virtual stages": _text("qwen2_5/7B", **LORA, pp=4, virtual_stages=2, gpus=4),
     "PiSSA": _text("qwen2_5/7B", **LORA, lora_init="pissa", max_length=512),
     "QLoRA": _text("qwen2_5/7B", **LORA, quantize="nf4", recompute=True),
+    "QLoRA of one projection": _text(
+        "qwen2_5/7B", lora_rank=4, lora_targets=["q_proj"], quantize="nf4", max_length=256
+    ),
+    "QLoRA beside experts": _text(
+        "qwen3/30B-A3B", lora_rank=4, lora_targets=["q_proj"], quantize="nf4", max_length=256
+    ),
     "QLoRA of 72B in int8": _text("qwen2_5/72B", **LORA, quantize="int8", recompute=True, tp=2, gpus=2),
     "QLoRA of experts": _text("qwen3/30B-A3B", **LORA, quantize="nf4", recompute=True, global_batch_size=1),
     "LoRA of experts": _text("qwen3/30B-A3B", **LORA, ep=8, gpus=8, global_batch_size=8),
     "experts, selective": _text("qwen3/30B-A3B", **LORA, ep=4, tp=2, gpus=4, selective_recompute="on"),
+    "experts on A100s, in full": _text(
+        "qwen3/30B-A3B", ep=8, pp=4, gpus=32, global_batch_size=8, gpu_type="a100"
+    ),
+    "hybrid DPO, selective, CP2": _text(
+        "qwen3_5/0.8B",
+        task="dpo",
+        selective_recompute="on",
+        cp=2,
+        gpus=2,
+        max_length=256,
+        global_batch_size=32,
+    ),
     "hybrid LoRA": _text("qwen3_5/9B", **LORA),
     "tree": _tree(**LORA),
     "tree, recomputed": _tree(**LORA, recompute=True),

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from megatron_ext.models.blocks.base import Context, Read, Sublayer
+from megatron_ext.models.blocks.base import Context, Read, Sublayer, TreeSizes
 from megatron_ext.models.head_share import head_share
 from megatron_ext.models.rotary import Rotary
 from megatron_ext.models.weights import Weight, linear_weights, plain
@@ -66,15 +66,31 @@ class Attention(Sublayer):
     def mixing_size(self, context: float) -> float:
         return 2.0 * self.heads * self.head_dim * min(context, self.window or context)
 
-    def saved_size(self, layout: Layout) -> float:
+    def _largest_share(self, layout: Layout) -> tuple[int, int]:
+        """Return the query heads and the KV heads of the rank that attends with the most."""
         shares = (
             head_share(self.heads, self.kv_heads, layout, rank) for rank in range(layout.tp * layout.cp)
         )
-        heads, groups = max((sum(map(len, share.groups)), len(share.groups)) for share in shares)
-        # After an exchange or a gate, the output projection's input is no longer attention's own result.
-        result = heads if layout.cp > 1 or self.kv_heads % layout.tp or self.gated else 0
-        kept = (heads + 2 * groups) * (1 + self.qk_norm) + result + heads * self.gated
-        return kept * self.head_dim * layout.cp
+        return max((sum(map(len, share.groups)), len(share.groups)) for share in shares)
+
+    def saved_size(self, layout: Layout) -> float:
+        heads, groups = self._largest_share(layout)
+        kept = (heads + 2 * groups) * (1 + self.qk_norm) + heads + heads * self.gated
+        return (kept * self.head_dim + 2 * heads) * layout.cp  # with each head's log-sum-exp in fp32
+
+    def keeps_output_input(self, layout: Layout, selective: bool) -> bool:
+        """After an exchange or a gate, the output projection's input is no longer attention's own result."""
+        return bool(layout.cp > 1 or self.kv_heads % layout.tp or self.gated)
+
+    def working_size(self, layout: Layout) -> float:
+        """Count the gradients of its result and of Q, K and V, and FlashAttention 2's workspace."""
+        heads, groups = self._largest_share(layout)
+        return (4 * heads + 2 * groups + 2 * heads * (groups < heads)) * self.head_dim * layout.cp
+
+    def tree_sizes(self, layout: Layout) -> TreeSizes:
+        """Count a copy of a key and a value, their gradients, and those again for each query head."""
+        heads, groups = self._largest_share(layout)
+        return TreeSizes(key_row=(4 * groups + 2 * heads * (groups < heads)) * self.head_dim)
 
     def split_sizes(self) -> dict[str, int]:
         return {"KV channels": self.kv_heads * self.head_dim}

@@ -38,6 +38,14 @@ class DeepStack(NamedTuple):
     layers: list[int]  # to whose outputs, in the order of the features
 
 
+class TreeSizes(NamedTuple):
+    """What a mixer needs on one rank for a tree, beside what it needs for the tree's tokens."""
+
+    key_row: float = 0.0  # live in backward, for each row of keys that one call attends to
+    branch: float = 0.0  # saved for each conversation
+    fork: float = 0.0  # saved for each place where branches leave a trunk, but the last
+
+
 @dataclass(frozen=True)
 class Context:
     """What layers know of a microbatch. It travels as `packed_seq_params`, which recomputation keeps."""
@@ -77,8 +85,6 @@ class Sublayer(ABC):
     norm_fused_into: ClassVar[str | None] = None
     weightless_modules: ClassVar[tuple[str, ...]] = ()
     reads_image_tokens: ClassVar[bool] = False  # whether it needs `Context.is_image`
-    # The weights whose layers run in `Context.recomputing`, beside those that read the norm before the sublayer.
-    recomputed_inputs: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
     def weights(self) -> Iterator[Weight]:
@@ -92,6 +98,10 @@ class Sublayer(ABC):
     @property
     def experts_per_token(self) -> int:
         return 0
+
+    def ranks_per_token(self, layout: Layout) -> float:
+        """Return how many EP ranks a token is sent to, on average."""
+        return 0.0
 
     @cached_property
     def matmul_size(self) -> int:
@@ -107,9 +117,21 @@ class Sublayer(ABC):
     def saved_size(self, layout: Layout) -> float:
         """The elements that a rank keeps for backward, for a token of its CP run, beside its linear layers' inputs."""
 
-    def working_size(self, layout: Layout) -> float:
-        """The further elements of a token that are live while it runs, if they are many beside `saved_size`."""
+    def recomputed_size(self, layout: Layout) -> float:
+        """Return the part of `saved_size` that selective recomputation does not keep."""
         return 0.0
+
+    def keeps_output_input(self, layout: Layout, selective: bool) -> bool:
+        """Tell whether its last linear layer, if it trains, keeps an input that `saved_size` does not count."""
+        return True
+
+    @abstractmethod
+    def working_size(self, layout: Layout) -> float:
+        """Return the most elements of a token that backward holds beside `saved_size`."""
+
+    def tree_sizes(self, layout: Layout) -> TreeSizes:
+        """Return the further elements that a mixer needs for conversations that borrow a prefix."""
+        return TreeSizes()
 
     @abstractmethod
     def split_sizes(self) -> dict[str, int]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
-from megatron_ext.models.blocks.base import Context, Read, Sublayer
+from megatron_ext.models.blocks.base import Context, Read, Sublayer, TreeSizes
 from megatron_ext.models.weights import Part, Weight, linear_weights, plain
 
 if TYPE_CHECKING:
@@ -72,8 +72,6 @@ class GatedDeltaNet(Sublayer):
     norm_eps: float
     stored_by_head: bool = False  # Qwen3-Next's two projections are in that order already; Qwen3.5 has four
 
-    recomputed_inputs = ("linear_out.weight",)
-
     @property
     def values_per_key(self) -> int:
         return self.value_heads // self.key_heads
@@ -112,6 +110,19 @@ class GatedDeltaNet(Sublayer):
     def saved_size(self, layout: Layout) -> float:
         """Count the input projection's output, and what the delta rule keeps of a row."""
         return self.key_heads * (sum(self._projected_widths) + self._row_size) / layout.tp
+
+    def recomputed_size(self, layout: Layout) -> float:
+        """Count the convolution's output."""
+        return self.key_heads * self._projected_widths[0] / layout.tp
+
+    def keeps_output_input(self, layout: Layout, selective: bool) -> bool:
+        return not selective or layout.cp > 1
+
+    def tree_sizes(self, layout: Layout) -> TreeSizes:
+        """A conversation keeps its first state in fp32, and a fork the rows that read the trunk's state."""
+        heads = self.key_heads / (layout.tp * layout.cp)
+        state = self.values_per_key * self.key_dim * self.value_dim
+        return TreeSizes(branch=2 * heads * state, fork=heads * self.key_dim * self._row_size)
 
     @property
     def _row_size(self) -> int:

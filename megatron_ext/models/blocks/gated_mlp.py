@@ -27,7 +27,6 @@ class GatedMLP(Sublayer):
     gelu: bool = False  # the gate's activation is GELU's tanh form, in place of SiLU
 
     norm_fused_into = "linear_fc1"
-    recomputed_inputs = ("linear_fc2.weight",)
 
     def weights(self) -> Iterator[Weight]:
         gate_up = dict.fromkeys(
@@ -39,6 +38,13 @@ class GatedMLP(Sublayer):
 
     def saved_size(self, layout: Layout) -> float:
         return 2 * self.intermediate_size / layout.tp
+
+    def keeps_output_input(self, layout: Layout, selective: bool) -> bool:
+        return not selective
+
+    def working_size(self, layout: Layout) -> float:
+        """Count the gradients of the activation's output and of its input."""
+        return 3 * self.intermediate_size / layout.tp
 
     def split_sizes(self) -> dict[str, int]:
         return {"MLP channels": self.intermediate_size}

@@ -82,6 +82,9 @@ class MixtureOfExperts(Sublayer):
         routed = 2 * self.chosen * self.intermediate_size + 2 * self.experts + 4 * indices
         return (routed + (2 * self.shared_size + self.hidden if self.shared else 0)) / layout.tp
 
+    def keeps_output_input(self, layout: Layout, selective: bool) -> bool:
+        return not selective
+
     def working_size(self, layout: Layout) -> float:
         """Backward holds the gradients of the tokens that arrived, of their copies, and of SwiGLU's input."""
         copies = self.chosen * (self.hidden + 2 * self.intermediate_size)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megatron_ext.data.media.modalities import Ints
+from megatron_ext.kernels.geometry import Geometry
 from megatron_ext.training.planning.head import scoring_head_bytes, training_head_bytes
 from megatron_ext.training.planning.layer_sizes import Half, layer_sizes
 from megatron_ext.training.planning.loads import Floats, Load
@@ -42,10 +43,16 @@ def _unit_bytes(candidate: Candidate, load: Load, selective: bool) -> _Bytes:
     if not candidate.options.balance_loss:  # the last feed-forward runs only at the targets
         rows[-1, 1] = load.targets / cp
     sizes = Half(*np.moveaxis(layer_sizes(candidate, selective) * work.element_bytes, -1, 0))
-    saved = rows * sizes.saved
+    key_rows = min(load.key_rows, Geometry.key_rows_per_token * load.tokens)  # of one call of attention
+    key_rows = max(0, key_rows - load.tokens / 2)  # `working_size` has counted part of each token's own
+    saved = rows * sizes.saved + load.branches * sizes.branch + load.forks * sizes.fork
     # When backward reaches the mixer, the feed-forward has freed what it saved.
-    backward = saved.cumsum(1) + rows * sizes.backward + load.key_rows * sizes.key_row + sizes.fixed
-    forward = rows * sizes.forward + load.key_rows * sizes.key_row / 2 + sizes.fixed
+    working = np.maximum(
+        rows * sizes.backward + key_rows * sizes.key_row,
+        sizes.dense_copy + sizes.weight_gradient + rows * sizes.backward / 2,
+    )
+    backward = saved.cumsum(1) + working
+    forward = rows * sizes.forward + key_rows * sizes.key_row / 2 + sizes.dense_copy
     return _Bytes((rows * sizes.stream)[:, 0], saved.sum(1), backward.max(1), forward.max(1))
 
 

@@ -9,6 +9,7 @@ from megatron_ext.options.job import JobOptions
 from megatron_ext.training.job import Job, Sizing
 from megatron_ext.training.planning.cards import cluster_of
 from megatron_ext.training.planning.estimate import Estimate, estimate
+from megatron_ext.training.planning.scoring import estimate_scoring
 from megatron_ext.training.planning.search import search
 from megatron_ext.training.planning.workload import Candidate, Workload
 
@@ -39,6 +40,12 @@ def memory_advice(job: Job, sizing: Sizing | None) -> str:
     now = estimate(Candidate.as_given(Workload(replace(job, sizing=sizing))), cluster).memory
     parts = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in now.step_parts.items())
     lines = [f"This layout needs about {now.peak / 1e9:.1f} GB on its fullest rank ({parts})."]
+    if job.reference and sizing is None:  # it may have been the second model that did not fit
+        scoring = estimate_scoring(Candidate.as_given(Workload(job.reference, trains=False)), cluster)
+        lines.append(
+            f"Before that, the second model needs about {scoring.peak / 1e9:.1f} GB at {scoring.layout}; "
+            "--scoring-layout splits it in another way."
+        )
     free = job.options.model_copy(
         update={"pipeline_cuts": None, "virtual_stages": 1, "recompute_layers": None}
     )

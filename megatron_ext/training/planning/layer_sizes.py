@@ -1,5 +1,6 @@
 """The elements that each layer keeps for backward, and needs while it runs, for each row that passes through it."""
 
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -20,37 +21,59 @@ class Half(NamedTuple):
     saved: float  # for backward, with its input
     backward: float  # the most that is live beside `saved` while it trains
     forward: float  # the most that is live while it runs without gradients
-    key_row: float = 0.0  # the most that is live in backward for each of `Load.key_rows`
-    fixed: float = 0.0  # not for each row: the dense copy that a quantized weight gets for one matmul
+    # These two are not for each row.
+    dense_copy: float = 0.0  # that a quantized weight gets for one matmul
+    weight_gradient: float = 0.0  # of the experts, which comes in their dtype and is then added in fp32
+    # As in `TreeSizes`.
+    key_row: float = 0.0
+    branch: float = 0.0
+    fork: float = 0.0
 
 
-def _linear_inputs(
-    work: Workload, layout: Layout, linears: list[Weight], whole_input: float, recomputed: tuple[str, ...]
-) -> tuple[float, float]:
-    """Return what the layers keep of the sublayer's input, and all else that they keep.
+class _Kept(NamedTuple):
+    """What linear layers keep for a row. A layer keeps its input only to train its weight or an adapter."""
 
-    A linear layer keeps its input only to train its weight or an adapter.
-    """
+    normed: bool  # the sublayer's input, which several may read
+    output_input: float  # the input of the layers that give the sublayer's output
+    other: float
+
+
+def _kept_by_linears(work: Workload, layout: Layout, linears: list[Weight]) -> _Kept:
     job = work.job
-    whole = 0.0  # counted once, since a router and a shared expert read the same input
-    inner = 0.0
+    normed = False
+    output_input = 0.0
+    other = 0.0
     for weight in linears:
         adapters = work.adapter_counts[weight.name]
         if not (adapters or weight.name in work.trained_names):
             continue
         # An expert's rows are copies of this TP rank's tokens.
         rows = job.spec.decoder.experts_per_token / layout.tp if weight.experts else 1
-        if not (weight.experts or weight.axis == 1):
-            whole = whole_input
-        elif not weight.name.endswith(recomputed):
-            inner += rows * local_shape(weight, layout)[1]
+        if weight.axis == 1 or (weight.experts and not _is_first_of_experts(weight)):
+            output_input += rows * local_shape(weight, layout)[1]
+        elif not weight.experts:
+            normed = True
         if job.lora:
-            inner += rows * adapters * job.lora.rank
-    return whole, inner
+            other += rows * adapters * job.lora.rank
+    return _Kept(normed, output_input, other)
+
+
+def _is_first_of_experts(weight: Weight) -> bool:
+    return bool(weight.experts) and "linear_fc1" in weight.name
+
+
+def _expert_rows(work: Workload, layout: Layout, sublayer: Sublayer, first: Weight, selective: bool) -> float:
+    """Return how many rows the experts' first layer keeps for a token, beside the sublayer's own input."""
+    trains = first.name in work.trained_names
+    if trains and not selective:
+        return sublayer.experts_per_token
+    if layout.ep > 1 and (trains or work.adapter_counts[first.name]):
+        return sublayer.ranks_per_token(layout)
+    return 0.0
 
 
 def _dense_copy(work: Workload, layout: Layout, linears: list[Weight]) -> float:
-    return max((np.prod(local_shape(own, layout)) for own in linears if is_packed(work, own)), default=0)
+    return max((prod(local_shape(own, layout)) for own in linears if is_packed(work, own)), default=0)
 
 
 def _decoder_half(
@@ -60,25 +83,54 @@ def _decoder_half(
     # A sequence-parallel layer keeps its shard of the tokens, and gathers them again.
     stream = hidden / layout.tp if layout.sequence_parallel else hidden
     gathered = hidden if layout.sequence_parallel else 0
-    recomputed = sublayer.recomputed_inputs if selective else ()
-    normed, inputs = _linear_inputs(work, layout, linears, stream, recomputed)
+    kept = _kept_by_linears(work, layout, linears)
+    output_input = kept.output_input * sublayer.keeps_output_input(layout, selective)
     own = sublayer.saved_size(layout)
+    saved = stream + own + output_input + kept.other
+    if selective:
+        saved -= sublayer.recomputed_size(layout)
+    elif kept.normed:
+        saved += stream
+    gradient = 0
+    for first in filter(_is_first_of_experts, linears):
+        saved += _expert_rows(work, layout, sublayer, first, selective) * hidden / layout.tp
+        if first.name in work.trained_names:
+            gradient = prod(local_shape(first, layout))
     working = sublayer.working_size(layout)
-    saved = stream + own + inputs + (0 if selective else normed)
-    backward = max(1.5 * own, working) - inputs + 2 * stream + gathered
-    forward = 1.5 * own + working + 3 * stream + gathered
-    return Half(stream, saved, backward, forward, 0.0, _dense_copy(work, layout, linears))
+    backward = working + 2 * stream + gathered
+    forward = max(1.5 * own, working) + 4 * stream + gathered
+    return Half(
+        stream,
+        saved,
+        backward,
+        forward,
+        _dense_copy(work, layout, linears),
+        gradient,
+        *sublayer.tree_sizes(layout),
+    )
 
 
 def _tower_halves(work: Workload, layout: Layout, tower: TowerSpec, linears: list[Weight]) -> list[Half]:
     hidden = tower.hidden
-    attention = [weight for weight in linears if "linear_fc" not in weight.name]
-    mlp = [weight for weight in linears if "linear_fc" in weight.name]
-    halves = []
-    for own, layers in ((5 * hidden / layout.tp, attention), (tower.fc1_width / layout.tp, mlp)):
-        saved = hidden + own + sum(_linear_inputs(work, layout, layers, hidden, ()))
-        halves.append(Half(hidden, saved, own + 2 * hidden, 2 * own + 3 * hidden))
-    return halves
+    attention = _kept_by_linears(work, layout, [own for own in linears if "linear_fc" not in own.name])
+    mlp = _kept_by_linears(work, layout, [own for own in linears if "linear_fc" in own.name])
+    mixed = 4 * hidden / layout.tp  # the queries, keys, values and result
+    inner = tower.fc1_width / layout.tp
+    activated = tower.intermediate_size / layout.tp
+    return [
+        Half(
+            hidden,
+            hidden * (1 + attention.normed) + mixed + attention.other,
+            2 * mixed,
+            2 * mixed + 2 * hidden,
+        ),
+        Half(
+            hidden,
+            hidden * (1 + mlp.normed) + inner + mlp.output_input + mlp.other,
+            inner + activated + 2 * hidden,
+            inner + activated + 4 * hidden,
+        ),
+    ]
 
 
 def _measure(work: Workload, layout: Layout, selective: bool) -> Floats:
@@ -90,9 +142,13 @@ def _measure(work: Workload, layout: Layout, selective: bool) -> Floats:
             units.append(_tower_halves(work, layout, towers[unit.stack], linears))
             continue
         halves = []
-        for module, sublayer in spec.decoder.blocks[unit.layer].sublayers.items():
+        block = spec.decoder.blocks[unit.layer]
+        for module, sublayer in block.sublayers.items():
             own = [weight for weight in linears if f".{unit.layer}.{module}." in weight.name]
-            halves.append(_decoder_half(work, layout, sublayer, own, selective))
+            half = _decoder_half(work, layout, sublayer, own, selective)
+            if block.output_norms:  # each keeps its input
+                half = half._replace(saved=half.saved + half.stream)
+            halves.append(half)
         units.append(halves)
     return np.array(units, dtype=np.float64)
 

@@ -23,6 +23,8 @@ class Load(NamedTuple):
     tokens: float
     targets: float
     key_rows: float = 0  # of conversations that borrow a prefix, each with its own copy of that prefix's keys
+    branches: float = 0  # those conversations, and their trunks
+    forks: float = 0  # places where they leave a trunk, without each trunk's last
     vision: float = 0  # rows through each block of that tower
     audio: float = 0
     attended: float = 0  # pairs of a query and a key that it sees
@@ -49,6 +51,8 @@ def sample_load(sample: Sample | Pair) -> Load:
         tokens=sum(lengths) - sum(borrowed),
         targets=targets,
         key_rows=sum(lengths) if any(borrowed) else 0,
+        branches=len(lengths) if any(borrowed) else 0,
+        forks=max(0, len(set(borrowed)) - 2),
         vision=encoder_rows(sample, "vision"),
         audio=encoder_rows(sample, "audio"),
         attended=sum(length**2 - shared**2 for length, shared in zip(lengths, borrowed, strict=True)) / 2,
@@ -73,7 +77,7 @@ def microbatch_loads(samples: Floats, microbatches: Sequence[Ints], stacked: boo
     if stacked:
         columns = Load(*loads.T)
         loads[:, Load._fields.index("tokens")] = columns.conversations * columns.longest
-        loads[:, Load._fields.index("key_rows")] = 0
+        loads[:, [Load._fields.index(name) for name in ("key_rows", "branches", "forks")]] = 0
     return loads
 
 

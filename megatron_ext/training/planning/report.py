@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+from megatron_ext.selfcheck.cases import cases_of
+from megatron_ext.selfcheck.recurrent_cases import DELTA_RULE
 from megatron_ext.training.planning.cards import NETWORK_BYTES_PER_SECOND, SECONDS_PER_LAUNCH
 from megatron_ext.training.planning.estimate import Estimate
 from megatron_ext.training.planning.memory import PROCESS_BYTES
@@ -111,6 +113,8 @@ def assumptions(work: Workload, best: Estimate) -> list[str]:
         )
     if job.spec.decoder.experts:
         found.append("Tokens spread evenly over the experts. A rank with busier experts needs more.")
+    if DELTA_RULE in cases_of(job.spec, None):
+        found.append("Gated DeltaNet runs on flash-linear-attention, and is much slower without it.")
     if job.options.transformer_engine or job.options.fp8:
         found.append("Transformer Engine's layers count as plain ones, without FP8's copies or its speed.")
     return found

@@ -1,5 +1,6 @@
 """What a rank holds all through a run: its weights, their gradients and the optimizer's state."""
 
+from itertools import chain
 from math import prod
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ from megatron_ext.parallel.layout import Layout
 from megatron_ext.training.offload_sizes import BUFFERS, PAGE_ELEMENTS, state_bytes
 from megatron_ext.training.planning.loads import Floats
 from megatron_ext.training.planning.workload import Candidate, Workload
+
+_QUANTIZING_BYTES = 3.5  # for each element of a tensor: itself, its codes, and the rank's cut of those
 
 
 class Shards(NamedTuple):
@@ -44,11 +47,25 @@ def is_packed(work: Workload, weight: Weight) -> bool:
     return work.job.quantization is not None and is_quantizable(weight)
 
 
+def _joined_factor_bytes(work: Workload, weight: Weight, shape: tuple[int, ...]) -> float:
+    """Return the size of the copies in which a fused weight's adapters are joined for its matmuls."""
+    adapters = work.adapter_counts.get(weight.name)
+    if not (work.job.lora and adapters and len(weight.parts) > 1) or weight.experts:
+        return 0
+    outputs, inputs = shape
+    joined = adapters * (outputs + inputs) + outputs
+    return work.element_bytes * work.job.lora.rank * joined + 8 * outputs
+
+
 def _shard(work: Workload, layout: Layout, weight: Weight) -> Shards:
     shape = local_shape(weight, layout)
-    size = work.element_bytes * prod(shape)
+    size: float = work.element_bytes * prod(shape)
     if work.job.quantization and is_packed(work, weight):
         size = shape[0] * packed_row_bytes(work.job.quantization, shape[1])
+    lora = work.job.lora
+    if lora and lora.init == "pissa" and weight.name not in work.adapter_counts:
+        size *= 2  # the export needs a factor's starting values
+    size += _joined_factor_bytes(work, weight, shape)
     trained = prod(shape) * (weight.name in work.trained_names)
     return Shards(size, 0, trained) if weight.experts else Shards(size, trained, 0)
 
@@ -96,6 +113,28 @@ def rank_states(candidate: Candidate) -> list[State]:
     return states
 
 
+def _loading_bytes(work: Workload, layout: Layout, weight: Weight) -> float:
+    """Return the most that loading one weight takes on the GPU. A dense weight is only copied into place."""
+    lora = work.job.lora
+    outputs, inputs = max((part.shape for part in weight.parts), key=prod)
+    found = 0.0
+    if is_packed(work, weight):
+        # Each tensor is quantized whole, and the rank's weight is then unpacked once, to check it.
+        found = max(
+            _QUANTIZING_BYTES * outputs * inputs, work.element_bytes * prod(local_shape(weight, layout))
+        )
+    if lora and lora.init == "pissa" and work.adapter_counts[weight.name]:
+        # The tensor as stored and in fp64, its Gram matrix, and that one's eigenvectors.
+        found = max(found, 10 * outputs * inputs + 16 * min(outputs, inputs) ** 2)
+    return found
+
+
 def building_bytes(candidate: Candidate, state: State) -> float:
-    """Return the most that a rank holds while the model is built and loaded, and its optimizer is made."""
-    return state.on_device
+    """Return the most that a rank holds until its model is loaded and its optimizer is made."""
+    work = candidate.work
+    layout = candidate.layout
+    loading = work.once(
+        ("loading", layout.tp, layout.ep),
+        lambda: max(_loading_bytes(work, layout, weight) for weight in chain(*work.linears)),
+    )
+    return max(state.on_device, state.weights + state.gradients + loading)

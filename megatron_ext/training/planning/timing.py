@@ -1,7 +1,7 @@
 """Estimates a step's time from its FLOPs, its traffic and its launches, at a card's assumed rates."""
 
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,13 +22,15 @@ from megatron_ext.training.planning.workload import Candidate, Microbatches, Wor
 
 # These follow the traces of Qwen's models. Each is for one pass, and a step takes three: backward counts as two.
 _POINTWISE_PASSES = 1.1  # over the elements that a layer saves
-_LORA_PASSES = 1.0  # over a linear layer's input and output
+_LORA_PASSES = 0.7  # over a linear layer's input and output
 _LAUNCHES_PER_LINEAR = 4.5
 _LAUNCHES_PER_ROUTING = 15
 _LAUNCHES_PER_GROUP = 4  # for the collectives of TP, CP or EP
 _SELECTIVE_PASSES = 0.4  # more of `_POINTWISE_PASSES`
 _TOWER_EFFICIENCY = 0.6  # of the matmuls' rate, since a tower is narrow
 _OPTIMIZER_BYTES = 36  # moved on the GPU for each weight that it updates
+
+_Seconds = Any  # a number, or an array with one for each unit or rank
 
 
 class Time(NamedTuple):
@@ -41,14 +43,14 @@ class Time(NamedTuple):
 class _Pass(NamedTuple):
     """The seconds of one pass through a layer. Matmuls take the longer of their arithmetic and their reading."""
 
-    dense: float = 0.0  # for each token
-    dense_reading: float = 0.0  # for each microbatch
-    experts: float = 0.0
-    experts_reading: float = 0.0
-    rest: float = 0.0  # for each token: attention, pointwise kernels and LoRA
-    collectives: float = 0.0  # for each token
-    unpacking: float = 0.0  # for each microbatch
-    launches: float = 0.0  # for each microbatch, on the host
+    dense: _Seconds = 0.0  # for each token
+    dense_reading: _Seconds = 0.0  # for each microbatch
+    experts: _Seconds = 0.0
+    experts_reading: _Seconds = 0.0
+    rest: _Seconds = 0.0  # for each token: attention, pointwise kernels and LoRA
+    collectives: _Seconds = 0.0  # for each token
+    unpacking: _Seconds = 0.0  # for each microbatch
+    launches: _Seconds = 0.0  # for each microbatch, on the host
 
 
 def _rate(cluster: Cluster, stride: int, size: int) -> float:
@@ -72,7 +74,7 @@ def _collective_seconds(work: Workload, layout: Layout, cluster: Cluster, block:
     seconds = all_reduces * 2 * row * (layout.tp - 1) / layout.tp / cluster.card.link
     # Queries, keys and values go out by head, and the result comes back.
     seconds += 3 * row / layout.tp * _all_to_all_seconds(cluster, layout.tp, layout.cp)
-    copies = layout.ep * (1 - (1 - 1 / layout.ep) ** chosen)  # one for each rank that has a chosen expert
+    copies = block.feed_forward.ranks_per_token(layout)
     return seconds + 2 * copies * row / layout.tp * _all_to_all_seconds(cluster, 1, layout.ep)
 
 

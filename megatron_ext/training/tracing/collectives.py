@@ -57,5 +57,5 @@ def run_collective(operator: Any, arguments: Sequence[Any], work: Work) -> objec
         work.add_collective(f"{_GROUPS.get(group.group_desc, 'all ranks')}: {kind}", size)
     if kind in ("all-gather", "all-to-all"):
         _repeat_into(_listed(arguments[0]), _listed(arguments[1])[0])
-    done = torch._C._distributed_c10d.FakeWork().boxed()  # type: ignore[attr-defined]
+    done = torch._C._distributed_c10d.FakeWork().boxed()
     return done if len(operator._schema.returns) == 1 else (arguments[0], done)

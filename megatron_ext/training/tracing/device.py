@@ -1,5 +1,6 @@
 """Puts a trace's process in the place of a GPU rank: CUDA's kernels are chosen, and none is launched."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -52,6 +53,7 @@ def backend_for(card: Card, only_torch: bool, recurrent: bool) -> CudaBackend:
         return CudaBackend(flash, has_grouped_mm)
     from megatron_ext.kernels.cuda.triton_backend import TritonBackend
 
+    warnings.filterwarnings("ignore", "Triton is not supported")  # flash-linear-attention finds no GPU
     return TritonBackend(flash, has_grouped_mm, recurrent and find_spec("fla") is not None)
 
 
@@ -61,9 +63,11 @@ def _count_launches(tracer: Tracer) -> None:
     def launcher(kernel: Any, grid: object) -> Callable[..., None]:
         while hasattr(kernel, "fn"):  # autotuners and heuristics wrap the function
             kernel = kernel.fn
+        parameters = kernel.__code__.co_varnames
 
         def launch(*arguments: object, **keywords: object) -> None:
-            tracer.work.add_kernel(kernel.__name__, tensors_in([*arguments, *keywords.values()]))
+            given = dict(zip(parameters, arguments, strict=False)) | keywords
+            tracer.work.add_kernel(kernel.__name__, given, tensors_in(given.values()))
 
         return launch
 
@@ -86,7 +90,7 @@ def _count_host_tensors(tracer: Tracer) -> None:
 
     Tensor.cpu = copy_to_host  # type: ignore[method-assign,assignment]
     host_tensor = pieces.host_tensor
-    pieces.host_tensor = lambda *given: on_host(lambda: host_tensor(*given))  # type: ignore[assignment]
+    pieces.host_tensor = lambda *given: on_host(lambda: host_tensor(*given))
     offload.pinned_zeros = lambda size, device: on_host(lambda: torch.zeros(size))
 
 

@@ -189,6 +189,8 @@ class Tracer(TorchDispatchMode):
         outputs: Sequence[Tensor],
     ) -> None:
         if name not in ATTENTION:
+            if "out" in given:  # it is written, and not read
+                inputs = tensors_in(value for key, value in given.items() if key != "out")
             self.work.add_operator(name, args, inputs, outputs)
             return
         self.work.add_attention(name, given, [*inputs, *outputs])

@@ -19,7 +19,7 @@ from megatron_ext.data.samples import target_counts
 from megatron_ext.kernels import ops
 from megatron_ext.objectives.base import GlobalBatch
 from megatron_ext.parallel import status
-from megatron_ext.parallel.groups import _start
+from megatron_ext.parallel.groups import start_groups
 from megatron_ext.parallel.launch.ranks import Rank
 from megatron_ext.selfcheck.cases import cases_of
 from megatron_ext.selfcheck.recurrent_cases import DELTA_RULE
@@ -57,7 +57,7 @@ class _TracedRank:
         self.indices = job.schedule.indices(request.step)
         self.memory = Memory()
         self.tracer = Tracer(self.memory, Work(self.card))
-        self.groups = _start(dist.HashStore(), request.rank, job.layout, self.job.hardware, 1)
+        self.groups = start_groups(dist.HashStore(), request.rank, job.layout, self.job.hardware, 1)
         is_recurrent = DELTA_RULE in cases_of(job.spec, None)
         ops.backend = backend_for(self.card, options.kernels == "torch", is_recurrent)
         stand_in_for_gpu(self.tracer)

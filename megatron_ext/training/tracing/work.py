@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any
 
 from torch import Tensor
@@ -54,6 +55,16 @@ def _attention_flops(name: str, given: Mapping[str, Any]) -> float:
     return float(queries @ seen) * heads * width * (4 if name == "_varlen_attn" else 8)
 
 
+def _kernel_flops(name: str, given: Mapping[str, Any]) -> float:
+    """Count those of the experts' grouped matmuls. Every other kernel waits for memory."""
+    if name == "grouped_matmul_kernel":
+        return 2.0 * given["y"].numel() * given["inputs"]
+    if name == "grouped_products_kernel":
+        rows = len(given["a"] if given["a_sources"] is None else given["a_sources"])
+        return 2.0 * rows * prod(given["totals"].shape[1:])
+    return 0.0
+
+
 def attention_workspace(given: Mapping[str, Any]) -> int:
     """Gives what FlashAttention 2 allocates inside its backward: dQ in fp32, and dK and dV for every query head."""
     query, key = given["query"], given["key"]
@@ -96,9 +107,9 @@ class Work:
     def add_attention(self, name: str, given: Mapping[str, Any], tensors: Sequence[Tensor]) -> None:
         self._add("flash attention", _size(tensors), _attention_flops(name, given), self.card.attention_flops)
 
-    def add_kernel(self, name: str, tensors: Sequence[Tensor]) -> None:
-        """Takes a Triton kernel to pass once over each tensor that it is given."""
-        self._add(name, _size(tensors))
+    def add_kernel(self, name: str, given: Mapping[str, Any], tensors: Sequence[Tensor]) -> None:
+        """Take a Triton kernel to pass once over each tensor that it is given."""
+        self._add(name, _size(tensors), _kernel_flops(name, given), self.card.grouped_flops)
 
     def add_collective(self, name: str, size: int) -> None:
         self.collectives[name].calls += 1
