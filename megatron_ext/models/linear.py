@@ -55,7 +55,8 @@ class _ByRow(Linear):
             return term
         if self.sequence_parallel:
             return tensor_parallel.reduce_scatter_to_sequence_parallel_region(term, group=self.tp_group)
-        return tensor_parallel.reduce_from_tensor_model_parallel_region(term, group=self.tp_group)
+        # Given gaps between the rows, megatron-core would sum a copy, and return the term as it was.
+        return tensor_parallel.reduce_from_tensor_model_parallel_region(term.contiguous(), self.tp_group)
 
     def project(self, x: Tensor, dropout_keys: Tensor | None = None) -> Tensor:
         if self.tp_group.size() == 1:

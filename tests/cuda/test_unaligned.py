@@ -6,7 +6,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_ext.kernels import ops
 from megatron_ext.kernels.linear import linear
+from tests import tiny
+from tests.conftest import slow_unless
 from tests.cuda.test_kernels import on_gpu
+from tests.parity import HALF, assert_parity
 
 pytestmark = pytest.mark.usefixtures("fork_server")
 
@@ -53,3 +56,18 @@ def test_odd_widths():
     for aligned, error in on_gpu(layers):
         assert aligned == [True] * 3
         assert error < 2**-8
+
+
+LAYOUTS = {
+    "TP2": ("qwen3", {"tp": 2, "sequence_parallel": False}),
+    "TP2 x PP2, sequence parallel, experts": ("qwen3-moe", {"tp": 2, "pp": 2, "sequence_parallel": True}),
+    "CP2, DeltaNet": ("qwen3.5", {"cp": 2}),
+}
+
+
+@pytest.mark.parity
+@pytest.mark.parametrize("name", slow_unless(LAYOUTS, "TP2"))
+def test_collectives_take_results_with_gaps_between_their_rows(job, gpu, tmp_path, name):
+    family, layout = LAYOUTS[name]
+    model = tiny.write_model(tmp_path / "model", family, hidden_size=44, head_dim=16)
+    assert_parity(job(model=model, layers=2, global_batch_size=2, kernels="torch", **layout, **HALF))
