@@ -15,16 +15,15 @@ from tests.conftest import slow_unless
 
 @pytest.fixture
 def counted(job, pretend, monkeypatch, tmp_path):
-    """`counted(layers, **options)` is each rank's counts for one bf16 step."""
+    """`counted(layers, **options)` is each rank's counts for one step, by default in bf16."""
 
     def run(layers, task="sft", family="qwen2", sizes=None, capability=(9, 0), **options):
         pretend(capability=capability)
         folder = Path(mkdtemp(dir=tmp_path))
         sizes = {"intermediate_size": 96} | (sizes or {})  # aligned under TP, so that nothing is padded
         model = tiny.write_model(folder / "model", family, num_hidden_layers=layers, **sizes)
-        options = job(
-            task, model=model, dtype="bf16", steps=3, save_every=0, **{"global_batch_size": 2} | options
-        )
+        defaults = {"dtype": "bf16", "global_batch_size": 2}
+        options = job(task, model=model, steps=3, save_every=0, **defaults | options)
         ranks.plant(monkeypatch, "tests.cuda.plants:count", folder=str(folder))
         train(**options, output=folder / "run")
         return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(options["nproc"])]
@@ -57,6 +56,15 @@ def test_operators_in_a_layer(counted, name):
     assert sum(count for key, count in layer.items() if key.startswith("triton")) >= 8
     assert sum(count for key, count in layer.items() if key.startswith("_varlen_attn")) == 2
     assert more["waits"] and sum(more["waits"].values()) <= 2, more["waits"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("capability", "is_fused"), [((7, 5), False), ((8, 0), True)])
+def test_lora_joins_the_activation_only_where_triton_has_tensor_cores(counted, capability, is_fused):
+    (counts,) = counted(1, capability=capability, dtype="fp16", lora_rank=4)
+    kernels = {key.partition(" @")[0] for key in counts["launches"]}
+    assert ("triton lora_glu_kernel" in kernels) == is_fused
+    assert ("triton swiglu_kernel" in kernels) != is_fused
 
 
 EXPERT_LAYERS = {

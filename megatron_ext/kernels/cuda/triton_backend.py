@@ -1,5 +1,7 @@
 """The CUDA backend with our Triton kernels. Importing this module imports Triton."""
 
+from functools import cached_property
+
 from torch import Tensor
 
 from megatron_ext.kernels.cuda import dropout, key_copies, lora_glu, softmax
@@ -19,7 +21,11 @@ from megatron_ext.kernels.packed import PackedWeight
 
 class TritonBackend(TritonExperts, TritonRecurrence, CudaBackend):
     pointwise = "Triton kernels"
-    fuses_lora_glu = True
+
+    @cached_property
+    def fuses_lora_glu(self) -> bool:  # type: ignore[override]
+        """Without tensor cores the kernels spill registers, so LoRA's matmuls are then left to cuBLAS."""
+        return self.has_triton_matmuls
 
     def exp_rows(self, logits: Tensor, targets: Tensor) -> Tensor:
         return softmax.exp_rows(logits, targets)
