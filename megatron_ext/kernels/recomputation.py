@@ -34,7 +34,10 @@ class _Slot:
 
     def drop(self, whole: Tensor, recipe: _Recipe) -> None:
         """Lets the tensor go, if it is a view of `whole`."""
-        if self.tensor is None or self.tensor.untyped_storage() is not whole.untyped_storage():
+        # Transformer Engine saves FP8 tensors of its own class, which have no storage to compare.
+        if self.tensor is None or type(self.tensor) is not type(whole):
+            return
+        if self.tensor.untyped_storage() is not whole.untyped_storage():
             return
         self.recipe = recipe
         self.shape = self.tensor.shape
