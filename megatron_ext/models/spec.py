@@ -225,8 +225,7 @@ class ModelSpec:
         """Return a weight that Transformer Engine would run, and whose share it cannot multiply in FP8."""
         for sublayer in self.decoder.sublayers:
             for weight in sublayer.weights():
-                is_split = weight.role == "linear" and weight.axis is not None and not weight.experts
-                if is_split and any(size % _FP8_ALIGNMENT for size in weight.local_shape(tp)):
+                if weight.takes_fp8 and any(size % _FP8_ALIGNMENT for size in weight.local_shape(tp)):
                     return weight
         return None
 

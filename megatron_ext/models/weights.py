@@ -102,6 +102,12 @@ class Weight:
             return "decoder"
         return "projector" if ".projector." in self.name else "tower"
 
+    @property
+    def takes_fp8(self) -> bool:
+        """Whether `--fp8` applies to its matmuls, which Transformer Engine then runs."""
+        is_split = self.role == "linear" and self.axis is not None and not self.experts
+        return is_split and self.component == "decoder"
+
     @cached_property
     def size(self) -> int:
         return sum(prod(part.shape) for part in self.parts)

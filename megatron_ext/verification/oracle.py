@@ -28,6 +28,7 @@ from megatron_ext.util.errors import InputError
 from megatron_ext.util.vector_math import settle_vector_math
 from megatron_ext.verification.choices import REFERENCE_STEP, conversation_key
 from megatron_ext.verification.experts import Routers, Unstacked, unstack
+from megatron_ext.verification.fp8 import round_as_fp8
 from megatron_ext.verification.inputs import MediaInputs, misplaces_video, video_positions
 
 _FEATURES = {"pixel_values", "pixel_values_videos", "input_features"}
@@ -145,6 +146,9 @@ class Oracle:
         for parameter in self.model.parameters():  # buffers, such as rotary frequencies, stay in fp32
             parameter.data = parameter.data.to(self.dtype)
             parameter.requires_grad_(parameter in trained)
+        if job.options.fp8 and dtype != "fp32":
+            for part in (part for weight in job.spec.weights if weight.takes_fp8 for part in weight.parts):
+                round_as_fp8(self.model.get_submodule(_path(job, part.loaded_name).removesuffix(".weight")))
         self.adamw = _adamw(self.masters, job)
         self.reference: dict[tuple[str, int], NDArray[np.float64]] = {}  # by dataset and sample
         self.teacher: Oracle | None = None

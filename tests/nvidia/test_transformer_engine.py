@@ -39,12 +39,12 @@ def test_its_layers_match_transformers(job, model, name):
 
 
 def test_fp8_is_within_its_rounding_of_transformers(job, model, monkeypatch):
-    """The limits are twice Transformers' own error in bf16, and E4M3 rounds sixteen times as coarsely as that."""
     ranks.plant(monkeypatch, "tests.nvidia.plants:fp8_weights_must_be_fresh")
     verdict = verify(**job(model=model, **FP8, **SEQUENCE, recompute=True))
     found = {comparison.quantity: comparison for comparison in verdict.comparisons}
-    for quantity in ("loss", "gradients", "later gradients", "unequal copies"):
-        assert found[quantity].error <= 8 * found[quantity].limit, f"\n{verdict}"
+    assert verdict.passed, f"\n{verdict}"
+    for quantity in ("gradients", "later gradients"):  # Transformers rounds as the layers do, and no worse
+        assert found[quantity].limit < 3 * found[quantity].error, f"\n{verdict}"
     assert found["gradient norm"].error < 0.05  # rounding mostly cancels here, and a wrong scale would not
 
 
