@@ -19,6 +19,7 @@ from megatron_ext.training.planning.cards import Card, Cluster
 from megatron_ext.training.tracing.loading import load_one_of_each
 from megatron_ext.training.tracing.memory import block_of, resize_hollow_storages
 from megatron_ext.training.tracing.operators import Tracer, tensors_in
+from megatron_ext.training.tracing.plain_kernels import stand_in_for_plain_kernels
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,7 @@ def _gather_own(everyone: list[object], own: object, group: object = None) -> No
 def stand_in_for_gpu(tracer: Tracer) -> None:
     """Changes torch and Triton for good, so only a process that exists for a trace may call it."""
     resize_hollow_storages()
+    stand_in_for_plain_kernels()
     dist.all_gather_object = _gather_own  # type: ignore[assignment]
     vars(engine)["load_initial"] = load_one_of_each
     if find_spec("triton"):
