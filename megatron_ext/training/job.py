@@ -246,7 +246,8 @@ def prepare_job(
     adapter_folder = adapter.files[0].parent if adapter else None
     data = load_data(objective, options, spec, folder, additions, adapter_folder, first_rules=first_rules)
     check_lengths(spec, data)
-    Schedule(options, len(data.train)).check()
+    if options.data:  # without it, nothing says how long the run is
+        Schedule(options, len(data.train)).check()
     check_training(options, spec, trained, data)
     costs = unit_costs(spec, trained, data.train)
     description = _describe(objective, model, additions, data, dtype) if options.data else describe(folder)

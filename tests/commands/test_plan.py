@@ -167,6 +167,11 @@ def test_a_teacher_is_planned_in_a_layout_of_its_own():
     assert "--scoring-layout pp=4" in plan(**options, gpus=8, scoring_layout=["pp=4"]).command
 
 
+def test_a_schedule_is_not_held_to_the_length_of_a_run_without_data():
+    options = {"task": "sft", "model": CONFIGS / "0.5B", "max_length": 512, "gpus": 1}
+    assert "--decay-steps 100" in plan(**options, lr_schedule="wsd", decay_steps=100).command
+
+
 def test_more_gpus_than_samples_get_a_layout_that_train_accepts():
     found = plan(task="sft", model=CONFIGS / "7B", max_length=512, gpus=16, global_batch_size=4)
     assert {own.layout.dp for own in found.estimates} == {1, 2, 4}

@@ -109,7 +109,7 @@ class Cluster(Cuda):
         """Takes the cluster to have the packages that the options need."""
         if options.fp8 and not (dtype == "bf16" and self.card.capability >= (8, 9)):
             raise InputError(
-                f"--fp8 needs --dtype bf16 and an Ada, Hopper or newer GPU, not {self.card.name}"
+                f"--fp8 needs --dtype bf16 and an Ada, Hopper or newer GPU, not {dtype} on {self.card.name}"
             )
 
     def default_dtype(self) -> str:
