@@ -105,6 +105,12 @@ CASES = {
     "half recomputed, PP2": _text("qwen2_5/7B", recompute_layers=7, pp=2, gpus=4),
     "small DPO": _text("qwen2_5/0.5B", task="dpo", global_batch_size=4),
     "small KTO": _text("qwen2_5/0.5B", task="kto", global_batch_size=4),
+    "torch's kernels": _text("qwen2_5/0.5B", task="dpo", kernels="torch", global_batch_size=1),
+    "torch's kernels, experts": _text(
+        "qwen3/30B-A3B", **LORA, kernels="torch", ep=8, gpus=8, global_batch_size=8
+    ),
+    "stacked": _text("qwen2_5/0.5B", batch_form="stacked"),
+    "fp32": _text("qwen2_5/0.5B", dtype="fp32"),
     "reward": _text("qwen2_5/1.5B", task="reward"),
     "offloaded": _text("qwen2_5/7B", offload_optimizer=True, recompute=True),
     "TP4 without sequence parallelism": _text("qwen2_5/7B", tp=4, gpus=4),

@@ -40,7 +40,9 @@ def assert_within_5_percent(candidate):
             assert scoring.peaks[stage] == pytest.approx(trace(second, scoring.sizing, stage).peak, rel=0.05)
 
 
-@pytest.mark.parametrize("name", slow_unless(CASES, "LoRA", "small DPO", "72B teacher"))
+@pytest.mark.parametrize(
+    "name", slow_unless(CASES, "LoRA", "small DPO", "72B teacher", "torch's kernels", "stacked", "fp32")
+)
 def test_plan_is_within_5_percent_of_the_trace(tmp_path, name):
     assert_within_5_percent(traces.planned(**CASES[name](tmp_path)))
 

@@ -78,6 +78,11 @@ class Attention(Sublayer):
         kept = (heads + 2 * groups) * (1 + self.qk_norm) + heads + heads * self.gated
         return (kept * self.head_dim + 2 * heads) * layout.cp  # with each head's log-sum-exp in fp32
 
+    def stacked_sizes(self, layout: Layout) -> tuple[float, float]:
+        """Count the KV heads' copies for each query head, and the mask, which torch turns into a bias."""
+        heads, groups = self._largest_share(layout)
+        return 2 * (heads - groups) * self.head_dim * layout.cp, layout.cp
+
     def keeps_output_input(self, layout: Layout, selective: bool) -> bool:
         """After an exchange or a gate, the output projection's input is no longer attention's own result."""
         return bool(layout.cp > 1 or self.kv_heads % layout.tp or self.gated)

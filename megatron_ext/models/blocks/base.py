@@ -117,6 +117,14 @@ class Sublayer(ABC):
     def saved_size(self, layout: Layout) -> float:
         """The elements that a rank keeps for backward, for a token of its CP run, beside its linear layers' inputs."""
 
+    def unfused_size(self, layout: Layout) -> float:
+        """Return what torch's own kernels keep for a token, beyond `saved_size`."""
+        return 0.0
+
+    def stacked_sizes(self, layout: Layout) -> tuple[float, float]:
+        """Return what a stacked batch keeps beyond `saved_size`: for a token, and for each key of its row."""
+        return 0.0, 0.0
+
     def recomputed_size(self, layout: Layout) -> float:
         """Return the part of `saved_size` that selective recomputation does not keep."""
         return 0.0

@@ -39,6 +39,10 @@ class GatedMLP(Sublayer):
     def saved_size(self, layout: Layout) -> float:
         return 2 * self.intermediate_size / layout.tp
 
+    def unfused_size(self, layout: Layout) -> float:
+        """Count the activated gate."""
+        return self.intermediate_size / layout.tp
+
     def keeps_output_input(self, layout: Layout, selective: bool) -> bool:
         return not selective
 

@@ -82,6 +82,10 @@ class MixtureOfExperts(Sublayer):
         routed = 2 * self.chosen * self.intermediate_size + 2 * self.experts + 4 * indices
         return (routed + (2 * self.shared_size + self.hidden if self.shared else 0)) / layout.tp
 
+    def unfused_size(self, layout: Layout) -> float:
+        """Count the shared expert's activated gate. The routed experts keep none."""
+        return self.shared_size / layout.tp if self.shared else 0.0
+
     def keeps_output_input(self, layout: Layout, selective: bool) -> bool:
         return not selective
 

@@ -45,7 +45,8 @@ def _unit_bytes(candidate: Candidate, load: Load, selective: bool) -> _Bytes:
     sizes = Half(*np.moveaxis(layer_sizes(candidate, selective) * work.element_bytes, -1, 0))
     key_rows = min(load.key_rows, Geometry.key_rows_per_token * load.tokens)  # of one call of attention
     key_rows = max(0, key_rows - load.tokens / 2)  # `working_size` has counted part of each token's own
-    saved = rows * sizes.saved + load.branches * sizes.branch + load.forks * sizes.fork
+    saved = rows * (sizes.saved + load.longest * sizes.mask)
+    saved += load.branches * sizes.branch + load.forks * sizes.fork
     # When backward reaches the mixer, the feed-forward has freed what it saved.
     working = np.maximum(
         rows * sizes.backward + key_rows * sizes.key_row,

@@ -27,6 +27,13 @@ def _buckets_bytes(candidate: Candidate, rows: float) -> float:
     return rows * (8 * candidate.options.top_k + 4) if candidate.work.job.objective.needs_teacher else 0.0
 
 
+def _unfused_bytes(candidate: Candidate, tile: _Tile) -> float:
+    """Return the size of the tables that torch's own kernels make of a tile: a mask, and three in fp32."""
+    if candidate.options.kernels != "torch":
+        return 0.0
+    return tile.rows * tile.columns * (13 if candidate.work.element_bytes < 4 else 9)
+
+
 def training_head_bytes(candidate: Candidate, load: Load) -> float:
     """Return the most that the head holds while it forms a microbatch's gradients."""
     work = candidate.work
@@ -41,6 +48,7 @@ def training_head_bytes(candidate: Candidate, load: Load) -> float:
         else:
             logits += 4 * hidden * buffers * tile.columns
     beside_tile = tile.rows * hidden * (8 + size if trains_head else 4 + size)
+    beside_tile += _unfused_bytes(candidate, tile)
     # The hidden states and their fp32 gradient stay; at the end, the gradient is rounded.
     staying = load.targets * hidden * (size + 4) + _buckets_bytes(candidate, load.targets)
     return staying + max(logits + beside_tile, load.targets * hidden * size)
@@ -53,7 +61,8 @@ def scoring_head_bytes(candidate: Candidate, load: Load) -> float:
     tile = _tile(candidate, load)
     # A teacher breaks ties among its likeliest tokens with a mask and an fp32 table of the tile's size.
     each = size + 5 if work.job.objective.needs_teacher else size
-    return load.targets * work.job.spec.decoder.hidden * size + tile.rows * tile.columns * each
+    tables = max(tile.rows * tile.columns * (each - size), _unfused_bytes(candidate, tile))
+    return load.targets * work.job.spec.decoder.hidden * size + tile.rows * tile.columns * size + tables
 
 
 def teacher_table_bytes(candidate: Candidate) -> float:

@@ -28,6 +28,7 @@ class Half(NamedTuple):
     key_row: float = 0.0
     branch: float = 0.0
     fork: float = 0.0
+    mask: float = 0.0  # saved for each row of a stacked batch, and each key of its conversation
 
 
 class _Kept(NamedTuple):
@@ -87,6 +88,10 @@ def _decoder_half(
     output_input = kept.output_input * sublayer.keeps_output_input(layout, selective)
     own = sublayer.saved_size(layout)
     saved = stream + own + output_input + kept.other
+    if work.job.options.kernels == "torch":
+        saved += sublayer.unfused_size(layout)
+    copies, mask = sublayer.stacked_sizes(layout) if work.job.options.batch_form == "stacked" else (0.0, 0.0)
+    saved += copies
     if selective:
         saved -= sublayer.recomputed_size(layout)
     elif kept.normed:
@@ -107,6 +112,7 @@ def _decoder_half(
         _dense_copy(work, layout, linears),
         gradient,
         *sublayer.tree_sizes(layout),
+        mask=mask,
     )
 
 
