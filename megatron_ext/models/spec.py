@@ -48,7 +48,7 @@ class DecoderSpec:
     def layers(self) -> int:
         return len(self.blocks)
 
-    @property
+    @cached_property
     def sublayers(self) -> list[Sublayer]:
         """Each distinct one."""
         return list(dict.fromkeys(own for block in self.blocks for own in block.sublayers.values()))
@@ -191,7 +191,7 @@ class ModelSpec:
             return 0 if weight.name == EMBEDDING else len(self.units) - 1
         return own[0] if inner == "stem" else own[-1]
 
-    @property
+    @cached_property
     def embedding(self) -> Weight:
         return next(weight for weight in self.weights if weight.name == EMBEDDING)
 

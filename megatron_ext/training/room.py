@@ -10,7 +10,7 @@ from megatron_ext.util.files import check_room
 _BLOCK_BYTES = 1600  # that torch's archive adds to each tensor, and the index to that
 
 
-def _export_bytes(job: Job) -> int:
+def _export_bytes(job: Job, trained_size: int) -> int:
     width = DTYPES[job.dtype].itemsize
     shapes = job.weights.shapes
     carried = [name for name in shapes if job.spec.carries(name)]  # each in its own dtype
@@ -19,8 +19,9 @@ def _export_bytes(job: Job) -> int:
     adapter = 0
     if job.lora:
         copies = (1 + (job.lora.init == "pissa")) * (1 + bool(job.spec.served_spelling))
-        adapter = width * sum(weight.size for weight in job.trained_weights)
-        adapter += width * (copies - 1) * sum(weight.size for weight in job.lora.weights(job.spec))
+        adapter = width * trained_size
+        if copies > 1:
+            adapter += width * (copies - 1) * sum(weight.size for weight in job.lora.weights(job.spec))
     return model * job.options.merge_lora + adapter
 
 
@@ -43,10 +44,10 @@ def needed_bytes(job: Job, done: int, existing: int) -> int:
     described = job.description.size
     saves = _saves_left(job, done)
     copies = 1 if options.save_weights_only else 3  # in fp32: each trained weight, and its two moments
-    blocks = sum(len(weight.parts) for weight in job.trained_weights)
-    each = (
-        copies * (4 * sum(weight.size for weight in job.trained_weights) + blocks * _BLOCK_BYTES) + described
-    )
+    trained = job.trained_weights  # listing the adapters of many experts is slow
+    trained_size = sum(weight.size for weight in trained)
+    blocks = sum(len(weight.parts) for weight in trained)
+    each = copies * (4 * trained_size + blocks * _BLOCK_BYTES) + described
     if job.lora and job.lora.init == "pissa":  # its starting factors are stored too
         factors = job.lora.weights(job.spec)
         each += sum(4 * factor.size + len(factor.parts) * _BLOCK_BYTES for factor in factors)
@@ -57,7 +58,7 @@ def needed_bytes(job: Job, done: int, existing: int) -> int:
     # An old checkpoint goes only once a new one is whole.
     while_saving = max(min(saves, room + 1), min(saves, 1))
     at_the_end = min(saves, room) if saves else 0
-    return max(while_saving * each, at_the_end * each + _export_bytes(job) + described)
+    return max(while_saving * each, at_the_end * each + _export_bytes(job, trained_size) + described)
 
 
 def teacher_cache_bytes(job: Job, targets_per_step: float) -> float:
