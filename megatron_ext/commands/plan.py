@@ -54,8 +54,9 @@ class Plan:
     def obstacle(self) -> str:
         """What to change if no layout fits."""
         least = self.estimates[0]
-        if least.scoring and least.scoring.peak > USABLE * least.cluster.card.total_bytes:
-            return f"the second model needs {least.scoring.peak / 1e9:.1f} GB on each GPU; add GPUs"
+        second = max((own.peak for own in (least.scoring, self.traces.get("scoring")) if own), default=0)
+        if second > USABLE * least.cluster.card.total_bytes:
+            return f"the second model needs {second / 1e9:.1f} GB on each GPU; add GPUs"
         if hosts := [own.host_bytes for own in self.estimates if own.fits_gpus]:
             return f"each node's host needs {min(hosts) / 1e9:.0f} GB; add nodes, or use --lora-rank"
         return "add GPUs, lower --max-length or --micro-batch-tokens, or use --lora-rank"
@@ -141,6 +142,8 @@ def _traced(work: Workload, second: Candidate | None, found: list[Estimate]) -> 
     traces = {}
     if second and (scoring := found[0].scoring) and found[0].fits:
         traces["scoring"] = trace(second, scoring.sizing, int(np.argmax(scoring.peaks)))
+        if not replace(found[0], traced_peak=traces["scoring"].peak).fits:  # it is the same in every layout
+            found[:] = [replace(own, traced_peak=traces["scoring"].peak) for own in found]
     for place, estimate in enumerate(own for own in found if own.fits):
         candidate = Candidate.of(work, work.job.options.model_copy(update=estimate.settings), estimate.layout)
         traces["training"] = trace(candidate, estimate.sizing, estimate.ranks.index(estimate.memory))

@@ -102,6 +102,16 @@ def test_a_layout_that_the_trace_finds_too_large_gives_way_to_the_next(monkeypat
     assert result.recommended.layout.dp < 4 and result.recommended.traced_peak < 54e9
 
 
+def test_a_second_model_that_the_trace_finds_too_large_is_named_at_once(monkeypatch):
+    monkeypatch.setattr(
+        "megatron_ext.training.planning.scoring.scorer_peaks", lambda *_: [0.0]
+    )  # also faulty
+    options = {"task": "distill", "model": config("qwen2_5/0.5B"), "teacher": config("qwen2_5/7B")}
+    result = plan(**options, max_length=64, global_batch_size=1, gpus=1, gpu_memory=16, trace=True)
+    assert list(result.traces) == ["scoring"] and result.command is None
+    assert "the second model needs 15" in result.obstacle
+
+
 def test_the_trace_is_refused_under_torchrun(monkeypatch):
     monkeypatch.setattr("megatron_ext.training.tracing.launch.torchrun_ranks", lambda: 2)
     with pytest.raises(InputError, match="without torchrun"):
