@@ -95,11 +95,11 @@ def test_the_trace_counts_the_textbook_flops_and_traffic():
 
 def test_a_layout_that_the_trace_finds_too_large_gives_way_to_the_next(monkeypatch):
     monkeypatch.setattr("megatron_ext.training.planning.state.state_bytes", lambda _: 0)  # a faulty estimate
-    options = {"task": "sft", "model": config("qwen2_5/7B"), "max_length": 512, "global_batch_size": 4}
-    options |= {"gpus": 4, "gpu_memory": 60, "recompute": False}
-    assert plan(**options).recommended.layout.dp == 4
+    options = {"task": "sft", "model": config("qwen2_5/7B"), "max_length": 4096, "global_batch_size": 4}
+    options |= {"gpus": 4, "gpu_memory": 66, "recompute": False}
+    assert plan(**options).recommended.layout.dp == 2
     result = plan(**options, trace=True)
-    assert result.recommended.layout.dp < 4 and result.recommended.traced_peak < 54e9
+    assert result.recommended.layout.dp == 1 and result.recommended.traced_peak < 0.9 * 66e9
 
 
 def test_a_second_model_that_the_trace_finds_too_large_is_named_at_once(monkeypatch):
