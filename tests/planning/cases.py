@@ -140,6 +140,7 @@ CASES = {
         max_length=256,
         global_batch_size=32,
     ),
+    "hybrid on torch's kernels": _text("qwen3_5/2B", **LORA, kernels="torch", max_length=1024),
     "hybrid LoRA": _text("qwen3_5/9B", **LORA),
     "tree": _tree(**LORA),
     "tree, recomputed": _tree(**LORA, recompute=True),

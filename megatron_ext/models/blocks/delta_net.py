@@ -111,6 +111,11 @@ class GatedDeltaNet(Sublayer):
         """Count the input projection's output, and what the delta rule keeps of a row."""
         return self.key_heads * (sum(self._projected_widths) + self._row_size) / layout.tp
 
+    def unfused_size(self, layout: Layout) -> float:
+        """Count the convolution's sums, and the steps of the gated norm. The factor is fitted to the trace."""
+        qkv, gate, *_ = self._projected_widths
+        return self.key_heads * (qkv + 6.5 * gate) / layout.tp
+
     def recomputed_size(self, layout: Layout) -> float:
         """Count the convolution's output."""
         return self.key_heads * self._projected_widths[0] / layout.tp

@@ -114,9 +114,7 @@ def assumptions(work: Workload, best: Estimate) -> list[str]:
     if job.spec.decoder.experts:
         found.append("Tokens spread evenly over the experts. A rank with busier experts needs more.")
     if DELTA_RULE in cases_of(job.spec, None):
-        found.append(
-            "Gated DeltaNet runs on flash-linear-attention. Without it, it needs more memory and much more time."
-        )
+        found.append("Gated DeltaNet runs on flash-linear-attention. Without it, it takes much longer.")
     if job.options.transformer_engine or job.options.fp8:
         found.append("Transformer Engine's layers count as plain ones, without FP8's copies or its speed.")
     return found
