@@ -65,6 +65,9 @@ class PretendCuda(Cuda):
     def default_dtype(self):
         return "bf16" if self.capability >= (8, 0) else "fp16"
 
+    def device_name(self, device):
+        return "pretend GPU"
+
     def total_bytes(self, device):
         return self.memory
 
