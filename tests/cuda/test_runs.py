@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.backend("triton")]
 
 ROOT = Path(__file__).parents[2]
 FILES = {"sft": "alpaca_en_demo.json", "dpo": "dpo_en_demo.json"}
-TUNINGS = {"full": {"lr": 1e-4}, "LoRA": {"lora_rank": 16, "lr": 1e-3}}
+TUNINGS = {"full": {"lr": 5e-5}, "LoRA": {"lora_rank": 16, "lr": 1e-3}}
 BETA = 0.1
 
 
@@ -84,15 +84,19 @@ def assert_learns(options, rows, folder, least_gain):
         "threads": 1,
         "save_every": 0,
     }
-    output = train(**options, **settings, data=data, global_batch_size=len(rows), output=folder / "run")
-    losses = [step["loss"] for step in read_metrics(output)]
+    settings |= {"data": data, "eval_data": data, "eval_every": 3, "global_batch_size": len(rows)}
+    output = train(**options, **settings, output=folder / "run")
+    metrics = read_metrics(output)
+    losses = [step["loss"] for step in metrics]
+    trained = metrics[-1]["eval_loss"]
     start = log_probs(options["model"], rows)
     before = plain_loss(task, start, start)
     after = plain_loss(task, log_probs(output / "model", rows), start)
-    print(f"steps: {losses}; in Transformers: {before} at the start, {after} for the export")
+    print(f"steps: {losses}, then {trained}; in Transformers: {before} at the start, {after} for the export")
 
     assert losses[0] == pytest.approx(before, rel=0.03 if task == "sft" else 1e-3)  # bf16 against fp32
     assert losses[-1] < losses[0]
+    assert after == pytest.approx(trained, abs=0.03 * before)  # the export is the model that trained
     assert after < (1 - least_gain) * before
 
 
