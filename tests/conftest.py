@@ -29,16 +29,15 @@ ON_CPU = pytest.mark.backend("cpu")
 ON_CUDA = pytest.mark.backend("torch")
 
 
-def slow_unless(names, *quick, releases=(), cpu=(), long=()):
+def slow_unless(names, *quick, releases=(), cpu=()):
     """Return parameters, of which `make test` runs only the quick ones.
 
-    Those in `releases` or `long` get that mark. Those in `cpu` run on the CPU's kernels.
+    Those in `releases` get that mark. Those in `cpu` run on the CPU's kernels.
     """
-    assert {*quick, *releases, *cpu, *long} <= set(names)
+    assert {*quick, *releases, *cpu} <= set(names)
     marked = [
         (pytest.mark.slow, set(names) - set(quick)),
         (pytest.mark.releases, releases),
-        (pytest.mark.long, long),
         (ON_CPU, cpu),
     ]
     return [pytest.param(name, marks=[mark for mark, own in marked if name in own]) for name in names]

@@ -28,7 +28,6 @@ from megatron_ext.objectives.preference import Preference
 from megatron_ext.parallel import status
 from megatron_ext.parallel.watchdog import heartbeats
 from megatron_ext.training import checkpoints, logs, optimizer, output, runner, saving, trainer
-from megatron_ext.util import progress
 from megatron_ext.verification import probe
 
 SETTINGS = "TEST_RANK_SETTINGS"
@@ -171,19 +170,6 @@ def full_disk(number, step):
         return real(folder, rank, boxes)
 
     wrap(checkpoints, "write_blocks", write)
-
-
-def slow_saves(number, seconds):
-    """Stretches a save, while it keeps making progress."""
-
-    def write(real, *arguments):
-        for _ in range(20):
-            time.sleep(seconds / 20)
-            progress.tick()
-        return real(*arguments)
-
-    if number == 0:
-        wrap(checkpoints, "write_blocks", write)
 
 
 def overwrite_file(number, step, path):

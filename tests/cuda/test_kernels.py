@@ -24,6 +24,7 @@ from megatron_ext.selfcheck.comparison import LIMITS, operation_error
 from megatron_ext.selfcheck.inputs import Sizes
 from tests import pretend_gpu
 from tests.conftest import slow_unless
+from tests.pretend_gpu import fla_kernels
 
 pytestmark = [pytest.mark.parity, pytest.mark.usefixtures("fork_server")]
 
@@ -266,10 +267,9 @@ def test_every_kernel_compiles(tmp_path, architecture, dtypes):
 @pytest.mark.slow
 def test_flash_linear_attentions_own_kernels_carry_states_and_their_gradients():
     """In fp16, since the interpreter has no bf16 matmul."""
-    optional = Path(sys.prefix) / "optional"
-    if not (optional / "fla").is_dir():
-        pytest.skip("needs fla-core where the Makefile puts it")
-    settings = {"PYTHONPATH": str(optional), "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    if not fla_kernels.is_installed():
+        pytest.skip("needs fla-core")
+    settings = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, "-m", "tests.cuda.interpreting_fla"]
     assert (
         float(subprocess.check_output(command, env=os.environ | settings, cwd=Path(__file__).parents[2]))

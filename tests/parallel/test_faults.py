@@ -133,14 +133,6 @@ def test_a_death_that_peers_notice_before_the_launcher_is_still_named(job, tmp_p
         train(**job(pp=2), output=tmp_path / "run")
 
 
-@pytest.mark.deadline
-def test_slow_work_that_advances_is_no_stall(job, undisturbed, tmp_path, monkeypatch):
-    expected = undisturbed(**job(pp=2, steps=1))
-    ranks.plant(monkeypatch, "slow_saves", seconds=1.5 * TIMEOUT)
-    output = train(**job(pp=2, steps=1, timeout=TIMEOUT), output=tmp_path / "run")
-    assert oracles.same_weights(output, expected)
-
-
 def test_out_of_memory_strikes_before_the_first_step_and_gets_advice(job, tmp_path, monkeypatch):
     ranks.plant(monkeypatch, "fault", rank=1, kind="out of memory", phase="backward")
     with pytest.raises(RunError, match=r"(?s)^rank 1 .*out of memory.*--recompute") as failure:

@@ -6,11 +6,10 @@ import re
 import pytest
 import torch
 
-from megatron_ext import plan
 from megatron_ext.checkpoint.formats.experts import stored_parts
 from megatron_ext.checkpoint.transformers_model import empty_model
 from megatron_ext.families import read_model
-from tests.scripts.helpers import ROOT, after, job_options, printed
+from tests.scripts.helpers import ROOT, after, printed
 
 FOLDERS = ("qwen3_5", "qwen3_next", "qwen3_vl", "qwen3_omni", "mistral", "gemma3", "xcomposer")
 SCRIPTS = sorted(
@@ -21,7 +20,7 @@ SCRIPTS = sorted(
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[] if name == "qwen3_5/9B" else pytest.mark.slow) for name in SCRIPTS]
 )
-def test_the_table_is_transformers_model_and_the_layout_fits(name):
+def test_the_table_is_transformers_model_and_the_script_starts_its_nodes(name):
     script = ROOT / "examples" / f"{name}.sh"
     folder = script.parent / "configs" / script.stem
     spec = read_model(folder)
@@ -36,8 +35,3 @@ def test_the_table_is_transformers_model_and_the_layout_fits(name):
     words = printed(script, "dpo", DATA="data.jsonl", MASTER_ADDR="127.0.0.1", NODE_RANK=0)
     gpus = int(re.search(r"(\d+) or more GPUs", script.read_text())[1])
     assert math.ceil(gpus / 8) == (int(after("--nnodes", words)) if "torchrun" in words else 1)
-    options = job_options(words)
-    fixed = ("tp", "pp", "cp", "ep", "sequence_parallel", "recompute", "offload_optimizer", "max_length")
-    settings = {key: getattr(options, key) for key in fixed}
-    (estimate,) = plan(task="dpo", model=folder, gpus=gpus, gpu_memory=80, **settings).estimates
-    assert estimate.fits

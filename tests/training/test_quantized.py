@@ -158,8 +158,10 @@ def test_memory(job, tiny_data, tmp_path, monkeypatch):
     assert read_metrics(tmp_path / "run")[0]["added_bytes"] <= 0.5 * figures["dense"]
 
     dense, packed = (plan(**options | {"quantize": own}).estimates[0].memory for own in (None, "nf4"))
-    assert dense.weights - packed.weights == pytest.approx(figures["dense"] - figures["held"], rel=1e-4)
-    assert packed.activations > dense.activations
+    assert dense.state.weights - packed.state.weights == pytest.approx(
+        figures["dense"] - figures["held"], rel=1e-4
+    )
+    assert packed.step.activations > dense.step.activations
 
 
 def test_only_a_quantized_run_has_other_keys(job):
