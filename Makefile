@@ -52,7 +52,8 @@ soak: $(VENV)/.tools
 gpu-bundle:
 	tests/gpu/bundle.sh $(NEWEST_PYTHON)
 
-# With a bundle it runs on the machine's own packages, and installs nothing from a network. PART picks parts.
+# With a bundle it runs on the machine's own packages, and installs nothing from a network. PART picks parts,
+# and LIMIT bounds their seconds.
 ifeq ($(wildcard gpu-bundle),)
 test-gpu: $(VENV)/.peers
 	tests/gpu/run.sh $(BIN)/python $(PART)

@@ -7,6 +7,7 @@ It has Liger's kernels, a precomputed reference, no recomputation, and padding-f
 length. Several of its settings are tried, and ratios are against the fastest that runs.
 
 Everyone trains two epochs, and rates are of the second, since kernels are compiled in the first.
+Our run's peak memory is compared with what `plan --trace` says of the same job, and the script fails if they differ.
 `--tiny` rehearses a suite on a CPU.
 """
 
@@ -34,6 +35,8 @@ from megatron_ext.demonstration.tiny import chatml_tokenizer
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 WORDS = ["river", "stone", "lamp", "north", "seven", "quiet", "basket", "copper", "window", "garden"]
+# How far the traced peak may be from the real one. The trace does not see cuBLAS's and cuDNN's workspaces.
+PEAK_SHARE, PEAK_GB = 0.05, 0.25
 TINY = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
 
 
@@ -48,6 +51,8 @@ class Suite:
     spread: float  # of the lengths' logarithms
     peers: dict[str, dict[str, Any]]
     family: str = "qwen2_5"  # its folder of examples
+    target_rate: int | None = None  # in tokens/s on an H100
+    target_ratio: float | None = None  # to the best peer
 
 
 def _micro_batches(*sizes: int, padding_free: bool = False) -> dict[str, dict[str, Any]]:
@@ -57,8 +62,10 @@ def _micro_batches(*sizes: int, padding_free: bool = False) -> dict[str, dict[st
 
 PAIR_WORDS = (177, 262, 277)  # as in LLaMA-Factory's dpo_en_demo.json. TRL 1.20's DPO is never padding-free
 SUITES = {
-    "lora-7b": Suite("7B", "sft", True, 8, 3, (32, 4064), 0.0, _micro_batches(1, 2)),
-    "dpo-0.5b": Suite("0.5B", "dpo", False, 64, 6, PAIR_WORDS, 0.6, _micro_batches(4, 8, 16)),
+    "lora-7b": Suite("7B", "sft", True, 8, 3, (32, 4064), 0.0, _micro_batches(1, 2), target_rate=18_000),
+    "dpo-0.5b": Suite(
+        "0.5B", "dpo", False, 64, 6, PAIR_WORDS, 0.6, _micro_batches(4, 8, 16), target_ratio=2.0
+    ),
     "sft-1.5b": Suite(
         "1.5B",
         "sft",
@@ -69,7 +76,7 @@ SUITES = {
         0.4,
         _micro_batches(4) | _micro_batches(4, 8, padding_free=True),
     ),
-    "dpo-7b": Suite("7B", "dpo", True, 32, 3, PAIR_WORDS, 0.6, _micro_batches(1, 2)),
+    "dpo-7b": Suite("7B", "dpo", True, 32, 3, PAIR_WORDS, 0.6, _micro_batches(1, 2), target_ratio=2.0),
     # Both sides take flash-linear-attention if it is installed.
     "dpo-hybrid": Suite("0.8B", "dpo", False, 64, 4, PAIR_WORDS, 0.6, _micro_batches(4, 8), "qwen3_5"),
 }
@@ -119,23 +126,33 @@ def write_rows(suite: Suite, tokenizer: Any, path: Path) -> None:
             print(json.dumps(row), file=file)
 
 
+def our_options(suite: Suite, folder: Path) -> dict[str, Any]:
+    options = {
+        "task": suite.task,
+        "model": folder / "model",
+        "data": folder / "rows.jsonl",
+        "global_batch_size": suite.batch,
+        "dtype": "bf16",
+        "lr": peers.ADAMW["lr"],
+        "epochs": 2,
+        "save_every": 0,
+        "nproc": 1,
+    }
+    if suite.lora:
+        options |= {"lora_rank": peers.LORA_RANK, "merge_lora": False}
+    return options
+
+
+def planned(suite: Suite, folder: Path) -> Figures:
+    options = our_options(suite, folder) | {"recompute": False, "offload_optimizer": False}
+    layout = megatron_ext.plan(**options, trace=True).as_json()["recommended"]
+    return {key: layout[key] for key in ("traced_peak_gb", "peak_gb", "step_seconds")}
+
+
 def ours(suite: Suite, folder: Path) -> Figures:
-    lora = {"lora_rank": peers.LORA_RANK, "merge_lora": False} if suite.lora else {}
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["MEGATRON_EXT_CACHE"] = scratch  # so that the reference is always scored
-        output = megatron_ext.train(
-            task=suite.task,
-            model=folder / "model",
-            data=folder / "rows.jsonl",
-            output=Path(scratch, "run"),
-            global_batch_size=suite.batch,
-            dtype="bf16",
-            lr=peers.ADAMW["lr"],
-            epochs=2,
-            save_every=0,
-            nproc=1,
-            **lora,
-        )
+        output = megatron_ext.train(**our_options(suite, folder), output=Path(scratch, "run"))
         steps = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
     warm = steps[suite.steps :]
     return {
@@ -163,6 +180,27 @@ def trl(suite: Suite, folder: Path, micro_batch: int, padding_free: bool) -> Fig
     micro_batch = min(micro_batch, suite.batch)
     found = trainer(str(folder / "model"), rows, suite.batch, "bf16", micro_batch, suite.lora, tuning=tuning)
     return {"step": found["warm step"], "scoring": found["reference"], "memory": found["memory"]}
+
+
+def _against(figure: float, target: float | None) -> str:
+    if target is None or DEVICE.type != "cuda":
+        return ""
+    return f", which {'meets' if figure >= target else 'MISSES'} the target of {target:,} on an H100"
+
+
+def report_peaks(own: Figures, plan: Figures) -> bool:
+    """Print our run beside its plan, and return whether the trace had the real peak."""
+    real = own["memory"] * 2**20 / 1e9
+    print_table(
+        ["", "Run", "Trace", "Estimate"],
+        [
+            ["Peak GB", real, plan["traced_peak_gb"], plan["peak_gb"]],
+            ["Seconds a step", own["step"], "", plan["step_seconds"]],
+        ],
+    )
+    if DEVICE.type != "cuda":  # a CPU run's peak is that of its whole process
+        return True
+    return abs(real - plan["traced_peak_gb"]) <= max(PEAK_SHARE * real, PEAK_GB)
 
 
 def report(suite: Suite, results: dict[str, Figures]) -> None:
@@ -195,11 +233,26 @@ def report(suite: Suite, results: dict[str, Figures]) -> None:
             for name, f in results.items()
         ),
     )
-    print(f"\nOur FLOP utilisation: {own['mfu']:.1%}")
+    rate = own["tokens"] / own["step"]
+    print(f"\nOurs: {rate:,.0f} tokens/s{_against(rate, suite.target_rate)}")
+    print(f"Our FLOP utilisation: {own['mfu']:.1%}")
+    if len(results) == 1:
+        return
+    best = min((name for name in results if name != "ours"), key=lambda name: whole(results[name]))
+    ratio = whole(results[best]) / whole(own)
+    print(f"Against the best peer, {best}: {ratio:.2f} times as fast{_against(ratio, suite.target_ratio)}")
+
+
+def compare(suite: Suite, arguments: list[str], repeats: int) -> None:
+    plan = alternate(__file__, ["plan"], 1, arguments, may_fail=["plan"]).get("plan")
+    results = alternate(__file__, ["ours", *suite.peers], repeats, arguments, may_fail=suite.peers)
+    report(suite, results)
+    if plan is None:
+        sys.exit("`plan --trace` failed")
+    if not report_peaks(results["ours"], plan):
+        sys.exit(f"the traced peak is more than {PEAK_SHARE:.0%} from the real one")
     if len(results) == 1:
         sys.exit("no peer ran, so there is no ratio")
-    best = min((name for name in results if name != "ours"), key=lambda name: whole(results[name]))
-    print(f"Against the best peer, {best}: {whole(results[best]) / whole(own):.2f} times as fast")
 
 
 def main() -> None:
@@ -220,6 +273,8 @@ def main() -> None:
 
     if given.contender == "ours":
         hand_back(ours(suite, given.folder))
+    elif given.contender == "plan":
+        hand_back(planned(suite, given.folder))
     elif given.contender:
         hand_back(trl(suite, given.folder, **suite.peers[given.contender]))
     else:
@@ -230,8 +285,7 @@ def main() -> None:
             gc.collect()
             torch.cuda.empty_cache()
             arguments = [*sys.argv[1:], "--folder", folder]
-            names = ["ours", *suite.peers]
-            report(suite, alternate(__file__, names, given.repeats, arguments, may_fail=suite.peers))
+            compare(suite, arguments, given.repeats)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 python=$1
-most_bytes=60000000 # with the repository, which travels too
+most_bytes=66000000 # just under 64 MiB, with the repository, which travels too
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 

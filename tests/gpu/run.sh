@@ -1,14 +1,18 @@
 #!/usr/bin/env bash
 # Runs the GPU tests and benchmarks, with no network: run.sh PYTHON [PART...]
 # With REHEARSE=1 it needs no GPU: tests take the pretend one, and benchmarks tiny models on the CPU.
+# LIMIT is the most seconds for all parts together. Those that it leaves no time for are listed as not run.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 python=$1
 shift
 
 # The most valuable come first.
-all_parts=(kernels runs parity expert-layer lora-7b dpo-0.5b dpo-hybrid sft-1.5b families nccl dpo-7b)
+all_parts=(
+    kernels runs lora-7b dpo-0.5b parity dpo-7b expert-layer dpo-hybrid layouts sft-1.5b families nccl nvidia
+)
 part_seconds=450
+least_seconds=60 # that are worth starting a part for
 size=()
 workers=4 # each test spends most of its time starting ranks
 if [[ ${REHEARSE:-0} == 1 ]]; then
@@ -16,7 +20,7 @@ if [[ ${REHEARSE:-0} == 1 ]]; then
     size=(--tiny)
     workers=2
 fi
-export HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1 MEGATRON_EXT_SHARE_GPUS=gloo
+export PYTHONUNBUFFERED=1 MEGATRON_EXT_SHARE_GPUS=gloo
 
 # The bundle's packages go beside the machine's own, and its compiled extensions into the sources.
 unpack() {
@@ -28,21 +32,28 @@ unpack() {
         touch "$site/.unpacked"
     fi
     (cd "$site/.built" && find . -name '*.so' -exec cp --parents --target-directory "$OLDPWD/megatron_ext" {} +)
-    export PYTHONPATH=$site${PYTHONPATH:+:$PYTHONPATH}
+    export HF_HUB_OFFLINE=1 PYTHONPATH=$site${PYTHONPATH:+:$PYTHONPATH}
 }
 
 tests() {
-    "$python" -m pytest --quiet --numprocesses "$workers" --dist worksteal --tb short "$@"
+    "$python" -m pytest --quiet --numprocesses "$workers" --dist worksteal --tb short -rfEs "$@"
 }
 
 run_part() {
     case $1 in
         kernels)
             "$python" -m megatron_ext check --benchmark || failed=1
-            tests tests/cuda/test_kernels.py -k "not compiles" && [[ -z ${failed:-} ]]
+            # All of the folder, so that a new kernel's tests come by themselves, but for what needs no GPU.
+            tests tests/cuda --ignore=tests/cuda/test_{parity,runs,check,counts,expert_traffic,start}.py \
+                -k "not compile and not fifty_turns" && [[ -z ${failed:-} ]]
             ;;
-        runs) tests tests/cuda/test_runs.py -k random_qwen ;;
-        parity) tests tests/cuda/test_parity.py -k "test_case or not long" ;;
+        runs) tests tests/cuda/test_runs.py -k "smollm2 or random_qwen" -rfEsP --show-capture stdout ;;
+        parity) tests tests/cuda/test_parity.py ;;
+        layouts)
+            tests tests/verification tests/training/test_scoring_layouts.py tests/models/test_selective_recompute.py \
+                -k "releases or has_parity or keep_their_bits"
+            ;;
+        nvidia) tests tests/nvidia ;;
         families) tests tests/families/test_cuda.py tests/training/test_resume.py tests/training/test_offload.py -m parity ;;
         nccl) MEGATRON_EXT_SHARE_GPUS=nccl tests tests/cuda/test_parity.py -m "not slow" ;;
         expert-layer) "$python" benchmarks/expert_layer.py "${size[@]}" ;;
@@ -73,10 +84,17 @@ fi
 summary=()
 status=0
 for part in "${parts[@]}"; do
+    seconds=$((${LIMIT:-86400} - SECONDS))
+    ((seconds < part_seconds)) || seconds=$part_seconds
+    if ((seconds < least_seconds)); then
+        summary+=("$part: not run, for lack of time")
+        status=1
+        continue
+    fi
     echo "== $part"
     began=$SECONDS
     code=0
-    timeout --kill-after 20 "$part_seconds" tests/gpu/run.sh "$python" --one "$part" || code=$?
+    timeout --kill-after 20 "$seconds" tests/gpu/run.sh "$python" --one "$part" || code=$?
     case $code in
         0) outcome=passed ;;
         124 | 137) outcome="ran out of time" status=1 ;;
