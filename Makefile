@@ -15,10 +15,10 @@ INSTALL := -m pip install --quiet --constraint constraints.txt
 # Environments installed with --no-compile would otherwise compile torch in every process.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-pinned test-long test-floors test-newest test-install soak gpu-bundle test-gpu lint docs benchmark
+.PHONY: demo test test-slow test-pinned test-floors test-newest test-install soak gpu-bundle test-gpu lint docs benchmark
 
 # These start more ranks than a machine may have GPUs.
-test test-slow test-pinned test-long test-floors test-newest test-install: export CUDA_VISIBLE_DEVICES =
+test test-slow test-pinned test-floors test-newest test-install: export CUDA_VISIBLE_DEVICES =
 
 demo: $(VENV)/.installed
 	$(BIN)/megatron-ext demo
@@ -28,16 +28,13 @@ test: $(VENV)/.tools
 	$(BIN)/$(PYTEST) -m "not slow and deadline"
 
 test-slow: $(VENV)/.tools
-	$(BIN)/$(PYTEST) $(TOGETHER) -m "slow and not long and not deadline"
+	$(BIN)/$(PYTEST) $(TOGETHER) -m "slow and not deadline"
 	$(BIN)/$(PYTEST) -m "slow and deadline"
 
 # Both of those with one start-up, less the layouts that test-floors and test-newest run.
 test-pinned: $(VENV)/.tools
-	$(BIN)/$(PYTEST) $(TOGETHER) -m "not long and not deadline and not (releases and backend)"
+	$(BIN)/$(PYTEST) $(TOGETHER) -m "not deadline and not (releases and backend)"
 	$(BIN)/$(PYTEST) -m deadline
-
-test-long: $(VENV)/.tools
-	$(BIN)/$(PYTEST) $(TOGETHER) -m long
 
 test-floors test-newest: test-%: .venv-%/.installed
 	.venv-$*/bin/$(PYTEST) $(TOGETHER) -m releases

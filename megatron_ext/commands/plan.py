@@ -132,6 +132,8 @@ def planned_job(options: PlanOptions, cluster: Cluster) -> Job:
     legal = (own for own, _ in legal_options(options, spec, cluster, options.model_fields_set))
     first = next(legal, options)  # if there is none, preparing the layout as given says why
     job = with_reference(prepare_job(first.model_copy(update={"nproc": None}), cluster, reads_weights=False))
+    # Preparing the copy has dropped another tool's options that this model has no use for.
+    options.refuse(*options.model_fields_set - job.options.model_fields_set, because="on this model")
     if options.data:
         job.objective.check_trainable(job.data.train, job.options.global_batch_size)
     return job

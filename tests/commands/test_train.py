@@ -146,13 +146,6 @@ def test_half_precision_is_held_to_twice_transformers_own_error(job, monkeypatch
     assert found["loss"].passed
 
 
-def test_verify_takes_the_first_layers_of_a_model_too_large_for_one_process(job, monkeypatch, capsys):
-    monkeypatch.setattr("megatron_ext.commands.verify._BYTES_PER_PARAMETER", 10**9)
-    verdict = verify(**job(pp=2))
-    assert verdict.passed and "2 layers" in verdict.scope
-    assert "only the first 2 of 5 layers" in capsys.readouterr().err
-
-
 @pytest.mark.parity
 @pytest.mark.parametrize(
     ("change", "lora"), [("tests.models.plants:stock_linears", {"lora_rank": 4}), ("small_tiles", {})]

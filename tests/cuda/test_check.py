@@ -71,6 +71,7 @@ def test_a_wrong_cpu_kernel_and_a_run_that_dies_are_reported_with_the_timings(
     assert {row["name"] for row in report["operations"] if not row["passed"]} == {
         "residual and norm",
         "query and key norm",
+        "gated norm",
     }
     assert len(report["training"]) == 2
     assert all(

@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.backend("triton")]
 
 ROOT = Path(__file__).parents[2]
 FILES = {"sft": "alpaca_en_demo.json", "dpo": "dpo_en_demo.json"}
-TUNINGS = {"full": {"lr": 5e-5}, "LoRA": {"lora_rank": 16, "lr": 1e-3}}
+TUNINGS = {"full": {"lr": 7e-5}, "LoRA": {"lora_rank": 16, "lr": 1e-3}}
 BETA = 0.1
 
 

@@ -249,7 +249,6 @@ def test_a_tokenizer_larger_than_the_embedding_stops_before_training(job, tmp_pa
 
 
 @pytest.mark.slow
-@pytest.mark.long
 @pytest.mark.parametrize("example", ["colours", "sounds"])
 def test_real_weights_learn(example, tmp_path):
     script = Path(__file__).parents[2] / "examples" / "multimodal" / f"{example}.py"

@@ -24,6 +24,9 @@ class PlainMLP(Sublayer):
     def saved_size(self, layout):
         return self.width / layout.tp
 
+    def working_size(self, layout):
+        return 2 * self.width / layout.tp
+
     def split_sizes(self):
         return {"plain channels": self.width}
 

@@ -46,9 +46,10 @@ def test_costs_plan_and_layout_follow_each_layers_own_block(tiny_model, monkeypa
     costs, memory = figures()
     fewer = HIDDEN * (3 * GATED - 2 * PLAIN)
     assert [a - b for a, b in zip(dense_costs, costs, strict=True)] == [fewer, 0, fewer, 0, fewer]
-    assert dense.weights - memory.weights == 2 * 3 * fewer
+    assert dense.state.weights - memory.state.weights == 2 * 3 * fewer
     # In bf16, 3 layers keep less of 32 tokens: the activation's input, and the second matmul's.
-    assert dense.activations - memory.activations == 2 * 3 * 32 * (3 * GATED - 2 * PLAIN)
+    # The last of them runs only at the 31 targets.
+    assert dense.step.activations - memory.step.activations == 2 * (32 + 32 + 31) * (3 * GATED - 2 * PLAIN)
 
     alternate(monkeypatch, 31)
     with pytest.raises(InputError, match=r"cannot split the model's 31 plain channels; use --tp 1, or"):

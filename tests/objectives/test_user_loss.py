@@ -181,6 +181,7 @@ def test_a_file_may_import_its_neighbours_and_be_saved_by_windows(tmp_path):
 def test_plan_counts_the_second_buffer_and_passes_the_function_on():
     model = EXAMPLE.parents[1] / "qwen2_5" / "configs" / "0.5B"
     options = {"task": "dpo", "model": model, "max_length": 4096, "gpus": 1, "recompute": True}
+    options["micro_batch_size"] = 1  # so that the peak is in the head
     own, gap = plan(**options, loss=f"{EXAMPLE}:dpop"), plan(**options)
     assert f"--loss {EXAMPLE}:dpop" in own.command
-    assert own.estimates[0].memory.head - gap.estimates[0].memory.head == 4 * 896 * 151_936
+    assert own.estimates[0].memory.step.head - gap.estimates[0].memory.step.head == 4 * 896 * 151_936

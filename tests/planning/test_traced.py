@@ -87,7 +87,8 @@ def test_the_trace_counts_the_textbook_flops_and_traffic():
     found = result.traces["training"]
     decoder = model.decoder
     matrices = model.size - decoder.vocab_size * decoder.hidden
-    assert found.operators["matmul"].flops == pytest.approx(6 * matrices * 1024, rel=1e-3)
+    matmuls = found.operators["matmul"].flops + found.operators["thin matmul"].flops
+    assert matmuls == pytest.approx(6 * matrices * 1024, rel=1e-3)
     assert found.collectives["DP: reduce-scatter"].bytes == pytest.approx(4 * model.size, rel=1e-3)
     assert found.collectives["DP: all-gather"].bytes == pytest.approx(2 * model.size, rel=1e-3)
     assert f"step {found.peaks['step'] / 1e9:.1f}" in str(result) and "DP: reduce-scatter 30.5" in str(result)

@@ -92,7 +92,7 @@ def test_a_tokenizer_that_outgrew_its_embedding_is_given_a_way(job, data, tmp_pa
     grown = prepared(options)
     assert grown.description.settings("config.json")["vocab_size"] == KNOWN + len(MANY)
     assert grown.lora.also_train == ("embed_tokens", "lm_head")
-    assert plan(**options).estimates[0].memory.gradients > 4 * 2 * 64 * (KNOWN + len(MANY))
+    assert plan(**options).estimates[0].memory.state.gradients > 4 * 2 * 64 * (KNOWN + len(MANY))
 
 
 def test_a_reference_model_gets_the_same_tokens(job, tiny_model):
