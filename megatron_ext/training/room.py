@@ -3,6 +3,7 @@
 from math import prod
 
 from megatron_ext.checkpoint.tensors import DTYPES
+from megatron_ext.data.batch.microbatch import TopK
 from megatron_ext.training.job import Job
 from megatron_ext.training.output import Output
 from megatron_ext.util.files import check_room
@@ -64,7 +65,8 @@ def needed_bytes(job: Job, done: int, existing: int) -> int:
 def teacher_cache_bytes(job: Job, targets_per_step: float) -> float:
     """Return the size of a teacher's scores, which each node keeps in its cache."""
     schedule = job.schedule
-    return min(schedule.steps, schedule.steps_per_epoch) * targets_per_step * (8 * job.options.top_k + 4)
+    targets = min(schedule.steps, schedule.steps_per_epoch) * targets_per_step
+    return targets * TopK.bytes_per_target(job.options.top_k)
 
 
 def check_output_room(job: Job, output: Output, resumable: list[int]) -> None:

@@ -123,8 +123,8 @@ class TeacherTable:
             except OSError as error:
                 raise RunError(
                     f"cannot keep the teacher's scores in {path.parent}: {error.strerror}. They take "
-                    f"{8 * self.k + 4:,} bytes for each trained token; make room, lower --top-k, or set "
-                    "MEGATRON_EXT_CACHE to another folder"
+                    f"{TopK.bytes_per_target(self.k):,} bytes for each trained token; make room, lower "
+                    "--top-k, or set MEGATRON_EXT_CACHE to another folder"
                 ) from None
 
         on_rank_zero(write)  # first, so that nodes which share its disk need not

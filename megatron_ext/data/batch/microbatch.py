@@ -37,6 +37,11 @@ class TopK(NamedTuple):
     ids: NDArray[np.int32]  # [targets, k]
     log_probs: NDArray[np.float32]  # [targets, k + 1]; the last is of all other tokens together
 
+    @staticmethod
+    def bytes_per_target(k: int) -> int:
+        """Return the size of one row of both tables."""
+        return 4 * k + 4 * (k + 1)
+
 
 @dataclass(frozen=True)
 class Microbatch:

@@ -3,6 +3,7 @@
 from math import ceil
 from typing import NamedTuple
 
+from megatron_ext.data.batch.microbatch import TopK
 from megatron_ext.kernels.head import tile_rows
 from megatron_ext.training.planning.loads import Load
 from megatron_ext.training.planning.workload import Candidate
@@ -24,7 +25,9 @@ def _tile(candidate: Candidate, load: Load) -> _Tile:
 
 def _buckets_bytes(candidate: Candidate, rows: float) -> float:
     """Return the size of a teacher's ids and log-probs for this many targets."""
-    return rows * (8 * candidate.options.top_k + 4) if candidate.work.job.objective.needs_teacher else 0.0
+    if not candidate.work.job.objective.needs_teacher:
+        return 0.0
+    return rows * TopK.bytes_per_target(candidate.options.top_k)
 
 
 def _unfused_bytes(candidate: Candidate, tile: _Tile) -> float:
@@ -60,8 +63,8 @@ def scoring_head_bytes(candidate: Candidate, load: Load) -> float:
     size = work.element_bytes
     tile = _tile(candidate, load)
     # A teacher breaks ties among its likeliest tokens with a mask and an fp32 table of the tile's size.
-    each = size + 5 if work.job.objective.needs_teacher else size
-    tables = max(tile.rows * tile.columns * (each - size), _unfused_bytes(candidate, tile))
+    ties = 5 * tile.rows * tile.columns if work.job.objective.needs_teacher else 0
+    tables = max(ties, _unfused_bytes(candidate, tile))
     return load.targets * work.job.spec.decoder.hidden * size + tile.rows * tile.columns * size + tables
 
 
