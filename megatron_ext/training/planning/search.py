@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from megatron_ext.models.spec import ModelSpec
 from megatron_ext.options.job import JobOptions
-from megatron_ext.parallel.layout import Layout
+from megatron_ext.parallel.layout import Layout, divisors
 from megatron_ext.training.layouts import check_layout
 from megatron_ext.training.planning.cards import Cluster
 from megatron_ext.training.planning.estimate import Estimate, estimate
@@ -24,12 +24,11 @@ def legal_options(
 ) -> Iterator[tuple[_Options, Layout]]:
     """Yield the options with each legal choice of those that are not named in `fixed`. EP changes fastest."""
     gpus = cluster.count
-    divisors = [size for size in range(1, gpus + 1) if gpus % size == 0]
     free: dict[str, list[int]] = {
-        "tp": [size for size in divisors if min(gpus, cluster.per_node) % size == 0],
-        "cp": divisors,
-        "pp": divisors,
-        "ep": divisors if spec.decoder.experts else [1],
+        "tp": [size for size in divisors(gpus) if min(gpus, cluster.per_node) % size == 0],
+        "cp": divisors(gpus),
+        "pp": divisors(gpus),
+        "ep": divisors(gpus) if spec.decoder.experts else [1],
         "recompute": [True] if options.recompute_layers else [False, True],
         "offload_optimizer": [False, True] if options.optimizer == "torch" else [False],
     }

@@ -48,10 +48,9 @@ class _TracedRank:
 
     def __init__(self, job: Job, request: Request) -> None:
         self.card = card_of(job.hardware)
-        # Transformer Engine's layers cannot be built without a GPU.
-        options = job.options.model_copy(update={"transformer_engine": False, "fp8": False})
-        if options.optimizer != "torch":
-            options = options.model_copy(update={"optimizer": "torch"})
+        # Transformer Engine's layers and Apex's optimizer cannot be built without a GPU.
+        plain = {"transformer_engine": False, "fp8": False, "optimizer": "torch"}
+        options = job.options.model_copy(update=plain)
         self.job = replace(job, options=options, hardware=TracedGpu(card=self.card))
         self.request = request
         self.indices = job.schedule.indices(request.step)
