@@ -1,0 +1,1 @@
+"""Read rows as prompts to answer, and turn sampled tokens back into turns and rows."""
