@@ -4,9 +4,10 @@ These definitions are each operation's contract. A faster backend overrides some
 its results with these.
 """
 
+from megatron_ext.kernels.plain.drawing import PlainDrawing
 from megatron_ext.kernels.plain.experts import PlainExperts
 from megatron_ext.kernels.plain.recurrence import PlainRecurrence
 
 
-class PlainBackend(PlainExperts, PlainRecurrence):
+class PlainBackend(PlainDrawing, PlainExperts, PlainRecurrence):
     """The plain backend runs every operation in PyTorch, and is the base of the others. It holds no tensors."""
