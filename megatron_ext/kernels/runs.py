@@ -183,6 +183,16 @@ class Runs:
         return to_device(np.concatenate(pieces) - NO_TOKEN, self.device), to_device(starts, self.device)
 
     @cached_property
+    def endings(self) -> tuple[Tensor, Tensor]:
+        """Return each segment's place in the first round, and the tokens that a convolution reads after its end.
+
+        This is for segments that share no prefix, so that the first round has each one whole.
+        """
+        longest_first = np.argsort([-len(run.tokens) for run in self._segments], kind="stable")
+        tails = self._windows[[run.tokens[-1] for run in self._segments], 1:]
+        return to_device(longest_first.argsort(), self.device), to_device(tails, self.device)
+
+    @cached_property
     def taps(self) -> Taps:
         places = np.argsort(self._windows, axis=None, kind="stable")
         # The first count is of the places that read no token.

@@ -67,6 +67,8 @@ class LastLayer(Layer):
     """The decoder's last layer passes on only the tokens that predict a target, since no later mixer reads it."""
 
     def feed_forward(self, x: Tensor, update: Tensor | None, context: Context) -> Tensor:
+        if context.step:  # each of its tokens predicts one
+            return super().feed_forward(x, update, context)
         assert update is not None and context.sources is not None and context.of_sources is not None
         if context.routed and context.routed.routing.balanced:
             return self._take(super().feed_forward(x, update, context), context.sources)

@@ -29,8 +29,11 @@ class Rotary:
         """Return RoPE's cos and sin as [S, B, n] in fp32, for a microbatch's positions."""
         from megatron_ext.parallel.transfers import to_device
 
-        frequencies, axes = _on_device(self, device)
-        by_token = to_device(positions.T.copy(), device).float()  # [S, B] or [S, B, 3]
+        return self.tables_at(to_device(positions.T.copy(), device).float())
+
+    def tables_at(self, by_token: Tensor) -> tuple[Tensor, Tensor]:
+        """Return those tables for fp32 positions that are on the device, as [S, B] or [S, B, 3]."""
+        frequencies, axes = _on_device(self, by_token.device)
         angles = (by_token[..., axes] if by_token.ndim == 3 else by_token[..., None]) * frequencies
         return angles.cos() * self.scale, angles.sin() * self.scale
 

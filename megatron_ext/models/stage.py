@@ -5,6 +5,7 @@ tower ends. Every CP rank runs the towers whole.
 """
 
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch.distributed import ProcessGroup
 
 from megatron_ext.data.batch.microbatch import Microbatch
 from megatron_ext.data.media.modalities import Ints
+from megatron_ext.kernels.cache import Filling, Step
 from megatron_ext.kernels.gradients import gradient_placeholder
 from megatron_ext.kernels.heads.fused import FusedHead, RewardHead, tile_rows
 from megatron_ext.models.blocks.base import Context, DeepStack
@@ -35,6 +37,7 @@ from megatron_ext.parallel.mcore import TransformerConfig, tensor_parallel
 from megatron_ext.parallel.transfers import to_device
 
 DropoutSeed = tuple[int, int] | None  # the run's seed and the step; None without LoRA dropout
+Caches = Mapping[nn.Module, Sequence[Tensor]]  # as `Context.caches`
 
 
 def _local_run(tokens: Ints, group: ProcessGroup) -> Ints:
@@ -71,6 +74,7 @@ class Stage(mcore.LanguageModule):
         self.spec = spec
         self.units = units
         self.layers = model.layers_in(units, "decoder")
+        self.mixers = list(dict.fromkeys(spec.blocks[layer].mixer for layer in self.layers))
         self.device = groups.device
         self.groups = groups
         self.tp = groups.tp
@@ -127,30 +131,55 @@ class Stage(mcore.LanguageModule):
         self, batch: Microbatch, dropout_seed: DropoutSeed = None, routing: Routing | None = None
     ) -> Tensor:
         """Return what the next stage receives. The last stage returns [targets, H] on every TP and CP rank."""
+        return self._run(batch, dropout_seed, self._context(batch, dropout_seed, routing))
+
+    def prefill(self, batch: Microbatch, caches: Caches, filling: Filling) -> Tensor:
+        """Run a microbatch of prompts as `forward` does, and keep in `caches` what their answers need of them."""
+        return self._run(
+            batch, None, replace(self._context(batch, None, None), caches=caches, filling=filling)
+        )
+
+    def step(self, step: Step, caches: Caches, received: Tensor | None) -> Tensor:
+        """Run one new token of each row, after those in `caches`. The last stage returns [rows, H]."""
+        x = received
+        if x is None:
+            x = self._embed(step.tokens.chunk(self.groups.cp.size())[self.groups.cp.rank()][:, None])
+        if self.layers:
+            prepared = {mixer: mixer.prepare_step(step) for mixer in self.mixers}
+            context = Context(prepared, None, None, caches=caches, step=step)
+            x = self.decoder(hidden_states=x, attention_mask=None, packed_seq_params=context)
+        return self._for_head(x)[:, 0] if self.post_process else x
+
+    def _run(self, batch: Microbatch, dropout_seed: DropoutSeed, context: Context) -> Tensor:
         flow = self._start(batch)
         for tower in self.towers:
             if tower.spec.name in batch.towers:
                 self._encode(tower, flow, batch, dropout_seed)
         if self.layers:
-            flow.text = self._decode(flow, batch, self._context(batch, dropout_seed, routing))
+            flow.text = self._decode(flow, batch, context)
         if not self.post_process:
             return Boundary(self.model_spec, self.units.stop, batch, self.config).pack(flow)
-        x = flow.text
+        return self._for_head(flow.text)[: len(batch.targets), 0]
+
+    def _for_head(self, x: Tensor) -> Tensor:
+        """Give every TP and CP rank all the tokens of the last layer's output."""
         # Backward sums the TP and CP ranks' terms of the head's hidden gradient.
         if self.groups.token_shards.size() > 1:
             x = tensor_parallel.gather_from_sequence_parallel_region(x, group=self.groups.token_shards)
         if not self.config.sequence_parallel:
             x = tensor_parallel.copy_to_tensor_model_parallel_region(x, group=self.tp)
-        return x[: len(batch.targets), 0]
+        return x
 
     def _dropout_keys(self, identities: Ints, seed: DropoutSeed) -> Tensor | None:
         return None if seed is None else to_device(dropout_keys(identities, *seed), self.device)
 
+    def _embed(self, tokens: Tensor) -> Tensor:
+        x = self.embedding["word_embeddings"](tokens)
+        return x if self.embedding_scale == 1 else x * self.embedding_scale
+
     def _start(self, batch: Microbatch) -> Flow:
         if self.pre_process:
-            tokens = _local_run(batch.tokens.T, self.groups.cp)
-            x = self.embedding["word_embeddings"](to_device(tokens, self.device))
-            return Flow(x if self.embedding_scale == 1 else x * self.embedding_scale)
+            return Flow(self._embed(to_device(_local_run(batch.tokens.T, self.groups.cp), self.device)))
         assert self.received is not None
         flow = Boundary(self.model_spec, self.units.start, batch, self.config).unpack(self.received)
         self.received = None
@@ -199,11 +228,12 @@ class Stage(mcore.LanguageModule):
         return to_device(is_image[..., None], self.device).to(self.config.params_dtype)
 
     def _context(self, batch: Microbatch, seed: DropoutSeed, routing: Routing | None) -> Context:
+        if not self.layers:
+            return Context({}, None, None)
         identities = batch.identities.T
         keys = self._dropout_keys(_local_run(identities, self.groups.cp), seed)
         routed = self._routed(routing, np.arange(identities.size), batch.token_counts)
-        mixers = dict.fromkeys(self.spec.blocks[layer].mixer for layer in self.layers)
-        prepared = {mixer: mixer.prepare(batch, self.device) for mixer in mixers}
+        prepared = {mixer: mixer.prepare(batch, self.device) for mixer in self.mixers}
         tokens = np.arange(identities.size).reshape(identities.shape)
         selective = self.selective_recompute and torch.is_grad_enabled()
         context = Context(

@@ -5,9 +5,10 @@ its results with these.
 """
 
 from megatron_ext.kernels.plain.drawing import PlainDrawing
+from megatron_ext.kernels.plain.decoding import PlainDecoding
 from megatron_ext.kernels.plain.experts import PlainExperts
 from megatron_ext.kernels.plain.recurrence import PlainRecurrence
 
 
-class PlainBackend(PlainDrawing, PlainExperts, PlainRecurrence):
+class PlainBackend(PlainDrawing, PlainExperts, PlainRecurrence, PlainDecoding):
     """The plain backend runs every operation in PyTorch, and is the base of the others. It holds no tensors."""

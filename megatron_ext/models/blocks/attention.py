@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from megatron_ext.models.blocks.base import Context, Read, Sublayer, TreeSizes
+from megatron_ext.models.blocks.base import CacheShape, CacheSize, Context, Read, Sublayer, TreeSizes
 from megatron_ext.models.head_share import HeadShare, head_share
 from megatron_ext.models.rotary import Rotary
 from megatron_ext.models.weights import Weight, linear_weights, whole_weight
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from megatron_ext.data.batch.microbatch import Microbatch
+    from megatron_ext.kernels.cache import Step
     from megatron_ext.kernels.geometry import Geometry
     from megatron_ext.parallel.groups import Groups
     from megatron_ext.parallel.layout import Layout
@@ -162,6 +163,14 @@ class Attention(Sublayer):
             return Geometry(cos, sin, batch.segments, window=self.window)
         return Geometry(cos, sin, batch.segments)
 
+    def cache_shapes(self, layout: Layout, rank: int, size: CacheSize) -> list[CacheShape]:
+        """Return the pages of keys and of values. They are kept by head, after any exchange between the ranks."""
+        groups = head_share(self.heads, self.kv_heads, layout, rank).groups
+        return [CacheShape((size.pages, size.page_size, len(groups), self.head_dim))] * 2
+
+    def prepare_step(self, step: Step) -> tuple[Tensor, Tensor]:
+        return self.rotary.tables_at(step.positions[:, None])
+
     def build(self, config: TransformerConfig, groups: Groups, number: int) -> nn.ModuleDict:
         """Build attention's layers under megatron-core's names. Its own class would need TP to divide the heads."""
         from torch import nn
@@ -193,6 +202,24 @@ class Attention(Sublayer):
         query, gate = paired.unflatten(-2, (-1, 2)).unbind(-2)
         return torch.cat([query, key_value], -2), gate.sigmoid().flatten(-3)
 
+    def _attend(self, module: Any, qkv: Tensor, context: Context) -> Tensor:
+        """Attend within a microbatch, whose keys and values a cache may keep, or from a step's tokens to the cache."""
+        from megatron_ext.kernels.cache import KeyPages
+        from megatron_ext.kernels.ops import backend
+
+        if context.step:
+            cos, sin = context.prepared[self]
+            pages = KeyPages(*context.caches[module])
+            return backend.cached_attention(
+                qkv, cos, sin, pages, context.step, self.softmax_scale, self.window
+            )
+        geometry = context.prepared[self]
+        if context.filling:
+            _, key, value = backend.split_rotated(qkv, geometry.cos, geometry.sin)
+            key, value = (x.index_select(0, context.filling.tokens) for x in (key, value))
+            KeyPages(*context.caches[module]).write(context.filling.places, key, value)
+        return backend.rotary_attention(qkv, geometry, self.softmax_scale)
+
     def forward(self, module: Any, x: Tensor, context: Context) -> Tensor:
         from megatron_ext.kernels.ops import backend
 
@@ -200,7 +227,7 @@ class Attention(Sublayer):
         qkv, gate = self._without_gates(fused.unflatten(-1, (module.kv_groups, -1, self.head_dim)))
         if self.qk_norm:
             qkv = backend.head_norm(qkv, module.q_layernorm.gain, module.k_layernorm.gain, self.norm_eps)
-        mixed = backend.rotary_attention(qkv, context.prepared[self], self.softmax_scale)
+        mixed = self._attend(module, qkv, context)
         return context.project(module.linear_proj, module.to_tokens(mixed if gate is None else mixed * gate))
 
     def plain(self, read: Read, x: Tensor) -> Tensor:

@@ -6,9 +6,9 @@ The launcher reads specs, so a sublayer imports torch and megatron-core only in 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from megatron_ext.data.batch.microbatch import Microbatch
+    from megatron_ext.kernels.cache import Filling, Step
     from megatron_ext.models.experts.routing import RoutedTokens
     from megatron_ext.models.placeholders import Placeholders
     from megatron_ext.parallel.groups import Groups
@@ -47,6 +48,21 @@ class TreeSizes(NamedTuple):
     fork: float = 0.0  # saved for each place where branches leave a trunk, but the last
 
 
+class CacheShape(NamedTuple):
+    """A cache shape describes one tensor that a mixer keeps in generation."""
+
+    sizes: tuple[int, ...]
+    is_fp32: bool = False  # and not in the weights' dtype
+
+
+class CacheSize(NamedTuple):
+    """A cache size gives the room that each mixer's cache has. Page 0 and slot 0 are for padding, and count too."""
+
+    pages: int
+    page_size: int
+    slots: int
+
+
 @dataclass(frozen=True)
 class Context:
     """A context is the layers' data on a microbatch. It travels as `packed_seq_params`, which recomputation keeps."""
@@ -62,6 +78,10 @@ class Context:
     of_sources: Context | None = None
     # Whether backward computes the outputs of norms and activations again, so that linear layers need not keep them.
     selective_recompute: bool = False
+    # In generation: each mixer's tensors by its module, and how a pass of prompts fills them or a step reads them.
+    caches: Mapping[nn.Module, Sequence[Tensor]] = field(default_factory=dict)
+    filling: Filling | None = None
+    step: Step | None = None
 
     def project(self, linear: Any, x: Tensor) -> Tensor:
         """Run one of the decoder's linear layers, with its LoRA adapter and any Partial LoRA term."""
@@ -167,12 +187,24 @@ class Sublayer(ABC):
         """Return the names of the cases in `kernel_checks` that cover the sublayer's kernels."""
         return []
 
+    def decoding_cases(self) -> list[str]:
+        """Return the names of the cases in `kernel_checks` that cover a mixer's kernels in a step of generation."""
+        return []
+
     def kernel_sizes(self, layout: Layout, rank: int) -> dict[str, int]:
         """Return the sizes at which one rank of `Groups.tp_cp` runs the sublayer's kernels, for `kernel_checks`."""
         return {}
 
     def prepare(self, batch: Microbatch, device: torch.device) -> object:
         """Make a mixer's indices and tables for a microbatch, once for all the layers that have this mixer."""
+        return None
+
+    def cache_shapes(self, layout: Layout, rank: int, size: CacheSize) -> list[CacheShape]:
+        """Return the tensors that a mixer keeps in generation, on one rank of `Groups.tp_cp`."""
+        return []
+
+    def prepare_step(self, step: Step) -> object:
+        """Make a mixer's tables for a step of generation, as `prepare` does for a microbatch."""
         return None
 
     @abstractmethod

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
-from megatron_ext.models.blocks.base import Context, Read, Sublayer, TreeSizes
+from megatron_ext.models.blocks.base import CacheShape, CacheSize, Context, Read, Sublayer, TreeSizes
 from megatron_ext.models.weights import Part, Weight, linear_weights, whole_weight
 
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from megatron_ext.data.batch.microbatch import Microbatch
+    from megatron_ext.kernels.cache import DeltaStates, Filling
     from megatron_ext.kernels.delta_rule import DeltaWeights
     from megatron_ext.kernels.runs import Runs
     from megatron_ext.parallel.groups import Groups
@@ -53,6 +54,23 @@ def _mix(
         for field, tensor in enumerate(inputs):
             saved.recompute(tensor, partial(remade, number, field))
     return mixed, gate
+
+
+def _mix_and_keep(
+    projected: Tensor, weights: DeltaWeights, runs: Runs, cache: DeltaStates, filling: Filling
+) -> tuple[list[Tensor], Tensor]:
+    """Return what `_mix` does for prompts that share no prefix, and give each answer a copy of its prompt's state."""
+    from megatron_ext.kernels.ops import backend
+
+    (inputs,), gate = backend.delta_inputs(projected, weights, runs)
+    mixed, states = backend.delta_rule(inputs, None, replace(runs.rounds[0], hands_over=True))
+    assert states is not None
+    places, tokens = (index.index_select(0, filling.prompts) for index in runs.endings)
+    cache.states.index_copy_(0, filling.slots, states.index_select(0, places))
+    channels = cache.tails.shape[2] // projected.shape[1]
+    tails = projected[tokens, :, :channels].flatten(2).masked_fill(tokens[..., None] < 0, 0)
+    cache.tails.index_copy_(0, filling.slots, tails)
+    return [mixed], gate
 
 
 @dataclass(frozen=True)
@@ -171,6 +189,13 @@ class GatedDeltaNet(Sublayer):
 
         return Runs(batch.segments, batch.tokens.shape, self.conv_width, self.key_dim, device)
 
+    def cache_shapes(self, layout: Layout, rank: int, size: CacheSize) -> list[CacheShape]:
+        """Return the convolution's last inputs and the recurrence's state, for each sequence."""
+        heads = self.key_heads // (layout.tp * layout.cp)
+        tails = size.slots, self.conv_width - 1, heads * sum(self._qkv_widths)
+        states = size.slots, heads * self.values_per_key, self.key_dim, self.value_dim
+        return [CacheShape(tails), CacheShape(states, is_fp32=True)]
+
     def build(self, config: TransformerConfig, groups: Groups, number: int) -> nn.ModuleDict:
         import torch
         from torch import nn
@@ -192,16 +217,28 @@ class GatedDeltaNet(Sublayer):
         return module
 
     def forward(self, module: Any, x: Tensor, context: Context) -> Tensor:
-        from megatron_ext.kernels.delta_rule import DeltaWeights
+        from megatron_ext.kernels.cache import DeltaStates
+        from megatron_ext.kernels.delta_rule import DeltaHeads, DeltaWeights
         from megatron_ext.kernels.ops import backend
 
-        runs = context.prepared[self]
         weights = DeltaWeights(module.convolution, module.log_rates, module.step_bias)
         if module.cp.size() > 1:
             weights = DeltaWeights(*(whole.chunk(module.cp.size())[module.cp.rank()] for whole in weights))
         projected = module.to_heads(context.project(module.linear_in, x))  # all tokens of this rank's heads
         by_head = projected.flatten(0, 1).unflatten(1, (-1, sum(self._projected_widths)))
-        mixed, gate = _mix(by_head, weights, runs, context.selective_recompute)
+        if context.step:
+            heads = DeltaHeads(by_head.shape[1], self.key_dim, self.values_per_key, self.value_dim)
+            cache = DeltaStates(*context.caches[module])
+            gated = backend.delta_step(
+                by_head, weights, heads, cache, context.step.slots, module.output_gain, self.norm_eps
+            )
+            return context.project(module.linear_out, module.to_tokens(gated.unsqueeze(1)))
+        runs = context.prepared[self]
+        if context.filling:
+            cache = DeltaStates(*context.caches[module])
+            mixed, gate = _mix_and_keep(by_head, weights, runs, cache, context.filling)
+        else:
+            mixed, gate = _mix(by_head, weights, runs, context.selective_recompute)
 
         def gated_norm(gate: Tensor, *mixed: Tensor) -> Tensor:
             return backend.gated_norm(mixed, gate, module.output_gain, self.norm_eps, runs)

@@ -134,10 +134,9 @@ class MixtureOfExperts(Sublayer):
     def forward(self, module: Any, x: Tensor, context: Context) -> Tensor:
         from megatron_ext.models.experts.dispatcher import Dispatch
 
-        assert context.routed is not None
         keys = module.local_keys(context.dropout_keys)
         selection = self.router.forward(module.router, x, keys)
-        weights = context.routed.record(module.number, *selection)
+        weights = context.routed.record(module.number, *selection) if context.routed else selection.weights
         dispatch = Dispatch(selection.experts, self.expert_count, module.groups.ep)
         shared = None
         if self.shared:  # here, so that a GPU has work while the host waits for the experts' counts
