@@ -60,12 +60,13 @@ def train(values: dict[str, Any]) -> None:
 def metrics_table(metrics: dict[str, float]) -> str:
     """Format metrics named `[eval_]METRIC[/ENTRY]` as a block for all the data and a block for each entry."""
     blocks = defaultdict[str, list[str]](list)
+    width = max([18, *(len(key.partition("/")[0].removeprefix("eval_")) + 1 for key in metrics)])
     for key, value in metrics.items():
         name, _, entry = key.partition("/")
         title = entry or "all data"
         if name.startswith("eval_"):
             title = f"validation: {title}"
-        blocks[title].append(f"  {name.removeprefix('eval_'):<18}{value:>12.4f}")
+        blocks[title].append(printable(f"  {name.removeprefix('eval_'):<{width}}{value:>12.4f}"))
     return "\n".join(line for title, lines in blocks.items() for line in (printable(title), *lines))
 
 
@@ -79,7 +80,9 @@ def evaluate(values: dict[str, Any]) -> None:
 
 
 def report(values: dict[str, Any]) -> None:
-    print(printable(str(megatron_ext.report(**values))))
+    from megatron_ext.commands.report import written_report
+
+    print(written_report(values))
 
 
 def _write_folder(command: Callable[..., object], values: dict[str, Any]) -> None:

@@ -16,7 +16,7 @@ _AS_JSON = {"check": "the report", "evaluate": "the metrics", "plan": "every lay
 _USAGE = {
     "preprocess": "FILE... --task TASK --tokenizer MODEL --output PREFIX ",
     "inspect": "FILE|PREFIX... ",
-    "report": "RUN ",
+    "report": "RUN [RUN ...] ",
     "convert": "SRC DST --to hf|adapter|mcore ",
     "assemble": "--decoder MODEL --tower MODEL DST ",
 }
@@ -48,7 +48,7 @@ def _add_positional(parser: argparse.ArgumentParser, model: type[Options]) -> No
         )
     for name, metavar in _POSITIONAL.items():
         if name in model.model_fields:
-            nargs = "+" if name == "files" else None
+            nargs = "+" if name in ("files", "run") else None
             parser.add_argument(name, nargs=nargs, metavar=metavar, help=model.model_fields[name].description)
 
 

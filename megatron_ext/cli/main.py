@@ -20,7 +20,7 @@ COMMANDS = {
     "inspect": "show what a data file or shards will train on",
     "train": "train a model: SFT, DPO, KTO, a reward model, distillation or pretraining",
     "evaluate": "score a model, adapter or checkpoint on data, without training",
-    "report": "write the report page of a live or finished run",
+    "report": "write the page of a live or finished run, or compare several runs",
     "convert": "export a checkpoint, merge an adapter, or change a model's format",
     "assemble": "make a LLaVA-style model from a text decoder and a vision tower",
     "verify": "check a model, data and layout against plain Transformers",

@@ -80,18 +80,23 @@ def check_lengths(spec: ModelSpec, data: TrainingData, context: int | None = Non
                 )
 
 
+def target_model(options: JobOptions, policy: ModelPlan) -> TargetModel:
+    """Describe the policy to the code that reads data for it."""
+    return TargetModel(
+        policy.folder,
+        read_media_format(policy.folder, options),
+        policy.spec.decoder.vocab_size,
+        options.chat_template,
+        policy.adapter_folder,
+        policy.additions.tokens,
+        policy.rope_scaling.max_position_embeddings if policy.rope_scaling else None,
+    )
+
+
 def load_data(options: JobOptions, objective: Objective, policy: ModelPlan) -> TrainingData:
     """Open and check a job's data. Without `--data`, which only `plan` allows, the worst case stands in."""
     if options.data:
-        model = TargetModel(
-            policy.folder,
-            read_media_format(policy.folder, options),
-            policy.spec.decoder.vocab_size,
-            options.chat_template,
-            policy.adapter_folder,
-            policy.additions.tokens,
-            policy.rope_scaling.max_position_embeddings if policy.rope_scaling else None,
-        )
+        model = target_model(options, policy)
         reading = objective.data_options(options)
         data = prepare_data(
             reading, objective.record_kind, model, options.seed, options.timeout

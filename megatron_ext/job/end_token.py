@@ -79,6 +79,14 @@ def choose_end_swap(options: JobOptions, policy: ModelPlan, data: TrainingData) 
     return EndSwap(template, end)
 
 
+def answer_stop_ids(policy: ModelPlan, data: TrainingData, swap: EndSwap | None) -> tuple[int, ...]:
+    """Return every token at which a generated answer ends: the template's, the model's own and its adapter's."""
+    found = [*data.stop_token_ids, *(swap or ())]
+    for folder in filter(None, (policy.adapter_folder, policy.folder)):
+        found += stop_ids(folder)
+    return tuple(dict.fromkeys(found))
+
+
 def record_end_swap(model_files: ModelFiles, swap: EndSwap | None, data: TrainingData) -> None:
     """Record in an export that answers end with the model's own token, for later runs, or remove a stale record."""
     settings = model_files.settings(_GENERATION)

@@ -17,7 +17,7 @@ from megatron_ext.families.rope_scaling import warn_adapter_lacks
 from megatron_ext.hub.models import model_folder
 from megatron_ext.job.costs import unit_costs
 from megatron_ext.job.datasets import load_data
-from megatron_ext.job.end_token import EndSwap, choose_end_swap, record_end_swap
+from megatron_ext.job.end_token import EndSwap, answer_stop_ids, choose_end_swap, record_end_swap
 from megatron_ext.job.foreign_runs import settle_foreign
 from megatron_ext.job.layouts import check_layout
 from megatron_ext.job.media_limits import record_limits, with_inherited_limits
@@ -49,9 +49,10 @@ from megatron_ext.weights.transforms.classifier import describe_classifier
 # Paths, which may differ between nodes. What they hold is compared instead.
 _BY_CONTENT = {"model", "data", "eval_data", "adapter", "output", "chat_template", "media_folder"}
 _BY_CONTENT |= {"reference_model", "teacher", "resume_from", "dataset_info"}
-_USER_CODE = {"loss", "callback"}
+_USER_CODE = {"loss", "callback", "reward"}
 _PER_NODE = {"nproc", "threads", "workers", "resume", "overwrite"}
 AnyJobOptions = TypeVar("AnyJobOptions", bound=JobOptions)
+ReadData = Callable[[JobOptions, Objective, ModelPlan], TrainingData]
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class Job:
     reference: ModelPlan | None = None  # if the objective's reference model is not the starting policy
     teacher: ModelPlan | None = None
     end_swap: EndSwap | None = None  # if answers end with the model's own token, and not the template's
+    stop_ids: tuple[int, ...] = ()  # the tokens at which a generated answer ends
     reads_weights: bool = True  # False for a job that is only planned, whose weights are stand-ins
     sizing: Sizing | None = None  # if it is settled beforehand, and not from the memory that ranks find free
 
@@ -202,7 +204,9 @@ def _exported_files(
     return model_files
 
 
-def _build_job(options: JobOptions, settled: _Settled[JobOptions], reads_weights: bool) -> Job:
+def _build_job(
+    options: JobOptions, settled: _Settled[JobOptions], reads_weights: bool, read_data: ReadData
+) -> Job:
     """Open a job's model and data, with the cheapest checks first: before any download, tokenizing or hashing."""
     objective = settled.objective
     hardware = settled.hardware
@@ -217,7 +221,7 @@ def _build_job(options: JobOptions, settled: _Settled[JobOptions], reads_weights
     check_trained_weights(options, policy, reads_weights)
 
     options = with_inherited_limits(options, policy.adapter_folder or policy.folder)
-    data = load_data(options, objective, policy)
+    data = read_data(options, objective, policy)
     _check_schedule(options, objective, data)
     check_fits_data(options, policy, data)
     end_swap = choose_end_swap(options, policy, data)
@@ -238,16 +242,23 @@ def _build_job(options: JobOptions, settled: _Settled[JobOptions], reads_weights
         expert_layout=model.expert_layout,
         model_files=model_files,
         end_swap=end_swap,
+        stop_ids=answer_stop_ids(policy, data, end_swap),
         reads_weights=reads_weights,
     )
 
 
-def prepare_job(options: JobOptions, hardware: Hardware | None = None, *, reads_weights: bool = True) -> Job:
+def prepare_job(
+    options: JobOptions,
+    hardware: Hardware | None = None,
+    *,
+    reads_weights: bool = True,
+    read_data: ReadData = load_data,
+) -> Job:
     """Resolve options into a job. `scores.opening.with_second_model` then adds any teacher or reference model."""
     found = hardware or detect()
     # Settling sets lenient options, so the building must be able to start again without it.
     settled = dropping_lenient(options, lambda kept: _settle(kept, found, reads_weights))
-    job = dropping_lenient(settled.options, lambda kept: _build_job(kept, settled, reads_weights))
+    job = dropping_lenient(settled.options, lambda kept: _build_job(kept, settled, reads_weights, read_data))
     if job.options.fp8 and job.objective.needs_reference:
         progress.warn(
             "FP8 scales depend on what shares a microbatch, which adds noise to the margins; reference scores "
