@@ -6,6 +6,7 @@ from torch import Tensor
 
 from megatron_ext.kernels import _cpu
 from megatron_ext.kernels.cpu import matmul, native
+from megatron_ext.kernels.cpu.drawing import CpuDrawing
 from megatron_ext.kernels.geometry import Geometry
 from megatron_ext.kernels.gradients import AutogradContext
 from megatron_ext.kernels.plain import PlainBackend
@@ -77,7 +78,7 @@ class RotaryAttention(torch.autograd.Function):
         return dqkv, None, None, None, None
 
 
-class CpuBackend(PlainBackend):
+class CpuBackend(CpuDrawing, PlainBackend):
     description = "C++ kernels"
 
     def matmul(self, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -5,11 +5,12 @@ so a token depends neither on how the vocabulary is split nor on the other rows,
 exchange a few numbers for each block, and one block's logits.
 
 Top-k and top-p become a floor: a row keeps the logits above it, and some of those that equal it. The kept tokens are
-those of Transformers' warpers: top-k keeps every tie, and top-p keeps as many as it needs, from the highest id down.
+those of Transformers' warpers: top-k keeps every tie, and top-p keeps as many as it needs, from the lowest id up.
 No shape depends on the data and the host never waits, so a CUDA graph can capture a draw.
 """
 
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,22 +19,17 @@ from torch import Tensor
 
 from megatron_ext.kernels import ops
 from megatron_ext.kernels.heads.fused import FusedHead
-from megatron_ext.kernels.plain.drawing import BLOCK, MASS_UNIT, integer_type, ordered_bits
+from megatron_ext.kernels.plain.drawing import (
+    BLOCK,
+    HASH_STEP,
+    MASS_UNIT,
+    integer_type,
+    ordered_bits,
+    scrambled,
+)
 from megatron_ext.kernels.runs import Ints
 
-_Int64s = TypeVar("_Int64s", Ints, Tensor)
-_STEP = 0x9E3779B97F4A7C15 - 2**64  # SplitMix64's constants, as int64
-_ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, None))
 _DIGITS = {2: (8, 8), 4: (11, 11, 10)}  # bytes of a logit -> bits that each pass of top-p's search settles
-
-
-def _mixed(x: _Int64s) -> _Int64s:
-    """Scramble int64s one to one, with SplitMix64's output function."""
-    for shift, factor in _ROUNDS:
-        x = x ^ ((x >> shift) & (2 ** (64 - shift) - 1))
-        if factor is not None:
-            x = x * factor
-    return x
 
 
 def draw_keys(seed: int, keys: Ints, answers: Ints, positions: Ints) -> Ints:
@@ -41,15 +37,8 @@ def draw_keys(seed: int, keys: Ints, answers: Ints, positions: Ints) -> Ints:
     seed_words = np.frombuffer(seed.to_bytes(8 * (seed.bit_length() // 64 + 1), "little", signed=True), "<i8")
     hashes = np.zeros(1, np.int64)
     for part in (*seed_words, keys, answers, positions):
-        hashes = _mixed((hashes + _STEP) ^ np.asarray(part, np.int64))
+        hashes = scrambled((hashes + HASH_STEP) ^ np.asarray(part, np.int64))
     return hashes
-
-
-def _gumbel(row_keys: Tensor, count: int) -> Tensor:
-    """Return Gumbel noise [rows, count] in fp64. Uniforms of fewer than 53 bits would cut off unlikely tokens."""
-    steps = torch.arange(1, count + 1, device=row_keys.device) * _STEP
-    bits = _mixed(row_keys[:, None] + steps) & (2**53 - 1)
-    return bits.double().clamp_(min=0.5).mul_(2.0**-53).log_().neg_().log_().neg_()
 
 
 class _Cut(NamedTuple):
@@ -70,15 +59,19 @@ class _Logits:
         self.scale = min(max(1 / temperature, 1e-30), 1e38)  # within fp32, so that no 0 meets an infinity
         self.local = head._logits(hidden) if len(head.weight) else hidden[:, :0]
         tops, sums, _ = self._block_masses(None)
-        self.block_tops = tops.amax(0)  # [rows, blocks]
+        self.block_tops = self._over_ranks(torch.amax, tops)  # [rows, blocks]
         self.top = self.block_tops.amax(1, keepdim=True)  # NaN if the row is not finite
-        self.masses = (self._mass(tops) * sums).sum(0)  # [rows, blocks]
+        self.masses = self._over_ranks(torch.sum, self._mass(tops) * sums)  # [rows, blocks]
 
     def log_mass(self, logits: Tensor) -> Tensor:
         return (logits.double() - self.top) * self.scale
 
     def _mass(self, logits: Tensor) -> Tensor:
         return self.log_mass(logits).exp_()
+
+    def _over_ranks(self, reduce: Callable[[Tensor, int], Tensor], by_rank: Tensor) -> Tensor:
+        """Reduce over the first axis. For a single rank that launches nothing."""
+        return by_rank[0] if self.head.group is None else reduce(by_rank, 0)
 
     def _block_masses(self, floor: Tensor | None) -> Tensor:
         """Return `backend.block_masses` of every rank over all the blocks, as [3, ranks, rows, blocks]."""
@@ -102,7 +95,7 @@ class _Logits:
             logits = self.local.gather(1, held).float().where(held == columns, -torch.inf)
         else:
             logits = torch.full_like(columns, -torch.inf, dtype=torch.float32)
-        return self.head._gathered(logits).amax(0)
+        return self._over_ranks(torch.amax, self.head._gathered(logits))
 
     def cut(self, top_k: int | None, top_p: float) -> _Cut | None:
         """Return what top-k and then top-p keep, or None if that is everything."""
@@ -144,7 +137,7 @@ class _Logits:
             own = ops.backend.digit_masses(
                 self.local, self.top[:, 0], least[:, 0], self.scale, prefix[:, 0], shift, bits
             )
-            masses = self.head._gathered(own).sum(0).flip(1)  # from the highest digit down
+            masses = self._over_ranks(torch.sum, self.head._gathered(own)).flip(1)  # the highest digit first
             reached = masses.cumsum(1)
             missing = missing.minimum(reached[:, -1:])  # rounding may ask for more than there is
             passed = (reached[:, :-1] < missing).sum(1, keepdim=True)
@@ -156,13 +149,13 @@ class _Logits:
     def _keep(self, floor: Tensor, wanted: Tensor | None) -> _Cut:
         """Keep the logits above `floor`, and enough of those that equal it to have the `wanted` mass, or else all."""
         tops, sums, ties = self._block_masses(floor[:, 0])
-        above = (self._mass(tops) * sums).sum(0)
-        ties = ties.sum(0).double()
+        above = self._over_ranks(torch.sum, self._mass(tops) * sums)
+        ties = self._over_ranks(torch.sum, ties).double()
         each = self._mass(floor)
         if wanted is not None:
             count = ((wanted - above.sum(1, keepdim=True)) / each).ceil_().clamp_(min=1)
-            in_later_blocks = ties.sum(1, keepdim=True) - ties.cumsum(1)
-            ties = (count - in_later_blocks).clamp_(min=0).minimum(ties)
+            in_earlier_blocks = ties.cumsum(1) - ties
+            ties = (count - in_earlier_blocks).clamp_(min=0).minimum(ties)
         return _Cut(floor, ties, above + ties * each)
 
 
@@ -172,14 +165,14 @@ def _draw_block_and_column(
     """Return each row's drawn block [rows, 1], the column drawn in it, and the block's logits."""
     cut = logits.cut(top_k, top_p)
     masses = logits.masses if cut is None else cut.masses
-    noise = _gumbel(row_keys, BLOCK + masses.shape[1])  # a row uses one block, so its blocks can share theirs
+    # A row looks into only one block, so the same noise serves the columns of any.
+    noise = ops.backend.gumbel(row_keys, BLOCK + masses.shape[1])
     block = (masses.log() + noise[:, BLOCK:]).argmax(1, keepdim=True)
     inner = logits.of_block(block)
     scores = logits.log_mass(inner) + noise[:, :BLOCK]
     if cut is not None:
         tied = inner == cut.floor
-        later_ties = tied.sum(1, keepdim=True) - tied.cumsum(1)
-        kept = (inner > cut.floor) | (tied & (later_ties < cut.ties.gather(1, block)))
+        kept = (inner > cut.floor) | (tied & (tied.cumsum(1) <= cut.ties.gather(1, block)))
         scores = scores.where(kept, -torch.inf)
     return block, scores.argmax(1, keepdim=True), inner
 

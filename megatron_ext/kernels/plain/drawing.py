@@ -1,11 +1,37 @@
-"""Define the draw's two passes over a tile of logits in plain PyTorch. `kernels/heads/draw.py` uses them."""
+"""Define the draw's noise and its passes over a tile of logits in plain PyTorch."""
+
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_ext.kernels.runs import Ints
+
 BLOCK = 256  # token ids in a block; changing it changes every seed's answers
 MASS_UNIT = 2.0**40  # the likeliest token's mass as an integer; int64 holds the sum of 2^22 of them
+HASH_STEP = 0x9E3779B97F4A7C15 - 2**64  # SplitMix64's constants, as int64
+HASH_FACTORS = 0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64
+_Int64s = TypeVar("_Int64s", Ints, Tensor)
+
+
+def _folded(x: _Int64s, shift: int) -> _Int64s:
+    return x ^ ((x >> shift) & (2 ** (64 - shift) - 1))  # the mask makes the shift an unsigned one
+
+
+def scrambled(x: _Int64s) -> _Int64s:
+    """Scramble int64s one to one, with SplitMix64's output function."""
+    x = _folded(x, 30) * HASH_FACTORS[0]
+    x = _folded(x, 27) * HASH_FACTORS[1]
+    return _folded(x, 31)
+
+
+def padded_blocks(logits: Tensor, lead: int) -> Tensor:
+    """Return a copy of logits [rows, V] as [rows, blocks, BLOCK] in fp32, after `lead` columns of -inf."""
+    padding = (lead, -(lead + logits.shape[1]) % BLOCK)
+    if any(padding):
+        return F.pad(logits, padding, value=-torch.inf).float().unflatten(1, (-1, BLOCK))
+    return logits.to(torch.float32, copy=True).unflatten(1, (-1, BLOCK))
 
 
 def ordered_bits(bits: Tensor) -> Tensor:
@@ -29,6 +55,15 @@ def digits_and_masses(
 
 
 class PlainDrawing:
+    def gumbel(self, row_keys: Tensor, count: int) -> Tensor:
+        """Return Gumbel noise [rows, count] in fp64, from the SplitMix64 sequence that each row's key starts.
+
+        Its uniforms have 53 bits, since fewer would never let an unlikely token win.
+        """
+        steps = torch.arange(1, count + 1, device=row_keys.device) * HASH_STEP
+        bits = scrambled(row_keys[:, None] + steps) & (2**53 - 1)
+        return bits.double().clamp_(min=0.5).mul_(2.0**-53).log_().neg_().log_().neg_()
+
     def block_masses(self, logits: Tensor, lead: int, scale: float, floor: Tensor | None = None) -> Tensor:
         """Sum logits [rows, V] in blocks of `BLOCK` columns. The first block lacks its first `lead` columns.
 
@@ -36,8 +71,7 @@ class PlainDrawing:
         above the row's `floor` (fp32, or None for all), and how many equal the floor. A row that is not finite has NaN
         among its maxima, and its other results mean nothing.
         """
-        padding = (lead, -(lead + logits.shape[1]) % BLOCK)
-        blocks = F.pad(logits, padding, value=-torch.inf).unflatten(1, (-1, BLOCK)).float()
+        blocks = padded_blocks(logits, lead)
         tops = blocks.amax(2)
         masses = (blocks - tops[..., None]).mul_(scale).exp_()
         ties = torch.zeros_like(tops)
