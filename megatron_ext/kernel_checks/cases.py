@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_ext.kernel_checks.attention_cases import ATTENTION_CASES
+from megatron_ext.kernel_checks.decoding_cases import DECODING_CASES
+from megatron_ext.kernel_checks.draw_cases import DRAW_CASES
 from megatron_ext.kernel_checks.expert_cases import EXPERT_CASES
 from megatron_ext.kernel_checks.inputs import Case, Compute, Draw, Sizes, norm_weight
 from megatron_ext.kernel_checks.lora_cases import LORA_CASES, lora_cases_of
@@ -150,6 +152,8 @@ CASES: dict[str, Case] = {
     **LORA_CASES,
     **EXPERT_CASES,
     **RECURRENT_CASES,
+    **DECODING_CASES,
+    **DRAW_CASES,
     **{name: partial(_dequantize, scheme=scheme) for scheme, name in _CASE_OF_SCHEME.items()},
 }
 
@@ -162,6 +166,12 @@ def cases_of_tower(tower: TowerSpec) -> list[str]:
     if tower.activation == "swiglu":
         names.append("SwiGLU")
     return names
+
+
+def generation_cases_of(model: ModelSpec) -> list[str]:
+    """Return the names of the cases that a decoder needs besides `cases_of`, if it generates."""
+    needed = [*DRAW_CASES, *(name for s in model.decoder.sublayers for name in s.decoding_cases())]
+    return [name for name in CASES if name in needed]
 
 
 def cases_of(model: ModelSpec, lora: LoraSpec | None, quantization: Scheme | None = None) -> list[str]:

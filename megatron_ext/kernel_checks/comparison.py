@@ -21,7 +21,7 @@ from megatron_ext.weights.tensors import DTYPES
 LIMITS = {"fp32": 5e-5, "bf16": 2e-2, "fp16": 3e-3}
 _TIMED_RUNS = 7
 # Between them, these cases launch every kernel that calls `tl.dot`.
-_MATMUL_CASES = ("LoRA dropout", "LoRA around SwiGLU", "expert matmuls", "LoRA on experts")
+_MATMUL_CASES = ("LoRA dropout", "LoRA around SwiGLU", "expert matmuls", "LoRA on experts", "paged attention")
 
 
 def _prepared(name: str, sizes: Sizes, draw: Draw, backend: PlainBackend) -> Callable[[], list[Tensor]]:

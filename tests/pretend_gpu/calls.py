@@ -47,6 +47,7 @@ def _place(value):
 def _move(tensor, target, dtype=None, non_blocking=False, copy=False):
     if target == _place(tensor):
         return tensor.to(dtype or tensor.dtype, copy=copy)
+    marks.refuse_in_capture("a tensor moves between the host and the GPU")
     if not (non_blocking and (target == HOST or marks.is_pinned(tensor))):  # torch pins what it copies into
         marks.wait("blocking copy")
     with marks.placing(target, asked=True):

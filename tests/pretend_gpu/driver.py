@@ -30,6 +30,7 @@ class Event(Stream):
     stuck = False  # set this, and the GPU never gets past the work that has been queued so far
 
     def record(self, *_):
+        marks.refuse_in_capture("an event is recorded for the host")
         self.done = not Event.stuck
 
     def query(self):
@@ -92,7 +93,6 @@ def install(card):
         "get_device_properties": properties,
         "mem_get_info": (card.memory, card.memory),
         "max_memory_allocated": 0,
-        "is_current_stream_capturing": False,
         "get_rng_state": torch.Generator().get_state(),
         "current_stream": Stream(),
         "default_stream": Stream(),

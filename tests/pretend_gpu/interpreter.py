@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -84,13 +85,17 @@ def _form(kernel, arguments):
 def install(tile_elements):
     run = interpreter.InterpretedFunction.run
 
+    def quiet_run(kernel, *arguments, **keywords):
+        with np.errstate(all="ignore"):
+            return run(kernel, *arguments, **keywords)
+
     def checked(kernel, *arguments, **keywords):
         if not all(map(marks.on_gpu, marks.tensors_in(arguments, keywords))):
             marks.refuse("Triton is given a CPU tensor")
         marks.launch(f"triton {kernel.__name__}")
-        with marks.unobserved(), np.errstate(all="ignore"):
+        with marks.unobserved():
             marks.compiled.add(_form(kernel, arguments))
-            return run(kernel, *arguments, **keywords)
+            return marks.run(partial(quiet_run, kernel), arguments, keywords)
 
     def tile(columns, elements=None):
         """Return a tile that is no taller than a test's microbatch."""

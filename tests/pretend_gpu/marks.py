@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import warnings
 from collections import Counter
 from contextlib import contextmanager
 from functools import cache
@@ -48,6 +49,8 @@ state = _State()
 class Process:
     index = 0  # of its current GPU
     backend = None  # as it was asked for
+    capture = None  # the graph that is being captured
+    sync_debug_mode = 0
 
 
 def on_gpu(tensor):
@@ -100,7 +103,22 @@ def launch(name, count=1):
     launches[f"{name} @ {source_line()}"] += count
 
 
+def refuse_in_capture(action):
+    if Process.capture:
+        refuse(f"{action} while a graph is captured")
+
+
+def run(function, arguments, keywords):
+    """Run an operator or a kernel on the GPU, and add it to any graph that is being captured."""
+    if Process.capture:
+        return Process.capture.record(function, arguments, keywords)
+    return function(*arguments, **keywords)
+
+
 def wait(name):
+    refuse_in_capture(f"the host waits for the GPU ({name})")
+    if Process.sync_debug_mode == "warn" and name != "synchronize":  # torch does not see a wait for an event
+        warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
     for hook in before_wait:
         hook()
     waits[f"{name} @ {source_line()}"] += 1

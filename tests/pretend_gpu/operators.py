@@ -1,5 +1,7 @@
 """Intercept every operator, to refuse mixed devices, mark results, and count launches and waits."""
 
+from functools import partial
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -21,10 +23,13 @@ def _check_collective(name, gpu, host):
         marks.refuse(f"NCCL's {name} is given a CPU tensor")
     if marks.Process.backend == "gloo" and gpu and (name in ("send", "recv_") or "coalesced" in name):
         marks.refuse(f"gloo's {name} is given a CUDA tensor")
+    if marks.Process.backend == "gloo":
+        marks.refuse_in_capture(f"gloo's {name} passes through the host")
 
 
 def _check_devices(operator, name, arguments, keywords, gpu, host):
     if name == "copy_" and on_gpu(arguments[0]) != on_gpu(arguments[1]):
+        marks.refuse_in_capture("a tensor is copied between the host and the GPU")
         if not (arguments[2:] == (True,) and any(map(marks.is_pinned, arguments[:2]))):
             marks.wait("blocking copy")
     elif name in _INDEXING and on_gpu(arguments[0]) and not any(t is h for t in arguments[2:3] for h in host):
@@ -50,11 +55,7 @@ def _kernels(name, arguments, inputs):
     return 1 if alike and all(tensor.is_contiguous() for tensor in inputs) else len(arguments[0])
 
 
-def _call(operator, arguments, keywords):
-    return operator._op(*arguments, **keywords)
-
-
-def _multiply(operator, arguments, keywords):
+def _multiply(operator, /, *arguments, **keywords):
     """Sum a half-precision matmul in fp32 and round once, as a GPU does. Most CPUs are far slower otherwise."""
     if operator._overloadname != "default" or {tensor.dtype for tensor in arguments} not in _HALVES:
         return operator(*arguments, **keywords)
@@ -86,17 +87,23 @@ def _run(operator, arguments, keywords):
     if operator.namespace == "c10d":
         _check_collective(name, gpu, host)
         marks.launch(f"collective {name}")
-        return operator(*arguments, **keywords)
+        return marks.run(operator, arguments, keywords)
     _check_devices(operator, name, arguments, keywords, gpu, host)
-    result = (_multiply if gpu and name in _MATMULS else _call)(operator, arguments, keywords)
-
-    outputs = tensors_in(result)
     if name == "lift_fresh":
         lands_on_gpu = state.place == GPU
     elif state.asked or not inputs:
         lands_on_gpu = state.place != HOST
     else:
         lands_on_gpu = bool(gpu)
+    function = partial(_multiply, operator) if gpu and name in _MATMULS else operator._op
+    if name == "lift_fresh" and marks.Process.capture:
+        marks.Process.capture.constants.append(arguments[0])
+    if lands_on_gpu and name != "lift_fresh":
+        result = marks.run(function, arguments, keywords)
+    else:
+        result = function(*arguments, **keywords)
+
+    outputs = tensors_in(result)
     if lands_on_gpu:
         _mark_new(outputs, inputs)
         if name in _UNWRITTEN and result.is_floating_point():

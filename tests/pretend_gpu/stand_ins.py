@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 _library = []  # the registrations last as long as this does
+page_multiple = 256  # FlashAttention 2's
 
 
 class _Settings(NamedTuple):
@@ -71,8 +72,28 @@ def _cudnn_settings(query, causal, scale=None, **_):
     return _Settings(causal, False, None, scale or query.shape[-1] ** -0.5)
 
 
+def _out_of_pages(key, value, query_bounds, key_bounds, seqused_k, block_table, num_splits=None, **_):
+    """Return the keys and values that a paged call reads, one row's after another, and their bounds."""
+    if torch.nn.attention.current_flash_attention_impl() == "FA3":
+        assert key_bounds is None, "FlashAttention 3 takes no bounds with pages"
+    else:
+        if num_splits is not None and torch.__version__ < "2.13":
+            raise RuntimeError("num_splits requires FA3")
+        assert key_bounds.dtype == torch.int32 and key_bounds.shape == query_bounds.shape
+        assert key.shape[1] % page_multiple == 0
+        assert num_splits == 1, "FlashAttention 2 may leave rows unwritten when it splits paged keys"
+    assert seqused_k.dtype == block_table.dtype == torch.int32 and key.shape == value.shape
+    assert seqused_k.is_contiguous() and block_table.stride(1) == 1 and query_bounds.is_contiguous()
+    assert len(seqused_k) == len(block_table) == len(query_bounds) - 1 > 0 and key.shape[3] <= 256
+    is_read = torch.arange(block_table.shape[1] * key.shape[1]) < seqused_k[:, None]
+    key, value = (pool[block_table].flatten(1, 2)[is_read] for pool in (key, value))
+    return key, value, torch.cat([seqused_k.new_zeros(1), seqused_k.cumsum(0, dtype=torch.int32)])
+
+
 def _flash(query, key, value, query_bounds, key_bounds, most_queries, most_keys, _dropout, causal, *_, **kw):
     settings = _flash_settings(query, causal, **kw)
+    if kw.get("block_table") is not None:
+        key, value, key_bounds = _out_of_pages(key, value, query_bounds, key_bounds, **kw)
     results = _forward(query, key, value, query_bounds, key_bounds, most_queries, most_keys, settings)
     return *results, torch.zeros(2), torch.zeros(()), torch.zeros(0)
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from megatron_ext.kernels.cuda import flash
+from megatron_ext.kernels.cuda.decoding.backend import CudaDecoding
 from megatron_ext.kernels.cuda.experts.backend import CudaExperts
 from megatron_ext.kernels.delta_rule import DeltaInputs
 from megatron_ext.kernels.geometry import Geometry, Segments
@@ -13,17 +14,24 @@ from megatron_ext.kernels.runs import Round
 from megatron_ext.kernels.shared_keys import attend_in_calls
 
 
-class CudaBackend(CudaExperts):
+class CudaBackend(CudaDecoding, CudaExperts):
     """The CUDA backend uses cuBLAS with fp32 accumulation, flash attention, and sums in a fixed order."""
 
     alignment = 8
     pointwise = "PyTorch's pointwise operations"
 
-    def __init__(self, flash_name: str | None, has_grouped_mm: bool = False, has_fla: bool = False) -> None:
+    def __init__(
+        self,
+        flash_name: str | None,
+        has_grouped_mm: bool = False,
+        has_fla: bool = False,
+        has_paged_flash: bool = False,
+    ) -> None:
         """Record which libraries work. `flash_name` is None before Ampere, which has no flash attention."""
         self.has_grouped_mm = has_grouped_mm
         self.has_flash = flash_name is not None
         self.has_fla = has_fla
+        self.has_paged_flash = has_paged_flash
         self.description = f"{self.pointwise}, {flash_name or 'attention by segment'}"
         if has_fla:
             self.description += ", flash-linear-attention"

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megatron_ext.kernels.cache import KeyPages
 from megatron_ext.kernels.cuda import tiles
 from megatron_ext.kernels.gradients import AutogradContext
 
@@ -67,6 +68,7 @@ def rope_kernel(
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
+    places: tl.tensor,
     token_count: tl.tensor,
     GROUPS: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -75,7 +77,10 @@ def rope_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Write a fused QKV's queries, keys and values apart, with RoPE on the first ROTATED pairs of Q and K."""
+    """Write a fused QKV's queries, keys and values apart, with RoPE on the first ROTATED pairs of Q and K.
+
+    Given `places`, those are the rows to which the keys and values go.
+    """
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     group = tl.program_id(1)
     pairs = tl.arange(0, COLUMNS)[None, :]
@@ -89,6 +94,8 @@ def rope_kernel(
         first, second = _load_halves(source + head * 2 * HALF, inside, gap)
         _store_rotated(target + head * 2 * HALF, first, second, cos, sin, inside, gap)
 
+    if places is not None:
+        rows = tl.load(places + rows, mask=rows < token_count, other=0).to(tl.int64)
     offsets = (rows * GROUPS + group) * (2 * HALF) + columns
     first, second = _load_halves(source + QUERIES * 2 * HALF, inside, gap)
     _store_rotated(key + offsets, first, second, cos, sin, inside, gap)
@@ -135,12 +142,20 @@ def rope_backward_kernel(
     tl.store(target + (QUERIES + 1) * 2 * HALF + gap, value_second, mask=inside)
 
 
-def _launch(kernel: triton.JITFunction, qkv: Tensor, cos: Tensor, *others: Tensor) -> None:
+def _launch(kernel: triton.JITFunction, qkv: Tensor, cos: Tensor, *others: Tensor | None) -> None:
     length, batch, groups, slots, width = qkv.shape
     rows = length * batch
     tile = tiles.tile(width // 2, tiles.ELEMENTS // 4)  # a program holds several such tiles at once
     sizes = groups, slots - 2, width // 2, cos.shape[-1]
     kernel[tiles.blocks(rows, tile["ROWS"]), groups](qkv, cos, *others, rows, *sizes, **tile)
+
+
+def rotate_and_store(qkv: Tensor, cos: Tensor, sin: Tensor, pages: KeyPages, places: Tensor) -> Tensor:
+    """Return a step's queries, and write its keys and values straight to their places in the cache."""
+    rows, _, groups, slots, width = qkv.shape
+    query = qkv.new_empty(rows, groups * (slots - 2), width)
+    _launch(rope_kernel, qkv, cos, sin, query, *pages, places)
+    return query
 
 
 class SplitRotated(torch.autograd.Function):
@@ -151,7 +166,7 @@ class SplitRotated(torch.autograd.Function):
         query = qkv.new_empty(tokens, groups * (slots - 2), width)
         key = qkv.new_empty(tokens, groups, width)
         value = torch.empty_like(key)
-        _launch(rope_kernel, qkv, cos, sin, query, key, value)
+        _launch(rope_kernel, qkv, cos, sin, query, key, value, None)
         ctx.save_for_backward(cos, sin)
         ctx.shape = qkv.shape
         return query, key, value

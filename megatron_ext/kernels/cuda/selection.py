@@ -10,6 +10,7 @@ from torch.nn import attention
 
 from megatron_ext.kernels.cuda import flash
 from megatron_ext.kernels.cuda.backend import CudaBackend
+from megatron_ext.kernels.cuda.decoding import paged_flash
 from megatron_ext.kernels.cuda.experts.backend import can_use_grouped_mm
 from megatron_ext.kernels.delta_rule import DeltaHeads, DeltaInputs
 from megatron_ext.kernels.geometry import Segments
@@ -103,9 +104,10 @@ def best_cuda_backend(
     """Return the fastest CUDA backend that launches on every rank. `ops.select` describes the arguments."""
     flash_name = _select_flash(device, on_every_rank, only_torch, dtype)
     has_grouped_mm = on_every_rank(can_use_grouped_mm(device))
+    has_paged_flash = flash_name is not None and on_every_rank(paged_flash.is_available(device))
     otherwise = "slower PyTorch operations are used. It needs a C compiler and Python's headers"
     if only_torch or not _launches("Triton", lambda: _try_triton(device), otherwise, on_every_rank):
-        return CudaBackend(flash_name, has_grouped_mm)
+        return CudaBackend(flash_name, has_grouped_mm, has_paged_flash=has_paged_flash)
     from megatron_ext.kernels.cuda.triton_backend import TritonBackend
 
     has_fla = False
@@ -114,4 +116,4 @@ def best_cuda_backend(
         trial = partial(_try_fla, device, heads or [_SMALL_HEADS], half)
         otherwise = "Gated DeltaNet runs as slower PyTorch operations. It comes with `pip install fla-core`"
         has_fla = _launches("flash-linear-attention", trial, otherwise, on_every_rank)
-    return TritonBackend(flash_name, has_grouped_mm, has_fla)
+    return TritonBackend(flash_name, has_grouped_mm, has_fla, has_paged_flash)

@@ -7,7 +7,9 @@ from torch import Tensor
 
 from megatron_ext.kernels.cuda import dropout, key_copies, lora_glu, softmax
 from megatron_ext.kernels.cuda.backend import CudaBackend
+from megatron_ext.kernels.cuda.decoding.triton_backend import TritonDecoding
 from megatron_ext.kernels.cuda.dequantize import dequantize
+from megatron_ext.kernels.cuda.drawing import TritonDrawing
 from megatron_ext.kernels.cuda.experts.triton_backend import TritonExperts
 from megatron_ext.kernels.cuda.head_norm import HeadNorm
 from megatron_ext.kernels.cuda.norm import AddRMSNorm
@@ -23,7 +25,7 @@ from megatron_ext.kernels.packed import PackedWeight
 from megatron_ext.kernels.runs import Runs
 
 
-class TritonBackend(TritonExperts, CudaBackend):
+class TritonBackend(TritonDecoding, TritonDrawing, TritonExperts, CudaBackend):
     pointwise = "Triton kernels"
 
     @cached_property

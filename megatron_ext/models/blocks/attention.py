@@ -140,6 +140,9 @@ class Attention(Sublayer):
             cases.append("query and key norm")
         return cases
 
+    def decoding_cases(self) -> list[str]:
+        return ["paged attention, in a window" if self.window else "paged attention"]
+
     def kernel_sizes(self, layout: Layout, rank: int) -> dict[str, int]:
         groups = head_share(self.heads, self.kv_heads, layout, rank).groups
         return {

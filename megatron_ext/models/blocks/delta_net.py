@@ -90,6 +90,8 @@ class GatedDeltaNet(Sublayer):
     norm_eps: float
     stored_by_head: bool = False  # Qwen3-Next's two projections are in that order already; Qwen3.5 has four
 
+    keeps_each_token = False
+
     @property
     def values_per_key(self) -> int:
         return self.value_heads // self.key_heads
@@ -178,6 +180,9 @@ class GatedDeltaNet(Sublayer):
 
     def kernel_cases(self) -> list[str]:
         return ["convolution", "delta rule", "gated norm"]
+
+    def decoding_cases(self) -> list[str]:
+        return ["DeltaNet's step"]
 
     def kernel_sizes(self, layout: Layout, rank: int) -> dict[str, int]:
         names = ("key_dim", "value_dim", "values_per_key", "conv_width")

@@ -28,6 +28,7 @@ SIZES = Sizes(
 SHARED_BYTES = 99 << 10  # the most that a program can have on every GPU from Ampere on
 CASES = (
     "softmax rows",
+    "drawing tokens",
     "residual and norm",
     "query and key norm",
     "SwiGLU",
@@ -39,6 +40,9 @@ CASES = (
     "expert rows",
     "RoPE and shared keys",
     "attention, packed",
+    "paged attention",
+    "paged attention, in a window",
+    "DeltaNet's step",
     "LoRA dropout",
     "LoRA around SwiGLU",
     "NF4 weights",
@@ -79,6 +83,9 @@ def main(architecture, dtypes):
         partial_rope = replace(SIZES, head_dim=256, unrotated=192)  # Qwen3.5's
         draw = Draw(torch.device("cpu"), DTYPES[dtype])
         comparison._prepared("RoPE and shared keys", partial_rope, draw, ops.backend)()
+        hybrid = replace(partial_rope, key_heads=16, key_dim=128, value_dim=128)
+        for name in ("paged attention", "DeltaNet's step"):
+            comparison._prepared(name, hybrid, draw, ops.backend)()
         fused_rank = replace(SIZES, lora_rank=HIGHEST_RANK)
         comparison._prepared("LoRA on experts", fused_rank, draw, ops.backend)()
 

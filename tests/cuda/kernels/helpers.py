@@ -13,10 +13,10 @@ from tests import pretend_gpu
 
 
 def on_gpu(function, *arguments):
-    """Return `function(device, *arguments)` from the GPU present, or from a pretend one with a real one's tiles."""
+    """Return `function(device, *arguments)` from the GPU present, or from a pretend one with real tiles and pages."""
     if torch.cuda.is_available():
         return function(torch.device("cuda", 0), *arguments)
-    return pretend_gpu.call(function, *arguments, tile_elements=tiles.ELEMENTS)
+    return pretend_gpu.call(function, *arguments, tile_elements=tiles.ELEMENTS, page_size=None)
 
 
 def run_module(name, *arguments, **environment):

@@ -12,7 +12,7 @@ _TILE_WIDTH = 128  # tiles have no more rows than this width gives, so that few 
 
 
 @triton.jit
-def _softplus(x: tl.tensor) -> tl.tensor:
+def softplus(x: tl.tensor) -> tl.tensor:
     """Return log(1 + exp(x)), corrected for rounding in the sum, which would swamp a slowly decaying head's result."""
     small = tl.exp(-tl.abs(x))
     rounded = (1 + small) - 1
@@ -50,7 +50,7 @@ def gates_kernel(
     rates = tl.exp(tl.load(log_rates + heads, mask=heads < HEADS, other=0.0).to(tl.float32))
     steps = tl.load(step_bias + heads, mask=heads < HEADS, other=0.0).to(tl.float32)
     steps += tl.load(x + places + PER_KEY, mask=real, other=0.0).to(tl.float32)
-    decays = -rates * _softplus(steps)
+    decays = -rates * softplus(steps)
     strengths = tl.sigmoid(tl.load(x + places, mask=real, other=0.0).to(tl.float32))
     offsets = rows * HEADS + heads
     if dx is None:
