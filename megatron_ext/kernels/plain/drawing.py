@@ -12,6 +12,7 @@ BLOCK = 256  # token ids in a block; changing it changes every seed's answers
 MASS_UNIT = 2.0**40  # the likeliest token's mass as an integer; int64 holds the sum of 2^22 of them
 HASH_STEP = 0x9E3779B97F4A7C15 - 2**64  # SplitMix64's constants, as int64
 HASH_FACTORS = 0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64
+_PARTS = 4  # of the columns, so that their int64 tables take no more memory than two fp32 tiles
 _Int64s = TypeVar("_Int64s", Ints, Tensor)
 
 
@@ -73,11 +74,11 @@ class PlainDrawing:
         """
         blocks = padded_blocks(logits, lead)
         tops = blocks.amax(2)
-        masses = (blocks - tops[..., None]).mul_(scale).exp_()
         ties = torch.zeros_like(tops)
         if floor is not None:
-            masses.masked_fill_(blocks <= floor[:, None, None], 0)
-            ties = (blocks == floor[:, None, None]).sum(2, dtype=torch.float32)
+            ties = (blocks == floor[:, None, None]).sum(2, dtype=torch.int16).float()
+            blocks.masked_fill_(blocks <= floor[:, None, None], -torch.inf)
+        masses = blocks.sub_(tops[..., None]).mul_(scale).exp_()
         finite = tops.isfinite() & logits.amin(1, keepdim=True).isfinite()
         return torch.stack([tops.where(finite, torch.nan), masses.sum(2), ties])
 
@@ -90,6 +91,9 @@ class PlainDrawing:
         from bit `shift` up. Only logits of at least `least` count, and only if their key's higher bits are `prefix`.
         A mass is exp(scale * (logit - top)) in `MASS_UNIT`s. It is an int64, so the order of the sum does not matter.
         """
-        digits, masses = digits_and_masses(logits, top[:, None], scale, prefix[:, None], shift, bits)
-        masses = masses.where(logits >= least[:, None], 0)
-        return masses.new_zeros(len(logits), 2**bits).scatter_add_(1, digits, masses)
+        totals = prefix.new_zeros(len(logits), 2**bits)
+        for part in logits.tensor_split(_PARTS, 1):
+            digits, masses = digits_and_masses(part, top[:, None], scale, prefix[:, None], shift, bits)
+            totals.scatter_add_(1, digits, masses.mul_(part >= least[:, None]))
+            del digits, masses
+        return totals
