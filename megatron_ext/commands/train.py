@@ -26,6 +26,7 @@ from megatron_ext.runs.report import report_if_possible
 from megatron_ext.runs.run_log import collecting, logging_to
 from megatron_ext.runs.start_record import Attempt
 from megatron_ext.scores.opening import with_second_model
+from megatron_ext.training.best_metric import check_best_by
 from megatron_ext.training.callbacks.user import check_callback
 from megatron_ext.training.checkpointing import resuming
 from megatron_ext.training.checkpointing.inherited import with_options_as_begun
@@ -96,6 +97,7 @@ def _prepare(options: JobOptions, output: Output, held: ExitStack) -> tuple[int,
     options = with_options_as_begun(options, output)
     job = with_second_model(prepare_job(options))
     job.objective.check_trainable(job.data.train, job.options.global_batch_size)
+    check_best_by(job)
     check_fits(job)
     summary = job.data.summary
     samples = count_of(summary["samples"], job.objective.record_kind.unit.removesuffix("s"))

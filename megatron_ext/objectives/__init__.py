@@ -22,4 +22,4 @@ def objective_for(options: JobOptions) -> Objective:
     """Build the objective of `--task`, and refuse the run's options that it rules out."""
     objective = OBJECTIVES[options.task](options)
     objective.check_run(options)
-    return objective
+    return objective.for_data(options)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -67,15 +67,26 @@ def score_log_probs(head: FusedHead, hidden: Tensor, targets: Targets) -> HeadRe
     return HeadResult(head.log_probs(hidden, targets.ids), head.hits())
 
 
+def is_exact(hits: Tensor, batch: GlobalBatch) -> NDArray[np.bool_]:
+    """Return, for each sample, whether every target was the likeliest token. Of a pair, the chosen answer counts."""
+    return hits[:, 0].numpy() == batch.lengths[:, 0]
+
+
+def by_side(name: str, values: NDArray[Any]) -> Arrays:
+    """Split a figure of pairs, [pairs, 2], into `chosen_NAME` and `rejected_NAME`."""
+    return {f"chosen_{name}": values[:, 0], f"rejected_{name}": values[:, 1]}
+
+
+def pair_rewards(rewards: NDArray[np.float64]) -> Arrays:
+    """Return each pair's two rewards and its margin, from rewards of shape [pairs, 2]."""
+    return by_side("reward", rewards) | {"margin": rewards[:, 0] - rewards[:, 1]}
+
+
 def reward_metrics(rewards: NDArray[np.float64]) -> dict[str, float]:
     """Summarise the rewards of pairs, [pairs, 2]. In the accuracy, a tie counts as half, as a coin toss would."""
-    chosen, rejected = rewards.T
-    return {
-        "chosen_reward": float(chosen.mean()),
-        "rejected_reward": float(rejected.mean()),
-        "margin": float((chosen - rejected).mean()),
-        "accuracy": float(np.heaviside(chosen - rejected, 0.5).mean()),
-    }
+    figures = pair_rewards(rewards)
+    figures["accuracy"] = np.heaviside(figures["margin"], 0.5)
+    return {name: float(values.mean()) for name, values in figures.items()}
 
 
 class Objective(ABC):
@@ -85,7 +96,7 @@ class Objective(ABC):
     An objective is built before the ranks start, and each rank gets a copy.
     """
 
-    record_kind: ClassVar[RecordKind]  # the data that it trains on
+    record_kind: RecordKind  # the data that it trains on
     default_lr: ClassVar[float] = 1e-5  # for the whole model; LoRA takes ten times as much
     inherits_dropout: ClassVar[bool] = True  # from a stored adapter
     is_classifier: ClassVar[bool] = False  # whether the model gives a conversation one score, and no logits
@@ -96,6 +107,11 @@ class Objective(ABC):
     reference_metrics: ClassVar[
         tuple[str, ...]
     ] = ()  # the metrics that mean nothing without a reference model
+    ranking_metrics: tuple[str, ...] = (
+        "loss",
+        "token_accuracy",
+        "exact",
+    )  # those that `--best-by` may follow
     # These two are for `plan` alone.
     side_passes: int = 0  # forward passes over `Provider.side_rows` in each step
     head_buffers: int = 0  # fp32 copies of the head's weight that a long sample needs
@@ -107,6 +123,10 @@ class Objective(ABC):
 
     def check_run(self, options: JobOptions) -> None:  # noqa: B027
         """Refuse the run's options, from other sections than the loss's, that this objective rules out."""
+
+    def for_data(self, options: JobOptions) -> "Objective":
+        """Return the objective that suits the data. A reward model also scores rows that it could not train on."""
+        return self
 
     def data_options(self, options: AnyDataOptions) -> AnyDataOptions:
         """Return the options with which this objective's data is read."""
@@ -152,7 +172,14 @@ class Objective(ABC):
             metrics = {"loss": self.losses(answer_scores, np.arange(len(answer_scores)), batch).sum().item()}
         if hits is not None:  # of a pair, only the chosen answer counts
             metrics["token_accuracy"] = hits[:, 0].sum().item() / int(batch.lengths[:, 0].sum())
+            metrics["exact"] = float(is_exact(hits, batch).mean())
         return metrics
+
+    def sample_metrics(self, answer_scores: Tensor, batch: GlobalBatch, hits: Tensor) -> Arrays:
+        """Return the figures of `evaluate --rows`, each with a value for every sample of a global batch."""
+        with torch.no_grad():
+            shares = self.losses(answer_scores, np.arange(len(answer_scores)), batch).numpy()
+        return {"tokens": batch.lengths.sum(1), "loss": shares * len(shares), "exact": is_exact(hits, batch)}
 
     def resolved_options(self) -> dict[str, float | str]:
         """Return the defaults that this objective chose, for `run.json`."""

@@ -62,6 +62,8 @@ class Distillation(SupervisedTuning):
         super().__init__(options)
         if options.teacher is None:
             raise InputError("--task distill needs --teacher; name a model with the same tokenizer")
+        if not options.temperature:
+            raise InputError("--temperature 0 cannot divide the teacher's logits; give a number above 0")
         self.teacher_request = TeacherRequest(options.top_k, options.temperature)
 
     def providers(self, source: ScoreSource) -> list[Provider]:

@@ -16,7 +16,7 @@ from megatron_ext.data.batch.sampling import partner_order
 from megatron_ext.data.media.modalities import Ints
 from megatron_ext.data.records.kinds import LABELLED
 from megatron_ext.data.samples import Dataset, Sample, answers_of, conversations_of
-from megatron_ext.objectives.base import AnswerObjective, GlobalBatch
+from megatron_ext.objectives.base import AnswerObjective, GlobalBatch, is_exact
 from megatron_ext.objectives.inputs import (
     Arrays,
     LogProbs,
@@ -177,7 +177,8 @@ class KahnemanTversky(AnswerObjective):
     default_lr = 1e-6
     inherits_dropout = False
     needs_reference = True
-    reference_metrics = ("loss", "chosen_reward", "rejected_reward", "margin", "kl")
+    reference_metrics = ("loss", "chosen_reward", "rejected_reward", "implicit_reward", "margin", "kl")
+    ranking_metrics = ("loss", "exact", "margin", "chosen_log_prob")
     fixed_on_resume = ("desirable_weight", "undesirable_weight")
     head_buffers = 1
 
@@ -226,13 +227,16 @@ class KahnemanTversky(AnswerObjective):
         middle, signed_beta, weight = constants.unbind(1)
         return weight * torch.sigmoid(signed_beta * (answer_scores[:, 0] - middle))
 
+    def _rewards(self, answer_scores: Tensor, batch: GlobalBatch) -> NDArray[np.float64]:
+        return self.beta * (answer_scores[:, 0].numpy() - batch.reference[:, 0])
+
     def metrics(
         self, answer_scores: Tensor, batch: GlobalBatch, hits: Tensor | None = None
     ) -> dict[str, float]:
         """Return KTO's figures, with desirable rows as chosen and the others as rejected. A step may lack either."""
         metrics = super().metrics(answer_scores, batch) | {"kl": _baseline(batch)}
         log_probs = answer_scores[:, 0].numpy()
-        rewards = self.beta * (log_probs - batch.reference[:, 0])
+        rewards = self._rewards(answer_scores, batch)
         is_good = batch.arrays[_DESIRABLE]
         for side, rows in (("chosen", is_good), ("rejected", ~is_good)):
             if rows.any():
@@ -241,7 +245,16 @@ class KahnemanTversky(AnswerObjective):
                 metrics[f"{side}_length"] = float(batch.lengths[rows].mean())
         if is_good.any() and not is_good.all():
             metrics["margin"] = metrics["chosen_reward"] - metrics["rejected_reward"]
+        if hits is not None and is_good.any():
+            metrics["exact"] = float(is_exact(hits, batch)[is_good].mean())
         return metrics
+
+    def sample_metrics(self, answer_scores: Tensor, batch: GlobalBatch, hits: Tensor) -> Arrays:
+        return super().sample_metrics(answer_scores, batch, hits) | {
+            "label": batch.arrays[_DESIRABLE],
+            "log_prob": answer_scores[:, 0].numpy(),
+            "implicit_reward": self._rewards(answer_scores, batch),
+        }
 
     def resolved_options(self) -> dict[str, float | str]:
         return {"beta": self.beta}

@@ -13,6 +13,7 @@ from megatron_ext.data.samples import has_weights, target_weights
 from megatron_ext.kernels.heads.fused import FusedHead
 from megatron_ext.objectives.base import GlobalBatch, HeadResult, Objective, Targets
 from megatron_ext.objectives.inputs import Arrays, Provider, Samples, ScoreSource
+from megatron_ext.options.job import JobOptions
 from megatron_ext.parallel.transfers import to_device
 
 _LOSS_WEIGHTS = "loss_weights"
@@ -62,6 +63,11 @@ class Likelihood(Objective):
     def losses(self, answer_scores: Tensor, slots: Ints, batch: GlobalBatch) -> Tensor:
         return -answer_scores[:, 0] * to_device(self._normalisers(slots, batch), answer_scores.device)
 
+    def sample_metrics(self, answer_scores: Tensor, batch: GlobalBatch, hits: Tensor) -> Arrays:
+        """Return each sample's figures, with the mean over its own targets as its loss."""
+        losses = -answer_scores[:, 0].numpy() / batch.lengths[:, 0]
+        return super().sample_metrics(answer_scores, batch, hits) | {"loss": losses}
+
     def score(self, head: FusedHead, hidden: Tensor, targets: Targets) -> HeadResult:
         """Score targets for validation without DFT's factor, which would reward a probability near 0."""
         head = self.head_for(head, targets)
@@ -105,3 +111,6 @@ class Pretraining(Likelihood):
     """Pretraining trains on windows of plain text."""
 
     record_kind = TEXT
+
+    def check_run(self, options: JobOptions) -> None:
+        options.refuse("reward", because="with --task pretrain, whose texts have no prompt to answer")

@@ -6,8 +6,15 @@ from torch import Tensor
 
 from megatron_ext.data.media.modalities import Ints
 from megatron_ext.data.records.kinds import PAIR
-from megatron_ext.objectives.base import AnswerObjective, GlobalBatch, reward_metrics
-from megatron_ext.objectives.inputs import REFERENCE, Provider, ScoreSource, reference_providers
+from megatron_ext.objectives.base import AnswerObjective, GlobalBatch, by_side, pair_rewards, reward_metrics
+from megatron_ext.objectives.inputs import (
+    REFERENCE,
+    Arrays,
+    LogProbs,
+    Provider,
+    ScoreSource,
+    reference_providers,
+)
 from megatron_ext.objectives.pair_losses import PAIR_LOSSES, PairLoss, Pairs
 from megatron_ext.objectives.user_loss import UserLoss
 from megatron_ext.options.loss import LOSSES_WITH_SFT_TERM, REFERENCE_FREE_LOSSES, LossOptions
@@ -34,6 +41,9 @@ class Preference(AnswerObjective):
             raise InputError(f"--loss {choice} needs --label-smoothing above 0; its paper uses 0.001")
         self.beta = options.beta or self.loss.default_beta
         self.sft_weight = options.sft_weight + (1.0 if choice in LOSSES_WITH_SFT_TERM else 0.0)
+        self.ranking_metrics += ("accuracy", "margin", "chosen_log_prob")
+        if self.sft_weight:
+            self.ranking_metrics += ("sft_loss",)
         self.needs_reference = choice not in REFERENCE_FREE_LOSSES
         self.only_through = None if self.sft_weight else self.loss.only_through
         self.head_buffers = 1 if self.only_through else 2
@@ -66,20 +76,33 @@ class Preference(AnswerObjective):
             return None
         return -np.ones(len(lengths)) if self.only_through == "gap" else -lengths[:, 0] / lengths[:, 1]
 
+    def _rewards(self, log_probs: LogProbs, batch: GlobalBatch) -> NDArray[np.float64]:
+        if REFERENCE in batch.arrays:
+            return self.beta * (log_probs - batch.reference)
+        return self.beta * (log_probs / batch.lengths)
+
     def metrics(
         self, answer_scores: Tensor, batch: GlobalBatch, hits: Tensor | None = None
     ) -> dict[str, float]:
         log_probs = answer_scores.numpy()
-        unscaled_rewards = (
-            log_probs - batch.reference if REFERENCE in batch.arrays else log_probs / batch.lengths
+        metrics = super().metrics(answer_scores, batch, hits) | reward_metrics(
+            self._rewards(log_probs, batch)
         )
-        metrics = super().metrics(answer_scores, batch, hits) | reward_metrics(self.beta * unscaled_rewards)
         for name, values in (("log_prob", log_probs), ("length", batch.lengths)):
             metrics[f"chosen_{name}"], metrics[f"rejected_{name}"] = values.mean(0).tolist()
         if self.sft_weight:  # the term is logged before its weight
             lengths = answer_scores.new_tensor(batch.lengths[:, 0])
             metrics["sft_loss"] = self._sft_losses(answer_scores[:, 0], lengths, batch).sum().item()
         return metrics
+
+    def sample_metrics(self, answer_scores: Tensor, batch: GlobalBatch, hits: Tensor) -> Arrays:
+        log_probs = answer_scores.numpy()
+        return (
+            super().sample_metrics(answer_scores, batch, hits)
+            | pair_rewards(self._rewards(log_probs, batch))
+            | by_side("log_prob", log_probs)
+            | by_side("length", batch.lengths)
+        )
 
     def resolved_options(self) -> dict[str, float | str]:
         return {"beta": self.beta}

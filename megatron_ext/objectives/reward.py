@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 from torch import Tensor
@@ -9,26 +10,39 @@ from torch.nn.functional import logsigmoid
 
 from megatron_ext.data.loading import TrainingData
 from megatron_ext.data.media.modalities import Ints
-from megatron_ext.data.records.kinds import REWARD_PAIR
+from megatron_ext.data.read.entries import find_entries
+from megatron_ext.data.records.kinds import CONVERSATION, LABELLED, PAIR, REWARD_PAIR, RecordKind
+from megatron_ext.data.records.reading import detect_kind, read_batches, records_in
+from megatron_ext.data.report import Report
 from megatron_ext.data.samples import Dataset, Pair, Sample
+from megatron_ext.data.shards.storage import Shards, is_ours
 from megatron_ext.families import read_model
 from megatron_ext.hub.models import model_folder
-from megatron_ext.objectives.base import AnswerObjective, AnyDataOptions, GlobalBatch, reward_metrics
+from megatron_ext.objectives.base import (
+    AnswerObjective,
+    AnyDataOptions,
+    GlobalBatch,
+    Objective,
+    pair_rewards,
+    reward_metrics,
+)
+from megatron_ext.objectives.inputs import Arrays
 from megatron_ext.options.job import JobOptions
+from megatron_ext.options.loss import LossOptions
 from megatron_ext.util.digests import digest
 from megatron_ext.util.errors import InputError
 
 _WHOLE = "a reward is read at the end of a whole conversation"
 
 
-def _with_stand_in(side: Sample) -> Sample:
+def with_stand_in(side: Sample) -> Sample:
     """Append a stand-in target to a conversation, so that the head gets the hidden state of its last token."""
     return Sample(np.r_[side.ids, 0], np.arange(len(side.ids) + 1) == len(side.ids), side.media)
 
 
 @dataclass(frozen=True)
 class _LastTokens:
-    """`_LastTokens` wraps a dataset of pairs for a reward model: each conversation is scored only at its last token."""
+    """`_LastTokens` wraps a dataset for a reward model: each conversation is scored only at its last token."""
 
     source: Dataset
 
@@ -39,10 +53,11 @@ class _LastTokens:
     def __len__(self) -> int:
         return len(self.source)
 
-    def __getitem__(self, index: int) -> Pair:
-        pair = self.source[index]
-        assert isinstance(pair, Pair)
-        return Pair(_with_stand_in(pair.chosen), _with_stand_in(pair.rejected), pair.prompt_length)
+    def __getitem__(self, index: int) -> Sample | Pair:
+        sample = self.source[index]
+        if isinstance(sample, Pair):
+            return Pair(with_stand_in(sample.chosen), with_stand_in(sample.rejected), sample.prompt_length)
+        return with_stand_in(sample)
 
     def lengths(self, indices: Ints) -> Ints:
         return self.source.lengths(indices)
@@ -51,11 +66,24 @@ class _LastTokens:
         return self.source.locate(index)
 
 
+def _kind_of_data(options: JobOptions) -> RecordKind:
+    """Return the kind of the first data entry's records. Rows that can be read as pairs are pairs."""
+    (entry,) = find_entries(options.data[:1], options)
+    if entry.is_shards:
+        return Shards(entry.paths[0]).kind if is_ours(entry.paths[0]) else PAIR
+    reader = PAIR.reader(options)
+    for batch in islice(read_batches([entry], reader), 1):
+        if any(records_in(batch, reader, Report())):
+            return PAIR
+    return detect_kind(entry, options)
+
+
 class Reward(AnswerObjective):
     """The reward objective is the Bradley-Terry loss, averaged over the step's pairs. A score is a reward."""
 
     record_kind = REWARD_PAIR
     is_classifier = True
+    ranking_metrics = ("loss", "accuracy", "margin")
     fixed_on_resume = ("reward_margin", "center_rewards")
 
     def check_run(self, options: JobOptions) -> None:
@@ -63,7 +91,7 @@ class Reward(AnswerObjective):
         if options.train_turns != "last_round" or options.is_lenient("train_turns"):
             options.refuse_changed("train_turns", because="with --task reward")
         options.refuse_changed("train_header", "balance_loss", because="with --task reward")
-        options.refuse("sample_prompts", because="with --task reward, whose model writes no text")
+        options.refuse("reward", "sample_prompts", because="with --task reward, whose model writes no text")
         if "decoder" in options.components("frozen") and not options.uses_lora:
             raise InputError(
                 "--decoder frozen would freeze the reward's head too; use --decoder full or lora"
@@ -82,6 +110,15 @@ class Reward(AnswerObjective):
                 "such as the model/ folder of `train --task reward`"
             )
 
+    def for_data(self, options: JobOptions) -> Objective:
+        kind = PAIR if options.trains else _kind_of_data(options)
+        if kind not in (CONVERSATION, LABELLED):
+            return self
+        options.refuse_changed(
+            "reward_margin", "center_rewards", because="on rows with one answer, which have no loss"
+        )
+        return Ranking(options, kind)
+
     def data_options(self, options: AnyDataOptions) -> AnyDataOptions:
         """Read pairs uncut, and without branches for earlier turns, since only the last token is scored."""
         overlong = "drop" if options.overlong == "cut" else options.overlong
@@ -91,8 +128,8 @@ class Reward(AnswerObjective):
         cut = data.summary["cut"] + data.summary.get("held_out_cut", 0)
         if cut:
             raise InputError(
-                f"{cut:,} pairs were cut when their shards were made, and {_WHOLE}; run preprocess again without "
-                "--max-length"
+                f"{cut:,} {self.record_kind.unit} were cut when their shards were made, and {_WHOLE}; run "
+                "preprocess again without --max-length"
             )
         held_out = _LastTokens(data.held_out) if data.held_out else None
         return replace(data, train=_LastTokens(data.train), held_out=held_out)
@@ -109,3 +146,23 @@ class Reward(AnswerObjective):
         self, answer_scores: Tensor, batch: GlobalBatch, hits: Tensor | None = None
     ) -> dict[str, float]:
         return super().metrics(answer_scores, batch) | reward_metrics(answer_scores.numpy())
+
+    def sample_metrics(self, answer_scores: Tensor, batch: GlobalBatch, hits: Tensor) -> Arrays:
+        figures = super().sample_metrics(answer_scores, batch, hits)
+        return {"loss": figures["loss"]} | pair_rewards(answer_scores.numpy())
+
+
+class Ranking(Reward):
+    """Ranking has a reward model score rows with one answer each. It has no loss, so only `evaluate` uses it."""
+
+    def __init__(self, options: LossOptions, kind: RecordKind) -> None:
+        super().__init__(options)
+        self.record_kind = replace(kind, asked_by="reward")
+
+    def metrics(
+        self, answer_scores: Tensor, batch: GlobalBatch, hits: Tensor | None = None
+    ) -> dict[str, float]:
+        return {"reward": answer_scores.mean().item()}
+
+    def sample_metrics(self, answer_scores: Tensor, batch: GlobalBatch, hits: Tensor) -> Arrays:
+        return {"reward": answer_scores[:, 0].numpy()}

@@ -12,13 +12,14 @@ from pydantic import (
     model_validator,
 )
 
-from megatron_ext.options.base import ALTERNATIVES, OptionError, Text, Texts, Unused, as_list
+from megatron_ext.options.answering import SHARED_WITH_LOSS, AnsweringOptions
+from megatron_ext.options.base import ALTERNATIVES, OptionError, Text, Unused, as_list
 from megatron_ext.options.code import Code
 from megatron_ext.options.conventions import ConventionOptions
 from megatron_ext.options.data import DataOptions
 from megatron_ext.options.foreign.reading import is_foreign, load_foreign
 from megatron_ext.options.layout import LayoutOptions
-from megatron_ext.options.loss import LossOptions, TaskName
+from megatron_ext.options.loss import TASKS, LossOptions, TaskName
 from megatron_ext.options.optimization import BatchOptions, OptimizerOptions, PrecisionOptions
 from megatron_ext.options.saving import SavingOptions
 from megatron_ext.options.tuning import ComponentOptions, TuningOptions
@@ -32,6 +33,7 @@ class JobOptions(
     BatchOptions,
     PrecisionOptions,
     LossOptions,
+    AnsweringOptions,
     LayoutOptions,
     TuningOptions,
     ConventionOptions,
@@ -61,16 +63,20 @@ class JobOptions(
     """Also log to this Weights & Biases project."""
     callback: Annotated[list[Code], BeforeValidator(as_list)] | None = Field(None, title="FILE.py:CLASS")
     """Your own classes, which are called at each step and checkpoint, and may add metrics or stop the run."""
-    sample_prompts: Texts | None = None
-    """Prompts to answer before and after training, for the report. The model must fit one process."""
+
+    @property
+    def loss_reads_temperature(self) -> bool:
+        return self.task in TASKS and "temperature" in TASKS[self.task].options
 
     def unused(self) -> Iterator[Unused]:
         yield from super().unused()
-        yield from self.unused_in_task(self.task)
+        yield from self.unused_in_task(self.task, read_elsewhere=SHARED_WITH_LOSS if self.generates else ())
         new_adapter = ("lora_rank", "lora_alpha", "lora_targets", "lora_init", "rslora", "lora_also_train")
         if not (self.eval_data or self.eval_split):
             because = "without --eval-data or --eval-split"
-            yield Unused("eval_every", "keep_best", "early_stop", because=because)
+            yield Unused("eval_every", "best_by", "keep_best", "early_stop", because=because)
+            if self.trains:
+                yield Unused("reward", because=f"{because}, whose rows it judges")
         if self.adapter:
             because = "beside --adapter, which brings its own settings"
             yield Unused(*new_adapter, *ComponentOptions.model_fields, because=because)

@@ -1,6 +1,6 @@
 """Define the objectives' options, and say which task and which loss reads each."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Annotated, Literal, NamedTuple, get_args
 
 from pydantic import Field, NonNegativeFloat, PlainSerializer, PlainValidator, PositiveFloat, PositiveInt
@@ -81,19 +81,21 @@ class LossOptions(Options):
     teacher: Text | None = None
     """The model to distil from: a model, adapter or checkpoint with the same tokenizer."""
     top_k: PositiveInt = 64
-    """How many of the teacher's likeliest tokens are stored for each target, in 8 bytes each."""
-    temperature: PositiveFloat = 1.0
-    """Divides the teacher's and the student's logits."""
+    """In distillation, how many of the teacher's likeliest tokens are stored for each target, in 8 bytes each. In other
+    tasks, if it is given, generated answers draw only from this many tokens."""
+    temperature: NonNegativeFloat = 1.0
+    """In distillation, divides the teacher's and the student's logits. In other tasks, generated answers are drawn at
+    this temperature if it is given, and are greedy if not."""
     loss_average: Literal["token", "sample"] = "token"
     """For SFT, distillation and the SFT term of a pair: weigh every token alike, or every sample as
     Pai-Megatron-Patch does."""
 
-    def unused_in_task(self, task_name: str) -> Iterator[Unused]:
+    def unused_in_task(self, task_name: str, read_elsewhere: Collection[str] = ()) -> Iterator[Unused]:
         """Yield the loss options that have no effect with this `--task` and `--loss`, each group with the reason."""
         task = TASKS.get(task_name)
         if task is None:  # a report may show another release's run
             return
-        unread = [name for name in LossOptions.model_fields if name not in task.options]
+        unread = [name for name in LossOptions.model_fields if name not in (*task.options, *read_elsewhere)]
         if self.loss in task.other_losses:
             unread.remove("loss")
         yield Unused(*unread, because=f"with --task {task_name}")

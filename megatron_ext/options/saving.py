@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, WrapValidator, model_va
 from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 
 from megatron_ext.options.base import OptionError, Options, Unused, flag
+from megatron_ext.options.metrics import Metric
 
 
 def _number_or(word: str, least: int) -> WrapValidator:
@@ -27,10 +28,13 @@ class SavingOptions(Options):
 
     eval_every: PositiveInt | None = None
     """Steps between validations (default: after each epoch). There is one before step 1 and after the last."""
+    best_by: Metric = Field("loss", title="METRIC")
+    """The validation metric that decides which step is best, such as loss, exact, accuracy or reward. METRIC/ENTRY
+    follows one entry of the validation data."""
     keep_best: bool = False
-    """Keep the checkpoint with the lowest validation loss, and export it instead of the last step."""
+    """Keep the checkpoint of the best step, and export it instead of the last step."""
     early_stop: PositiveInt | None = None
-    """End the run after this many validations in a row without a lower loss."""
+    """End the run after this many validations in a row without a better step."""
     save_every: Annotated[NonNegativeInt | Literal["epoch"], _number_or("epoch", 0)] = Field(
         500, title="N|epoch"
     )

@@ -1,10 +1,13 @@
-"""Choose a run's best step from its validation losses, in the same way for every rank and for the report."""
+"""Choose a run's best step from its validations, in the same way for every rank and for the report."""
 
 import math
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+from megatron_ext.options.metrics import is_higher_better
 
 
 def export_command(output: Path, checkpoint: Path) -> str:
@@ -14,40 +17,74 @@ def export_command(output: Path, checkpoint: Path) -> str:
 
 @dataclass
 class ValidationHistory:
-    """A validation history holds the loss by step. Step 0, the starting model, is never exported nor the best."""
+    """A validation history holds one metric by step. Step 0, the starting model, is never exported nor the best."""
 
-    losses: dict[int, float | None] = field(default_factory=dict)  # None where it was not finite
+    values: dict[int, float | None] = field(default_factory=dict)  # None where it was not finite
+    metric: str = "loss"  # as `--best-by` names it
 
-    def add(self, step: int, loss: float | None) -> None:
-        self.losses[step] = loss if loss is not None and math.isfinite(loss) else None
+    @property
+    def losses(self) -> dict[int, float | None]:
+        return self.values
+
+    @property
+    def key(self) -> str:
+        """Return the metric's name in `metrics.jsonl`."""
+        return f"eval_{self.metric}"
+
+    @property
+    def label(self) -> str:
+        return f"validation {self.metric}"
+
+    @property
+    def is_higher_better(self) -> bool:
+        return is_higher_better(self.metric)
+
+    @property
+    def better_word(self) -> str:
+        return "higher" if self.is_higher_better else "lower"
+
+    def add(self, step: int, value: float | None) -> None:
+        self.values[step] = value if value is not None and math.isfinite(value) else None
+
+    def record(self, metrics: Mapping[str, Any]) -> None:
+        """Add the value in one step's metrics, if that step was validated."""
+        if self.key in metrics:
+            self.add(metrics["step"], metrics[self.key])
+
+    def _badness(self, value: float) -> float:
+        return -value if self.is_higher_better else value
 
     def ranked(self, among: Collection[int] | None = None) -> list[int]:
-        """Return the steps with a finite loss, the lowest first and the earlier on a tie."""
-        finite = [(loss, step) for step, loss in self.losses.items() if step and loss is not None]
+        """Return the steps with a finite value, the best first and the earlier on a tie."""
+        finite = [
+            (self._badness(value), step) for step, value in self.values.items() if step and value is not None
+        ]
         return [step for _, step in sorted(finite) if among is None or step in among]
 
     def best(self, among: Collection[int] | None = None) -> int | None:
         return next(iter(self.ranked(among)), None)
 
     def better_than(self, step: int, among: Collection[int]) -> int | None:
-        """Return the step in `among` with the lowest validation loss, or None if `step` is at least as good."""
+        """Return the best step in `among`, or None if `step` is at least as good."""
         best = self.best({*among, step})
-        return None if best == step else best
+        if best is None or self.values.get(step) == self.values[best]:
+            return None
+        return best
 
     def since_best(self) -> int:
-        """Return how many validations in a row have brought no lower loss."""
+        """Return how many validations in a row have brought no better value."""
         best = self.best() or 0
-        return sum(step > best for step in self.losses)
+        return sum(step > best for step in self.values)
 
     def describe(self, step: int) -> str:
-        if step not in self.losses:
+        if step not in self.values:
             return f"step {step:,}"
-        loss = self.losses[step]
-        return f"step {step:,} (validation loss {math.nan if loss is None else loss:.4f})"
+        value = self.values[step]
+        return f"step {step:,} ({self.label} {math.nan if value is None else value:.4f})"
 
     def beats_start(self) -> bool:
-        """Return whether some step has a lower validation loss than the starting model, or True if that is unknown."""
-        start = self.losses.get(0)
+        """Return whether some step is better than the starting model, or True if that is unknown."""
+        start = self.values.get(0)
         best = self.best()
-        lowest = self.losses[best] if best else None
-        return start is None or lowest is None or lowest < start
+        value = self.values[best] if best else None
+        return start is None or value is None or self._badness(value) < self._badness(start)

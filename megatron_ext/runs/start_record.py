@@ -52,6 +52,8 @@ def resolved_options(job: Job) -> dict[str, object]:
         resolved["chat_template"] = str(stored) if stored.is_file() else None
     if options.global_batch_tokens and job.data.held_out is not None:  # epochs differ in their steps
         resolved["eval_every"] = options.eval_every or "epoch"
+    if options.generates and not options.loss_reads_temperature:
+        resolved |= options.sampling.model_dump()
     if policy.spec.towers and not policy.adapter:
         resolved |= {name: tuning for tuning in get_args(Tuning) for name in options.components(tuning)}
     given = options.model_dump()

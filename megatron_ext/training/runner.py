@@ -17,6 +17,7 @@ from megatron_ext.parallel.launch.ranks import Rank
 from megatron_ext.parallel.launch.rendezvous import note_takeover
 from megatron_ext.parallel.together import on_rank_zero
 from megatron_ext.planning.report import memory_advice
+from megatron_ext.runs.best_step import ValidationHistory
 from megatron_ext.runs.logs import cut_back, recorded_steps, wandb_page
 from megatron_ext.runs.output import Output
 from megatron_ext.runs.report import report_if_possible
@@ -67,7 +68,7 @@ def _load(trainer: Trainer, output: Output, resumable: list[int]) -> TrainState:
         if record.step < max(resumable):  # the damaged checkpoints are kept, so pruning will free less
             on_rank_zero(lambda: check_output_room(job, output, [record.step]))
     else:
-        return TrainState()
+        return TrainState(validation=ValidationHistory(metric=job.options.best_by))
     validation = on_rank_zero(lambda: validation_so_far(job, output, record))
     position = record.batch_source or {"step": record.step}  # as formats before 6 have it
     trainer.source.load_state_dict(position)
@@ -136,7 +137,7 @@ def _train(
 
     validator = None
     if job.data.held_out is not None:
-        validator = Validator(trainer.evaluate, options, job.schedule)
+        validator = Validator(lambda _: trainer.evaluate(), options, job.schedule)
     first_step_to_log = on_rank_zero(lambda: _first_step_to_log(output, state, validator))
     with _writing_in(output):
         on_rank_zero(lambda: _take_over(job, output, state.step, first_step_to_log))

@@ -44,6 +44,7 @@ class TrainState:
         return {
             "step": self.step,
             "metrics": self.metrics,
-            "validation": list(self.validation.losses.items()),
+            "validation": list(self.validation.values.items()),
+            "best_by": self.validation.metric,
             "batch_source": self.batch_source,
         }

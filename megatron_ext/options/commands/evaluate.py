@@ -1,8 +1,9 @@
 """Define the options of `evaluate`."""
 
+from pathlib import Path
 from typing import Any, ClassVar
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from megatron_ext.options.job import JobOptions
 from megatron_ext.options.optimization import BatchOptions, OptimizerOptions
@@ -24,10 +25,10 @@ _ONLY_FOR_TRAINING = {
 class EvaluateOptions(JobOptions):
     """The options of `evaluate` are a run's, less those that only training reads."""
 
-    title = (
-        "Evaluation "
-        "(it scores each sample of --data once and writes nothing; options of training alone are unused)"
-    )
+    title = "Evaluation (it scores each sample of --data once; options of training alone are unused)"
+
+    rows: Path | None = Field(None, title="FILE.jsonl")
+    """Write each sample's figures to this file, a line for each, with any generated answers and their rewards."""
 
     trains: ClassVar[bool] = False
 

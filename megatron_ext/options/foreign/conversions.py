@@ -16,6 +16,7 @@ from megatron_ext.options.foreign.rules import (
     truth,
     words,
 )
+from megatron_ext.options.metrics import is_higher_better
 
 _FUSED_LAYERS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2", "all-router", "all-embedding")
 _SCHEMES: dict[object, str | None] = {4: "nf4", 8: "int8", 0: None, "none": None}
@@ -28,6 +29,17 @@ _LOSS_SCALE_PARTS = SAME_AS | {
     | for_tasks("sft", "distill", "pretrain", advice="this task scores only answers; remove it"),
 }
 _WHOLE_MODULES = {"word_embeddings": "embed_tokens", "output_layer": "lm_head"}
+_METRICS = {
+    "loss": "loss",
+    "token_acc": "token_accuracy",
+    "mean_token_accuracy": "token_accuracy",
+    "seq_acc": "exact",
+    "rewards/accuracies": "accuracy",
+    "rewards/margins": "margin",
+    "margin": "margin",
+    "logps/chosen": "chosen_log_prob",
+    "reward": "reward",
+}
 
 
 def data(setting: str) -> Rule:
@@ -171,6 +183,42 @@ def resume(value: object) -> Settings:
     if isinstance(plain(value), bool):
         return {"resume": True} if truth(value) else {}
     return {"resume_from": value}
+
+
+def best_metric(value: object) -> Settings:
+    """Read the name of another tool's validation metric, if we compute the same."""
+    name = str(plain(value)).removeprefix("eval_")
+    if name == "accuracy":
+        advice = (
+            "it is a mean over samples, which is not computed here; use --best-by token_accuracy or exact"
+        )
+        return {"best_by": "accuracy"} | for_tasks("reward", advice=advice)
+    if name not in _METRICS:
+        raise NoEquivalent(f"use one of {', '.join(_METRICS)}, or see --best-by")
+    return {"best_by": _METRICS[name]}
+
+
+def greater_is_better(value: object) -> Settings:
+    is_greater = truth(value)
+    return provided(
+        lambda settings: (
+            is_higher_better(str(settings.get("best_by") or "loss").removeprefix("eval_")) == is_greater
+        ),
+        "the best step would be the worst; each metric of --best-by has its own direction, so remove it",
+    )
+
+
+def do_sample(value: object) -> Settings:
+    """Read whether answers are sampled, which the temperature alone decides here."""
+    samples = truth(value)
+
+    def agrees(settings: Settings) -> bool:
+        generates = settings.get("reward") or settings.get("sample_prompts")
+        return not generates or bool(plain(settings.get("temperature"))) == samples
+
+    return provided(
+        agrees, "answers are sampled at a temperature above 0, and are greedy without one; remove it"
+    )
 
 
 def log_interval(value: object) -> Settings:

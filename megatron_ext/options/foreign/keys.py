@@ -24,6 +24,10 @@ _COSINE_DECAY = provided(
     lambda settings: "cosine_decay" in settings,
     "its decay is exponential unless lr_wsd_decay_style is cosine, which is the only one here; add that",
 )
+_WITH_REWARD = provided(
+    lambda settings: bool(settings.get("reward")),
+    "there is no ROUGE or BLEU here; add --reward to judge the generated answers, or remove it",
+)
 _DTYPES: dict[object, Settings] = {
     "bfloat16": {"dtype": "bf16"},
     "float16": {"dtype": "fp16"},
@@ -237,6 +241,10 @@ _SAVING: dict[str, Rule] = {
         ),
     ),
     "load_best_model_at_end": to("keep_best", truth),
+    "metric_for_best_model": conversions.best_metric,
+    "greater_is_better": conversions.greater_is_better,
+    "predict_with_generate": switch(_WITH_REWARD),
+    "do_sample": conversions.do_sample,
     **each("early_stopping_steps early_stop_interval", positive("early_stop")),
     **each("logging_steps log_interval", conversions.log_interval),
     "report_to": conversions.report_to,
@@ -248,13 +256,14 @@ READ = _TASK_AND_MODEL | _WEIGHTS | _DATA | _WHAT_TRAINS | _OBJECTIVE | _OPTIMIZ
 _SAME_SENSE = """model max_length max_samples max_pixels video_fps system lora_rank lora_alpha lora_dropout
     merge_lora beta label_smoothing discopop_tau lr min_lr weight_decay adam_beta1 adam_beta2 adam_eps clip_grad
     seed micro_batch_size global_batch_size sequence_parallel desirable_weight undesirable_weight
-    model_name model_author video_max_pixels"""
+    model_name model_author video_max_pixels max_new_tokens temperature top_p"""
 
 # Our names that the other tools have too. In a run of theirs, these are dropped where they have no effect.
 SHARED: dict[str, Rule] = {
     **{name: to(name) for name in _SAME_SENSE.split()},
     "warmup_ratio": positive("warmup_ratio"),
     "warmup_steps": conversions.warmup,
+    "top_k": positive("top_k"),
     "add_tokens": conversions.tokens,
     "loss_scale": conversions.loss_scale,
     "train_on_prompt": to("train_on_prompt", truth),

@@ -56,7 +56,13 @@ _PLAIN_LOSS = "remove it; --loss lists the losses of a pair"
 # Each line: keys, the values that ask for nothing, and the advice for any other value.
 _REFUSED: list[tuple[str, tuple[object, ...], str]] = [
     ("do_train", (True,), "to score without training, use `evaluate` and remove it"),
-    ("do_predict predict_with_generate eval_use_evalscope", (False,), "see --sample-prompts"),
+    ("do_predict", (False,), "remove it, and run `generate` after training"),
+    ("eval_use_evalscope", (False,), "remove it; --reward judges generated answers in each validation"),
+    (
+        "num_beams repetition_penalty length_penalty",
+        (1,),
+        "answers are greedy or sampled as they are; remove it",
+    ),
     ("task_type", ("causal_lm",), "only language models are trained"),
     ("perform_initialization", (False,), "to start from random weights, use --from-scratch"),
     ("finetune", (True,), "use --resume or --resume-from"),
@@ -121,12 +127,6 @@ _REFUSED: list[tuple[str, tuple[object, ...], str]] = [
     ("max_epochs", (), "use --epochs"),
     # Layout and saving
     ("ray_num_workers use_ray", (1, False), "use --nproc, or torchrun for several nodes"),
-    (
-        "metric_for_best_model",
-        ("loss", "eval_loss"),
-        "the best step has the lowest validation loss; use loss",
-    ),
-    ("greater_is_better", (False,), "the best step has the lowest validation loss; remove it"),
     ("push_to_hub", (False,), "upload OUTPUT/model afterwards with `hf upload`"),
 ]
 

@@ -40,7 +40,7 @@ class Checkpointer(TrainerCallback):
 
 @dataclass
 class BestCheckpointer(TrainerCallback):
-    """This callback saves each step with the lowest validation loss so far, even with `--save-every 0`."""
+    """This callback saves each step that is the best so far, even with `--save-every 0`."""
 
     trainer: Trainer
 

@@ -1,10 +1,11 @@
-"""Decide when the validation data is scored, and when its loss ends a run early."""
+"""Decide when the validation data is scored, and when its metrics end a run early."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from megatron_ext.job.schedule import Schedule
 from megatron_ext.options.saving import SavingOptions
+from megatron_ext.parallel import status
 from megatron_ext.runs.logs import Metrics
 from megatron_ext.training.callbacks.base import TrainerCallback
 from megatron_ext.training.state import TrainState
@@ -14,7 +15,7 @@ from megatron_ext.training.state import TrainState
 class Validator(TrainerCallback):
     """The validator adds validation metrics to each step that is due, and scores the starting model as step 0."""
 
-    evaluate: Callable[[], Metrics]  # returns nothing if a signal cuts it short
+    evaluate: Callable[[int], Metrics]  # takes the step, and returns nothing if a signal cuts it short
     options: SavingOptions
     schedule: Schedule
 
@@ -24,25 +25,33 @@ class Validator(TrainerCallback):
         is_due = step == self.schedule.steps or self.schedule.is_due(step, self.options.eval_every or "epoch")
         return is_due and "eval_loss" not in metrics
 
+    def _validate(self, state: TrainState) -> Metrics:
+        metrics = self.evaluate(state.step)
+        if metrics and state.validation.key not in metrics:  # KTO has some only if the rows have both labels
+            raise status.AgreedRefusal(
+                f"--best-by {self.options.best_by}: the validation rows lack a label that this metric needs",
+                "add rows with the other label, or use --best-by loss",
+            )
+        return metrics
+
     def on_train_begin(self, state: TrainState) -> None:
         if state.step:
             return
-        if metrics := self.evaluate():  # if a signal cuts it short, step 1 acts on that
+        if metrics := self._validate(state):  # if a signal cuts it short, step 1 acts on that
             state.added_metrics = {"step": 0, **metrics}
-            state.validation.add(0, metrics["eval_loss"])
+            state.validation.record(state.all_metrics)
 
     def on_step_end(self, state: TrainState) -> None:
         if not state.interrupted and self.is_pending(state.all_metrics):
-            metrics = self.evaluate()
+            metrics = self._validate(state)
             state.added_metrics |= metrics
             state.interrupted = not metrics
-        if "eval_loss" in state.all_metrics:
-            state.validation.add(state.step, state.all_metrics["eval_loss"])
+        state.validation.record(state.all_metrics)
 
 
 @dataclass
 class EarlyStopping(TrainerCallback):
-    """Early stopping ends a run after `patience` validations in a row without a lower loss."""
+    """Early stopping ends a run after `patience` validations in a row without a better step."""
 
     patience: int
     total_steps: int

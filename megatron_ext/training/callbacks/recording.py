@@ -15,6 +15,7 @@ from typing import Any
 from rich.live import Live
 from rich.text import Text
 
+from megatron_ext.options.metrics import ONE_REWARD
 from megatron_ext.runs.logs import Events, Log, Metrics, warn_of_failed_write
 from megatron_ext.runs.output import Output
 from megatron_ext.runs.report import REFRESH_SECONDS, report_if_possible
@@ -35,17 +36,26 @@ _SHOWN = {
     "eval_loss": ".4f",
     "eval_margin": ".3f",
     "eval_accuracy": ".2f",
+    "eval_exact": ".3f",
+    "eval_reward": ".3f",
+    "eval_generated_length": ".1f",
+    "eval_cut_short": ".2f",
 }
+_SHOWN_BY_ENTRY = ("eval_loss/", "eval_reward/")
 _SECONDS_BETWEEN_LOG_LINES = 2.0
 _REPORT_SHARE = 0.002  # of a run's time, at most
 
 
-def _progress_line(metrics: Metrics, steps: int, seconds_left: float | None) -> str:
+def _progress_line(metrics: Metrics, steps: int, seconds_left: float | None, best_by: str) -> str:
     parts = [f"step {metrics['step']}/{steps}"]
     parts += [f"{key} {metrics[key]:{form}}" for key, form in _SHOWN.items() if metrics.get(key) is not None]
-    for key, value in metrics.items():
-        if key.startswith("eval_loss/") and value is not None:
-            parts.append(f"{key} {value:.4f}")
+    further = [key for key in metrics if key.startswith(_SHOWN_BY_ENTRY)]
+    rewards = [key for key in metrics if key.startswith(f"eval_{ONE_REWARD}") and "/" not in key]
+    if len(rewards) > 1:
+        further += rewards
+    for key in dict.fromkeys([*further, best_by]):
+        if key not in _SHOWN and metrics.get(key) is not None:
+            parts.append(f"{key} {metrics[key]:.4f}")
     if seconds_left is not None:
         parts.append(f"{metrics['tokens_per_second']:,.0f} tokens/s")
         parts.append(f"{timedelta(seconds=round(seconds_left))} left")
@@ -64,6 +74,7 @@ class Recorder(TrainerCallback):
     total_steps: int
     log_every: int | None
     next_step: int  # the steps before it are logged already
+    best_by: str  # the key of the metric that decides the best step
     recent_seconds: deque[float] = field(default_factory=lambda: deque(maxlen=50))
     last_line: float = -math.inf  # when a progress line was last printed
     next_report: float = -math.inf
@@ -75,7 +86,7 @@ class Recorder(TrainerCallback):
         line = json.dumps(dict.fromkeys(metrics) | known).encode() + b"\n"  # JSON has no NaN
         if metrics["step"] == 0:
             self._write_baseline(line)
-            progress.say(_progress_line(metrics, self.total_steps, None))
+            progress.say(_progress_line(metrics, self.total_steps, None, self.best_by))
         else:
             self.lines.write(line)
         scalars = {name: value for name, value in known.items() if name not in ("step", "time")}
@@ -112,7 +123,7 @@ class Recorder(TrainerCallback):
         metrics = state.all_metrics
         self.recent_seconds.append(metrics["seconds"])
         seconds_left = (self.total_steps - state.step) * fmean(self.recent_seconds)
-        line = _progress_line(metrics, self.total_steps, seconds_left)
+        line = _progress_line(metrics, self.total_steps, seconds_left, self.best_by)
         asked_for = self.log_every is not None and state.step % self.log_every == 0
         notable = asked_for or "eval_loss" in metrics or state.step == self.total_steps or state.stopped_by
         timely = self.log_every is None and time.monotonic() - self.last_line > _SECONDS_BETWEEN_LOG_LINES
@@ -147,7 +158,17 @@ def recording(
             live = stack.enter_context(Live(console=progress.console, transient=True, auto_refresh=False))
         events = Events(output.folder / "tensorboard", steps.start)
         lines = Log(output.metrics)
-        recorder = Recorder(output.folder, lines, events, wandb, live, steps.stop - 1, log_every, steps.start)
+        recorder = Recorder(
+            output.folder,
+            lines,
+            events,
+            wandb,
+            live,
+            steps.stop - 1,
+            log_every,
+            steps.start,
+            state.validation.key,
+        )
         stack.callback(recorder.flush)
         stack.callback(recorder.on_step_end, state)
         yield recorder

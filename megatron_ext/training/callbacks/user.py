@@ -19,7 +19,7 @@ from megatron_ext.util.user_code import UserCode
 
 # A callback's metric of one of these names replaces ours (docs/api.md).
 _REPLACEABLE = re.compile(
-    r"time|(eval_)?(token_accuracy|sft_loss|answer_length|(chosen|rejected)_(log_prob|length))|eval_\w+/.+"
+    r"time|(eval_)?(token_accuracy|exact|sft_loss|answer_length|(chosen|rejected)_(log_prob|length))|eval_\w+/.+"
 )
 
 
@@ -115,6 +115,10 @@ class UserCallbacks(TrainerCallback):
                 getattr(self.instances[place], event, lambda _: None)(self.run)
                 _refuse_other_changes(before, self.run)
                 added |= _added_metrics(before.metrics, self.run.metrics)
+                if state.validation.key in added:
+                    raise ValueError(
+                        f"--best-by follows {state.validation.key}; give your metric another name"
+                    )
                 if added and event != "on_step_end":
                     raise ValueError(f"metrics added in {event} would not be logged; add them in on_step_end")
         return added, bool(self.run.stopping)

@@ -78,14 +78,19 @@ def _compare_steps(saver: Saver, state: TrainState, exported: int) -> None:
     best = validation.best()
     if best is None:
         return
-    last = max(validation.losses)
-    if exported == best != state.step:
+    last = max(validation.values)
+    is_worse = validation.better_than(exported, validation.values) is not None
+    if exported == best != state.step and validation.values[best] == validation.values.get(state.step):
+        progress.say(f"The last, {describe(state.step)}, was no better, and the earlier step wins a tie")
+    elif exported == best != state.step:
         progress.say(f"The best was {describe(best)}, not the last, {describe(state.step)}")
-    elif best != exported and (best != last or exported in validation.losses):
+    elif is_worse and (best != last or exported in validation.values):
         advice = _export_advice(saver, validation, exported)
         progress.warn(f"{describe(exported)} is not the best; that is {describe(best)}. {advice}")
     if not validation.beats_start():
-        progress.warn(f"no step has a lower validation loss than the starting model, {describe(0)}")
+        progress.warn(
+            f"no step has a {validation.better_word} {validation.label} than the starting model, {describe(0)}"
+        )
 
 
 def export(trainer: Trainer) -> None:

@@ -5,7 +5,10 @@ from pathlib import Path
 from megatron_ext.hub.models import TRAINING_STATE, iteration_folders
 from megatron_ext.job.job import Job
 from megatron_ext.optim.registry import optimizer_spec
+from megatron_ext.options.base import flags
+from megatron_ext.options.job import JobOptions
 from megatron_ext.options.loss import TASKS
+from megatron_ext.options.metrics import needs_rewards
 from megatron_ext.options.saving import SavingOptions
 from megatron_ext.runs.output import Output
 from megatron_ext.util import progress
@@ -17,6 +20,7 @@ from megatron_ext.weights.transforms.quantized import Quantized
 DATA = "--data (by content)"
 _MODEL = "--model (by content)"
 VALIDATION_DATA = "the validation data (by content)"
+JUDGING = "the rewards and sampling of validation"
 _REFERENCE = "--reference-model (by content)"
 _STARTING_MODEL = "the starting model"
 _CORRECTED_READING = 5  # the first format of checkpoints whose runs read rows and media as today's do
@@ -36,6 +40,20 @@ _IF_ABSENT = {
     "--balance-by-layer": False,
     END_TOKEN: "template",
 }
+
+
+def _judging(options: JobOptions) -> str:
+    """Describe what decides a validation's rewards. A function counts by its name, so that it can be mended."""
+    sampling = options.sampling
+    settings: dict[str, object] = {
+        "reward": options.reward_names,
+        "reward_weights": options.reward_weights or [1.0] * len(options.reward_names),
+        "max_new_tokens": sampling.max_new_tokens,
+        "temperature": sampling.temperature,
+    }
+    if sampling.temperature:
+        settings |= {"answers": sampling.answers, "top_p": sampling.top_p, "top_k": sampling.top_k}
+    return " ".join(flags(settings))
 
 
 def resume_signature(job: Job) -> dict[str, object]:
@@ -66,6 +84,8 @@ def resume_signature(job: Job) -> dict[str, object]:
         signature["--teacher (by content)"] = job.teacher.digest
     if job.data.held_out is not None:
         signature[VALIDATION_DATA] = job.data.held_out.fingerprint
+    if options.reward:
+        signature[JUDGING] = _judging(options)
     if policy.quantization:
         signature[training_state.QUANTIZE] = policy.quantization
     if policy.rope_scaling:
@@ -106,8 +126,11 @@ def _changes(job: Job, record: training_state.CheckpointRecord) -> dict[str, str
     now = _IF_ABSENT | resume_signature(job)
     # Older checkpoints knew no reference but the starting model.
     then = {_REFERENCE: _STARTING_MODEL} | _IF_ABSENT | record.resume_signature
-    if options.allow_changed_data or not (options.keep_best or options.early_stop):
+    compares_steps = (options.keep_best or options.early_stop) and not options.allow_changed_data
+    if not compares_steps:
         then.pop(VALIDATION_DATA, None)
+    if not (compares_steps and needs_rewards(options.best_by)):
+        then.pop(JUDGING, None)
     changed = [key for key in then if now.get(key, then[key]) != then[key]]
     if changed == [TRAIN_TURNS]:  # the samples are the same, so the option makes no difference to them
         return {}
@@ -150,7 +173,7 @@ def _check_continues(job: Job, path: Path, record: training_state.CheckpointReco
             cause = "If the files are the same, this release corrects how they are read (see CHANGELOG.md). "
             advice += f". {cause}" if record.format < _CORRECTED_READING else ". "
             advice += "To go on with the samples as they are now, add --allow-changed-data"
-        elif VALIDATION_DATA in changes:
+        elif VALIDATION_DATA in changes or JUDGING in changes:
             advice += ". To look for the best step anew from here, add --allow-changed-data"
         raise InputError(f"cannot resume {path}: {'; '.join(changes.values())}. {advice}")
     if record.step > job.schedule.steps:

@@ -12,7 +12,7 @@ from megatron_ext.util.files import JsonObject, read_json, write_json
 from megatron_ext.weights.containers.torch_dist import METADATA, TorchDist
 from megatron_ext.weights.tensors import DtypeName
 
-FORMAT = 6  # docs/formats.md says what each version added
+FORMAT = 7  # docs/formats.md says what each version added
 # Keys of the resume signature that change what the base's weights are.
 QUANTIZE = "--quantize"
 FROM_SCRATCH = "--from-scratch"
@@ -52,7 +52,8 @@ class CheckpointRecord(BaseModel):
     metrics: JsonObject | None = None
     index_checksum: str | None = None  # each block has a checksum of its own, inside its archive
     weights_only: bool = False  # without the optimizer's moments, so it cannot be resumed
-    validation: list[tuple[int, float | None]] = []  # each step that was validated so far, with its loss
+    validation: list[tuple[int, float | None]] = []  # each step that was validated so far, with its value
+    best_by: str = "loss"  # the metric of those values; before format 7, always the loss
     base: BaseRecord | None = None
     starting_adapter: str | None = None  # as --adapter gave it; the checkpoint replaces all of its tensors
     keep_best: bool | None = None  # whether the run had --keep-best; formats before 5 do not say
