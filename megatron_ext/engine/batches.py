@@ -80,6 +80,18 @@ class Batch:
         return ", ".join(places) + (f" and {more} more" if more else "")
 
 
+def decode_media(wanted: Iterable[tuple[Tower, Sequence[Media], list[NDArray[np.number]]]]) -> None:
+    """Decode each list of items for its tower in several threads, and add the results to the list beside it."""
+    with ThreadPoolExecutor(_DECODING_THREADS) as pool:
+        coming = [
+            (inputs, [pool.submit(tower_input, item, tower) for item in items])
+            for tower, items, inputs in wanted
+        ]
+        for inputs, futures in coming:
+            inputs.extend(future.result() for future in futures)
+            progress.tick()
+
+
 def _finish(future: Future[Batch]) -> None:
     future.result()  # and return nothing, since `together` sends results to every rank
 
@@ -101,19 +113,6 @@ class Batcher:
     every_token: bool  # whether to feed tokens that no target needs, as a balance loss counts them
     end_swap: EndSwap | None
 
-    def _decode(self, microbatches: list[Microbatch]) -> None:
-        """Decode the media of the towers that start on this rank, in several threads."""
-        with ThreadPoolExecutor(_DECODING_THREADS) as pool:
-            coming = [
-                (media, [pool.submit(tower_input, item, tower) for item in media.items])
-                for microbatch in microbatches
-                for tower, media in microbatch.towers.items()
-                if tower in self.stems
-            ]
-            for media, futures in coming:
-                media.inputs.extend(future.result() for future in futures)
-                progress.tick()
-
     def each(
         self, dataset: Dataset, steps: Iterable[Ints], providers: Sequence[Provider] = ()
     ) -> Iterator[Batch]:
@@ -132,7 +131,8 @@ class Batcher:
         if path := self.stamps.overwritten():
             raise InputError(f"{path} was written to after this run checked it")
 
-    def _read(self, dataset: Dataset, indices: Ints) -> list[Sample | Pair]:
+    def read(self, dataset: Dataset, indices: Ints) -> list[Sample | Pair]:
+        """Return these samples, or refuse them if their files have changed or are damaged."""
         self._check_unchanged()  # reading a mapped file that has been cut short would crash
         samples = [dataset[int(index)] for index in indices]
         self._check_unchanged()
@@ -174,7 +174,7 @@ class Batcher:
         share: list[Ints] | None = None,
     ) -> Batch:
         """Build a batch of these samples. `share` can set this replica's microbatches, as positions in `indices`."""
-        samples = self._read(dataset, indices)
+        samples = self.read(dataset, indices)
         lengths = dataset.lengths(indices)
         if share is None:
             shares = divide(lengths, self.options, self.layout, self.default_tokens)
@@ -182,7 +182,8 @@ class Batcher:
             shares = [share] * self.layout.dp
         planned = plan_step(shares, self.layout)[self.replica]
         microbatches = [self._microbatch(samples, indices, slots, providers) for slots in planned]
-        self._decode(microbatches)
+        towers = (entry for microbatch in microbatches for entry in microbatch.towers.items())
+        decode_media((tower, media.items, media.inputs) for tower, media in towers if tower in self.stems)
         side_batches = []
         for provider in providers:
             rows = provider.side_rows(indices)

@@ -78,7 +78,12 @@ def token_multiple(config: TransformerConfig) -> int:
     return _token_shards(config) * (16 if config.fp8 else 1)
 
 
+def local_tokens(length: int, config: TransformerConfig) -> int:
+    """Return how many of a sequence's tokens one rank holds between layers."""
+    return length // _token_shards(config)
+
+
 def text_shape(batch: Microbatch, config: TransformerConfig) -> tuple[int, int, int]:
     """Return the shape of the hidden states that one rank holds between layers."""
     rows, length = batch.tokens.shape
-    return length // _token_shards(config), rows, config.hidden_size
+    return local_tokens(length, config), rows, config.hidden_size

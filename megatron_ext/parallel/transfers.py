@@ -1,6 +1,8 @@
 """Move tensors between the host and a GPU while it computes. On a CPU they stay in ordinary memory."""
 
+import mmap
 import weakref
+from math import prod
 
 import numpy as np
 import torch
@@ -12,6 +14,14 @@ def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
     """Copy an array to the device without making the host wait for the GPU."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def lazy_zeros(sizes: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Return zeros on the device. In the host's memory, only the pages that are written take any room."""
+    if device.type == "cuda":
+        return torch.zeros(sizes, dtype=dtype, device=device)
+    memory = mmap.mmap(-1, prod(sizes) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    return torch.frombuffer(memory, dtype=dtype).view(sizes)
 
 
 class HostCopy:

@@ -5,7 +5,7 @@ the memory that its ranks find free, and `plan` by the memory that it expects th
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -26,6 +26,7 @@ _FOR_SPEED = 0.7  # of the free memory: the most that a larger budget may take, 
 
 # (a microbatch, whether backward recomputes selectively, a share of the free memory) -> whether it fits
 _Fits = Callable[[Load, bool, float], bool]
+Amount = TypeVar("Amount", float, Floats)
 
 
 def _is_given(candidate: Candidate) -> bool:
@@ -40,8 +41,13 @@ def _fullest(candidate: Candidate, budget: int) -> Load:
     return Load(*loads.max(0))
 
 
+def spare_bytes(free: Amount, total_bytes: float) -> Amount:
+    """Return how much of a GPU's free memory a job may fill."""
+    return free - (1 - USABLE - _CONTEXT) * total_bytes
+
+
 def _fits_in(candidate: Candidate, free: Floats, total_bytes: float) -> _Fits:
-    room = free - (1 - USABLE - _CONTEXT) * total_bytes
+    room = spare_bytes(free, total_bytes)
 
     def fits(load: Load, selective: bool, share: float) -> bool:
         needed = np.sum(rank_peaks(candidate, load, selective, trains=candidate.work.trains), axis=1)

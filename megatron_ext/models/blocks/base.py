@@ -108,6 +108,8 @@ class Sublayer(ABC):
     # that still have extra state.
     norm_fused_into: ClassVar[str | None] = None
     weightless_modules: ClassVar[tuple[str, ...]] = ()
+    # Whether a mixer's cache has an entry for each token, so that prompts can be filled from a prefix they share.
+    keeps_each_token: ClassVar[bool] = True
     reads_image_tokens: ClassVar[bool] = False  # whether it needs `Context.is_image`
 
     @abstractmethod
