@@ -95,7 +95,8 @@ def _keyword_classes(model: type[Options], named: set[str], classes: dict[str, s
 
 
 def _stub_parameter(parameter: inspect.Parameter) -> str:
-    text = f"{parameter.name}: {_source(parameter.annotation)}"
+    star = "*" if parameter.kind == parameter.VAR_POSITIONAL else ""
+    text = f"{star}{parameter.name}: {_source(parameter.annotation)}"
     return text if parameter.default is parameter.empty else f"{text} = {parameter.default!r}"
 
 

@@ -15,13 +15,13 @@ import pytest
 
 from megatron_ext import InputError, report
 from megatron_ext.cli.main import main
-from megatron_ext.options.job import JobOptions
 from megatron_ext.runs.output import Output
 from megatron_ext.runs.report.charts import chart
 from megatron_ext.runs.run_log import logging_to
 from megatron_ext.util import progress
 from megatron_ext.util.errors import Interrupted, RunError
 from tests.conftest import PINNED
+from tests.runs.folders import write_run
 from tests.runs.pages import listed_flags, section
 
 
@@ -32,17 +32,12 @@ def run(tmp_path):
     def write(losses=(), kept=(), record=(), data=(), **options):
         folder = tmp_path / "a run"
         shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir()
-        given = JobOptions.parse({"task": "sft", "model": "m", "data": "d", **options}).model_dump(
-            mode="json"
-        )
-        stored = {"format": 5, "version": "0.1.0", "layout": "TP1 x PP1 x DP1", "steps": 4, "options": given}
-        stored["parallel_sizes"] = {"tp": 1, "pp": 1, "cp": 1, "dp": 1, "ep": 1}
-        (folder / "run.json").write_text(json.dumps(stored | {"data": dict(data)} | dict(record)))
-        for step, loss in enumerate(losses):
-            row = {"step": step, "eval_loss": loss, "eval_loss/<b>.jsonl": 1.0, "eval_loss/math": 2.0}
-            with (folder / ("metrics.jsonl" if step else "baseline.json")).open("a") as file:
-                print(json.dumps(row | ({"loss": 1 / step, "own": step} if step else {})), file=file)
+        rows = [
+            {"step": step, "eval_loss": loss, "eval_loss/<b>.jsonl": 1.0, "eval_loss/math": 2.0}
+            | ({"loss": 1 / step, "own": step} if step else {})
+            for step, loss in enumerate(losses)
+        ]
+        write_run(folder, rows, {"data": dict(data)} | dict(record), **options)
         for step in kept:
             (checkpoint := Output(folder).checkpoint(step)).mkdir(parents=True)
             (checkpoint / "training.json").write_text(json.dumps({"weights_only": step == 2}))
@@ -65,7 +60,7 @@ def test_an_overfit_run_gives_the_command_that_exports_its_best_step(run):
         "2 best 0.2 MB 4.0000 weights only 4 0.4 MB 7.0000 weights and optimizer"
     )
     charts = section(page, "charts")
-    assert "Loss by validation file ● <b>.jsonl ● math" in charts and " own " in charts
+    assert "Loss by validation file <b>.jsonl math" in charts and "<h2>own</h2>" in page
     assert "<b>" not in page and section(page, "baseline") is None
 
 
@@ -90,11 +85,75 @@ def test_the_heading_names_the_run_and_what_it_started_from(run):
     assert "<h1>a run: Reward training of m with sft/adapter</h1>" in page
 
 
-def test_an_axis_has_one_notation_and_a_colour_one_meaning():
-    rates = np.array([[1, 0.0], [2, 1.5e-4]])
-    assert [label for _, label in chart({"": rates}, None).y_ticks] == ["0", "5e-5", "1e-4", "1.5e-4"]
-    labels = ("training", "validation", "chosen", "rejected")
-    assert len({chart({label: rates}, None).colours[label] for label in labels}) == 4
+@pytest.mark.parametrize(
+    ("low", "high", "labels"),
+    [
+        (0.0, 1.5e-4, ["0", "5e-5", "1e-4", "1.5e-4"]),
+        (0.69310, 0.69316, ["0.6931", "0.69312", "0.69314", "0.69316"]),
+        (-0.0125, -0.0105, ["-0.0125", "-0.012", "-0.0115", "-0.011", "-0.0105"]),
+        (0.0, 3e30, ["0", "1e30", "2e30", "3e30"]),
+        (0.0, 0.0, ["0", "0.5", "1"]),
+        (1.0, 1.0, ["0.9", "0.95", "1"]),
+    ],
+)
+def test_an_axis_has_one_notation_and_room_for_its_labels(low, high, labels):
+    drawn = chart({"": np.array([[1, low], [2, high]])})
+    assert [label for _, label in drawn.y_ticks] == labels
+    assert drawn.edges[0] > 7.6 * max(map(len, labels))
+
+
+def test_a_colour_has_one_meaning():
+    curve = np.array([[1, 0.0], [2, 1.0]])
+    labels = ["training", "validation", "chosen", "rejected"]
+    meanings = {chart({label: curve}).lines[label].style for label in labels}
+    files = {line.style for line in chart({f"file {number}": curve for number in range(9)}).lines.values()}
+    assert len(meanings) == 4 and len(files) == 9
+    assert not meanings & {style.split()[0] for style in files}
+
+
+def test_the_task_metrics_and_the_best_step_by_one_of_them(tmp_path):
+    rows = [
+        {"step": step, "eval_loss": 4.0 - step, "eval_exact": exact, "eval_reward": 2 * exact}
+        | {"eval_reward_json": 1.0, "eval_reward_json/a.jsonl": 1.0, "eval_reward_own": 2 * exact - 1}
+        | {"eval_generated_length": 30.0, "eval_cut_short": 0.25}
+        for step, exact in enumerate([0.0, 0.5, 0.75, 0.25])
+    ]
+    options = {"eval_split": 0.5, "best_by": "reward_own"}
+    page = report(write_run(tmp_path / "run", rows, **options)).read_text()
+    notice = "Validation reward_own was highest at step 2, with 0.5000. At step 3 it was -0.5000."
+    assert notice in section(page, "choice")
+    for headline in ("exact</dt><dd>0.000 → 0.250", "reward</dt><dd>0.000 → 0.500", "own</dt><dd>2 (0.500)"):
+        assert headline in page
+    assert re.findall(r'aria-label="(.*) by step"', page) == [
+        "Loss",
+        "Reward of generated answers",
+        "Each reward",
+        "Share of exact answers",
+        "Tokens in a generated answer",
+        "Share of generated answers cut short",
+    ]
+    assert "Each reward json own" in section(page, "charts")
+
+
+def test_answers_of_both_formats(run):
+    folder = run()
+    old = {"samples": [{"prompt": "Hi?", "before": "<b>no", "after": "yes"}]}
+    (folder / "samples.json").write_text(json.dumps(old))
+    page = report(folder).read_text()
+    assert section(page, "samples") == "Sample answers Prompt Hi? Before <b>no After yes"
+    assert section(page, "judged") is None
+
+    answers = [
+        {"place": f"a.jsonl:{row}", "prompt": f"Q{row}", "solution": "S", "answer": "A", "reward": reward}
+        for row, reward in enumerate([None, *[1.0] * 58, -2.0], 1)
+    ]
+    new = {"format": 2, "validation": {"step": 3, "answers": answers}}
+    (folder / "samples.json").write_text(json.dumps(new))
+    page = report(folder).read_text()
+    assert "50 of the 60 prompts in samples.json. Prompt a.jsonl:60 Q60 Solution S Answer · reward -2 A" in (
+        section(page, "judged")
+    )
+    assert section(page, "samples") is None
 
 
 def test_a_run_that_only_got_worse_says_so(run):
