@@ -49,7 +49,8 @@ class LayoutOptions(Options):
     sequence_parallel: bool = False
     """Split the activations between TP layers by token. It is always on for a model with experts."""
     scoring_layout: Annotated[Texts, AfterValidator(_as_sizes)] | None = Field(None, title="NAME=SIZE")
-    """The layout of --teacher or --reference-model, such as tp=4 ep=8 (default: the fastest that fits)."""
+    """The layout of --teacher, --reference-model or a reward model, such as tp=4 ep=8 (default: the fastest that
+    fits)."""
     distributed_optimizer: bool = True
     """Split optimizer state over the DP replicas."""
     overlap_grad_reduce: Literal["auto", "on", "off"] = "auto"

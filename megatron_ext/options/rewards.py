@@ -79,6 +79,8 @@ class RewardOptions(Options):
     @model_validator(mode="after")
     def _check_weights(self) -> Self:
         if self.reward and self.reward_weights is not None and len(self.reward_weights) != len(self.reward):
-            problem = f"--reward-weights has {len(self.reward_weights)} weight(s) for {len(self.reward)} reward(s)"
+            problem = (
+                f"--reward-weights has {len(self.reward_weights)} weight(s) for {len(self.reward)} reward(s)"
+            )
             raise OptionError(problem, "give one for each --reward, in their order", "reward_weights")
         return self

@@ -93,23 +93,26 @@ def estimate_scoring(candidate: Candidate, cluster: Cluster) -> ScoringEstimate:
     return ScoringEstimate(candidate.layout, sizing, scorer_peaks(candidate, sizing), time.seconds)
 
 
-def _best_layout(layouts: list[Layout], place: Callable[[Layout], Candidate], cluster: Cluster) -> Layout:
+def _best_layout(
+    layouts: list[Layout], place: Callable[[Layout], Candidate], cluster: Cluster, held: float
+) -> Layout:
     estimates = []
     # CP saves no weights, so it is tried only if a sample is too long for every other layout.
     for uses_cp in (False, True):
         for layout in (layout for layout in layouts if (layout.cp > 1) == uses_cp):
             progress.tick()
             estimates.append(estimate_scoring(place(layout), cluster))
-        fitting = [each for each in estimates if each.peak <= USABLE * cluster.card.total_bytes]
+        fitting = [each for each in estimates if held + each.peak <= USABLE * cluster.card.total_bytes]
         if fitting:
             return min(fitting, key=lambda estimate: estimate.seconds).layout
     return min(estimates, key=lambda estimate: estimate.peak).layout
 
 
-def in_best_layout(job: Job, model: ModelPlan) -> ModelPlan:
+def in_best_layout(job: Job, model: ModelPlan, held: float = 0) -> ModelPlan:
     """Return a second model in the fastest layout that fits the GPUs, or else in the smallest.
 
-    On a CPU the model gets the layout that is most like the policy's.
+    `held` is the bytes that the policy keeps on a GPU meanwhile. On a CPU the model gets the layout that is most like
+    the policy's.
     """
     layouts = scoring_layouts(job, model.spec)
     work = Workload(job, scored=model)
@@ -120,7 +123,7 @@ def in_best_layout(job: Job, model: ModelPlan) -> ModelPlan:
         return Candidate(work, job.options, layout, stages)
 
     has_choice = len(layouts) > 1 and job.hardware.has_own_memory
-    chosen = (
-        _best_layout(layouts, place, cluster_of(job.hardware, job.layout.ranks)) if has_choice else layouts[0]
-    )
+    chosen = layouts[0]
+    if has_choice:
+        chosen = _best_layout(layouts, place, cluster_of(job.hardware, job.layout.ranks), held)
     return replace(model, layout=chosen, stages=place(chosen).stages)

@@ -109,7 +109,10 @@ def with_second_model(job: Job) -> Job:
     option = "teacher" if options.teacher else "reference_model"
     name = options.teacher or options.reference_model
     if name is None:
-        options.refuse("scoring_layout", because="without --teacher or --reference-model")
+        if not options.reward_models:
+            options.refuse(
+                "scoring_layout", because="without --teacher or --reference-model, or a reward model"
+            )
         return job
     rope_scaling = None  # a teacher stays as it was trained
     if not options.teacher:
@@ -124,9 +127,10 @@ def with_second_model(job: Job) -> Job:
         return replace(job, teacher=in_best_layout(job, model))
     model = model.quantized(options.scheme)
     if model.digest == job.policy.digest:
-        options.refuse(
-            "scoring_layout", because="when the reference is the starting model, which scores itself"
-        )
+        if not options.reward_models:
+            options.refuse(
+                "scoring_layout", because="when the reference is the starting model, which scores itself"
+            )
         return job
     return replace(job, reference=in_best_layout(job, model))
 

@@ -1,5 +1,6 @@
 """Load a user's function or class that this run's flags, YAML file or call name. No stored file can name one."""
 
+import hashlib
 import inspect
 import io
 import marshal
@@ -9,11 +10,12 @@ import sys
 import traceback
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 from types import CodeType, ModuleType
+from typing import Any
 
 from megatron_ext.util.errors import InputError
 
@@ -57,6 +59,28 @@ def _place(value: object) -> tuple[str, int | None]:
         if code and (member is definition or code.co_qualname == getattr(member, "__qualname__", "")):
             return code.co_filename, code.co_firstlineno
     return getattr(inspect.getmodule(definition), "__file__", None) or "your code", None
+
+
+def _described(value: object) -> list[object]:
+    """Return the source of a callable, and the plain values that a partial, a closure or an instance holds for it.
+
+    A pickle cannot stand for it, since its bytes differ from one process to the next.
+    """
+    settings: list[object] = []
+    while isinstance(value, partial):
+        settings += [*value.args, *value.keywords, *value.keywords.values()]
+        value = value.func
+    with suppress(ValueError):  # a cell may be empty
+        settings += [cell.cell_contents for cell in getattr(value, "__closure__", None) or ()]
+    settings += getattr(getattr(value, "__self__", value), "__dict__", {}).values()
+    definition: Any = _definition(value)
+    try:
+        source = inspect.getsource(definition)
+    except (OSError, TypeError):  # it was typed at a prompt
+        code = getattr(definition, "__code__", None)
+        source = code.co_code.hex() if code else ""
+        settings += [*code.co_consts, *code.co_names] if code else []
+    return [source, *(repr(each) for each in settings if isinstance(each, str | int | float))]
 
 
 def _pickled(value: object) -> bytes:
@@ -119,6 +143,11 @@ class UserCode:
 
     def __str__(self) -> str:
         return f"{self.file}:{self.name}"
+
+    def digest(self) -> str:
+        """Return a digest of the code, without its path or what it imports. Call this where the options were read."""
+        content = ascii(_described(self.load())).encode() if self.is_pickle else self.content
+        return hashlib.sha256(ascii(self.name).encode() + content).hexdigest()
 
     def load(self) -> object:
         with self.blamed(InputError):
