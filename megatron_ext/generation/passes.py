@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from megatron_ext.data.batch.microbatch import Microbatch, build_microbatch
 from megatron_ext.data.media.modalities import Ints
+from megatron_ext.generation.graphs import GraphRecord, StepGraphs, may_use_graphs, padded_rows
 from megatron_ext.generation.pages import PageTable
 from megatron_ext.generation.scheduler import Draft, Start
 from megatron_ext.kernels.cache import Filling, Step
@@ -16,7 +17,7 @@ from megatron_ext.kernels.heads.draw import draw, draw_keys
 from megatron_ext.models.blocks.base import CacheSize
 from megatron_ext.models.config import local_tokens
 from megatron_ext.models.model import Model
-from megatron_ext.models.stage import Stage
+from megatron_ext.models.stage import Caches, Stage
 from megatron_ext.options.generation import SamplingOptions
 from megatron_ext.parallel.transfers import lazy_zeros, to_device
 from megatron_ext.planning.cache import pages_for
@@ -53,11 +54,23 @@ def _new_caches(model: Model, size: CacheSize) -> dict[nn.Module, Sequence[Tenso
     return caches
 
 
+def _held_in_slots(model: Model, caches: Caches) -> list[Tensor]:
+    layers = (layer for stage in model.stages if stage.layers for layer in stage.decoder.layers)
+    recurrent = (layer for layer in layers if not layer.block.mixer.keeps_each_token)
+    return [tensor for layer in recurrent for tensor in caches[layer.self_attention]]
+
+
 class Passes:
     """`Passes` holds this rank's cache, and builds and runs the passes that fill it and read it."""
 
     def __init__(
-        self, model: Model, size: CacheSize, pages: PageTable, options: SamplingOptions, seed: int
+        self,
+        model: Model,
+        size: CacheSize,
+        pages: PageTable,
+        options: SamplingOptions,
+        seed: int,
+        record: GraphRecord,
     ) -> None:
         self.model = model
         self.pages = pages
@@ -66,6 +79,13 @@ class Passes:
         self.device = model.groups.device
         self.caches = _new_caches(model, size)
         self.shares_prefixes = all(block.mixer.keeps_each_token for block in model.spec.decoder.blocks)
+        self.graphs = None
+        if may_use_graphs(model):
+            self.graphs = StepGraphs(model, self.caches, _held_in_slots(model, self.caches), record)
+
+    def close(self) -> None:
+        if self.graphs:
+            self.graphs.close()
 
     def _filling(self, starts: list[Start], microbatch: Microbatch) -> Filling:
         tokens = []
@@ -97,6 +117,8 @@ class Passes:
         """Build a step for these drafts. With none, it is a filler, which only takes part in EP's exchanges."""
         multiple = self.model.token_multiple
         rows = max(1, pages_for(len(drafts), multiple)) * multiple
+        if self.graphs:
+            rows = padded_rows(rows // multiple) * multiple
         tokens, slots = np.zeros((2, rows), np.int64)
         lengths = np.ones(rows, np.int32)
         positions = np.zeros(rows, np.float32)
@@ -105,7 +127,8 @@ class Passes:
         slots[real] = [draft.slot for draft in drafts]
         lengths[real] = [draft.length for draft in drafts]
         positions[real] = [draft.request.next_position + len(draft.token_ids) - 1 for draft in drafts]
-        table = self.pages.table[slots, : pages_for(lengths.max(), self.pages.page_size)]
+        width = None if self.graphs else pages_for(lengths.max(), self.pages.page_size)  # a graph's is fixed
+        table = self.pages.table[slots, :width]
         arrays = tokens, positions, table, lengths, self.pages.places(slots, lengths - 1), slots
         return Decoding(drafts, Step(*(to_device(array, self.device) for array in arrays)))
 
@@ -134,6 +157,8 @@ class Passes:
             output = stage.prefill(work.microbatch, self.caches, work.filling)
             if stage.post_process:
                 output = output.index_select(0, work.filling.prompts)
+        elif self.graphs:
+            output = self.graphs.run(stage, work.step, received)
         else:
             output = stage.step(work.step, self.caches, received)
         if not stage.post_process:

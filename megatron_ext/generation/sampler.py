@@ -7,6 +7,7 @@ prompts, to give each other the answers that have ended, and to agree on whether
 import math
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from megatron_ext.data.media.modalities import Ints
 from megatron_ext.data.prompts.rows import Answer
 from megatron_ext.data.samples import Dataset
 from megatron_ext.engine.engine import Scorer
+from megatron_ext.generation.graphs import GraphRecord
 from megatron_ext.generation.intake import Intake
 from megatron_ext.generation.pages import PageTable
 from megatron_ext.generation.passes import Passes
@@ -123,6 +125,7 @@ class Sampler:
             batcher.default_tokens, PREFILL_TOKENS
         )
         self.interrupted = False  # whether a signal ended the last call of `sample` early
+        self.graph_record = GraphRecord()
 
     def _room(self, longest: int, sequences: int) -> float:
         """Return the bytes that this rank's cache may take."""
@@ -176,7 +179,7 @@ class Sampler:
         least = least_size(self.options, lengths, self.context, ops.backend.page_size)
         size = self._cache_size(lengths, least)
         pages = PageTable(size, width=least.pages - 1)
-        passes = Passes(self.model, size, pages, self.options, self.seed)
+        passes = Passes(self.model, size, pages, self.options, self.seed, self.graph_record)
         scheduler = Scheduler(
             pages, self.stop_ids, self.prefill_tokens, passes.shares_prefixes, self.groups.layout.pp
         )
@@ -204,6 +207,10 @@ class Sampler:
             chunk.train(False)
         self.model.join_adapters()
         replica = self._replica(prompts, np.asarray(indices), indices if keys is None else keys, on_token)
+        with closing(replica.ring.passes):
+            yield from self._in_order(replica, indices)
+
+    def _in_order(self, replica: _Replica, indices: Sequence[int]) -> Iterator[tuple[int, list[Answer]]]:
         ended: dict[int, list[Answer]] = {}
         done = 0
         while True:

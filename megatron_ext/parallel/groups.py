@@ -66,7 +66,8 @@ def _make_groups(layout: Layout, hardware: Hardware, device: torch.device) -> Gr
         distributed_timeout_minutes=_NEVER // timedelta(minutes=1),
         create_gloo_process_groups=False,  # unused, and they can fail on a cluster where NCCL works
     )
-    mcore.tensor_parallel.model_parallel_cuda_manual_seed(0)  # the block forks this state, but never draws
+    # The block forks the generator's state, but never draws. This tracker's fork does nothing, so a graph can hold it.
+    mcore.tensor_parallel.model_parallel_cuda_manual_seed(0, inference_rng_tracker=True)
     collection = mcore.ProcessGroupCollection.use_mpu_process_groups()
     names = ("tp", "pp", "dp", "cp", "ep", "tp_cp", "dp_cp", "expt_dp")
     groups = Groups(

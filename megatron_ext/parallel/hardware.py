@@ -26,6 +26,7 @@ from megatron_ext.util.allocator import bound_onednn_caches, keep_freed_memory
 from megatron_ext.util.errors import InputError
 
 SHARING = "MEGATRON_EXT_SHARE_GPUS"
+GRAPHS = "MEGATRON_EXT_CUDA_GRAPHS"
 
 
 class Hardware(ABC):
@@ -41,6 +42,7 @@ class Hardware(ABC):
     compiles_kernels: ClassVar[bool]  # on the user's machine, when a run starts
     micro_batch_tokens: ClassVar[int]  # the budget where none is given or measured
     head_tile_elements: ClassVar[int]  # logits in one tile of the fused head
+    page_size: ClassVar[int]  # tokens in a page of generation's cache, as the device's backend has it
     saturating_size: ClassVar[int]  # of a square matmul that reaches the device's full speed
     race_trials: ClassVar[int]  # how often `check` repeats a matmul kernel, to see that no bit changes
     timed_model: ClassVar[str]  # at whose widths `check --benchmark` times the operations
@@ -81,6 +83,10 @@ class Hardware(ABC):
     def overlaps_reduction(self, option: str) -> bool:
         """Return whether gradients are reduced during backward, given the value of `--overlap-grad-reduce`."""
         return option == "on"
+
+    def captures_graphs(self, with_collectives: bool) -> bool:
+        """Return whether generation may replay a step as a CUDA graph."""
+        return False
 
     def device(self, local_rank: int) -> torch.device:
         return torch.device("cpu")
@@ -123,6 +129,7 @@ class Cpu(Hardware):
     compiles_kernels = False
     micro_batch_tokens = 1024
     head_tile_elements = 1 << 25
+    page_size = 16
     saturating_size = 512
     race_trials = 0
     timed_model = "Qwen2.5-0.5B"
@@ -146,12 +153,14 @@ class Cuda(Hardware):
     compiles_kernels = True
     micro_batch_tokens = 4096
     head_tile_elements = 1 << 28
+    page_size = 256
     saturating_size = 4096
     race_trials = 100
     timed_model = "Qwen2.5-7B"
 
     sharing: str | None = None
     ranks_per_gpu: int = 1
+    allows_graphs: bool = True
 
     @property
     def _over_gloo(self) -> bool:
@@ -181,6 +190,9 @@ class Cuda(Hardware):
 
     def overlaps_reduction(self, option: str) -> bool:
         return option != "off" and not self._over_gloo
+
+    def captures_graphs(self, with_collectives: bool) -> bool:
+        return self.allows_graphs and not (with_collectives and self._over_gloo)
 
     def device(self, local_rank: int) -> torch.device:
         return torch.device("cuda", local_rank % self.gpus())
@@ -246,7 +258,10 @@ def detect() -> Hardware:
         sharing = os.environ.get(SHARING) or None
         if sharing not in (None, "gloo", "nccl"):
             raise InputError(f"{SHARING} is {sharing!r}; set it to gloo or nccl, or unset it")
-        return Cuda(sharing)
+        graphs = os.environ.get(GRAPHS) or "on"
+        if graphs not in ("on", "off"):
+            raise InputError(f"{GRAPHS} is {graphs!r}; set it to on or off, or unset it")
+        return Cuda(sharing, allows_graphs=graphs == "on")
     count = torch.cuda.device_count()  # the driver's management library sees them all the same
     if count:
         raise InputError(

@@ -20,7 +20,7 @@ from tests.ranks import fault, wrap
 
 
 def skip_kernel_check(number):
-    runner.check_kernels = lambda *_: None
+    runner.check_kernels = lambda *_, **__: None
 
 
 def count(number, folder):

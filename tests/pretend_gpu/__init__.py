@@ -15,10 +15,11 @@ from importlib.util import find_spec
 
 import torch
 
+from megatron_ext.generation.graphs import StepGraphs
 from megatron_ext.kernels.cuda import selection
 from megatron_ext.kernels.cuda.backend import CudaBackend
 from megatron_ext.parallel.hardware import Cuda
-from tests.pretend_gpu import calls, driver, fla_kernels, graphs, interpreter, operators, stand_ins
+from tests.pretend_gpu import calls, driver, fla_kernels, graphs, interpreter, marks, operators, stand_ins
 
 _DETECTING = ("job.job", "commands.plan", "parallel.launch.ranks", "commands.check")
 
@@ -31,19 +32,24 @@ def _must_launch(what, attempt, *_):
     return True
 
 
+def _must_replay(_graphs, fault):
+    """Let a graph's failure raise, or a test could pass on eager steps."""
+    raise marks.DeviceMistake(fault)
+
+
 def install(card=None):
     """Install the pretend GPU for the rest of this process. Import megatron-core first, as it probes the driver."""
     card = card or PretendCuda()
     driver.install(card)
     graphs.install()
     stand_ins.install()
-    if card.page_size:
-        stand_ins.page_multiple = CudaBackend.page_size = card.page_size
+    stand_ins.page_multiple = CudaBackend.page_size = card.page_size
     if card.has_fla:
         fla_kernels.install()
     interpreter.install(card.tile_elements)
     if not card.may_fall_back:
         selection._launches = _must_launch
+        StepGraphs._give_up = _must_replay
     calls.install()
     operators.install()
 
@@ -62,7 +68,7 @@ class PretendCuda(Cuda):
     may_fall_back: bool = False
     has_fla: bool = True  # if it is installed
     tile_elements: int = 1 << 18  # the interpreter's time goes by programs, so each takes a larger tile
-    page_size: int | None = 8  # so that a test's short prompts cross pages. None is a real GPU's
+    page_size: int = 8  # so that a test's short prompts cross pages
 
     def gpus(self):
         return self.count

@@ -97,10 +97,11 @@ def install(card):
         "current_stream": Stream(),
         "default_stream": Stream(),
         "cudart": SimpleNamespace(cudaHostRegister=_register, cudaHostUnregister=_unregister),
-        **dict.fromkeys(["manual_seed", "manual_seed_all", "set_rng_state", "empty_cache"]),
+        **dict.fromkeys(["manual_seed", "manual_seed_all", "empty_cache"]),
     }
     for name, value in constants.items():
         setattr(torch.cuda, name, lambda *_, value=value, **__: value)
+    torch.cuda.set_rng_state = lambda *_, **__: marks.refuse_in_capture("the generator gets another seed")
     torch.cuda.current_device = lambda: marks.Process.index
     torch.cuda.set_device = lambda device: setattr(marks.Process, "index", device.index)
     torch.cuda.synchronize = lambda *_: marks.wait("synchronize")

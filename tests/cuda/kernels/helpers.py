@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from megatron_ext.kernels.cuda import tiles
+from megatron_ext.kernels.cuda.decoding.paged_flash import PAGE_SIZE
 from tests import pretend_gpu
 
 
@@ -16,7 +17,7 @@ def on_gpu(function, *arguments):
     """Return `function(device, *arguments)` from the GPU present, or from a pretend one with real tiles and pages."""
     if torch.cuda.is_available():
         return function(torch.device("cuda", 0), *arguments)
-    return pretend_gpu.call(function, *arguments, tile_elements=tiles.ELEMENTS, page_size=None)
+    return pretend_gpu.call(function, *arguments, tile_elements=tiles.ELEMENTS, page_size=PAGE_SIZE)
 
 
 def run_module(name, *arguments, **environment):

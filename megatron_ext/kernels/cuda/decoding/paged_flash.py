@@ -49,7 +49,7 @@ def attend(
 
 
 def is_available(device: torch.device) -> bool:
-    """Return whether torch takes that call. 2.11 has no pages, and 2.12 takes `num_splits` only with FlashAttention 3."""
+    """Return whether torch takes that call. 2.11 has no pages, and 2.12 has `num_splits` only in FlashAttention 3."""
     pool = torch.zeros(1, PAGE_SIZE, 1, 64, dtype=torch.float16, device=device)
     table = torch.zeros(1, 1, dtype=torch.int32, device=device)
     try:
