@@ -4,7 +4,7 @@ import torch.distributed as dist
 
 from megatron_ext.job.job import Job
 from megatron_ext.job.model_plan import ModelPlan
-from megatron_ext.kernel_checks.cases import cases_of, cases_of_tower
+from megatron_ext.kernel_checks.cases import cases_of, cases_of_tower, generation_cases_of
 from megatron_ext.kernel_checks.comparison import refuse_wrong_kernels
 from megatron_ext.kernel_checks.inputs import Sizes
 from megatron_ext.kernel_checks.recurrent_cases import DELTA_RULE, delta_heads
@@ -46,12 +46,17 @@ def select_kernels(job: Job, groups: Groups) -> None:
     )
 
 
-def check_kernels(job: Job, groups: Groups) -> None:
-    """Compare the GPU kernels with the plain ones, since they are compiled on the user's machine."""
+def check_kernels(job: Job, groups: Groups, generates: bool = False) -> None:
+    """Compare the GPU kernels with the plain ones, since they are compiled on the user's machine.
+
+    Those of generation are among them if the job's options ask for answers, or if the command `generates` anyway.
+    """
     if job.hardware.compiles_kernels:
         status.enter("checking kernels")
         for model in _models(job):
             cases = cases_of(model.spec, model.lora, model.quantization)
+            if model is job.policy and (generates or job.options.generates):
+                cases += generation_cases_of(model.spec)
             refuse_wrong_kernels(cases, _local_sizes(model), job.hardware, groups.device, job.dtype)
             for tower in model.spec.towers:
                 sizes = Sizes.of_tower(tower, model.layout)
