@@ -13,6 +13,7 @@ import torch
 from megatron_ext import __version__, demonstration
 from megatron_ext.commands import verify
 from megatron_ext.demonstration.tiny import write_tiny_qwen2
+from megatron_ext.generation.graphs import WAITS
 from megatron_ext.job.job import Job, prepare_job
 from megatron_ext.kernel_checks.comparison import LIMITS
 from megatron_ext.options.commands.verify import STEPS, CheckOptions
@@ -27,7 +28,9 @@ from megatron_ext.verification.checkup import Checkup, Finding
 from megatron_ext.verification.recording import against_run, against_transformers
 
 RANK_ENTRY = "megatron_ext.verification.probe:operations_rank"
+REPLAYS_ENTRY = "megatron_ext.verification.replays:replays_rank"
 _PAIRS = Path(demonstration.__file__).with_name("dpo.jsonl")
+_CONVERSATIONS = _PAIRS.with_name("sft.jsonl")
 _PACKAGES = ("torch", "triton", "megatron-core", "transformers", "flash_attn_3", "transformer-engine")
 _TIMEOUT = 180.0
 # The folders of the two tiny models.
@@ -114,8 +117,6 @@ def _runs(hardware: Hardware, ranks: int) -> dict[str, JsonObject]:
 
 def _training(hardware: Hardware, ranks: int, folder: Path) -> list[Finding]:
     findings = []
-    write_tiny_qwen2(folder / _DENSE, [_PAIRS.read_text()])
-    write_tiny_qwen2(folder / _MIXTURE, [_PAIRS.read_text()], experts=4)
     alone = folder / "run-0"
     batch = {"global_batch_size": max(4, ranks)}
     for number, (name, settings) in enumerate(_runs(hardware, ranks).items()):
@@ -139,6 +140,51 @@ def _training(hardware: Hardware, ranks: int, folder: Path) -> list[Finding]:
     return findings
 
 
+def _replays(
+    hardware: Hardware, folder: Path, models: Mapping[str, str], layout: JsonObject
+) -> list[Finding]:
+    """Generate with tiny models in one layout, and return each one's largest error of a replay, by the names given."""
+    dtype = hardware.default_dtype()
+    fixed = {"task": "sft", "data": _CONVERSATIONS, "dtype": dtype, **layout}
+    path = folder / f"replays-{layout['nproc']}.json"
+
+    def prepare() -> tuple[int, tuple[dict[str, Job], Path]]:
+        options = {
+            name: JobOptions.parse(fixed | {"model": folder / model}) for name, model in models.items()
+        }
+        return layout["nproc"], (
+            {name: prepare_job(given, hardware) for name, given in options.items()},
+            path,
+        )
+
+    progress.say(f"Generating with CUDA graphs: {'; '.join(models)}")
+    try:
+        run_ranks(REPLAYS_ENTRY, prepare, _TIMEOUT, layout.get("tp", 1))
+    except RunError as error:
+        return [Finding(name, dtype, math.inf, LIMITS[dtype], str(error)) for name in models]
+    findings = []
+    for name, record in read_json(path).items():
+        if models[name] == _MIXTURE and record["obstacle"] == WAITS:  # on a GPU that loops over the experts
+            continue
+        found = float(record["error"])
+        if not (record["replays"] or found):
+            found = math.inf
+        findings.append(Finding(name, dtype, found, LIMITS[dtype], record["obstacle"]))
+    return findings
+
+
+def _graphs(hardware: Hardware, ranks: int, folder: Path) -> list[Finding]:
+    """Compare CUDA graphs with eager steps on one GPU, and with NCCL's collectives in them if two ranks can use it."""
+    if not hardware.captures_graphs(with_collectives=False):
+        return []
+    findings = _replays(hardware, folder, {"one rank": _DENSE, "experts": _MIXTURE}, {"nproc": 1})
+    if ranks > 1 and hardware.hosting(2).captures_graphs(with_collectives=True):
+        findings += _replays(
+            hardware, folder, {"TP2": _DENSE}, {"nproc": 2, "tp": 2, "sequence_parallel": True}
+        )
+    return findings
+
+
 def check(**options: object) -> Checkup:
     """Compare every fast operation with plain PyTorch on this machine, and train under each kind of parallelism."""
     settings = CheckOptions.parse(options)
@@ -147,6 +193,10 @@ def check(**options: object) -> Checkup:
     hardware = detect().allowing_sharing()
     ranks = settings.nproc or max(2, hardware.gpus())
     with TemporaryDirectory(prefix="megatron-ext-check-") as scratch:
-        checkup = _operations(hardware, ranks, settings.benchmark, Path(scratch))
-        training = _training(hardware, ranks, Path(scratch))
-    return replace(checkup, training=tuple(training))
+        folder = Path(scratch)
+        checkup = _operations(hardware, ranks, settings.benchmark, folder)
+        write_tiny_qwen2(folder / _DENSE, [_PAIRS.read_text()])
+        write_tiny_qwen2(folder / _MIXTURE, [_PAIRS.read_text()], experts=4)
+        training = _training(hardware, ranks, folder)
+        graphs = _graphs(hardware, ranks, folder)
+    return replace(checkup, training=tuple(training), graphs=tuple(graphs))

@@ -24,6 +24,7 @@ from megatron_ext.parallel import status
 from megatron_ext.util import progress
 from megatron_ext.weights.tensors import DTYPES
 
+WAITS = "a step waits for the GPU"  # an obstacle to graphs that is no fault
 _EAGER_STEPS = 2
 _FEW_ROWS = 32  # up to here, padding costs so little that only powers of two get a graph
 _TRIED_SLOTS = 2  # whose recurrent states a comparison copies and restores
@@ -198,7 +199,7 @@ class StepGraphs:
         if self.uses[key] == _EAGER_STEPS:
             output, has_waited = _warm_up(eagerly)
             if self._highest(float(has_waited)):  # as a loop over the experts does
-                record.obstacle = "a step waits for the GPU"
+                record.obstacle = WAITS
                 self.close()
             else:
                 # It is captured on this step's inputs and compared on the next one's, so a stale input shows.

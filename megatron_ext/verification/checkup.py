@@ -49,6 +49,11 @@ def _errors_by_dtype(findings: tuple[Finding, ...]) -> list[str]:
     return _table(header, [[name, *(row.get(dtype, "") for dtype in limits)] for name, row in cells.items()])
 
 
+def _errors_and_limits(title: str, findings: tuple[Finding, ...]) -> list[str]:
+    rows = [[f.name, f.dtype, _cell(f), f"{f.limit:.0e}"] for f in findings]
+    return _table([title, "dtype", "Error", "Limit"], rows)
+
+
 def _cell(finding: Finding, form: str = ".1e") -> str:
     return f"{finding.error:{form}} {'ok' if finding.passed else 'FAIL'}"
 
@@ -62,10 +67,11 @@ class Checkup:
     training: tuple[Finding, ...] = ()
     timings: Sequence[JsonObject] = ()  # each operation's seconds, fast and in plain PyTorch
     repeats: tuple[Finding, ...] = ()  # each error is the share of a kernel's repeats that gave other bits
+    graphs: tuple[Finding, ...] = ()  # each error is the largest of any replay against the eager step
 
     @property
     def failures(self) -> list[Finding]:
-        findings = *self.operations, *self.repeats, *self.training
+        findings = *self.operations, *self.repeats, *self.training, *self.graphs
         return [finding for finding in findings if not finding.passed]
 
     @property
@@ -79,6 +85,7 @@ class Checkup:
             "operations": [finding.as_json() for finding in self.operations],
             "repeats": [finding.as_json() for finding in self.repeats],
             "training": [finding.as_json() for finding in self.training],
+            "graphs": [finding.as_json() for finding in self.graphs],
             "timings": list(self.timings),
         }
 
@@ -88,8 +95,9 @@ class Checkup:
         if self.repeats:
             shares = [[f.name, f.dtype, _cell(f, ".0%")] for f in self.repeats]
             lines += _table(["The same inputs again", "dtype", "Results with other bits"], shares)
-        runs = [[f.name, f.dtype, _cell(f), f"{f.limit:.0e}"] for f in self.training]
-        lines += _table(["Three DPO steps", "dtype", "Error", "Limit"], runs)
+        lines += _errors_and_limits("Three DPO steps", self.training)
+        if self.graphs:
+            lines += _errors_and_limits("CUDA graphs against eager steps", self.graphs)
         if self.timings:
             times = list(map(_timing_cells, self.timings))
             lines += _table(["Forward and backward", "dtype", "ms", "Plain PyTorch, ms", "Speed-up"], times)

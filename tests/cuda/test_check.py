@@ -39,6 +39,7 @@ def test_a_single_gpu_is_shared_and_passes(pretend):
     checkup = megatron_ext.check()
     assert checkup.passed, str(checkup)
     assert "Kernels: Triton kernels" in str(checkup) and "TP2, half precision" in str(checkup)
+    assert [finding.name for finding in checkup.graphs] == ["one rank", "experts"]  # gloo cannot be captured
 
 
 @pytest.mark.slow
@@ -46,6 +47,7 @@ def test_a_kernel_that_is_wrong_on_the_second_gpu_fails(pretend, monkeypatch, ca
     pretend(count=2)
     ranks.plant(monkeypatch, "tests.cuda.plants:wrong_kernel_among_few", rank=1)
     monkeypatch.setattr("megatron_ext.commands.check._runs", lambda *_: {})  # they take a minute here
+    monkeypatch.setattr(check, "_graphs", lambda *_: [])
     assert main(["check"]) == 1
     lines = capsys.readouterr().out.splitlines()
     failed = {line.split("|")[1].strip() for line in lines if line.startswith("|") and "FAIL" in line}

@@ -1,5 +1,8 @@
 """Test the pretend GPU itself: each planted mistake must be refused, and each wait and launch counted."""
 
+import gc
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -82,6 +85,44 @@ def test_launches_are_counted_and_do_not_wait():
     assert pretend_gpu.call(observe, "LAUNCHES") == {
         name: (0, count) for name, (count, _) in LAUNCHES.items()
     }
+
+
+def _capture(action):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        result = action()
+    return graph, result
+
+
+NOT_IN_A_CAPTURE = WAITS | {
+    "a pinned copy": LAUNCHES["a pinned copy"][1],
+    "an event": lambda x: torch.cuda.Event().record(),
+    "another seed": lambda x: torch.cuda.set_rng_state(torch.cuda.get_rng_state()),
+}
+
+
+def captures(device):
+    x = torch.ones(4, 4, device=device)
+    for action in NOT_IN_A_CAPTURE.values():
+        with pytest.raises(marks.DeviceMistake, match="while a graph is captured"):
+            _capture(partial(action, x))
+
+    total, held = torch.zeros(4, 2, device=device), {"scale": 2, "x": x}
+    graph, doubled = _capture(lambda: total.add_(SwiGLU.apply(held["x"], False)) * held["scale"])
+    assert not total.any() and doubled.isnan().all()  # a capture runs nothing
+    x.fill_(100)
+    held |= {"scale": 3, "x": torch.zeros_like(x)}  # the graph sees neither
+    graph.replay()
+    graph.replay()
+    assert (total == 2e4).all() and (doubled == 4e4).all()
+    del x
+    gc.collect()  # the errors above held it
+    with pytest.raises(marks.DeviceMistake, match="freed"):
+        graph.replay()
+
+
+def test_a_graph_replays_on_the_memory_and_the_numbers_that_it_captured():
+    pretend_gpu.call(captures)
 
 
 def unwritten(device):

@@ -39,6 +39,7 @@ def test_every_matmul_kernel_is_repeated_and_a_race_of_one_bit_fails(pretend, mo
     pretend(count=1, capability=(8, 0))
     ranks.plant(monkeypatch, f"{__name__}:race_in_a_matmul", folder=str(tmp_path))
     monkeypatch.setattr("megatron_ext.commands.check._runs", lambda *_: {})
+    monkeypatch.setattr("megatron_ext.commands.check._graphs", lambda *_: [])
     checkup = megatron_ext.check()
     assert {finding.name for finding in checkup.failures} == {"LoRA dropout"}
     assert "gave other bits for the same inputs in 1 of 2 trials" in str(checkup)
