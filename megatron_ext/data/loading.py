@@ -1,6 +1,7 @@
 """Turn a run's data options into its training and validation datasets, before any rank starts."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from megatron_ext.data.batch.blends import WalkingBlend
 from megatron_ext.data.batch.datasets import NO_LIMIT, Blend, Split, chain
 from megatron_ext.data.media.modalities import MediaFormat
 from megatron_ext.data.opening import EntryLoader, OpenedEntry
+from megatron_ext.data.origins import RowOrigins
 from megatron_ext.data.read.entries import DataEntry, find_entries
 from megatron_ext.data.records.kinds import RecordKind
 from megatron_ext.data.report import ROW_COUNTS, count_of
@@ -40,6 +42,7 @@ class TrainingData:
     held_out_sources: tuple[tuple[str, int], ...] = ()
     blend: WalkingBlend | None = None  # with --data-weights
     media_format: MediaFormat | None = None  # with the limits under which any media were read
+    origins: RowOrigins = field(default_factory=RowOrigins)
 
     def for_every_epoch(self) -> "TrainingData":
         """Return the data with `train` extended by the samples that only a blend's later epochs take."""
@@ -131,13 +134,18 @@ def _open_all(loader: EntryLoader, entries: list[DataEntry]) -> list[OpenedEntry
 
 
 def prepare_data(
-    options: DataOptions, kind: RecordKind, model: TargetModel, seed: int, timeout: float = 600.0
+    options: DataOptions,
+    kind: RecordKind,
+    model: TargetModel,
+    seed: int,
+    timeout: float = 600.0,
+    new_loader: Callable[..., EntryLoader] = EntryLoader,
 ) -> TrainingData:
     """Open, split and blend a run's data. Files are tokenized once, into the cache."""
     given = list(dict.fromkeys(options.data + (options.eval_data or [])))
     found = find_entries(given, options)
     refuse_ineffective(options, kind, found)
-    loader = EntryLoader(options, kind, model, timeout, has_files=not all(entry.is_shards for entry in found))
+    loader = new_loader(options, kind, model, timeout, has_files=not all(entry.is_shards for entry in found))
     allow_many_open_files()
     opened = dict(zip(given, _open_all(loader, found), strict=True))
     for name, entry in opened.items():
@@ -197,4 +205,5 @@ def prepare_data(
         held_out_sources=_sizes(held_out_names, held_out) if held_out else (),
         blend=blend,
         media_format=loader.media_format,
+        origins=RowOrigins(blend or train, evaluated, loader.sources),
     )

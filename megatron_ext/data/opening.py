@@ -10,6 +10,7 @@ from pathlib import Path
 from megatron_ext.data.batch.datasets import NO_LIMIT, Conversations, Windows, chain
 from megatron_ext.data.batch.media_windows import MediaWindows
 from megatron_ext.data.media.modalities import MediaFormat
+from megatron_ext.data.origins import ROW_NUMBERS, has_row_numbers
 from megatron_ext.data.read.entries import DataEntry
 from megatron_ext.data.read.sources import shard_file
 from megatron_ext.data.records.kinds import RecordKind
@@ -19,7 +20,7 @@ from megatron_ext.data.samples import Dataset
 from megatron_ext.data.shards.building import ShardBuilder, check_rows, media_state
 from megatron_ext.data.shards.cache import cached_shards
 from megatron_ext.data.shards.pai import ForeignShards
-from megatron_ext.data.shards.storage import Shards, is_ours
+from megatron_ext.data.shards.storage import Manifest, Shards, is_ours
 from megatron_ext.data.tokenize.model import TargetModel
 from megatron_ext.data.tokenize.tokenizer import separator_id
 from megatron_ext.hub.configs import decoder_setting
@@ -72,6 +73,7 @@ class EntryLoader:
         self.templates: list[str] = []
         self.unread_keys: set[str] = set()
         self.counts = Counter[str]()  # of the entry that is being opened
+        self.sources: dict[Path, DataEntry | Path] = {}  # as `RowOrigins` holds them
         self.rows = 0  # that the entry has given so far
 
     @cached_property
@@ -86,7 +88,16 @@ class EntryLoader:
         settings = self.options.model_dump_json(include=names)
         return self.kind.reader.__name__, settings, digest(rules)
 
-    def _files(self, entry: DataEntry) -> Dataset:
+    def _build(self, entry: DataEntry, prefix: Path, inputs: Stamps) -> Manifest:
+        rows = check_rows([entry], self.kind, self.uncut, keep=not self.builder.reads_media)
+        return self.builder.from_files([entry], rows, prefix, inputs, prefix.with_name(ROW_NUMBERS))
+
+    def _is_complete(self, shards: Shards) -> bool:
+        """Return whether cached shards have the files that `_build` writes beside them."""
+        return has_row_numbers(shards)
+
+    def _tokenized(self, entry: DataEntry, *more_keys: object) -> Shards:
+        """Return the cached shards of an entry's files, which are built if need be."""
         paths = entry.paths
         row_format = asdict(entry.row_format) if entry.row_format else None
         reading = [list(map(str, paths)), entry.limit, row_format]
@@ -95,12 +106,13 @@ class EntryLoader:
         )
 
         def build(prefix: Path, inputs: Stamps) -> None:
-            rows = check_rows([entry], self.kind, self.uncut, keep=not self.builder.reads_media)
-            if self.builder.from_files([entry], rows, prefix, inputs).has_overlong_sounds:
+            if self._build(entry, prefix, inputs).has_overlong_sounds:
                 prefix.with_name(_MEDIA_STATE).write_text(state())
 
         def is_current(shards: Shards) -> bool:
             """Return False if cached shards dropped a row for long audio whose unlisted file may have been trimmed."""
+            if not self._is_complete(shards):
+                return False
             if not shards.manifest.has_overlong_sounds:
                 return True
             if self.options.overlong == "error":  # the rows must be read again, to name one
@@ -108,7 +120,7 @@ class EntryLoader:
             path = shards.prefix.with_name(_MEDIA_STATE)
             return path.is_file() and path.read_text() == state()
 
-        key = [*self._cache_key, reading]
+        key = [*self._cache_key, reading, *more_keys]
         # Media paths start from a folder, and a skipped row's file may be fixed.
         if self.model.media_format:
             skipped = state() if self.options.skip_invalid else False
@@ -121,9 +133,13 @@ class EntryLoader:
             purpose = digest(["first rows", reading, self.options.columns, self.options.ignore_keys])
             return read_once(purpose, paths, partial(rows_digest, entry, self.kind.reader(self.uncut)))
 
-        shards = cached_shards(paths, key, build, self.timeout, content, is_current)
+        return cached_shards(paths, key, build, self.timeout, content, is_current)
+
+    def _files(self, entry: DataEntry) -> Dataset:
+        shards = self._tokenized(entry)
+        self.sources[shards.prefix.absolute()] = entry
         self.rows += sum(shards.manifest.counts[key] for key in ("dropped", "skipped"))
-        return self._ours(shards, entry.name if entry.media_folder else str(paths[0]), built_here=True)
+        return self._ours(shards, entry.name if entry.media_folder else str(entry.paths[0]), built_here=True)
 
     def _take(self, documents: int, limit: int | None) -> int | None:
         """Count shard documents against a data entry's row limit, and return how many fit, or None if all do."""
@@ -147,15 +163,9 @@ class EntryLoader:
         if separator and shards.manifest.sep_token_id != separator_id(separator, tokenizer):
             self.options.refuse("sep_token", because=because)
 
-    def _ours(self, shards: Shards, name: str, limit: int | None = None, *, built_here: bool) -> Dataset:
-        """Open our shards as a dataset. Those that were not `built_here` are checked against the model first."""
+    def _gather(self, shards: Shards, name: str) -> None:
+        """Add what a manifest says to what is known of all the entries."""
         manifest = shards.manifest
-        self.kind.require(shards.kind, name)
-        if built_here:
-            for line in manifest.warnings:
-                progress.warn(line)
-        else:
-            self._check_made_alike(shards)
         self.model.check_embedded(manifest.largest_id, name)
         if manifest.media and shards.media:
             self.media_items += manifest.media.items
@@ -165,7 +175,19 @@ class EntryLoader:
         self.unread_keys.update(manifest.unread_keys)
         self.templates += filter(None, [manifest.chat_template])
         self.counts.update({key: manifest.counts.get(key, 0) for key in self.counts})
+
+    def _ours(self, shards: Shards, name: str, limit: int | None = None, *, built_here: bool) -> Dataset:
+        """Open our shards as a dataset. Those that were not `built_here` are checked against the model first."""
+        manifest = shards.manifest
+        self.kind.require(shards.kind, name)
+        if built_here:
+            for line in manifest.warnings:
+                progress.warn(line)
+        else:
+            self._check_made_alike(shards)
+        self._gather(shards, name)
         prefix = shards.prefix.absolute()
+        self.sources.setdefault(prefix, Path(name))
         content = manifest.content_digest
         documents = self._take(shards.documents, limit)
         form = self.model.media_format
@@ -194,11 +216,14 @@ class EntryLoader:
         if self.kind.windowed:
             self.stamps.include(stamps)
             return self._foreign_text(shards, paths, limit)
+        return self._ours(self._rewritten(shards, paths), str(prefix), limit, built_here=True)
+
+    def _rewritten(self, shards: ForeignShards, paths: list[Path]) -> Shards:
+        """Return Pai's SFT shards in our format, from the cache."""
         if self.options.chat_template:  # Pai's shards do not record theirs
             self.templates.append(self.model.tokenizer.get_chat_template())
         build = partial(self.builder.from_pai, [shards])
-        cached = cached_shards(paths, list(self._cache_key), build, self.timeout)
-        return self._ours(cached, str(prefix), limit, built_here=True)
+        return cached_shards(paths, list(self._cache_key), build, self.timeout)
 
     def _checked_text(self, shards: ForeignShards) -> str:
         """Check that every token of foreign shards is in the vocabulary, and return the tokens' digest."""
@@ -235,10 +260,14 @@ class EntryLoader:
     def open(self, entry: DataEntry) -> OpenedEntry:
         self.counts = Counter(dict.fromkeys(ROW_COUNTS, 0))
         self.rows = 0
-        name = entry.name
         dataset = chain(list(self._parts(entry)))
         if len(dataset):
             return OpenedEntry(entry, dataset, self.counts, self.rows)
+        raise self.nothing_left(entry.name)
+
+    def nothing_left(self, name: str) -> InputError:
         if self.kind.windowed:
-            raise InputError(f"{name} cannot fill one window of {self.max_length} tokens; lower --max-length")
-        raise InputError(f"{name} is empty at --max-length {self.max_length}: no sample is left; raise it")
+            return InputError(
+                f"{name} cannot fill one window of {self.max_length} tokens; lower --max-length"
+            )
+        return InputError(f"{name} is empty at --max-length {self.max_length}: no sample is left; raise it")

@@ -95,9 +95,9 @@ def test_an_evaluation_never_stands_between_a_run_and_its_checkpoint(
 
 def test_a_signal_before_the_first_step(job, tmp_path, monkeypatch):
     options = job(pp=2, output=tmp_path / "run")
-    with monkeypatch.context() as patch, pytest.raises(RunError, match="before training began"):
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="before the work began"):
         patch.setattr(
-            "megatron_ext.data.shards.building._fill", lambda *_: os.kill(os.getpid(), signal.SIGTERM)
+            "megatron_ext.data.shards.building.fill", lambda *_: os.kill(os.getpid(), signal.SIGTERM)
         )
         train(**options)
     assert not options["output"].exists() and not list((tmp_path / "cache").rglob("*partial*"))

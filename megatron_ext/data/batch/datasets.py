@@ -131,8 +131,11 @@ class Conversations(Recipe):
         kept, tokens, _ = self._fitted
         return tokens[kept[indices]].astype(np.int64)
 
+    def document(self, index: int) -> int:
+        return int(self._fitted.kept[index])
+
     def locate(self, index: int) -> str:
-        return self._shards.locate(int(self._fitted.kept[index]))
+        return self._shards.locate(self.document(index))
 
 
 @dataclass(frozen=True)
@@ -190,7 +193,7 @@ class Chain(Recipe):
     def _starts(self) -> list[int]:
         return list(accumulate(map(len, self.parts), initial=0))
 
-    def _find(self, index: int) -> tuple[Dataset, int]:
+    def find(self, index: int) -> tuple[Dataset, int]:
         index = range(len(self))[index]
         number = bisect_right(self._starts, index) - 1
         return self.parts[number], index - self._starts[number]
@@ -203,7 +206,7 @@ class Chain(Recipe):
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> Sample | Pair:
-        part, position = self._find(index)
+        part, position = self.find(index)
         return part[position]
 
     def lengths(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -219,7 +222,7 @@ class Chain(Recipe):
         return lengths
 
     def locate(self, index: int) -> str:
-        part, position = self._find(index)
+        part, position = self.find(index)
         return part.locate(position)
 
 
@@ -228,7 +231,7 @@ def chain(parts: list[Dataset]) -> Dataset:
 
 
 @dataclass(frozen=True)
-class _Selection(Recipe, ABC):
+class Selection(Recipe, ABC):
     """A selection has the samples at some positions of another dataset, chosen by a seed."""
 
     source: Dataset
@@ -244,6 +247,9 @@ class _Selection(Recipe, ABC):
     def __len__(self) -> int:
         return len(self._positions)
 
+    def find(self, index: int) -> tuple[Dataset, int]:
+        return self.source, int(self._positions[index])
+
     def __getitem__(self, index: int) -> Sample | Pair:
         return self.source[int(self._positions[index])]
 
@@ -255,7 +261,7 @@ class _Selection(Recipe, ABC):
 
 
 @dataclass(frozen=True)
-class Split(_Selection):
+class Split(Selection):
     """A split is one side of a seeded division of a dataset, which holds out `held` samples."""
 
     held: int
@@ -272,7 +278,7 @@ class Split(_Selection):
 
 
 @dataclass(frozen=True)
-class Blend(_Selection):
+class Blend(Selection):
     """A blend evenly mixes datasets that lie end to end in `source`. It takes `quotas[k]` of the kth's `sizes[k]`."""
 
     sizes: tuple[int, ...]

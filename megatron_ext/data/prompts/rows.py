@@ -1,6 +1,6 @@
 """Define a prompt's row and an answer to it, as the sampler, the rewards and the commands exchange them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from megatron_ext.data.samples import Dataset, Sample
@@ -30,6 +30,9 @@ class PromptRow:
     reference: JsonObject | None
     # The row's other columns. `solution` is the row's column of that name, or else the text of `reference`.
     columns: JsonObject
+    # What a row of training data needs, besides the turns and tools, to give the same prompt.
+    settings: JsonObject = field(default_factory=dict)
+    is_continued: bool = False  # whether the prompt is plain text, which the model goes on with
 
 
 @dataclass(frozen=True)

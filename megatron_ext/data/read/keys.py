@@ -59,6 +59,7 @@ class Audit:
 
     def __init__(self, ignored: Iterable[str] = (), *, trains_prompts: bool = False) -> None:
         self.trains_prompts = trains_prompts
+        self.reads_prompts = False  # rows then need no answer, and their other columns are kept as data
         self.ignored = frozenset(map(plain_name, ignored))
         self.unread: set[str] = set()
 
@@ -90,6 +91,8 @@ def _is_empty(value: object) -> bool:
 def list_unread(unread: JsonObject, level: str, descriptive: Collection[str] = ()) -> None:
     """Record the unread keys of a row, turn or tool for the report, and refuse any that may control training."""
     audit = _AUDIT.get()
+    if level == "row" and audit.reads_prompts:
+        return
     for name, value in unread.items():
         if _is_empty(value):
             continue

@@ -7,12 +7,13 @@ from pathlib import Path
 
 from megatron_ext.data.read.columns import MEDIA_FIELDS, Columns
 from megatron_ext.data.read.json_rows import parse_embedded
-from megatron_ext.data.read.keys import list_unread, plain_name
+from megatron_ext.data.read.keys import current_audit, list_unread, plain_name
 from megatron_ext.data.report import InvalidRow, Note
 from megatron_ext.options.data import Task
 from megatron_ext.util.files import JsonObject
 
 _NEEDED = ("messages", "prompt", "response", "chosen", "rejected", "text", "label")
+_NEEDED_IN_PROMPTS = ("messages", "prompt", "text")
 # A file that is given by its path would have these read, so leaving one out deserves a warning.
 _MISSED = ("system", "history", "input", "tools", "label", "weight", "chat_template_kwargs", *MEDIA_FIELDS)
 # LLaMA-Factory has no name for these, so an entry cannot list them. They say what the row's media and boxes mean.
@@ -82,7 +83,8 @@ class RowFormat:
             unread[name] = value
             if field in _MISSED and value not in (None, "", []):
                 note(f"the column `{name}` is not read, since {self.name} does not name it")
-        for field in _NEEDED:
+        needed = _NEEDED_IN_PROMPTS if current_audit().reads_prompts else _NEEDED
+        for field in needed:
             if field in self.names and field not in names:
                 raise InvalidRow(
                     f"found no `{self.names[field]}` among the columns ({', '.join(row) or 'none':.200}); "

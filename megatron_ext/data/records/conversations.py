@@ -40,13 +40,13 @@ def _without_media(fields: Fields) -> str:
     return f". --columns {kinds} trains the text alone" if kinds else ""
 
 
-def _is_plain_text(fields: Fields) -> bool:
+def is_plain_text(fields: Fields) -> bool:
     return "text" in fields and all(fields.get(name) is None for name in ("messages", "prompt", "input"))
 
 
-def _without_prompt(fields: Fields) -> list[Message]:
+def without_prompt(fields: Fields) -> list[Message]:
     """Parse a row with no messages or prompt column as an hh-rlhf transcript, or else refuse it with advice."""
-    if _is_plain_text(fields) and "response" not in fields:
+    if is_plain_text(fields) and "response" not in fields:
         if messages := transcript_of(as_text(fields.get("text"), fields.name("text"))):
             return messages
         raise InvalidRow("this is plain text; use --task pretrain, or mark answers with --sep-token")
@@ -82,7 +82,7 @@ class ConversationReader(RecordReader):
     takes_loss_weights = True
 
     def _read(self, fields: Fields, folder: Path, note: Note) -> Record:
-        is_separated = self.options.sep_token is not None and _is_plain_text(fields)
+        is_separated = self.options.sep_token is not None and is_plain_text(fields)
         record = None if is_separated else self._conversation(fields)
         if is_undesirable(fields):
             raise UselessRow(
@@ -112,7 +112,7 @@ class ConversationReader(RecordReader):
             raise InvalidRow("this is preference data; use --task dpo, or --columns response=chosen")
         if turns is None:
             prompt = self._question(fields, self._prompt_weight(fields))
-            messages = _answered(prompt, fields) if prompt else _without_prompt(fields)
+            messages = _answered(prompt, fields) if prompt else without_prompt(fields)
         elif not finished and fields.get("response") is not None:
             messages += turns_of(fields.get("response"), "assistant", fields.name("response"))
         elif "prompt" in fields and "response" in fields:

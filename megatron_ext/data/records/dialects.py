@@ -137,13 +137,16 @@ class RecordReader(ABC):
             return "pretrain" if self.options.sep_token is None else "sft"
         return None
 
+    def _fields(self, row: JsonObject) -> Fields:
+        return self.columns.of(row)
+
     def record(self, row: object, folder: Path, note: Note = lambda _: None, given: object = None) -> Record:
         """Return a row's canonical record. `given` is the row before dataset_info.json took any columns away."""
         if not isinstance(row, dict):
             raise InvalidRow(f"a row must be a JSON object, not {quote(row)}")
         if isinstance(row.get("input"), dict) and "messages" in row["input"]:  # OpenAI's preference format
             row = {**row, "input": None, **row["input"]}
-        fields = self.columns.of(row)
+        fields = self._fields(row)
         weight = row_weight(fields)
         if weight != 1 and not self.takes_loss_weights:
             fix = "weigh whole files with --data-weights, or ignore the column with --columns weight="

@@ -19,9 +19,10 @@ class RecordKind:
     answers: int  # how many are scored in each sample
     windowed: bool = False  # records have no turns; they are laid end to end, and cut into full windows
     asked_by: str | None = None  # the --task that asks for this kind, if that is not `task`
+    reads_any: bool = False  # whether records of every other kind can be read as this one
 
     def require(self, found: "RecordKind", name: object, advice: str = "") -> None:
-        if found.task != self.task:
+        if found.task != self.task and not self.reads_any:
             asked = self.asked_by or self.task
             raise InputError(
                 f"{name} holds {found.task} data, and --task is {asked}; change one of them{advice}"

@@ -47,6 +47,10 @@ class PairReader(RecordReader):
 
     def _read(self, fields: Fields, folder: Path, note: Note) -> Record:
         record = self._pair(fields)
+        if record["chosen"] == record["rejected"] and not fields.peek("rejected_objects"):
+            raise UselessRow("chosen and rejected are identical")
+        if not (is_trained(record["chosen"][-1]) and is_trained(record["rejected"][-1])):
+            raise UselessRow("an answer has weight 0")
         if is_undesirable(fields):
             raise InvalidRow(
                 f"{fields.name('label')} is false, which has no meaning for a pair; put the better answer in "
@@ -95,10 +99,6 @@ class PairReader(RecordReader):
         _refuse_rejected_inputs(fields)
         shared = self._shared_turns(better, worse)
         prompt = self._whole_prompt(better[:shared], turns, better[shared:], fields)
-        if better[shared:] == worse[shared:] and not fields.peek("rejected_objects"):
-            raise UselessRow("chosen and rejected are identical")
-        if not (is_trained(better[-1]) and is_trained(worse[-1])):
-            raise UselessRow("an answer has weight 0")
         return {"prompt": with_system(prompt, fields), "chosen": better[shared:], "rejected": worse[shared:]}
 
     def _shared_turns(self, better: list[Message], worse: list[Message]) -> int:

@@ -128,24 +128,41 @@ def count_rows(entry: DataEntry, reader: RecordReader) -> int:
     return good + report.total("invalid") + report.total("dropped")
 
 
-def records_in(batch: RowBatch, reader: RecordReader, report: Report) -> Iterator[tuple[int, Record]]:
+def parsed_rows(batch: RowBatch, reader: RecordReader) -> list[tuple[int, object]]:
+    """Return each row of a batch with its line. An `InvalidRow` stands for one that cannot be parsed."""
+    reader = _reader_for(batch.row_format, reader)
+    rows: list[tuple[int, object]] = []
+    for line, row in batch.rows:
+        try:
+            values = _parsed(row, reader)
+        except InvalidRow as problem:
+            values = [problem]
+        rows += [(row_on_line(line, number), value) for number, value in enumerate(values, 1)]
+    return rows
+
+
+def indexed_records(
+    rows: list[tuple[int, object]], batch: RowBatch, reader: RecordReader, report: Report
+) -> Iterator[tuple[int, int, Record]]:
+    """Yield the record of each good one among a batch's parsed `rows`, after its index there and its line."""
     reader = _reader_for(batch.row_format, reader)
     source = str(batch.path)
-    for line, row in batch.rows:
-        values: list[object] = []
-        where = place(source, line)
-        with report.row(where):
-            values = _parsed(row, reader)
-        for number, value in enumerate(values, 1):
-            row_line = row_on_line(line, number)
-            with report.row(where if row_line == line else place(source, row_line)) as note:
-                kept = value
-                if batch.row_format:
-                    with reader.audit:
-                        kept = batch.row_format.apply(value, batch.folder, note)
-                yield row_line, reader.record(kept, batch.folder, note, value)
+    for index, (line, value) in enumerate(rows):
+        with report.row(place(source, line)) as note:
+            if isinstance(value, InvalidRow):
+                raise value
+            kept = value
+            if batch.row_format:
+                with reader.audit:
+                    kept = batch.row_format.apply(value, batch.folder, note)
+            yield index, line, reader.record(kept, batch.folder, note, value)
     report.add_unread(reader.audit.unread)
     reader.audit.unread.clear()
+
+
+def records_in(batch: RowBatch, reader: RecordReader, report: Report) -> Iterator[tuple[int, Record]]:
+    for _, line, record in indexed_records(parsed_rows(batch, reader), batch, reader, report):
+        yield line, record
 
 
 def detect_kind(entry: DataEntry, options: EncodingOptions) -> RecordKind:

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
+import numpy as np
+
 from megatron_ext.data.read.entries import DataEntry
 from megatron_ext.data.records.dialects import RecordReader
 from megatron_ext.data.records.kinds import RecordKind
@@ -27,12 +29,12 @@ from megatron_ext.data.tokenize.tokenizer import separator_id, special_tokens
 from megatron_ext.data.unused_options import recorded_options
 from megatron_ext.data.workers import map_in_order
 from megatron_ext.options.data import EncodingOptions
-from megatron_ext.util import progress
+from megatron_ext.util import files, progress
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.stamps import Stamps
 from megatron_ext.util.text import quote
 
-_MEDIA_ROWS = 32  # in a chunk; content digests depend on it, since the format is hashed after the first
+MEDIA_ROWS = 32  # in a chunk; content digests depend on it, since the format is hashed after the first
 _PAI_ROWS = 256
 _NO_STOP = "no answer ends in a special token; were these shards made with this model's tokenizer?"
 
@@ -48,7 +50,7 @@ def _check_batch(
     owner = batch.row_format.name if batch.row_format else ""
     met = (batch.row_format or reader).columns.met
     # Rows with media are read again, by the rules of their model. A batch's first row is a cheap sign of them.
-    has_media = any(media_of(record) for _, record in read.records[:1])
+    has_media = any(media_of(record) for *_, record in read.records[:1])
     pickled = pack(read) if keep and not has_media else None
     return read.rows, pickled, read.report, {(owner, column) for column in met}
 
@@ -109,24 +111,25 @@ def warn_if_not_as_wanted(entries: list[DataEntry], kind: RecordKind, options: E
 
 def _encode_batch(reader: RecordReader, encoder: Encoder, source: RowBatch | bytes) -> Chunk:
     batch = unpack(source) if isinstance(source, bytes) else read_records(reader, source)
-    chunk = Chunk(str(batch.path), batch.report, batch.rows)
+    chunk = Chunk(str(batch.path), batch.report, batch.rows, batch.parsed)
     started = []
     # Each stage runs over the whole batch. Taking turns row by row would keep emptying the processor's caches.
-    for line, record in batch.records:
+    for index, line, record in batch.records:
         where = place(chunk.source, line)
         with chunk.report.row(where) as note:
-            started.append((line, where, encoder.start_document(record, batch.folder, note)))
-    for line, where, finish in started:
+            started.append((index, line, where, encoder.start_document(record, batch.folder, note)))
+    for index, line, where, finish in started:
         with chunk.report.row(where):
             chunk.add(within_limit(finish(), reader.options, chunk.report, where), line)
+            chunk.row_indices.append(index)
     return chunk
 
 
 def _divided(batches: Iterable[RowBatch]) -> Iterator[RowBatch]:
     """Yield smaller batches for the workers, since decoding media takes far longer than tokenizing."""
     for batch in batches:
-        for start in range(0, len(batch.rows), _MEDIA_ROWS):
-            yield replace(batch, rows=batch.rows[start : start + _MEDIA_ROWS])
+        for start in range(0, len(batch.rows), MEDIA_ROWS):
+            yield replace(batch, rows=batch.rows[start : start + MEDIA_ROWS])
 
 
 def media_state(entry: DataEntry, kind: RecordKind, options: EncodingOptions) -> str:
@@ -141,7 +144,17 @@ def media_state(entry: DataEntry, kind: RecordKind, options: EncodingOptions) ->
     return state.hexdigest()
 
 
-def _fill(writer: ShardWriter, chunks: Iterable[Chunk], activity: str, rows: int) -> Report:
+def _saving_row_numbers(chunks: Iterable[Chunk], path: Path) -> Iterator[Chunk]:
+    """Yield the chunks, and write each document's row number within its source to a file."""
+    rows_before = Counter[str]()
+    with files.atomic(path) as temporary, temporary.open("wb") as file:
+        for chunk in chunks:
+            file.write((np.array(chunk.row_indices, "<i8") + rows_before[chunk.source] + 1).data)
+            rows_before[chunk.source] += chunk.rows_parsed
+            yield chunk
+
+
+def fill(writer: ShardWriter, chunks: Iterable[Chunk], activity: str, rows: int) -> Report:
     report = Report()
     with progress.track(activity, rows) as advance:
         for chunk in chunks:
@@ -159,10 +172,14 @@ def _answer_endings(document: Document) -> Iterator[int]:
             yield from document.ids[end - min(length, 2) : end]  # Pai trains the line break after the end too
 
 
-def _check_complete(writer: ShardWriter, report: Report, names: list[Path], inputs: Stamps) -> None:
+def check_unchanged(inputs: Stamps) -> None:
     changed = inputs.changed()
     if changed:
         raise InputError(f"{changed} changed while it was being read; run again once it is complete")
+
+
+def _check_complete(writer: ShardWriter, report: Report, names: list[Path], inputs: Stamps) -> None:
+    check_unchanged(inputs)
     if not writer.samples:
         raise report.nothing_left(names)
 
@@ -181,7 +198,7 @@ class ShardBuilder:
         return self.model.media_format is not None and (self.kind.windowed or self.options.sep_token is None)
 
     @cached_property
-    def _encoder(self) -> Encoder:
+    def encoder(self) -> Encoder:
         tokenizer = self.model.tokenizer
         form = self.model.media_format
         if self.kind.windowed:
@@ -194,10 +211,15 @@ class ShardBuilder:
         return TemplateEncoder(tokenizer, self.options)
 
     def from_files(
-        self, entries: list[DataEntry], rows: CheckedRows, prefix: Path, inputs: Stamps
+        self,
+        entries: list[DataEntry],
+        rows: CheckedRows,
+        prefix: Path,
+        inputs: Stamps,
+        row_numbers: Path | None = None,
     ) -> Manifest:
         tokenizer = self.model.tokenizer
-        encoder = self._encoder
+        encoder = self.encoder
         reader = self.kind.reader(self.options)
         if self.reads_media and self.model.media_format:
             reader.media_kinds = tuple(self.model.media_format.tokens)
@@ -211,7 +233,9 @@ class ShardBuilder:
             else:
                 batches = rows.batches() if rows.are_kept else read_batches(entries, reader)
             chunks = map_in_order(partial(_encode_batch, reader, encoder), batches, self.options.workers)
-            report = _fill(writer, chunks, "Tokenizing", rows.count)
+            if row_numbers:
+                chunks = _saving_row_numbers(chunks, row_numbers)
+            report = fill(writer, chunks, "Tokenizing", rows.count)
             if not self.options.skip_invalid:
                 report.refuse_invalid()
             self.model.check_embedded(writer.largest_id, "the data")
@@ -239,7 +263,7 @@ class ShardBuilder:
         names = [shards.prefix for shards in sources]
         chunks = (chunk for shards in sources for chunk in self._unpacked(shards, endings))
         with writing_shards(prefix, 2**31 - 1) as writer:
-            report = _fill(
+            report = fill(
                 writer, chunks, "Reading Pai's shards", sum(len(shards.lengths) for shards in sources)
             )
             self.model.check_embedded(writer.largest_id, names[0])

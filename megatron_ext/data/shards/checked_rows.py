@@ -10,7 +10,7 @@ from typing import IO, NamedTuple
 
 from megatron_ext.data.records.dialects import RecordReader
 from megatron_ext.data.records.parts import Record
-from megatron_ext.data.records.reading import RowBatch, records_in
+from megatron_ext.data.records.reading import RowBatch, indexed_records, parsed_rows
 from megatron_ext.data.report import Report
 
 MOST_KEPT = 1 << 30  # bytes of temporary disk
@@ -20,15 +20,16 @@ class BatchRecords(NamedTuple):
     path: Path
     folder: Path  # where media paths start
     rows: int
-    records: list[tuple[int, Record]]  # with their lines
+    records: list[tuple[int, int, Record]]  # each after its index among the parsed rows, and its line
     report: Report
+    parsed: int  # there are more of these than `rows` if a line holds several
 
 
 def read_records(reader: RecordReader, batch: RowBatch) -> BatchRecords:
     report = Report()
-    return BatchRecords(
-        batch.path, batch.folder, len(batch.rows), list(records_in(batch, reader, report)), report
-    )
+    rows = parsed_rows(batch, reader)
+    records = list(indexed_records(rows, batch, reader, report))
+    return BatchRecords(batch.path, batch.folder, len(batch.rows), records, report, len(rows))
 
 
 class CheckedRows:

@@ -43,6 +43,8 @@ class Chunk:
     source: str
     report: Report = field(default_factory=Report)
     rows_read: int = 0
+    rows_parsed: int = 0  # there are more of these than `rows_read` if a line holds several
+    row_indices: array = field(default_factory=lambda: array("q"))  # of each document, among those parsed
     ids: array = field(default_factory=lambda: array("i"))
     lengths: array = field(default_factory=lambda: array("i"))
     modes: array = field(default_factory=lambda: array("b"))

@@ -7,7 +7,7 @@ Jinja, so an exported model's processor builds the prompts that the model was tr
 import json
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 
@@ -93,6 +93,9 @@ class TargetModel:
     adapter: Path | None = None  # its folder may hold a chat template
     added: Sequence[TokenEntry] | None = None  # tokens for the tokenizer; the embedding grows to hold all
     context: int | None = None  # the most tokens in a sample, if --rope-scaling overrides config.json
+
+    def __getstate__(self) -> dict[str, object]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

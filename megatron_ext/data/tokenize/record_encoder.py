@@ -98,7 +98,7 @@ def build_document(
     return document
 
 
-def _refuse_media(messages: list[Message], because: str) -> None:
+def refuse_media(messages: list[Message], because: str) -> None:
     media = media_in(messages)
     if media:
         raise InvalidRow(f"the row has {media[0]['type']} input, and {because}")
@@ -143,7 +143,7 @@ class TextEncoder(Encoder):
     def document(self, record: Record, folder: Path, note: Note) -> Document:
         if not isinstance(record["text"], str):
             because = "this model reads text only; --columns image= audio= video= trains the text alone"
-            _refuse_media([{"content": record["text"]}], because)
+            refuse_media([{"content": record["text"]}], because)
         ids = encode(self.tokenizer, record["text"]).ids
         if ids[-1:] != [self.stop_id]:
             ids.append(self.stop_id)
@@ -181,8 +181,8 @@ class TemplateEncoder(Encoder):
         sides = self._sides(record, note)
         return lambda: build_document(record, sides())
 
-    def _sides(self, record: Record, note: Note) -> Callable[[], list[list[Tokens]]]:
-        """Render each side of a record, and return the function that tokenizes them."""
+    def chats_for(self, record: Record, note: Note) -> ChatEncoder:
+        """Return the encoder that renders with a record's own template arguments."""
         chats = self.chats
         arguments = record.get("chat_template_kwargs")
         if arguments:
@@ -192,6 +192,11 @@ class TemplateEncoder(Encoder):
                     note(
                         f"the chat template never reads one of the row's chat_template_kwargs, {quote(name)}"
                     )
+        return chats
+
+    def _sides(self, record: Record, note: Note) -> Callable[[], list[list[Tokens]]]:
+        """Render each side of a record, and return the function that tokenizes them."""
+        chats = self.chats_for(record, note)
         is_pair = "chosen" in record
         if {"role": "user", "content": ""} in record["prompt" if is_pair else "messages"]:
             note("a user turn is empty")
@@ -204,7 +209,7 @@ class TemplateEncoder(Encoder):
         """Render one conversation, and return the function that tokenizes its trunk and its branches."""
         is_plain = all(map(is_only_text, messages))
         if not self.takes_media and not is_plain:
-            _refuse_media(messages, "this model reads text only")
+            refuse_media(messages, "this model reads text only")
         wanted = _trained_answers(record, messages)
         if not wanted:
             raise UselessRow("no token is trained")
@@ -281,7 +286,7 @@ class SeparatorEncoder(Encoder):
             return self._from_text(record["text"], loss_weight_of(record))
         conversations = _conversations(record)
         turns = [message for messages in conversations for message in messages]
-        _refuse_media(turns, "--sep-token reads text only")
+        refuse_media(turns, "--sep-token reads text only")
         if "tools" in record or any("tool_calls" in message for message in turns):
             raise InvalidRow("tools need a chat template; remove --sep-token")
         if "chat_template_kwargs" in record:

@@ -11,8 +11,8 @@ def test_shards_do_not_depend_on_whether_the_records_were_kept(shards_of, monkey
     call = {"function": {"name": "pay", "arguments": {"sum": 2.5}}}
     rows = [chat(f"Question {number}", "Answer") | {"id": number} for number in range(600)]
     rows += [{"messages": [user("q"), assistant("", tool_calls=[call])]}, chat("q", ""), {"messages": 1}]
-    reading = Mock(wraps=checked_rows.records_in)
-    monkeypatch.setattr(checked_rows, "records_in", reading)
+    reading = Mock(wraps=checked_rows.indexed_records)
+    monkeypatch.setattr(checked_rows, "indexed_records", reading)
 
     def build():
         reading.reset_mock()

@@ -73,7 +73,7 @@ def test_a_temporary_file_that_is_damaged_is_never_published(shards_of, monkeypa
 
 
 def test_rows_added_while_tokenizing_do_not_poison_the_cache(prepare, tmp_path, monkeypatch):
-    path, fill = write_rows(tmp_path / "a.jsonl", [chat("q", "a")]), building._fill
+    path, fill = write_rows(tmp_path / "a.jsonl", [chat("q", "a")]), building.fill
 
     def growing(*arguments):
         write_rows(path, [chat("q", "a")] * 3)
@@ -83,7 +83,7 @@ def test_rows_added_while_tokenizing_do_not_poison_the_cache(prepare, tmp_path, 
         monkeypatch.context() as patch,
         pytest.raises(InputError, match=r"a.jsonl changed while it was being read"),
     ):
-        patch.setattr(building, "_fill", growing)
+        patch.setattr(building, "fill", growing)
         prepare(path)
     assert len(prepare(write_rows(path, [chat("q", "a")])).train) == 1
 

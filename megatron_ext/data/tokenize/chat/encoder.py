@@ -21,7 +21,9 @@ _SHIELDED = "\ue001/think\ue001"
 _STAND_IN = "\ue002answer\ue002"
 EMPTY_BLOCK = re.compile(rf"\s*(?:{THINK})?\s*{END_THINK}\s*")
 # Qwen's markup for grounding, which belongs in a row's text.
-_MARKUP = {f"<|{name}_{edge}|>" for name in ("box", "object_ref", "quad") for edge in ("start", "end")}
+GROUNDING_MARKUP = {
+    f"<|{name}_{edge}|>" for name in ("box", "object_ref", "quad") for edge in ("start", "end")
+}
 
 
 class Chat(NamedTuple):
@@ -62,7 +64,7 @@ class ChatEncoder:
         self._train_header = options.train_header
         # With thinking off, the prompt holds the empty block, so the model never writes it.
         self._masks_empty_block = options.mask_empty_think or END_THINK in template.prompted
-        controls = set(template.controls.values()) - _MARKUP
+        controls = set(template.controls.values()) - GROUNDING_MARKUP
         if not template.controls_in(template.header):  # a header of ordinary words can be spelled too
             controls.add(template.header.strip())
         self._controls = re.compile(_any_of(controls))

@@ -34,7 +34,7 @@ CALL: Message = {
 }
 
 
-def _block_in(content: str) -> tuple[str, str] | None:
+def block_in(content: str) -> tuple[str, str] | None:
     """Return the reasoning and the reply, if `content` starts with a think block.
 
     A model's output lacks the opening tag if its prompt had that tag. Tags after other text are only text.
@@ -114,7 +114,7 @@ class TurnFormat:
                     f"an answer has a {THINK} block and other reasoning beside it; keep one of them"
                 )
             return answer
-        block = _block_in(content)
+        block = block_in(content)
         thought, reply = block or ("", content)
         if self._splits and block and content.count(END_THINK) == 1 and THINK not in thought:
             return answer
@@ -128,7 +128,7 @@ class TurnFormat:
         content = answer["content"]
         if "reasoning_content" in answer:
             return answer if END_THINK in content else with_reasoning_inline(answer)
-        block = _block_in(content)
+        block = block_in(content)
         if not block or content.lstrip().startswith(THINK):
             return answer
         thought, reply = block

@@ -31,13 +31,13 @@ _OVERLONG_SOUND = (
 )
 
 
-def _absolute(path: Path) -> str:
+def absolute_path(path: Path) -> str:
     parent = path.parent.resolve() if ".." in path.parts else path.parent  # it may step out of a link
     return os.path.abspath(parent / path.name)
 
 
 def _request(part: Part, folder: Path) -> MediaRequest:
-    paths = tuple(map(_absolute, files_of(part, folder)))
+    paths = tuple(map(absolute_path, files_of(part, folder)))
     return MediaRequest(
         part["type"], paths if isinstance(part["path"], list) else paths[0], ItemSettings.of(part)
     )

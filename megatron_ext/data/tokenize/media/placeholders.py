@@ -153,9 +153,13 @@ class MediaEncoder(TemplateEncoder):
         self._grounding = Grounding(form, self._media.placeholders, options)
         self.extra_ids = [*self.extra_ids, *self._media.extra_ids]
 
-    def start_document(self, record: Record, folder: Path, note: Note) -> PendingDocument:
+    def measured(self, record: Record, folder: Path, note: Note) -> tuple[Record, list[Media]]:
+        """Return a record with its boxes as the model writes them, and its media items."""
         record, media = self._media.measure(record, folder, note)
-        record = self._grounding.applied(record, media, note)
+        return self._grounding.applied(record, media, note), media
+
+    def for_template(self, record: Record, media: list[Media]) -> Record:
+        """Return a measured record with media parts as a chat template takes them."""
         turns = {key: list(map(_without_paths, record[key])) for key in TURN_KEYS if key in record}
         tag = self._form.image_tag
         asked = (turn for turn in turns.get("messages") or turns["prompt"] if turn["role"] != "assistant")
@@ -166,16 +170,28 @@ class MediaEncoder(TemplateEncoder):
                     f"{count_of(tags, f'{tag} placeholder')} but {count_of(len(media), 'image')}"
                 )
             turns = {key: [_images_at_tags(turn, tag) for turn in side] for key, side in turns.items()}
-        tokenized = self._sides(record | turns, note)
+        return record | turns
+
+    def start_document(self, record: Record, folder: Path, note: Note) -> PendingDocument:
+        record, media = self.measured(record, folder, note)
+        record = self.for_template(record, media)
+        tokenized = self._sides(record, note)
 
         def document() -> Document:
             sides = tokenized()
-            self._check_system_media(turns.get("messages") or turns["prompt"], sides[0][0])
+            self._check_system_media(record.get("messages") or record["prompt"], sides[0][0])
             if self._bos_ids:
                 sides = [list(map(self._after_bos, side)) for side in sides]
             return build_document(record, sides, partial(self._place_media, media))
 
         return document
+
+    def prompt_document(self, turns: list[Message], ids: list[int], media: list[Media]) -> Document:
+        """Return the untrained document of a prompt's rendered `turns`, with its media placed."""
+        self._check_system_media(turns, Tokens(ids, [], media_items=len(media)))
+        ids = self._bos_ids + ids
+        document = Document(ids, [len(ids)], [CONTEXT])
+        return expand(document, media, self.tokenizer) if media else document
 
     def _check_system_media(self, turns: list[Message], whole: Tokens) -> None:
         for part in media_in([turn for turn in turns if turn["role"] == "system"]):
