@@ -1,7 +1,6 @@
 """Run each subcommand: call the public function of the same name with the parsed flags, and print the result."""
 
 import json
-import re
 import signal
 import sys
 from collections import defaultdict
@@ -11,10 +10,8 @@ from typing import Any
 import megatron_ext
 from megatron_ext.options.data import InspectOptions
 from megatron_ext.util.errors import InputError, RunError
-from megatron_ext.util.text import printable
+from megatron_ext.util.text import json_line, printable
 
-# JSON allows these raw: controls that a terminal obeys, and separators that would make one record two.
-_UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _WROTE = (
     "Wrote {written} to {output}: {tokens:,} tokens, {trained_tokens:,} of them trained; "
     "{cut:,} cut, {dropped:,} dropped, {skipped:,} skipped."
@@ -42,8 +39,7 @@ def inspect(values: dict[str, Any]) -> None:
     if as_json:
         escaped = (sys.stdout.encoding or "").lower() != "utf-8"
         for record in megatron_ext.inspect(**values):
-            line = json.dumps(record, ensure_ascii=escaped)
-            print(_UNSAFE_IN_JSON.sub(lambda match: f"\\u{ord(match[0]):04x}", line))
+            print(json_line(record, only_ascii=escaped))
         sys.stdout.flush()
         return
     console = Console(highlight=False, soft_wrap=True)
@@ -77,6 +73,19 @@ def evaluate(values: dict[str, Any]) -> None:
     metrics = megatron_ext.evaluate(**values)
     if is_first_process():
         print(json.dumps(metrics, indent=1) if as_json else metrics_table(metrics))
+
+
+def generate(values: dict[str, Any]) -> None:
+    from megatron_ext.generation.answering.keeping import describe
+
+    as_json = values.pop("json")
+    summary = megatron_ext.generate(**values)
+    if summary:  # under torchrun, only rank 0 has one
+        print(json.dumps(summary, indent=1) if as_json else printable("\n".join(describe(summary))))
+
+
+def chat(values: dict[str, Any]) -> None:
+    megatron_ext.chat(**values)
 
 
 def report(values: dict[str, Any]) -> None:

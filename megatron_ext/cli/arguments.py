@@ -7,12 +7,16 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from megatron_ext.options.base import Options, flag
-from megatron_ext.options.commands.signatures import COMMAND_OPTIONS
-from megatron_ext.options.job import JobOptions
+from megatron_ext.options.commands.signatures import COMMAND_OPTIONS, READ_YAML
 
 _METAVARS: dict[object, str] = {int: "N", float: "X"}
 _POSITIONAL = {"files": "FILE", "source": "SRC", "destination": "DST", "run": "RUN"}
-_AS_JSON = {"check": "the report", "evaluate": "the metrics", "plan": "every layout"}
+_AS_JSON = {
+    "check": "the report",
+    "evaluate": "the metrics",
+    "generate": "the summary",
+    "plan": "every layout",
+}
 _USAGE = {
     "preprocess": "FILE... --task TASK --tokenizer MODEL --output PREFIX ",
     "inspect": "FILE|PREFIX... ",
@@ -42,7 +46,7 @@ def flag_form(name: str, field: FieldInfo) -> dict[str, Any]:
 
 
 def _add_positional(parser: argparse.ArgumentParser, model: type[Options]) -> None:
-    if issubclass(model, JobOptions):
+    if issubclass(model, READ_YAML):
         parser.add_argument(
             "config", nargs="?", metavar="RUN.yaml", help="A file of these options. Flags override it."
         )

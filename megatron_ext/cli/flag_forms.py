@@ -7,9 +7,8 @@ from collections.abc import Sequence
 
 from megatron_ext.cli.arguments import flag_form
 from megatron_ext.options.base import flag
-from megatron_ext.options.commands.signatures import COMMAND_OPTIONS
+from megatron_ext.options.commands.signatures import COMMAND_OPTIONS, READ_YAML
 from megatron_ext.options.foreign.rules import plain
-from megatron_ext.options.job import JobOptions
 from megatron_ext.util.errors import InputError
 
 _FLAG = re.compile(r"--([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
@@ -48,7 +47,7 @@ def split_arguments(arguments: Sequence[str]) -> tuple[list[str], dict[str, obje
     if not arguments or arguments[0] not in COMMAND_OPTIONS:
         return list(arguments), {}
     model = COMMAND_OPTIONS[arguments[0]]
-    takes_foreign = issubclass(model, JobOptions)
+    takes_foreign = issubclass(model, READ_YAML)
     forms = {name: flag_form(name, field) for name, field in model.model_fields.items()}
     ours = [arguments[0]]
     others: dict[str, object] = {}

@@ -20,6 +20,8 @@ COMMANDS = {
     "inspect": "show what a data file or shards will train on",
     "train": "train a model: SFT, DPO, KTO, a reward model, distillation or pretraining",
     "evaluate": "score a model, adapter or checkpoint on data, without training",
+    "generate": "answer prompts with a model, adapter or checkpoint; make SFT rows or DPO pairs",
+    "chat": "talk to a model, adapter or checkpoint in the terminal",
     "report": "write the page of a live or finished run, or compare several runs",
     "convert": "export a checkpoint, merge an adapter, or change a model's format",
     "assemble": "make a LLaVA-style model from a text decoder and a vision tower",

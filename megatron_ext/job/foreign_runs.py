@@ -149,7 +149,7 @@ def settle_foreign(options: _Options, spec: ModelSpec, folder: Path, ranks: int)
     found = (
         _batch(options, pending, folder, ranks) | _balance(pending, spec) | _targets(options, pending, spec)
     )
-    if options.data:  # without it, `plan` needs only the model's config
+    if options.data or not options.trains:  # without data, `plan` needs only the model's config
         model = TargetModel(folder, read_media_format(folder, MediaOptions()), None, options.chat_template)
         found |= _media_limits(options, pending, model) | _template(options, pending, model)
         found |= settle_data(options, pending)

@@ -81,7 +81,7 @@ def check_layout(options: JobOptions, spec: ModelSpec, ranks: int) -> Layout:
     )
     micro = options.micro_batch_size or 1
     batch = options.global_batch_size
-    if not options.global_batch_tokens and batch < layout.dp * micro:
+    if options.trains and not options.global_batch_tokens and batch < layout.dp * micro:
         raise InputError(
             f"--global-batch-size {batch} cannot give each of {layout.dp} DP replicas a microbatch of {micro}; "
             f"raise it to {layout.dp * micro} or more, or lower --micro-batch-size or --nproc"

@@ -93,6 +93,8 @@ def _open_weights(options: JobOptions, additions: Additions, dtype: str) -> Open
     try:
         model = open_model(options.model, additions, exported=options.trains and options.merge_lora)
     except NoWeights as error:
+        if not options.trains:
+            raise
         raise InputError(
             f"{error}; to start from its config with random weights, add --from-scratch"
         ) from None

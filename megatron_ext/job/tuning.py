@@ -15,7 +15,6 @@ from megatron_ext.optim.learning_rates import check_component_rates
 from megatron_ext.optim.offload import check_host_room
 from megatron_ext.optim.registry import optimizer_spec
 from megatron_ext.options.job import JobOptions
-from megatron_ext.options.layout import LayoutOptions
 from megatron_ext.options.tuning import Component, TuningOptions
 from megatron_ext.util import progress
 from megatron_ext.util.digests import file_digests
@@ -128,8 +127,10 @@ def check_trained_weights(options: JobOptions, policy: ModelPlan, reads_weights:
         check_host_room(bytes_per_weight * sum(weight.size for weight in trained), policy.layout.ranks)
 
 
-def check_fits_data(options: LayoutOptions, policy: ModelPlan, data: TrainingData) -> None:
+def check_fits_data(options: JobOptions, policy: ModelPlan, data: TrainingData) -> None:
     """Refuse to train components that would hang a replica, or learn nothing, on this data."""
+    if not options.trains:
+        return
     components = {weight.component for weight in policy.trained_weights}
     if components != {"decoder"} and data.has_media and options.overlap_grad_reduce == "on":
         raise InputError(

@@ -14,6 +14,7 @@ from megatron_ext.hub.models import TRAINING_STATE, iteration_folders, iteration
 from megatron_ext.util import progress
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import TEMPORARY_PATTERN, check_writable, remove, temporary_path
+from megatron_ext.util.locks import try_lock
 from megatron_ext.util.run_files import EARLIER_MODEL, REPLACED, RESULTS, RUN_RECORD
 
 _LOCK_POLL_SECONDS = 0.1
@@ -49,32 +50,12 @@ class Output:
             return isinstance(error, BlockingIOError)
         return False
 
-    def _try_lock(self) -> int | None:
-        """Take the folder's lock and return its descriptor, or return None if another run has it.
-
-        This is not `filelock`, which on a file system without locks refuses, or leaves a marker file that outlives
-        a killed run and so keeps out the job that was requeued for it.
-        """
-        path = self.folder / ".lock"
-        self.folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.path.samestat(os.fstat(descriptor), path.stat()):  # a refused run removes its file
-                return descriptor
-        except (BlockingIOError, FileNotFoundError):
-            pass
-        except OSError:  # a file system without locks
-            return descriptor
-        os.close(descriptor)
-        return None
-
     def _lock(self, timeout: float) -> int:
         """Take the folder's lock, waiting for a run that is still saving, as a requeued job's predecessor may be."""
         deadline = _EXIT_SECONDS
         announced = False
         for waited in count(step=_LOCK_POLL_SECONDS):
-            descriptor = self._try_lock()
+            descriptor = try_lock(self.folder / ".lock")
             if descriptor is not None:
                 return descriptor
             if any(self.checkpoints.glob(TEMPORARY_PATTERN)):
@@ -149,7 +130,6 @@ class Output:
 
     def retire_results(self, next_step: int, *, will_write_model: bool) -> None:
         """Clear away the results of a run that is being extended, so that they do not look like its final ones."""
-        (self.folder / "samples.json").unlink(missing_ok=True)
         if not will_write_model and (self.folder / "model").exists():
             kept = self.folder / f"{EARLIER_MODEL}{next_step}"
             while kept.exists():

@@ -85,14 +85,13 @@ def waiting_for(what: str) -> Iterator[None]:
 
 
 @contextmanager
-def track(description: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+def track(description: str, total: int | None = None, done: int = 0) -> Iterator[Callable[[int], None]]:
     """Yield `advance(amount)`, and show progress as a bar on a terminal, or elsewhere as a line every few seconds."""
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
     hidden = console.quiet or not console.is_terminal
-    done = 0
     last_line = time.monotonic()
     with Progress(*columns, TimeRemainingColumn(), console=console, transient=True, disable=hidden) as bar:
-        task = bar.add_task(printable(description), total=total)
+        task = bar.add_task(printable(description), total=total, completed=done)
 
         def advance(amount: int) -> None:
             nonlocal done, last_line

@@ -64,6 +64,20 @@ def stopping_at_once(moment: str) -> Iterator[None]:
 
 
 @contextmanager
+def noting_ctrl_c() -> Iterator[threading.Event]:
+    """Yield an event that Ctrl-C sets within the block, in place of raising `KeyboardInterrupt`."""
+    pressed = threading.Event()
+    if threading.current_thread() is not threading.main_thread():
+        yield pressed
+        return
+    previous = signal.signal(signal.SIGINT, lambda *_: pressed.set())
+    try:
+        yield pressed
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+@contextmanager
 def held_back() -> Iterator[None]:
     """Block the stop signals. A process started in the block keeps them pending until it calls `release`."""
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)

@@ -10,11 +10,14 @@ from pydantic.fields import FieldInfo
 
 from megatron_ext.options.base import Options
 from megatron_ext.options.commands.assemble import AssembleOptions
+from megatron_ext.options.commands.chat import ChatOptions
 from megatron_ext.options.commands.convert import ConvertOptions
 from megatron_ext.options.commands.demo import DemoOptions
 from megatron_ext.options.commands.evaluate import EvaluateOptions
+from megatron_ext.options.commands.generate import GenerateOptions
 from megatron_ext.options.commands.plan import PlanOptions
 from megatron_ext.options.commands.report import ReportOptions
+from megatron_ext.options.commands.shared import ModelOptions
 from megatron_ext.options.commands.verify import CheckOptions, VerifyOptions
 from megatron_ext.options.data import InspectOptions, PreprocessOptions
 from megatron_ext.options.job import JobOptions
@@ -25,6 +28,8 @@ COMMAND_OPTIONS: dict[str, type[Options]] = {
     "inspect": InspectOptions,
     "train": JobOptions,
     "evaluate": EvaluateOptions,
+    "generate": GenerateOptions,
+    "chat": ChatOptions,
     "report": ReportOptions,
     "convert": ConvertOptions,
     "assemble": AssembleOptions,
@@ -33,11 +38,18 @@ COMMAND_OPTIONS: dict[str, type[Options]] = {
     "plan": PlanOptions,
     "demo": DemoOptions,
 }
+READ_YAML = (JobOptions, ModelOptions)  # the options of the commands that take a run's file
 _ACCEPTED = {Path: "str | Path", NoneType: "None", UserCode: "str | Callable[..., object] | Callback"}
 _ROWS = "Iterable[Mapping[str, Any]]"  # a list of dicts, or a `datasets.Dataset`
 _DATA = f"str | Path | {_ROWS} | Sequence[str | Path | {_ROWS}]"
 # The options that take more than their fields' types say.
-_WIDER = {"data": _DATA, "eval_data": f"{_DATA} | None", "rope_scaling": "str | Mapping[str, Any] | None"}
+_PROMPT = "str | Path | Mapping[str, Any]"
+_WIDER = {
+    "sample_prompts": f"{_PROMPT} | Sequence[{_PROMPT}] | None",
+    "data": _DATA,
+    "eval_data": f"{_DATA} | None",
+    "rope_scaling": "str | Mapping[str, Any] | None",
+}
 
 
 def _accepted(annotation: object) -> str:

@@ -6,8 +6,10 @@ import os
 import signal
 import socket
 import sys
+import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -37,6 +39,7 @@ from megatron_ext.util.machine import allow_many_open_files, exit_with_parent
 
 _LOOPBACK = "127.0.0.1"
 _REPEAT_SECONDS = 0.5
+_TOO_EARLY = "before the work began"
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,8 @@ class Rank:
 
 
 Work = Callable[[Rank], None]
+# Talks to rank 0 while the ranks work. It is given a function that raises once they have failed.
+Attend = Callable[[Callable[[], None]], None]
 Prepared = TypeVar("Prepared", bound=tuple[object, ...])
 
 
@@ -119,7 +124,10 @@ def _preload(module: str) -> None:
 
 
 def _supervise(
-    heartbeats: HeartbeatStore, processes: list[BaseProcess], received: Collection[signal.Signals]
+    heartbeats: HeartbeatStore,
+    processes: list[BaseProcess],
+    received: Collection[signal.Signals],
+    abandoned: threading.Event | None = None,
 ) -> None:
     """Wait for the ranks to end, and raise the watchdog's report if one fails, dies or stalls."""
 
@@ -129,6 +137,8 @@ def _supervise(
     announced = False
     while running := [process.sentinel for process in processes if process.exitcode is None]:
         connection.wait(running, BEAT_SECONDS)
+        if abandoned and abandoned.is_set():
+            return
         if received and not announced:
             announced = True
             again = "; press Ctrl-C again to stop at once" if signal.SIGINT in received else ""
@@ -140,7 +150,42 @@ def _supervise(
         raise (InputError if report.bad_input else RunError)(report.text)
 
 
-def _launch(module: str, work: Work, ranks: int, timeout: float, environment: dict[str, str]) -> None:
+def _in_background(action: Callable[[], None]) -> Future[None]:
+    """Start an action in a thread that cannot keep this process from ending."""
+    outcome = Future[None]()
+
+    def run() -> None:
+        try:
+            action()
+            outcome.set_result(None)
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome
+
+
+def _supervise_attended(heartbeats: HeartbeatStore, processes: list[BaseProcess], attend: Attend) -> None:
+    """Supervise the ranks from another thread, so that `attend` has the main one, which gets Ctrl-C."""
+    abandoned = threading.Event()
+    supervision = _in_background(partial(_supervise, heartbeats, processes, (), abandoned))
+
+    def check_ranks() -> None:
+        if supervision.done():
+            supervision.result()
+
+    try:
+        with signals.stopping_at_once("while the ranks were at work"):
+            attend(check_ranks)
+            supervision.result()
+    finally:
+        abandoned.set()
+        supervision.exception()  # it waits for the thread
+
+
+def _launch(
+    module: str, work: Work, ranks: int, timeout: float, environment: dict[str, str], attend: Attend | None
+) -> None:
     """Start the ranks on this machine, pass stop signals on to them, and leave none of them behind."""
     listener = socket.create_server((_LOOPBACK, 0))
     port = listener.getsockname()[1]
@@ -168,8 +213,12 @@ def _launch(module: str, work: Work, ranks: int, timeout: float, environment: di
                     process.start()
                 processes.append(process)
                 if received:
-                    raise Interrupted("stopped by a signal before training began")
-            _supervise(HeartbeatStore(store, ranks, ranks, timeout), processes, received)
+                    raise Interrupted(f"stopped by a signal {_TOO_EARLY}")
+            heartbeats = HeartbeatStore(store, ranks, ranks, timeout)
+            if attend:
+                _supervise_attended(heartbeats, processes, attend)
+            else:
+                _supervise(heartbeats, processes, received)
     finally:
         for process in processes:
             process.kill()
@@ -188,22 +237,26 @@ def run_ranks(
     timeout: float,
     tp: int = 1,
     environment: Mapping[str, str] | None = None,
+    attend: Attend | None = None,
 ) -> Prepared:
     """Call `entry` ("module:function") with what `prepare` returns and a `Rank`, on every rank.
 
     `prepare` gives the number of ranks and a picklable tuple. It runs before ranks start, which then leave
     no process behind and fail with one report. Under torchrun it runs on each rank, and a failure anywhere
     ends this process. The entry goes by name so that only ranks pay for importing megatron-core.
-    `environment` has further variables for ranks that are started here.
+    `environment` has further variables for ranks that are started here. `attend` runs in the first process
+    while the ranks work, and must see that they end.
     """
     module, function = entry.split(":")
     allow_many_open_files()
     if torchrun_ranks() is None:
-        with signals.stopping_at_once("before training began"):
+        with signals.stopping_at_once(_TOO_EARLY):
             _preload(module)
             ranks, prepared = prepare()
             variables = {**os.environ, **cuda_environment(tp), **(environment or {})}
-        _launch(module, partial(_call, PACKAGE, module, function, prepared), ranks, timeout, variables)
+        _launch(
+            module, partial(_call, PACKAGE, module, function, prepared), ranks, timeout, variables, attend
+        )
         return prepared
 
     os.environ.update(cuda_environment(tp))
@@ -211,12 +264,16 @@ def run_ranks(
     results = []
 
     def work(rank: Rank) -> None:
-        with signals.stopping_at_once("before training began"):
+        with signals.stopping_at_once(_TOO_EARLY):
             shared_tasks.store = dist.PrefixStore("shared_tasks", rank.heartbeats.store)
             _, prepared = prepare()
             results.append(prepared)
             shared_tasks.store = None
+        # Here the watchdog ends the process if the ranks fail, so there is nothing to check.
+        attending = _in_background(partial(attend, lambda: None)) if attend and rank.number == 0 else None
         _call(PACKAGE, module, function, prepared, rank)
+        if attending:
+            attending.result()
 
     progress.console.quiet = os.environ["LOCAL_RANK"] != "0"
     with progress.waiting_for(f"node 0 at {os.environ['MASTER_ADDR']}"):

@@ -1,0 +1,1 @@
+"""Answer the rows of a data file, for `generate`."""

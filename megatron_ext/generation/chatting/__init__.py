@@ -1,0 +1,1 @@
+"""Hold a conversation in a terminal, for `chat`."""
