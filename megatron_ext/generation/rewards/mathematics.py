@@ -19,7 +19,11 @@ SECONDS = 10.0  # for one answer
 _STARTING_SECONDS = 300.0
 _MOST_BYTES = 4 << 30
 _DELIMITER = re.compile(r"(?<!\\)\$|\\[(\[]")
-_PROSE = re.compile(r"(?<![\\{A-Za-z])[A-Za-z]{2,}\s+[A-Za-z]{2,}")
+# Two words in a row, a label, "is", a unit, or digits in groups. LaTeX would read each as a product.
+_PROSE = re.compile(
+    r"(?<![\\{A-Za-z])[A-Za-z]{2,}\s+[A-Za-z]{2,}|[A-Za-z]{3}\*{0,2}:|\bis\b|\d [A-Za-z]{3,}\.?$|\d \d{3}"
+)
+_LAST_LINE = re.compile(r"(?:A|(?:Final )?Answer): (-?\d+(?:\.\d+)?)\.?", re.IGNORECASE)
 _TEXT_COMMAND = re.compile(r"\\(?:text|mathrm|mbox)\w*\{[^{}]*\}")
 _HARMLESS = re.compile(r"[\d\s.,+\-*/()]*|[A-Za-z]\w*")  # arithmetic, or one name
 
@@ -50,18 +54,27 @@ def _start() -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
 
 
+def _stated(text: str) -> str | None:
+    """Return the number that a text marks as its result, or the whole text if it is one bare expression."""
+    if number := after_hashes(text):
+        return number
+    if labelled := _LAST_LINE.fullmatch(text.rpartition("\n")[2]):
+        return labelled[1]
+    is_prose = "\n" in text or _DELIMITER.search(text) or _PROSE.search(_TEXT_COMMAND.sub("", text))
+    return None if is_prose else text.removesuffix(".")
+
+
 @lru_cache(maxsize=256)
 def _parsed(text: str) -> list[object]:
     """Parse the expression that a text states. math-verify finds LaTeX only in a box or between delimiters."""
-    from math_verify import parse
+    from math_verify import LatexExtractionConfig, parse
 
-    stated = last_box(text)
-    if stated is None:
-        stated = after_hashes(text)
-    is_prose = "\n" in text or _DELIMITER.search(text) or _PROSE.search(_TEXT_COMMAND.sub("", text))
-    if stated is None and not is_prose:
-        stated = text.removesuffix(".")
-    return parse(text if stated is None else f"\\boxed{{{stated}}}", parsing_timeout=None)
+    if last_box(text) is None:
+        stated = _stated(text)
+        if stated is None:
+            return parse(text, parsing_timeout=None)
+        text = f"\\boxed{{{stated}}}"
+    return parse(text, [LatexExtractionConfig(boxed_match_priority=0)], parsing_timeout=None)
 
 
 def _has_expression(solution: str) -> bool:
