@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from megatron_ext.data.media.modalities import Media
-from megatron_ext.data.prompts.records import PROMPT, SOLUTION
+from megatron_ext.data.prompts.records import PROMPT, SOLUTION, is_filled
 from megatron_ext.data.prompts.rows import PromptRow
 from megatron_ext.data.read.keys import plain_name
 from megatron_ext.data.records.dialects import RecordReader
@@ -48,7 +48,7 @@ def untrained(ids: list[int], media: tuple[Media, ...] = ()) -> Document:
 def with_solution(columns: JsonObject, reference: Message | None) -> JsonObject:
     """Return a row's columns with `solution`: the row's own if it is filled, or else the reference's text."""
     for name, value in columns.items():
-        if plain_name(name) == SOLUTION and value not in (None, ""):
+        if plain_name(name) == SOLUTION and is_filled(value):
             return columns | {SOLUTION: value}
     if reference is None:
         return columns
@@ -153,7 +153,7 @@ class PromptEncoder:
             assert self.model.media_format
             shown = placeholder_texts(encoder.tokenizer, self.model.media_format)
             text = "".join(shown.get(part["type"]) or part["text"] for part in text)
-        row = PromptRow(0, "", text, None, None, record["columns"], is_continued=True)
+        row = PromptRow(0, "", text, None, None, with_solution(record["columns"], None), is_continued=True)
         return EncodedPrompt(untrained(document.ids[:-1], document.media), row)  # without the end of text
 
     def _separated_text(self, record: Record) -> EncodedPrompt:

@@ -37,17 +37,17 @@ _UNCLEAR_LABEL = (
 )
 
 
-def _is_filled(value: object) -> bool:
+def is_filled(value: object) -> bool:
     return value not in (None, "", [])
 
 
 def _has_solution(fields: Fields) -> bool:
-    return any(plain_name(name) == SOLUTION and _is_filled(value) for name, value in fields.row.items())
+    return any(plain_name(name) == SOLUTION and is_filled(value) for name, value in fields.row.items())
 
 
 def _is_pair(fields: Fields) -> bool:
     rejected = fields.peek("rejected")
-    return isinstance(rejected, str | list | dict) and _is_filled(rejected)
+    return isinstance(rejected, str | list | dict) and is_filled(rejected)
 
 
 def _is_document(fields: Fields) -> bool:
@@ -57,23 +57,26 @@ def _is_document(fields: Fields) -> bool:
     return is_lone_answer(fields) or holds_document(fields.peek("messages"))
 
 
-def _answer_in(fields: Fields, note: Note) -> list[Message]:
-    """Return the turns in a row's answer column. There are none if it is empty, or holds only data for a reward."""
+def _answer_column(fields: Fields, note: Note) -> str | None:
+    """Return the name of the column that holds a row's answer, or None if none is filled or several disagree."""
     names = fields.names.get("response") or fields.names.get("chosen") or []
-    if not names and fields.names.get("text") == ["content"]:  # Pai also calls the answer that
-        names = ["content"]
-    fields.read.update(names)
-    names = [name for name in names if _is_filled(fields.row[name])]
+    if not names and fields.names.get("text") == ["content"] and not is_plain_text(fields):
+        names = ["content"]  # as Pai calls the answer
+    names = [name for name in names if is_filled(fields.row[name])]
     if any(fields.row[name] != fields.row[names[0]] for name in names):
         names = [name for name in names if plain_name(name) == SOLUTION]
         if not _has_solution(fields):
             note(_RIVAL_ANSWERS)
-    if not names:
-        return []
-    value = fields.row[names[0]]
-    if isinstance(value, list) and len(value) == 2 and all(isinstance(item, str) for item in value):
+    return next(iter(names), None)
+
+
+def _answer_turns(fields: Fields, column: str) -> list[Message]:
+    """Return the turns in a row's answer column. There are none if it holds other data, such as right answers."""
+    value = fields.row[column]
+    is_two_texts = isinstance(value, list) and [type(item) for item in value] == [str, str]
+    if is_two_texts and plain_name(column) in ("output", "response"):
         value = value[0]  # early LLaMA-Factory lists a pair's better answer first
-    what = f"the answer (`{names[0]}`)"
+    what = f"the answer (`{column}`)"
     if is_message(value[0] if isinstance(value, list) else value):
         return turns_of(value, "assistant", what)
     with suppress(InvalidRow):
@@ -111,18 +114,27 @@ class PromptReader(PairReader, TextReader):
         whole = given if isinstance(given, dict) else row
         assert isinstance(whole, dict)
         of_prompt = record.pop("prompt_columns")
-        return record | {"columns": {name: value for name, value in whole.items() if name not in of_prompt}}
+        columns = {name: value for name, value in whole.items() if name not in of_prompt}
+        if SOLUTION in record:
+            columns[SOLUTION] = record.pop(SOLUTION)
+        return record | {"columns": columns}
 
-    def _conversation(self, fields: Fields, note: Note) -> list[Message]:
+    def _conversation(self, fields: Fields, note: Note) -> tuple[list[Message], str | None]:
+        """Return a row's turns, and the name of its answer column if that holds data and no turn."""
         turns = fields.get("messages")
-        messages = messages_of(turns, fields.name("messages")) if _is_filled(turns) else []
+        messages = messages_of(turns, fields.name("messages")) if is_filled(turns) else []
         if messages and messages[-1]["role"] == "assistant":
-            return messages
+            return messages, None
         messages = messages or self._question(fields)
         if not messages:
-            return without_prompt(fields)
-        answer = _answer_in(fields, note)
-        return answer if messages[-1] in answer[:-1] else messages + answer  # it may repeat the prompt
+            return without_prompt(fields), None
+        column = _answer_column(fields, note)
+        answer = _answer_turns(fields, column) if column else []
+        if not answer:
+            return messages, column
+        if messages[-1] in answer[:-1]:  # it may repeat the prompt
+            return answer, None
+        return messages + answer, None
 
     def _record(self, fields: Fields, folder: Path, note: Note) -> Record:
         if _is_pair(fields):
@@ -130,11 +142,15 @@ class PromptReader(PairReader, TextReader):
         if _is_document(fields):
             if self.options.system:
                 raise InvalidRow("--system has no effect on a row of plain text; remove the option")
-            return TextReader._read(self, fields, folder, note)
-        messages = with_system(self._conversation(fields, note), fields)
-        record = self._completed({"messages": messages}, fields, folder, note)
-        if messages[-1]["role"] == "assistant" and _is_bad_answer(fields, note):
-            record["label"] = False
+            record = TextReader._read(self, fields, folder, note)
+            column = _answer_column(fields, note) if "text" in fields else None
+        else:
+            messages, column = self._conversation(fields, note)
+            record = self._completed({"messages": with_system(messages, fields)}, fields, folder, note)
+            if messages[-1]["role"] == "assistant" and _is_bad_answer(fields, note):
+                record["label"] = False
+        if column and not _has_solution(fields):
+            record[SOLUTION] = fields.row[column]
         return record
 
     def _read(self, fields: Fields, folder: Path, note: Note) -> Record:
