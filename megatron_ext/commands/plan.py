@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from megatron_ext.data.read.stored_rows import with_rows_stored
+from megatron_ext.generation.preparing import plan_generation
+from megatron_ext.generation.rewards.plan import open_rewards
 from megatron_ext.hub.models import model_folder
 from megatron_ext.job.job import Job, prepare_job, settle_options
 from megatron_ext.job.starting_weights import spec_for
@@ -16,14 +18,17 @@ from megatron_ext.options.base import dropping_lenient
 from megatron_ext.options.commands.plan import PlanOptions
 from megatron_ext.parallel.hardware import detect
 from megatron_ext.planning import report
+from megatron_ext.planning.cache import check_cache_tokens, context_length
 from megatron_ext.planning.cards import Cluster, card_of, find_card
 from megatron_ext.planning.estimate import Estimate
+from megatron_ext.planning.generation import Generation, PromptSet
 from megatron_ext.planning.scoring import estimate_scoring
 from megatron_ext.planning.search import legal_options, search
 from megatron_ext.planning.sizing import USABLE
 from megatron_ext.planning.workload import Candidate, Workload
 from megatron_ext.scores.opening import with_second_model
 from megatron_ext.tracing.launch import Trace, check_can_trace, trace
+from megatron_ext.training.best_metric import check_best_by
 from megatron_ext.training.checkpointing.room import needed_bytes
 from megatron_ext.util import progress
 from megatron_ext.util.errors import InputError
@@ -52,13 +57,24 @@ class Plan:
     def obstacle(self) -> str:
         """Say what to change if no layout fits."""
         least = self.estimates[0]
+        usable = USABLE * least.cluster.card.total_bytes
         peaks = [scoring.peak for scoring in (least.scoring, self.traces.get("scoring")) if scoring]
         second = max(peaks, default=0)
-        if second > USABLE * least.cluster.card.total_bytes:
+        if second > usable:
             return f"the second model needs {second / 1e9:.1f} GB on each GPU; add GPUs"
         hosts = [estimate.host_bytes for estimate in self.estimates if estimate.fits_gpus]
         if hosts:
             return f"each node's host needs {min(hosts) / 1e9:.0f} GB; add nodes, or use --lora-rank"
+        if least.generation and least.memory.peak <= usable:
+            phases = least.generation.phases
+            if phases["generation"] > usable:
+                return (
+                    f"answering the longest prompt, with up to {least.generation.cache.longest:,} tokens in the "
+                    f"cache, needs {phases['generation'] / 1e9:.1f} GB on a GPU; lower --max-new-tokens or "
+                    "--max-sequences, or add GPUs"
+                )
+            if phases.get("rewards", 0) > usable:
+                return f"the reward model and the policy need {phases['rewards'] / 1e9:.1f} GB on a GPU; add GPUs"
         return "add GPUs, lower --max-length or --micro-batch-tokens, or use --lora-rank"
 
     def as_json(self) -> JsonObject:
@@ -137,7 +153,34 @@ def _planned_job(options: PlanOptions, cluster: Cluster) -> Job:
     job = with_second_model(prepare_job(first, cluster, reads_weights=False))
     if options.data:
         job.objective.check_trainable(job.data.train, job.options.global_batch_size)
+        check_best_by(job)
     return job
+
+
+def _generation(job: Job) -> Generation | None:
+    """Open a job's prompts and rewards as `train` would. Without data, validation's prompts fill --max-length."""
+    options = job.options
+    sampling = options.sampling
+    context = context_length(job.policy)
+    planned = plan_generation(job)
+    prompt_sets = []
+    for prompts in planned.samples.parts if planned.samples else ():
+        prompt_sets.append(PromptSet(sampling.changed(answers=1), prompts.lengths(np.arange(len(prompts)))))
+    rewards = None
+    if planned.held_out:
+        rewards = planned.held_out.rewards
+        prompts = planned.held_out.prompts
+        prompt_sets.append(PromptSet(sampling, prompts.lengths(np.arange(len(prompts)))))
+    elif options.reward:
+        rewards = open_rewards(options, job, None, sampling.max_new_tokens)
+        length = min(options.max_length or context, context - 1)
+        prompt_sets.append(PromptSet(sampling, np.full(sampling.max_sequences, length)))
+    if not prompt_sets:
+        return None
+    for prompt_set in prompt_sets:
+        check_cache_tokens(*prompt_set, context, job.hardware.page_size)
+    models = rewards.models.values() if rewards else ()
+    return Generation(prompt_sets, [Workload(model.job(job), scored=model.plan) for model in models])
 
 
 def _traced(work: Workload, second: Candidate | None, found: list[Estimate]) -> dict[str, Trace]:
@@ -171,7 +214,7 @@ def plan(config: str | Path | None = None, **options: object) -> Plan:
     work = Workload(job)
     second = Candidate.as_given(Workload(job, scored=job.second_model)) if job.second_model else None
     scoring = estimate_scoring(second, cluster) if second else None
-    found = search(work, settings, cluster, settings.model_fields_set, scoring)
+    found = search(work, settings, cluster, settings.model_fields_set, scoring, _generation(job))
     traces = _traced(work, second, found) if settings.trace else {}
     disk: dict[str, float] = {"output": needed_bytes(job, 0, 0)}
     if job.teacher:

@@ -29,10 +29,11 @@ from megatron_ext.options.generation import SamplingOptions
 from megatron_ext.parallel import status
 from megatron_ext.parallel.together import together
 from megatron_ext.planning.cache import (
-    PREFILL_TOKENS,
     CacheCost,
     context_length,
     least_size,
+    longest_sequence,
+    prefill_tokens,
     wanted_size,
     working_bytes,
 )
@@ -120,10 +121,7 @@ class Sampler:
         self.seed = seed
         self.stop_ids = frozenset(stop_ids)
         self.context = context_length(scorer.plan)
-        batcher = scorer.batcher
-        self.prefill_tokens = batcher.options.micro_batch_tokens or min(
-            batcher.default_tokens, PREFILL_TOKENS
-        )
+        self.prefill_tokens = prefill_tokens(scorer.batcher.options, scorer.batcher.default_tokens)
         self.interrupted = False  # whether a signal ended the last call of `sample` early
         self.graph_record = GraphRecord()
 
@@ -144,11 +142,11 @@ class Sampler:
         layers = [layer for stage in model.stages for layer in stage.layers]
         cost = CacheCost.of(model.spec.decoder, self.groups.layout, layers, model.dtype.itemsize)
         wanted = wanted_size(options, lengths, self.context, least.page_size)
-        tokens = min(int(lengths.max()) + options.max_new_tokens, self.context)
+        tokens = longest_sequence(options, lengths, self.context)
         need = f"the longest prompt and its answer can have {tokens:,} tokens"
         if wanted.pages < least.pages:
             raise status.AgreedRefusal(f"--cache-tokens is {options.cache_tokens:,}, and {need}", "raise it")
-        fitted = cost.fitted(wanted, self._room(int(lengths.max()), wanted.slots))
+        fitted = cost.fitted(wanted, least, self._room(int(lengths.max()), wanted.slots))
         pages, slots = (int(self.groups.least(count)) for count in (fitted.pages, fitted.slots))
         if pages < least.pages or slots < least.slots:
             held = max(0, pages - 1) * least.page_size if slots >= least.slots else 0

@@ -11,11 +11,15 @@ from megatron_ext.data.media.modalities import Ints
 from megatron_ext.hub.configs import nested_sections
 from megatron_ext.job.model_plan import ModelPlan
 from megatron_ext.models.blocks.base import CacheSize
+from megatron_ext.models.quantized import is_quantizable
 from megatron_ext.models.spec import DecoderSpec
 from megatron_ext.options.generation import SamplingOptions
+from megatron_ext.options.layout import LayoutOptions
 from megatron_ext.parallel.layout import Layout
+from megatron_ext.planning.state import local_shape
+from megatron_ext.util.errors import InputError
 
-PREFILL_TOKENS = 8192  # the most in one pass of prompts, unless one is longer. More would gain no speed
+_PREFILL_TOKENS = 8192  # the most in one pass of prompts, unless one is longer. More would gain no speed
 _STATES_SHARE = 0.5  # of the cache's room: the most that recurrent states may take, if not everything fits
 _NO_CONTEXT = 1 << 24  # positions beyond this are not exact in fp32
 
@@ -55,25 +59,46 @@ class CacheCost:
     def total(self, size: CacheSize) -> int:
         return self.token * size.pages * size.page_size + self.sequence * size.slots
 
-    def fitted(self, wanted: CacheSize, room: float) -> CacheSize:
-        """Return `wanted` if it fits in `room` bytes, and otherwise the largest cache that does."""
+    def fitted(self, wanted: CacheSize, least: CacheSize, room: float) -> CacheSize:
+        """Return `wanted` if it fits in `room` bytes, or else the largest cache that does: `least`, if possible."""
         if self.total(wanted) <= room:
             return wanted
         room = max(room, 0)
         slots = wanted.slots
         if self.sequence:
             all_pages = self.total(wanted._replace(slots=0))
-            slots = min(slots, int(max(_STATES_SHARE * room, room - all_pages) // self.sequence))
+            least_pages = self.total(least._replace(slots=0))
+            for_states = max(_STATES_SHARE * room, room - all_pages, self.sequence * least.slots)
+            slots = min(slots, int(max(0, min(for_states, room - least_pages)) // self.sequence))
         pages = wanted.pages
         if self.token:
             pages = min(pages, int((room - slots * self.sequence) // (self.token * wanted.page_size)))
         return CacheSize(pages, wanted.page_size, slots)
 
 
+def prefill_tokens(options: LayoutOptions, budget: int) -> int:
+    """Return the most tokens in a pass of several prompts. `budget` is that of a microbatch, if no option gives one."""
+    return options.micro_batch_tokens or min(budget, _PREFILL_TOKENS)
+
+
+def longest_sequence(options: SamplingOptions, lengths: Ints, context: int) -> int:
+    return min(int(lengths.max()) + options.max_new_tokens, context)
+
+
 def least_size(options: SamplingOptions, lengths: Ints, context: int, page_size: int) -> CacheSize:
     """Return the smallest cache that can finish: one that holds the longest prompt and one longest answer."""
-    tokens = min(int(lengths.max()) + options.max_new_tokens, context)
-    return CacheSize(1 + pages_for(tokens, page_size), page_size, 2)
+    return CacheSize(1 + pages_for(longest_sequence(options, lengths, context), page_size), page_size, 2)
+
+
+def check_cache_tokens(options: SamplingOptions, lengths: Ints, context: int, page_size: int) -> None:
+    """Refuse a `--cache-tokens` that cannot hold the longest of these prompts with its answer."""
+    tokens = longest_sequence(options, lengths, context)
+    if options.cache_tokens and pages_for(options.cache_tokens, page_size) * page_size < tokens:
+        raise InputError(
+            f"--cache-tokens is {options.cache_tokens:,}, and the longest prompt and its answer can have "
+            f"{tokens:,} tokens",
+            "raise it, or lower --max-new-tokens",
+        )
 
 
 def wanted_size(options: SamplingOptions, lengths: Ints, context: int, page_size: int) -> CacheSize:
@@ -90,6 +115,7 @@ def working_bytes(plan: ModelPlan, layout: Layout, tokens: int, sequences: int, 
     """Return a bound on what a rank needs beside its cache, for a pass of this many tokens and a draw of sequences.
 
     Without backward only one layer's tensors are live, and a layer's forward needs less than its backward does.
+    CUDA graphs keep a step's tensors, with its padding rows and one dequantized weight, beside those of a prefill.
     """
     decoder = plan.spec.decoder
     widest = max(
@@ -102,4 +128,8 @@ def working_bytes(plan: ModelPlan, layout: Layout, tokens: int, sequences: int, 
             layer, patches * (4 * tower.hidden + (4 * tower.hidden + 2 * tower.fc1_width) / layout.tp)
         )
     logits = sequences * decoder.vocab_size / (layout.tp * layout.cp)
-    return tokens * layer * itemsize + logits * (itemsize + 8)
+    dequantized = 0
+    if plan.quantization:
+        packed = filter(is_quantizable, plan.spec.weights)
+        dequantized = max((prod(local_shape(weight, layout)) for weight in packed), default=0)
+    return ((tokens + 2 * sequences) * layer + 2 * dequantized) * itemsize + logits * (itemsize + 8)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from megatron_ext.job.model_plan import Sizing
 from megatron_ext.parallel.layout import Layout
 from megatron_ext.planning.cards import Cluster
+from megatron_ext.planning.generation import Generation, GenerationEstimate, estimate_generation
 from megatron_ext.planning.memory import RankMemory, node_host_bytes, rank_memories
 from megatron_ext.planning.scoring import ScoringEstimate
 from megatron_ext.planning.sizing import USABLE, expected_sizing
@@ -24,6 +25,7 @@ class Estimate:
     microbatch_tokens: int  # of the largest
     ranks: list[RankMemory]  # by pipeline rank
     scoring: ScoringEstimate | None  # of a teacher or a separate reference model
+    generation: GenerationEstimate | None  # if the job writes answers
     host_bytes: float  # of the fullest node
     step: StepTime
     scoring_seconds: float  # before the first step
@@ -40,7 +42,11 @@ class Estimate:
     def phases(self) -> dict[str, float]:
         """Return the most bytes on any GPU in each phase of the run."""
         phases = {name: max(rank.phases[name] for rank in self.ranks) for name in self.ranks[0].phases}
-        return {"scoring": self.scoring.peak} | phases if self.scoring else phases
+        if self.scoring:
+            phases = {"scoring": self.scoring.peak} | phases
+        if self.generation:
+            phases |= self.generation.phases
+        return phases
 
     @property
     def peak(self) -> float:
@@ -63,7 +69,8 @@ class Estimate:
         """Return a sort key that puts layouts that fit first, by speed, and the others after them, by size."""
         if self.fits:
             return 0, self.run_seconds, self.peak
-        return 1, self.memory.peak, self.run_seconds
+        generating = self.generation.phases.values() if self.generation else ()
+        return 1, max([self.memory.peak, *generating]), self.run_seconds
 
     @property
     def settings(self) -> dict[str, int | bool]:
@@ -77,7 +84,12 @@ class Estimate:
         return {name: value for name, value in self.settings.items() if name not in ("cp", "ep") or value > 1}
 
 
-def estimate(candidate: Candidate, cluster: Cluster, scoring: ScoringEstimate | None = None) -> Estimate:
+def estimate(
+    candidate: Candidate,
+    cluster: Cluster,
+    scoring: ScoringEstimate | None = None,
+    generation: Generation | None = None,
+) -> Estimate:
     """Estimate a layout. `scoring` is the estimate of the job's teacher or separate reference model."""
     job = candidate.work.job
     sizing = job.sizing or expected_sizing(candidate, cluster.card.total_bytes)
@@ -85,6 +97,11 @@ def estimate(candidate: Candidate, cluster: Cluster, scoring: ScoringEstimate | 
     batch_seconds = scoring.seconds if scoring else 0.0
     if candidate.work.is_its_reference:
         batch_seconds = step_time(candidate, cluster, sizing.tokens, selective=False, trains=False).seconds
+    generating = None
+    if generation:
+        generating = estimate_generation(
+            generation, candidate, cluster, sizing, [rank.state for rank in ranks]
+        )
     return Estimate(
         layout=candidate.layout,
         recompute=candidate.options.recomputes,
@@ -94,6 +111,7 @@ def estimate(candidate: Candidate, cluster: Cluster, scoring: ScoringEstimate | 
         microbatch_tokens=int(candidate.microbatches(sizing.tokens).tokens.max()),
         ranks=ranks,
         scoring=scoring,
+        generation=generating,
         host_bytes=node_host_bytes(candidate.layout, ranks, cluster.per_node),
         step=step_time(candidate, cluster, sizing.tokens, selective=sizing.selective_recompute, trains=True),
         scoring_seconds=job.schedule.scored_steps * (1 + job.objective.side_passes) * batch_seconds,

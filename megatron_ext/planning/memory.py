@@ -30,9 +30,7 @@ class RankMemory:
     @property
     def step_parts(self) -> dict[str, float]:
         """Return the bytes of each kind that are on the GPU at a step's fullest moment."""
-        state = self.state
-        held = {"weights": state.weights, "gradients": state.gradients, "optimizer": state.optimizer}
-        return held | self.step._asdict()
+        return self.state.parts | self.step._asdict()
 
 
 def _worst_peaks(candidate: Candidate, sizing: Sizing, *, trains: bool) -> list[Peak]:

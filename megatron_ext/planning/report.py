@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from megatron_ext.data.report import count_of
 from megatron_ext.job.job import Job
 from megatron_ext.job.model_plan import Sizing
 from megatron_ext.kernel_checks.cases import cases_of
@@ -12,6 +13,7 @@ from megatron_ext.options.base import flags
 from megatron_ext.options.job import JobOptions
 from megatron_ext.planning.cards import LAUNCH_SECONDS, NETWORK_BANDWIDTH, cluster_of
 from megatron_ext.planning.estimate import Estimate, estimate
+from megatron_ext.planning.generation import GenerationEstimate
 from megatron_ext.planning.memory import PROCESS_BYTES
 from megatron_ext.planning.scoring import estimate_scoring
 from megatron_ext.planning.search import search
@@ -48,8 +50,10 @@ def _row(estimate: Estimate, shown: Sequence[Estimate]) -> dict[str, object]:
     row["recompute"] = _recomputation(estimate)
     if any(other.offload_optimizer for other in shown):
         row["offload"] = "yes" if estimate.offload_optimizer else "no"
+    row["microbatch"] = f"{estimate.microbatch_tokens:,}"
+    if estimate.generation:
+        row["cache"] = f"{estimate.generation.cache.tokens:,}"
     return row | {
-        "microbatch": f"{estimate.microbatch_tokens:,}",
         "GPU GB": f"{max(estimate.peak, estimate.traced_peak or 0) / 1e9:.1f}",
         "host GB": f"{estimate.host_bytes / 1e9:.0f}",
         "bubble": f"{estimate.step.bubble:.0%}",
@@ -66,6 +70,18 @@ def table(shown: Sequence[Estimate]) -> list[str]:
     return ["  ".join(cells) for cells in zip(*aligned, strict=True)]
 
 
+def _generation_details(generation: GenerationEstimate) -> list[str]:
+    cache = generation.cache
+    lines = [
+        f"GB while it generates: {in_gb(cache.parts)}",
+        f"A replica's cache holds {cache.tokens:,} tokens, of up to {count_of(cache.sequences, 'sequence')} at a "
+        f"time; the longest can have {cache.longest:,}",
+    ]
+    if generation.reward_model:
+        lines.append(f"The reward model scores beside the policy, at {generation.reward_model.layout}")
+    return lines
+
+
 def details(estimate: Estimate) -> list[str]:
     """Say where one layout's memory goes."""
     lines = [
@@ -75,6 +91,8 @@ def details(estimate: Estimate) -> list[str]:
     if estimate.scoring:
         seconds = duration(estimate.scoring_seconds)
         lines.append(f"The second model scores first, at {estimate.scoring.layout}, in {seconds}")
+    if estimate.generation:
+        lines += _generation_details(estimate.generation)
     return lines
 
 
@@ -100,12 +118,29 @@ def assumptions(work: Workload, best: Estimate) -> list[str]:
             f"Without --data, the run is {best.steps:,} step(s) of text. Every sample fills --max-length, and all of "
             "it is trained."
         )
+    if best.generation:
+        found.append("Times also leave out writing answers and rewarding them.")
+    if job.options.reward and not job.options.data:
+        found.append("Validation has at least --max-sequences prompts, and each fills --max-length.")
     if work.spec.decoder.experts:
         found.append("Tokens spread evenly over the experts. A rank with busier experts needs more.")
     if DELTA_RULE in cases_of(work.spec, None):
         found.append("Gated DeltaNet runs on flash-linear-attention. Without it, it takes much longer.")
     if job.options.transformer_engine or job.options.fp8:
         found.append("Transformer Engine's layers count as plain ones, without FP8's copies or its speed.")
+    return found
+
+
+def _generation_record(generation: GenerationEstimate) -> JsonObject:
+    cache = generation.cache
+    found: JsonObject = {
+        "generation_gb": {part: size / 1e9 for part, size in cache.parts.items()},
+        "cache_tokens": cache.tokens,
+        "cache_sequences": cache.sequences,
+        "longest_sequence": cache.longest,
+    }
+    if generation.reward_model:
+        found["reward_layout"] = {axis: getattr(generation.reward_model.layout, axis) for axis in _AXES}
     return found
 
 
@@ -130,6 +165,8 @@ def record(estimate: Estimate) -> JsonObject:
     }
     if estimate.scoring:
         found["scoring_layout"] = {axis: getattr(estimate.scoring.layout, axis) for axis in _AXES}
+    if estimate.generation:
+        found |= _generation_record(estimate.generation)
     if estimate.traced_peak is not None:
         found["traced_peak_gb"] = estimate.traced_peak / 1e9
     return found

@@ -1,6 +1,5 @@
 """List the layouts in which a teacher or a reference model can score, estimate them, and choose one."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -87,25 +86,35 @@ class ScoringEstimate:
         return max(self.peaks)
 
 
-def estimate_scoring(candidate: Candidate, cluster: Cluster) -> ScoringEstimate:
-    sizing = expected_sizing(candidate, cluster.card.total_bytes)
+def estimate_scoring(candidate: Candidate, cluster: Cluster, held: float = 0) -> ScoringEstimate:
+    """Estimate a model that only scores. The policy's `held` bytes leave it less room, and are not in its peaks."""
+    sizing = expected_sizing(candidate, cluster.card.total_bytes, held)
     time = step_time(candidate, cluster, sizing.tokens, selective=False, trains=False)
     return ScoringEstimate(candidate.layout, sizing, scorer_peaks(candidate, sizing), time.seconds)
 
 
-def _best_layout(
-    layouts: list[Layout], place: Callable[[Layout], Candidate], cluster: Cluster, held: float
-) -> Layout:
+def _placed(work: Workload, layout: Layout) -> Candidate:
+    forward_costs = [cost / count for cost, count in zip(work.costs, work.passes, strict=True)]
+    stages = stage_layers(forward_costs, layout.stages, units=work.spec.units)
+    return Candidate(work, work.job.options, layout, stages)
+
+
+def best_scoring(work: Workload, layouts: list[Layout], cluster: Cluster, held: float) -> ScoringEstimate:
+    """Return the estimate of the fastest layout that fits beside `held` bytes, or else of the smallest."""
+
+    def estimate(layout: Layout) -> ScoringEstimate:
+        progress.tick()
+        candidate = work.once(("placed", layout), lambda: _placed(work, layout))
+        return work.once(("scoring", layout, held), lambda: estimate_scoring(candidate, cluster, held))
+
     estimates = []
     # CP saves no weights, so it is tried only if a sample is too long for every other layout.
     for uses_cp in (False, True):
-        for layout in (layout for layout in layouts if (layout.cp > 1) == uses_cp):
-            progress.tick()
-            estimates.append(estimate_scoring(place(layout), cluster))
+        estimates += [estimate(layout) for layout in layouts if (layout.cp > 1) == uses_cp]
         fitting = [each for each in estimates if held + each.peak <= USABLE * cluster.card.total_bytes]
         if fitting:
-            return min(fitting, key=lambda estimate: estimate.seconds).layout
-    return min(estimates, key=lambda estimate: estimate.peak).layout
+            return min(fitting, key=lambda each: each.seconds)
+    return min(estimates, key=lambda each: each.peak)
 
 
 def in_best_layout(job: Job, model: ModelPlan, held: float = 0) -> ModelPlan:
@@ -116,14 +125,7 @@ def in_best_layout(job: Job, model: ModelPlan, held: float = 0) -> ModelPlan:
     """
     layouts = scoring_layouts(job, model.spec)
     work = Workload(job, scored=model)
-    forward_costs = [cost / count for cost, count in zip(work.costs, work.passes, strict=True)]
-
-    def place(layout: Layout) -> Candidate:
-        stages = stage_layers(forward_costs, layout.stages, units=model.spec.units)
-        return Candidate(work, job.options, layout, stages)
-
-    has_choice = len(layouts) > 1 and job.hardware.has_own_memory
     chosen = layouts[0]
-    if has_choice:
-        chosen = _best_layout(layouts, place, cluster_of(job.hardware, job.layout.ranks), held)
-    return replace(model, layout=chosen, stages=place(chosen).stages)
+    if len(layouts) > 1 and job.hardware.has_own_memory:
+        chosen = best_scoring(work, layouts, cluster_of(job.hardware, job.layout.ranks), held).layout
+    return replace(model, layout=chosen, stages=_placed(work, chosen).stages)

@@ -13,6 +13,7 @@ from megatron_ext.options.job import JobOptions
 from megatron_ext.parallel.layout import Layout
 from megatron_ext.planning.cards import Cluster
 from megatron_ext.planning.estimate import Estimate, estimate
+from megatron_ext.planning.generation import Generation
 from megatron_ext.planning.scoring import ScoringEstimate
 from megatron_ext.planning.workload import Candidate, Workload
 from megatron_ext.util.errors import InputError
@@ -53,6 +54,7 @@ def search(
     cluster: Cluster,
     fixed: Collection[str],
     scoring: ScoringEstimate | None = None,
+    generation: Generation | None = None,
 ) -> list[Estimate]:
     """Estimate each layout with its best EP, the best first. Options named in `fixed` keep their values.
 
@@ -70,7 +72,7 @@ def search(
         for choice, layout in legal:
             if is_usual(choice) == usual:
                 key = replace(layout, ep=1), choice.recompute, choice.offload_optimizer
-                alike[key].append(estimate(Candidate.of(work, choice, layout), cluster, scoring))
+                alike[key].append(estimate(Candidate.of(work, choice, layout), cluster, scoring, generation))
         return [min(group, key=attrgetter("order")) for group in alike.values()]
 
     found = estimates(usual=True)

@@ -74,9 +74,12 @@ def _budget(candidate: Candidate, fits: _Fits, selective: bool) -> int:
     return BUDGETS[-1]
 
 
-def expected_sizing(candidate: Candidate, total_bytes: float) -> Sizing:
-    """Predict the microbatch size and selective recomputation that a run will choose on GPUs with this much memory."""
-    fits = _fits_in(candidate, (1 - _CONTEXT) * total_bytes - held_bytes(candidate), total_bytes)
+def expected_sizing(candidate: Candidate, total_bytes: float, taken: float = 0) -> Sizing:
+    """Predict the microbatch size and selective recomputation that a run will choose on GPUs with this much memory.
+
+    Another model holds `taken` bytes of each.
+    """
+    fits = _fits_in(candidate, (1 - _CONTEXT) * total_bytes - taken - held_bytes(candidate), total_bytes)
     selective = _selective(candidate, fits)
     return Sizing(_budget(candidate, fits, selective), selective)
 

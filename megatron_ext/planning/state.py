@@ -39,6 +39,10 @@ class RankState(NamedTuple):
     def on_device(self) -> float:
         return self.weights + self.gradients + self.optimizer
 
+    @property
+    def parts(self) -> dict[str, float]:
+        return {"weights": self.weights, "gradients": self.gradients, "optimizer": self.optimizer}
+
 
 def local_shape(weight: Weight, layout: Layout) -> tuple[int, ...]:
     return weight.local_shape(getattr(layout, weight.placement.shards))
