@@ -40,7 +40,7 @@ def demo(**options: object) -> Path:
         dpo = {"lr": 2e-6}
 
     shared: dict[str, Any] = {"global_batch_size": 8, "dtype": "fp32", "save_every": 0}
-    shared |= layout | {"sample_prompts": [question]}
+    shared |= layout | {"sample_prompts": [question], "max_new_tokens": 64}
     with cpu_unless_gpus_for(layout["nproc"]):
         tuned = train(task="sft", data=_DATA["sft"], output=folder / "sft", **shared | sft)
         dpo |= {"model": folder / "sft" / "model", "epochs": 3, "global_batch_size": 4, "eval_split": 0.25}

@@ -175,10 +175,9 @@ def _generation(job: Job) -> Generation | None:
         rewards = open_rewards(options, job, None, sampling.max_new_tokens)
         length = min(options.max_length or context, context - 1)
         prompt_sets.append(PromptSet(sampling, np.full(sampling.max_sequences, length)))
+        check_cache_tokens(*prompt_sets[-1], context, job.hardware.page_size)
     if not prompt_sets:
         return None
-    for prompt_set in prompt_sets:
-        check_cache_tokens(*prompt_set, context, job.hardware.page_size)
     models = rewards.models.values() if rewards else ()
     return Generation(prompt_sets, [Workload(model.job(job), scored=model.plan) for model in models])
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from megatron_ext.data.read.stored_rows import with_rows_stored
 from megatron_ext.data.report import count_of, describe_unread
-from megatron_ext.generation.samples import check_fits, write_samples
+from megatron_ext.generation.preparing import GenerationPlan, plan_generation
 from megatron_ext.hub.models import iteration_folders
 from megatron_ext.job.job import Job, prepare_job
 from megatron_ext.job.trainable import describe_trainable
@@ -31,7 +31,7 @@ from megatron_ext.training.callbacks.user import check_callback
 from megatron_ext.training.checkpointing import resuming
 from megatron_ext.training.checkpointing.inherited import with_options_as_begun
 from megatron_ext.training.checkpointing.room import check_output_room
-from megatron_ext.util import progress, signals
+from megatron_ext.util import progress
 from megatron_ext.util.errors import InputError
 
 RANK_ENTRY = "megatron_ext.training.runner:train_rank"
@@ -76,7 +76,9 @@ def _starting_steps(job: Job, output: Output) -> list[int]:
     return resuming.resumable_steps(job, output) if job.options.resume else []
 
 
-def _prepare(options: JobOptions, output: Output, held: ExitStack) -> tuple[int, tuple[Job, Output, Attempt]]:
+def _prepare(
+    options: JobOptions, output: Output, held: ExitStack
+) -> tuple[int, tuple[Job, GenerationPlan, Output, Attempt]]:
     """Check the whole run, and return its number of ranks and the arguments of `train_rank`.
 
     Only the first process looks at the output folder, whose lock it puts in `held`.
@@ -98,7 +100,7 @@ def _prepare(options: JobOptions, output: Output, held: ExitStack) -> tuple[int,
     job = with_second_model(prepare_job(options))
     job.objective.check_trainable(job.data.train, job.options.global_batch_size)
     check_best_by(job)
-    check_fits(job)
+    generation = plan_generation(job)
     summary = job.data.summary
     samples = count_of(summary["samples"], job.objective.record_kind.unit.removesuffix("s"))
     progress.say(
@@ -118,7 +120,7 @@ def _prepare(options: JobOptions, output: Output, held: ExitStack) -> tuple[int,
         held.callback(report_if_possible, output.folder, running=False)
         warnings = held.enter_context(logging_to(output.folder, anew=options.overwrite))
         attempt = Attempt(resumable, warnings)
-    return job.layout.ranks, (job, output, attempt)
+    return job.layout.ranks, (job, generation, output, attempt)
 
 
 @collecting()
@@ -138,8 +140,5 @@ def train(config: str | Path | None = None, **options: object) -> Path:
         settings = settings.changed(resume=True, overwrite=False, resume_from=chosen)
     with ExitStack() as held:
         prepare = partial(_prepare, settings, output, held)
-        job, _, _ = run_ranks(RANK_ENTRY, prepare, settings.timeout, settings.tp)
-        if settings.sample_prompts and is_first_process():
-            with signals.stopping_at_once("while answering the sample prompts; the model is written"):
-                write_samples(job, output.folder)
+        run_ranks(RANK_ENTRY, prepare, settings.timeout, settings.tp)
     return output.folder

@@ -1,7 +1,7 @@
 """Define the options with which a run or `evaluate` has its model write answers, and judges them."""
 
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
@@ -17,7 +17,7 @@ def _as_prompts(value: object) -> object:
     return [value] if isinstance(value, dict) else as_list(value)
 
 
-SamplePrompts = Annotated[list[Text | dict], BeforeValidator(_as_prompts), Field(min_length=1)]
+SamplePrompts = Annotated[list[Text | dict[str, Any]], BeforeValidator(_as_prompts), Field(min_length=1)]
 
 
 class AnsweringOptions(RewardOptions, SamplingOptions):

@@ -23,10 +23,6 @@ class ValidationHistory:
     metric: str = "loss"  # as `--best-by` names it
 
     @property
-    def losses(self) -> dict[int, float | None]:
-        return self.values
-
-    @property
     def key(self) -> str:
         """Return the metric's name in `metrics.jsonl`."""
         return f"eval_{self.metric}"

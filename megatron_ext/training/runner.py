@@ -8,6 +8,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from megatron_ext.generation.judging import judging
+from megatron_ext.generation.preparing import GenerationPlan
 from megatron_ext.job.costs import data_profile, passes
 from megatron_ext.job.job import Job
 from megatron_ext.job.model_plan import Sizing
@@ -22,6 +24,7 @@ from megatron_ext.runs.logs import cut_back, recorded_steps, wandb_page
 from megatron_ext.runs.output import Output
 from megatron_ext.runs.report import report_if_possible
 from megatron_ext.runs.run_log import join_log, note_ending
+from megatron_ext.runs.samples import retire_samples
 from megatron_ext.runs.start_record import Attempt, resolved_options, write_run_record
 from megatron_ext.scores.reference import shared_folders
 from megatron_ext.training.callbacks.base import TrainerCallback
@@ -38,6 +41,7 @@ from megatron_ext.training.checkpointing.room import check_output_room
 from megatron_ext.training.checkpointing.saving import Saver, ranks_that_see
 from megatron_ext.training.dry_run import dry_run
 from megatron_ext.training.kernel_choice import check_kernels, select_kernels
+from megatron_ext.training.run_answers import JudgingFailed, SampleAnswers
 from megatron_ext.training.state import TrainState
 from megatron_ext.training.trainer import NotFinite, Trainer
 from megatron_ext.util import progress
@@ -94,6 +98,7 @@ def _take_over(job: Job, output: Output, done: int, first_step_to_log: int) -> N
     output.set_aside_later_than(done, "superseded" if job.options.resume_from else "damaged")
     cut_back(output.metrics, first_step_to_log)
     if done < job.schedule.steps:
+        retire_samples(output.folder, done)
         output.retire_results(done + 1, will_write_model=job.options.merge_lora)
     note_takeover()
 
@@ -123,7 +128,12 @@ def _callbacks(trainer: Trainer, output: Output, validator: Validator | None) ->
 
 
 def _train(
-    trainer: Trainer, output: Output, resumable: list[int], writer_ranks: list[int], run_id: str
+    trainer: Trainer,
+    generation: GenerationPlan,
+    output: Output,
+    resumable: list[int],
+    writer_ranks: list[int],
+    run_id: str,
 ) -> None:
     job = trainer.job
     options = job.options
@@ -131,19 +141,24 @@ def _train(
     if total_steps - max(resumable, default=0) > _SHORT_RUN:
         dry_run(job, trainer.engine, trainer.steps)
     trainer.inputs.score_starting_model(trainer.engine)
+    samples = None
+    if generation.samples:
+        samples = SampleAnswers(job, generation.samples, trainer.engine)
+        samples.answer_before()
     state = trainer.state = _load(trainer, output, resumable)
     if not trainer.engine.groups.holds_everywhere(not status.current.stop_requested):
         raise status.AgreedInterruption(f"stopped by a signal before step {state.step + 1}; nothing is lost")
 
-    validator = None
-    if job.data.held_out is not None:
-        validator = Validator(lambda _: trainer.evaluate(), options, job.schedule)
-    first_step_to_log = on_rank_zero(lambda: _first_step_to_log(output, state, validator))
-    with _writing_in(output):
-        on_rank_zero(lambda: _take_over(job, output, state.step, first_step_to_log))
-    saver = Saver(job, output, writer_ranks, state.step)
-    callbacks = _callbacks(trainer, output, validator)
     with ExitStack() as stack:
+        validator = None
+        if job.data.held_out is not None:
+            judge = stack.enter_context(judging(job, generation.held_out, trainer.engine.groups))
+            validator = Validator(partial(trainer.evaluate, judge), options, job.schedule)
+        first_step_to_log = on_rank_zero(lambda: _first_step_to_log(output, state, validator))
+        with _writing_in(output):
+            on_rank_zero(lambda: _take_over(job, output, state.step, first_step_to_log))
+        saver = Saver(job, output, writer_ranks, state.step)
+        callbacks = _callbacks(trainer, output, validator)
         if dist.get_rank() == 0:
             page = None
             if options.wandb:
@@ -155,10 +170,12 @@ def _train(
         callbacks.append(SignalStop(trainer, options, total_steps))
         try:
             trainer.fit(saver, callbacks, repeat_step_end=0 < state.step == first_step_to_log)
-        except (status.AgreedRefusal, NotFinite, CallbackFailed) as error:
+        except (status.AgreedRefusal, NotFinite, CallbackFailed, JudgingFailed) as error:
             trainer.rescue()  # a step that failed was not applied, so the weights are valid
             raise type(error)(f"{error}. {saver.what_is_kept}") from None
     export(trainer)
+    if samples:
+        samples.answer_after(output.folder)
 
 
 @contextmanager
@@ -182,11 +199,13 @@ def _memory_advice(job: Job, sizing: Sizing | None) -> Iterator[None]:
         raise
 
 
-def train_rank(job: Job, output: Output, attempt: Attempt, rank: Rank) -> None:
+def train_rank(job: Job, generation: GenerationPlan, output: Output, attempt: Attempt, rank: Rank) -> None:
     """Train on one rank. Resumable steps come from rank 0's `attempt`, since only it has read the output folder."""
     options = job.options
     join_log(output.folder)
-    with joined_groups(rank, job.layout, job.hardware, job.identity(), options.threads) as groups:
+    with joined_groups(
+        rank, job.layout, job.hardware, job.identity() | generation.identity(), options.threads
+    ) as groups:
         resumable = on_rank_zero(lambda: attempt.resumable_steps)
         with _writing_in(output):
             run_id = on_rank_zero(lambda: write_run_record(job, output, attempt.warnings))
@@ -200,4 +219,4 @@ def train_rank(job: Job, output: Output, attempt: Attempt, rank: Rank) -> None:
                     job, groups, steps, [*shared_folders(job.policy), output.folder / "reference"]
                 )
             with _memory_advice(job, trainer.engine.sizing):
-                _train(trainer, output, resumable, writer_ranks, run_id)
+                _train(trainer, generation, output, resumable, writer_ranks, run_id)

@@ -9,6 +9,7 @@ from pathlib import Path
 from megatron_ext.engine.batches import Batch
 from megatron_ext.engine.building import load_engine
 from megatron_ext.engine.engine import Outcome
+from megatron_ext.generation.judging import Judge
 from megatron_ext.job.job import Job
 from megatron_ext.optim.first_update import FirstUpdateCheck
 from megatron_ext.parallel import status
@@ -19,6 +20,7 @@ from megatron_ext.training.batch_source import BatchSource, DatasetSource
 from megatron_ext.training.callbacks.base import TrainerCallback
 from megatron_ext.training.callbacks.user import CallbackFailed
 from megatron_ext.training.checkpointing.saving import Saver
+from megatron_ext.training.run_answers import judge_validation
 from megatron_ext.training.state import TrainState
 from megatron_ext.training.validation import as_validation, score_dataset, summarise
 from megatron_ext.util import progress
@@ -131,14 +133,21 @@ class Trainer:
         if updates < steps:
             progress.warn(f"fp16 overflowed in {steps - updates:,} of {steps:,} steps, which were skipped")
 
-    def evaluate(self) -> dict[str, float]:
-        """Return the objective's metrics with all validation data as one batch, or none after a signal."""
-        data = self.job.data
-        assert data.held_out is not None
+    def evaluate(self, judge: Judge | None, step: int) -> dict[str, float]:
+        """Return the metrics of all validation data as one batch, with any rewards, or none after a signal."""
+        job = self.job
+        assert job.data.held_out is not None
         scores = score_dataset(
-            self.engine, self.job.objective, data.held_out, self.inputs.held_out, self.job.options
+            self.engine, job.objective, job.data.held_out, self.inputs.held_out, job.options
         )
-        return as_validation(summarise(self.job.objective, scores, data.held_out_sources)) if scores else {}
+        if scores is None:
+            return {}
+        if judge:
+            generated = judge_validation(judge, self.engine, step, self.saver.output.folder)
+            if generated is None:
+                return {}
+            scores = replace(scores, generated=generated)
+        return as_validation(summarise(job.objective, scores, job.data.held_out_sources))
 
     def refuse_diverged(self) -> None:
         """Fail if the last update has left weights that are not finite, or so large that the model overflows."""

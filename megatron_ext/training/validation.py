@@ -11,6 +11,7 @@ from torch import Tensor
 from megatron_ext.data.media.modalities import Ints
 from megatron_ext.data.samples import Dataset
 from megatron_ext.engine.engine import Scorer
+from megatron_ext.generation.judging import AnswerFigures
 from megatron_ext.objectives.base import GlobalBatch, Objective
 from megatron_ext.objectives.inputs import Provider
 from megatron_ext.options.optimization import BatchOptions
@@ -24,18 +25,24 @@ class DatasetScores:
     answer_scores: Tensor  # [samples, answers]: log-probs
     hits: Tensor
     batch: GlobalBatch
+    generated: AnswerFigures | None = None  # with --reward, of the answers to the samples' prompts
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
+        generated = [part.generated for part in parts if part.generated]
         return cls(
             torch.cat([part.answer_scores for part in parts]),
             torch.cat([part.hits for part in parts]),
             GlobalBatch.joined([part.batch for part in parts]),
+            AnswerFigures.joined(generated) if generated else None,
         )
 
     def metrics(self, objective: Objective, samples: Ints) -> dict[str, float]:
         """Return the objective's metrics over the samples at these indices, treated as one batch."""
-        return objective.metrics(self.answer_scores[samples], self.batch.part(samples), self.hits[samples])
+        metrics = objective.metrics(self.answer_scores[samples], self.batch.part(samples), self.hits[samples])
+        if self.generated:
+            metrics |= self.generated.metrics(samples)
+        return metrics
 
 
 def score_dataset(
@@ -65,6 +72,8 @@ def summarise(
     `entries` gives the name and the number of samples of each consecutive part of the dataset.
     """
     metrics = scores.metrics(objective, np.arange(len(scores.answer_scores)))
+    if scores.generated:
+        metrics |= scores.generated.logged_metrics()
     names = list(dict.fromkeys(name for name, _ in entries))
     if len(names) <= 1:
         return metrics

@@ -33,24 +33,17 @@ def empty_model(spec: ModelSpec) -> Any:
     return model
 
 
-def _state(
-    spec: ModelSpec, weights: TensorSource, rounded_to: torch.dtype, dtype: torch.dtype
-) -> dict[str, Tensor]:
-    state = {part.name: torch.zeros(part.shape, dtype=dtype) for part in spec.idle}
+def _state(spec: ModelSpec, weights: TensorSource, rounded_to: torch.dtype) -> dict[str, Tensor]:
+    state = {part.name: torch.zeros(part.shape, dtype=torch.float32) for part in spec.idle}
     layout: ExpertLayout = "stacked" if spec.stacks_experts else "separate"
     for weight in spec.weights:
-        parts = (weights.read(part.name).to(rounded_to, copy=True).to(dtype) for part in weight.parts)
+        parts = (weights.read(part.name).to(rounded_to, copy=True).float() for part in weight.parts)
         names = [part.name for part in stored_parts(weight, layout)]
         state.update(zip(names, as_stored(weight, layout, parts), strict=True))
     return state
 
 
-def load_transformers(
-    spec: ModelSpec,
-    weights: TensorSource,
-    rounded_to: torch.dtype = torch.float32,
-    dtype: torch.dtype = torch.float32,
-) -> Any:
+def load_transformers(spec: ModelSpec, weights: TensorSource, rounded_to: torch.dtype = torch.float32) -> Any:
     """Load the Transformers model on the CPU. Of a whole Omni model, only the thinker is loaded.
 
     Transformers maps the names and ties the weights. No code from the model's folder is run.
@@ -59,7 +52,7 @@ def load_transformers(
 
     transformers.logging.disable_progress_bar()
     family = FAMILIES[spec.config["model_type"]]
-    state = _state(spec, weights, rounded_to, dtype)
+    state = _state(spec, weights, rounded_to)
     if family.build_model:
         model = empty_model(spec)
         model.load_state_dict(state, assign=True)
@@ -71,7 +64,12 @@ def load_transformers(
     if spec.decoder.is_classifier:
         classes = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
     model, report = classes[type(config)].from_pretrained(
-        None, config=config, state_dict=state, dtype=dtype, output_loading_info=True, **_plain_experts(spec)
+        None,
+        config=config,
+        state_dict=state,
+        dtype=torch.float32,
+        output_loading_info=True,
+        **_plain_experts(spec),
     )
     assert not report["missing_keys"] and not report["unexpected_keys"], report
     family.adjust_model(model)

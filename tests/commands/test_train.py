@@ -190,7 +190,7 @@ def test_outputs_of_a_run(job, tmp_path):
     page = (tmp_path / "run" / "report.html").read_text()
     assert "&lt;script&gt;alert(1)" in page and "&lt;b&gt;&amp;rows.jsonl" in page
     assert not any(text in page for text in ("<script", "<b>", "http://", "https://"))
-    assert page.count("<svg") == 10
+    assert page.count("<svg") == 11
 
 
 def test_weights_and_biases(job, tmp_path, monkeypatch):

@@ -8,18 +8,13 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 from megatron_ext import InputError, RunError, train, verify
-from megatron_ext.generation import samples as generation
-from megatron_ext.job.job import prepare_job
-from megatron_ext.options.job import JobOptions
 from megatron_ext.parallel import hardware
 from megatron_ext.parallel.launch.environment import cuda_environment
 from megatron_ext.planning.sizing import BUDGETS
 from tests import pretend_gpu, ranks, tiny
 from tests.conftest import read_metrics, slow_unless
-from tests.pretend_gpu import marks
 
 
 @pytest.fixture(scope="module")
@@ -162,21 +157,6 @@ def test_ranks_share_one_gpu_only_on_request(small, pretend, tmp_path):
         verify(**options)
     pretend(count=1, sharing="gloo")
     assert verify(**options).passed
-
-
-def answers(device, prepared):
-    found = generation._answers(prepared, prepared.policy.weights, None)
-    return found, marks.launches.total()
-
-
-@pytest.mark.parametrize(("memory", "on_gpu"), [(80 << 30, True), (1000, False)])
-def test_sample_prompts_are_answered_on_the_gpu_if_the_model_fits(
-    small, pretend, monkeypatch, memory, on_gpu
-):
-    options = JobOptions.parse(small(dtype="fp32", sample_prompts=["the lamp"]))
-    found, launches = pretend_gpu.call(answers, prepare_job(options, pretend_gpu.PretendCuda(memory=memory)))
-    assert found == answers(torch.device("cpu"), prepare_job(options, hardware.Cpu()))[0]
-    assert bool(launches) == on_gpu
 
 
 def test_fp8_dpo_warns_and_keeps_its_reference_scores_to_itself(

@@ -116,30 +116,6 @@ def test_the_system_prompt_is_for_rows_without_one(prepare, small, tmp_path):
     assert read(pairs, system="given")[0]["prompt"] == [given, user("q")]
 
 
-def test_sample_prompts_are_asked_with_the_system_prompt(tiny_model, tiny_data, tmp_path, monkeypatch):
-    from transformers import AutoTokenizer, GenerationMixin
-
-    from megatron_ext.generation.samples import write_samples
-    from megatron_ext.job.job import prepare_job
-    from megatron_ext.options.job import JobOptions
-
-    asked = []
-
-    def generate(_, input_ids, **settings):
-        asked.extend(input_ids.tolist())
-        return input_ids
-
-    monkeypatch.setattr(GenerationMixin, "generate", generate)
-    inputs = {"task": "sft", "model": tiny_model(), "data": tiny_data("sft"), "nproc": 1}
-    (tmp_path / "model").symlink_to(tiny_model())
-    write_samples(
-        prepare_job(JobOptions.parse(inputs | {"system": "river", "sample_prompts": "stone"})), tmp_path
-    )
-    turns = [{"role": "system", "content": "river"}, user("stone")]
-    tokenizer = AutoTokenizer.from_pretrained(tiny_model())
-    assert asked == [tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)] * 2
-
-
 def test_a_system_prompt_with_no_effect_is_refused(prepare, shards_of, tmp_path):
     text = write_rows(tmp_path / "text.jsonl", [{"text": "q<|sep|>a"}])
     for data, options in (

@@ -7,7 +7,7 @@ from megatron_ext.models.towers.block import TowerBlock
 from megatron_ext.training import runner
 
 
-def train(job, output, done, rank):
+def train(job, generation, output, done, rank):
     seen = {"decoded": set(), "recorded": set(), "ran": set(), "block parameters": 0}
     decode, build = batches.tower_input, engine.Engine.__init__
 
@@ -27,5 +27,5 @@ def train(job, output, done, rank):
             block.register_forward_hook(watch_block)
 
     batches.tower_input, engine.Engine.__init__ = watched_decode, watched_build
-    runner.train_rank(job, output, done, rank)
+    runner.train_rank(job, generation, output, done, rank)
     (output.folder / f"rank{rank.number}.json").write_text(json.dumps(seen, default=sorted))

@@ -1,6 +1,6 @@
 """Build InternLM-XComposer2.5 from Transformers' Llama and CLIP, with modules named as in the model's files.
 
-The result stands in for the model's published code in `verify`, in `convert`'s check and for sample prompts.
+The result stands in for the model's published code in `verify` and in `convert`'s check.
 """
 
 from dataclasses import dataclass
