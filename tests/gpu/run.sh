@@ -9,7 +9,8 @@ shift
 
 # The most valuable come first.
 all_parts=(
-    kernels runs lora-7b dpo-0.5b parity dpo-7b expert-layer dpo-hybrid layouts sft-1.5b families nccl nvidia
+    kernels runs lora-7b sample-7b dpo-0.5b parity generation dpo-7b expert-layer dpo-hybrid layouts sft-1.5b
+    families nccl nvidia
 )
 part_seconds=450
 least_seconds=60 # that are worth starting a part for
@@ -44,11 +45,12 @@ run_part() {
         kernels)
             "$python" -m megatron_ext check --benchmark || failed=1
             # All of the folder, so that a new kernel's tests come by themselves, but for what needs no GPU.
-            tests tests/cuda --ignore=tests/cuda/test_{parity,runs,check,counts,delta_net,expert_traffic,tree_attention,start}.py \
+            tests tests/cuda --ignore=tests/cuda/test_{parity,runs,check,counts,delta_net,expert_traffic,tree_attention,start,graphs}.py \
                 -k "not compile and not own_kernels" && [[ -z ${failed:-} ]]
             ;;
         runs) tests tests/cuda/test_runs.py -k "smollm2 or random_qwen" -rfEsP --show-capture stdout ;;
         parity) tests tests/cuda/test_parity.py ;;
+        generation) tests tests/cuda/test_graphs.py tests/generation/test_parity.py ;;
         layouts)
             tests tests/verification tests/scores/test_scoring_layouts.py tests/models/test_selective_recompute.py \
                 -k "releases or has_parity or keep_their_bits"
@@ -57,6 +59,7 @@ run_part() {
         families) tests tests/families/test_cuda.py tests/training/test_resume.py tests/optim/test_offload.py -m parity ;;
         nccl) MEGATRON_EXT_SHARE_GPUS=nccl tests tests/cuda/test_parity.py -m "not slow" ;;
         expert-layer) "$python" benchmarks/expert_layer.py "${size[@]}" ;;
+        sample-7b) "$python" benchmarks/gpu_sampling.py "${size[@]}" ;;
         *) "$python" benchmarks/gpu.py "$1" "${size[@]}" ;;
     esac
 }
