@@ -44,7 +44,7 @@ class Ring:
         return dist.get_global_rank(self.group, (self.group.rank() + offset) % self.group.size())
 
     def _hand_on(self, output: Tensor | None) -> None:
-        """Send this rank's output on, and receive its next input. Odd ranks receive first, or a full ring would stall."""
+        """Send this rank's output on, and receive its next input. Odd ranks receive first, so no ring stalls."""
         rank = self.group.rank()
         if output is not None and rank % 2 == 0:
             dist.send(output.contiguous(), self._peer(1), self.group)

@@ -97,9 +97,9 @@ class _Replica:
 
     def report(self) -> _Report:
         if self.not_finite:
+            place = self.intake.prompts.locate(self.not_finite.index)
             raise RunError(
-                f"the model gives no finite logits while it answers {self.intake.prompts.locate(self.not_finite.index)}; "
-                "check its weights, or use a wider --dtype"
+                f"the model gives no finite logits while it answers {place}; check its weights, or use a wider --dtype"
             )
         self.intake.refill(_TURNS)
         finished = self.scheduler.finished if self.reports_answers else []

@@ -89,6 +89,26 @@ def _weight_gradient(weight: Tensor, dy: Tensor, x: Tensor) -> Tensor | None:
     return gradient_placeholder(weight)
 
 
+def _project(
+    local: Tensor,
+    weight: Tensor | PackedWeight | None,
+    bias: Tensor | None,
+    shared: SharedInput | None,
+    term: LowRankTerm | None,
+    dropout_keys: Tensor | None,
+) -> tuple[Tensor, Tensor | None]:
+    """Return a layer's output, and its term's low-rank activation if it has one."""
+    rows = finished(shared.start_gather(local)) if shared else local
+    if not term:
+        assert weight is not None
+        return product(rows, dense(weight).t(), bias), None
+    low = term.low(rows, dropout_keys)
+    y = term.output(low, bias, dropout_keys)
+    if weight is not None:
+        add_product(y, rows, dense(weight).t())
+    return y, low
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -101,16 +121,7 @@ class _Linear(torch.autograd.Function):
         dropout_keys: Tensor | None,
         *factors: Tensor,
     ) -> Tensor:
-        rows = finished(shared.start_gather(local)) if shared else local
-        low = None
-        if term:
-            low = term.low(rows, dropout_keys)
-            y = term.output(low, bias, dropout_keys)
-            if weight is not None:
-                add_product(y, rows, dense(weight).t())
-        else:
-            assert weight is not None
-            y = product(rows, dense(weight).t(), bias)
+        y, low = _project(local, weight, bias, shared, term, dropout_keys)
         # Under sequence parallelism only this rank's tokens are kept, and backward gathers them again.
         ctx.save_for_backward(local if term or ctx.needs_input_grad[1] else None, low)
         ctx.layer = weight, bias, shared, term, dropout_keys
@@ -155,6 +166,9 @@ def linear(
 ) -> Tensor:
     """Return `F.linear` plus `term`, or the term alone if there is no weight. Each token has a dropout key."""
     keys = None if dropout_keys is None or term is None else dropout_keys.flatten()
-    factors = term.factors if term else ()
-    y = _Linear.apply(x.flatten(0, -2), weight, bias, shared, term, keys, *factors)
+    operands = x.flatten(0, -2), weight, bias, shared, term, keys
+    if torch.is_grad_enabled():
+        y = _Linear.apply(*operands, *(term.factors if term else ()))
+    else:  # in a step of generation, autograd's bookkeeping would take as long as a small matmul
+        y, _ = _project(*operands)
     return y.view(-1, *x.shape[1:-1], y.shape[1])

@@ -15,7 +15,7 @@ from megatron_ext.kernels import ops
 def _needs_padding(weight: Tensor, dtype: torch.dtype, start: int = 0) -> bool:
     """Return whether a matrix at byte offset `start` is misaligned. fp32 and thin matrices gain nothing by padding."""
     alignment = ops.backend.alignment
-    if dtype.itemsize > 2 or min(weight.shape) < alignment:
+    if alignment == 1 or dtype.itemsize > 2 or min(weight.shape) < alignment:
         return False
     return any(size % alignment for size in (*weight.shape, start // dtype.itemsize))
 

@@ -65,6 +65,7 @@ class Case:
     prompts: Listed
     samplings: tuple
     stop_ids: set
+    overflowing_token: int | None = None  # its embedding is made infinite after loading
     # For each sampling and rank: the answers or the error, and what the rank's passes held.
     results: list = field(default_factory=list)
 
@@ -106,6 +107,10 @@ def sample_rank(cases, folder, rank):
         for case in cases:
             select_kernels(case.job, groups)
             scorer = load_scorer(case.job, case.job.policy, groups)
+            if case.overflowing_token and groups.pp.rank() == 0:
+                scorer.model.stages[0].embedding["word_embeddings"].weight.data[case.overflowing_token] = (
+                    torch.inf
+                )
             samplers = (Sampler(scorer, options, SEED, case.stop_ids) for options in case.samplings)
             results.append([_sample(sampler, case.prompts) for sampler in samplers])
         (folder / str(rank.number)).write_bytes(pickle.dumps(results))

@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_ext.kernels import _cpu
-from megatron_ext.kernels.cpu import matmul, native
+from megatron_ext.kernels.cache import KeyPages, Step
+from megatron_ext.kernels.cpu import decoding, matmul, native
 from megatron_ext.kernels.cpu.drawing import CpuDrawing
 from megatron_ext.kernels.geometry import Geometry
 from megatron_ext.kernels.gradients import AutogradContext
@@ -136,6 +137,13 @@ class CpuBackend(CpuDrawing, PlainBackend):
         dgate_up = torch.empty_like(gate_up)
         native.call(_cpu.swiglu_backward, dy, gate_up, dgate_up)
         return dgate_up.mul_(weights[:, None]), dweights
+
+    def paged_attention(
+        self, query: Tensor, pages: KeyPages, step: Step, scale: float, window: int | None
+    ) -> Tensor:
+        if not (native.supports(query) and matmul.is_fast_in_torch(query.dtype)):
+            return super().paged_attention(query, pages, step, scale, window)
+        return decoding.paged_attention(query, pages, step, scale, window)
 
     def rotary_attention(self, qkv: Tensor, geometry: Geometry, scale: float) -> Tensor:
         # The C++ kernel always scales scores by head_dim ** -0.5. A factor on cos and sin multiplies both the query

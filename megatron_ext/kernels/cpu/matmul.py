@@ -12,7 +12,17 @@ from megatron_ext.kernels.cpu import native
 
 Library = Literal["torch", "onednn", "ours", "widened"]
 _TEMPORARY_ELEMENTS = 1 << 23  # where a library cannot add into its result, it works this much at a time
+_FEW_ROWS = range(16, 65)
+_WIDEST_TURNED = 8192  # columns of a result that is still quick to transpose
 _FEW_THREADS = 4  # beyond this, our matmul's threads repeat too much of each other's packing
+
+
+@cache
+def is_fast_in_torch(dtype: torch.dtype) -> bool:
+    """Return whether torch's own matmuls in fp32 or bf16 use this processor's instructions for that dtype."""
+    # oneDNN also accepts processors on which it emulates bfloat16, at a quarter of our speed.
+    in_hardware = any(has for name, has in torch.cpu.get_capabilities().items() if name.endswith("bf16"))
+    return dtype == torch.float32 or (torch.backends.mkldnn.is_available() and in_hardware)
 
 
 @cache
@@ -27,9 +37,7 @@ def _fastest_library(dtype: torch.dtype, threads: int) -> Library:
     if dtype == torch.bfloat16:
         if few and sets[0] == "avx512_bf16":  # a quarter faster than oneDNN, and adds in fp32
             return "ours"
-        # oneDNN also accepts processors on which it emulates bfloat16, at a quarter of our speed.
-        in_hardware = any(has for name, has in torch.cpu.get_capabilities().items() if name.endswith("bf16"))
-        return "torch" if onednn and in_hardware else "ours"
+        return "torch" if is_fast_in_torch(dtype) else "ours"
     if not (cpu.exists() and "AuthenticAMD" in cpu.read_text()):
         return "ours" if few and "avx512" in sets else "torch"  # MKL is a few percent slower there
     # MKL, torch's default for fp32, leaves AVX-512 unused on AMD, and is an eighth slower than ours on AVX2.
@@ -47,6 +55,13 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     match _library(a):
         case "onednn":
             return torch.ops.mkldnn._linear_pointwise(a, b.t(), None, "none", [], "")
+        case "ours" if (
+            len(a) in _FEW_ROWS and b.stride(0) == 1 and _FEW_ROWS.stop < b.shape[1] <= _WIDEST_TURNED
+        ):
+            # Our kernel packs its second operand, which for a few rows had better be those than the weight.
+            result = a.new_empty(b.shape[1], len(a))
+            native.call(_cpu.product, b.t(), a.t(), result, False)
+            return result.t().contiguous()
         case "ours":
             result = a.new_empty(len(a), b.shape[1])
             native.call(_cpu.product, a, b, result, False)
