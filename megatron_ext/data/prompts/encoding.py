@@ -180,6 +180,8 @@ class PromptEncoder:
     def _conversation(self, record: Record, folder: Path, note: Note) -> EncodedPrompt:
         encoder = self.encoder(of_text=False)
         turns, answer = _split(record)
+        if {"role": "user", "content": ""} in turns:
+            note("a user turn is empty")
         settings = {key: record[key] for key in ("literal_tags",) if key in record}
         if not isinstance(encoder, TemplateEncoder):
             document = self._separated(turns, record, folder, note)

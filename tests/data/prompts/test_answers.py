@@ -228,6 +228,24 @@ def test_media_prompts_are_the_context_of_training(prepare, tmp_path, family):
     _check_round_trip(prepare, folder, data.train, [assistant("yes"), assistant("no")], tmp_path / "out")
 
 
+def test_soundtracks_shards_and_plain_text_keep_their_media(prepare, shards_of, tmp_path):
+    folder = tiny.write_model(tmp_path / "model", "thinker")
+    video, sound, image = (tiny.write_item(tmp_path, kind, 1) for kind in ("video", "audio", "image"))
+    parts = [{"type": "text", "text": "the"}, video | {"use_audio_in_video": True}, sound]
+    rows = [{"messages": [user([*parts, {"type": "text", "text": "lamp"}]), assistant("yes")]}]
+    prompts = open_prompts(folder, write_rows(tmp_path / "a.jsonl", rows)).train
+    (item,) = prompts[0].media
+    assert item.sound_file.path == str(tmp_path / sound["audio"])
+    _check_round_trip(prepare, folder, prompts, [assistant("yes"), assistant("no")], tmp_path / "out")
+    stored = open_prompts(folder, shards_of(rows, tokenizer=folder)).train
+    assert ids_of(stored) == ids_of(prompts) and stored[0].media == prompts[0].media
+
+    texts = [{"text": "the <image> lamp", "images": [image["image"]]}]
+    continued = open_prompts(folder, write_rows(tmp_path / "a.jsonl", texts)).train
+    (window,) = prepare(tmp_path / "a.jsonl", task="pretrain", model=folder).train
+    assert ids_of(continued) == [window.ids[:-1].tolist()] and continued[0].media == window.media
+
+
 def test_boxes_are_converted_once(prepare, tmp_path):
     folder = tiny.write_model(tmp_path / "model", "qwen2_5_vl")
     tiny.picture(280, 280, 0).save(tmp_path / "a.png")

@@ -102,10 +102,11 @@ def test_last_answer_is_the_reference_and_other_columns_are_kept(opened, capsys)
 
 
 def test_an_answer_in_doubt_is_no_solution(opened, capsys):
-    rows = [{"prompt": "q", "output": "a", "answer": "b"}, chat("q", "a") | {"label": 0}]
+    rows = [{"prompt": "q", "output": "a", "answer": "b"}, chat("", "a") | {"label": 0}]
     assert [row.columns.get("solution") for row in rows_of(opened(rows).train)] == [None, None]
     warnings = capsys.readouterr().err
     assert "--columns response=answer" in warnings and "--columns label=" in warnings
+    assert "1 row: a user turn is empty" in warnings
     chosen = opened(rows, columns=["response=answer", "label="]).train
     assert [row.columns["solution"] for row in rows_of(chosen)] == ["b", "a"]
 
@@ -213,6 +214,19 @@ def test_shards_of_pairs_and_of_text_and_those_without_a_prompt(small, shards_of
     ]  # fmt: skip
     with pytest.raises(InputError, match="--train-on-prompt, so nothing marks"):
         open_prompts(small.folder, shards_of([chat("q", "a")], train_on_prompt=True))
+
+
+def test_pais_shards_serve_generation_and_validation(small, prepare, tmp_path):
+    rows = [[3, 20 + number, 3, 40 + number, 0, 0, 0] for number in range(4)]  # 3 separates, and 0 pads
+    values = {"data": write_megatron(tmp_path / "pai", rows), "shard_layout": "sep"}
+    prompts = open_prompts(small.folder, **values).train
+    assert ids_of(prompts) == [row[:3] for row in rows]
+    assert prompts.row(1).columns == {"solution": small.tokenizer.decode([41])}
+    data = prepare(**values, eval_split=2)
+    options = DataOptions.parse(values)
+    found = held_out_prompts(data, options, target(small.folder, options)).train
+    assert ids_of(found) == [rows[data.origins.held_out(index).row - 1][:3] for index in range(2)]
+    assert ids_of(found) == list(map(before_last_answer, data.held_out))
 
 
 def _labelled(number):
