@@ -1,5 +1,6 @@
 """Implement the `train` command."""
 
+import os
 from contextlib import ExitStack
 from functools import partial
 from itertools import product
@@ -56,7 +57,10 @@ def _refuse_deleting_inputs(job: Job, output: Output) -> None:
     inputs = [path for model in job.models for path in (model.folder, *model.weights.files)]
     if job.policy.adapter:
         inputs += job.policy.adapter.files
-    inputs += map(Path, [*options.data, *(options.eval_data or ())])
+    inputs += map(Path, [*options.data, *(options.eval_data or ()), *options.reward_models])
+    inputs += [
+        Path(name) for name in options.sample_prompts or () if isinstance(name, str) and os.path.isfile(name)
+    ]
     for deleted, path in product(output.overwritten(), inputs):
         if path.resolve().is_relative_to(deleted.resolve()):
             raise InputError(

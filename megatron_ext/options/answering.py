@@ -1,9 +1,9 @@
 """Define the options with which a run or `evaluate` has its model write answers, and judges them."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, JsonValue
 
 from megatron_ext.options.base import Text, Unused, as_list
 from megatron_ext.options.generation import SamplingOptions
@@ -17,7 +17,9 @@ def _as_prompts(value: object) -> object:
     return [value] if isinstance(value, dict) else as_list(value)
 
 
-SamplePrompts = Annotated[list[Text | dict[str, Any]], BeforeValidator(_as_prompts), Field(min_length=1)]
+SamplePrompts = Annotated[
+    list[Text | dict[str, JsonValue]], BeforeValidator(_as_prompts), Field(min_length=1)
+]
 
 
 class AnsweringOptions(RewardOptions, SamplingOptions):

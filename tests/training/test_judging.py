@@ -6,9 +6,9 @@ from statistics import fmean
 import pytest
 import transformers
 
-from megatron_ext import InputError, RunError, evaluate, train
+from megatron_ext import InputError, RunError, evaluate, generate, train
 from tests import oracles, ranks, tiny
-from tests.conftest import read_metrics
+from tests.conftest import ON_CUDA, read_metrics
 from tests.training.helpers import saved
 
 NEW_TOKENS = 6
@@ -125,6 +125,47 @@ def test_sampled_validations_use_the_same_draws(job, tiny_data, reward, tmp_path
     lines = [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()]
     assert fmean(line["reward"] for line in lines) == pytest.approx(found["reward"])
     assert all(len({answer["reward"] for answer in line["answers"]}) > 1 for line in lines)
+
+
+@pytest.mark.slow
+@ON_CUDA
+def test_a_reward_model_judges_a_distilled_mixture_at_ep2(job, tiny_model, tiny_data, tmp_path):
+    judge = transformers.AutoModelForSequenceClassification.from_pretrained(tiny_model(), num_labels=1).eval()
+    for part in (judge, tiny.tokenizer()):
+        part.save_pretrained(tmp_path / "judge")
+    data = tiny_data("sft", 3, seed=2)
+    options = job("distill", "qwen3-moe", ep=2, teacher=tiny_model(), temperature=2, eval_data=data)
+    options |= {"steps": 2, "global_batch_size": 2, "save_every": 0}
+    run = train(**options, reward=tmp_path / "judge", max_new_tokens=NEW_TOKENS, output=tmp_path / "run")
+    assert oracles.same_weights(run, train(**options, output=tmp_path / "plain"))
+
+    kept = json.loads((run / "samples.json").read_text())["validation"]["answers"]
+    assert [each["answer"].strip() for each in kept] == greedy(run / "model", prompts_of(data))[1]
+    rewards = []
+    for prompt, each in zip(prompts_of(data), kept, strict=True):
+        chat = [*prompt, {"role": "assistant", "content": each["answer"]}]
+        rewards.append(judge(**tiny.tokenizer().apply_chat_template(chat, return_tensors="pt")).logits.item())
+    assert read_metrics(run)[-1]["eval_reward_judge"] == pytest.approx(fmean(rewards), rel=1e-4)
+
+
+@pytest.mark.slow
+def test_sample_prompts_with_media_are_answered_as_by_generate(job, tmp_path):
+    pytest.importorskip("av", reason="needs the `media` extra")
+    from tests.families import tiny as multimodal
+
+    model = multimodal.write_model(tmp_path / "model", "qwen2_5_vl")
+    data = multimodal.write_data(tmp_path, "sft", ("image",), 3)
+    row = json.loads(data.read_text().splitlines()[1])
+    options = job(model=model, pp=2, steps=1, media_folder=tmp_path, max_new_tokens=NEW_TOKENS)
+    run = train(**options, sample_prompts=[data, row], output=tmp_path / "run")  # it trains on text alone
+
+    settings = {name: options[name] for name in ("dtype", "max_new_tokens", "threads")}
+    generate(model=run / "model", data=data, temperature=0, output=tmp_path / "answers.jsonl", **settings)
+    lines = map(json.loads, (tmp_path / "answers.jsonl").read_text().splitlines())
+    expected = [line["answers"][0]["message"]["content"] for line in lines]
+    samples = json.loads((run / "samples.json").read_text())["samples"]
+    assert [sample["after"] for sample in samples] == [*expected, expected[1]]
+    assert "<image>" in samples[1]["prompt"]
 
 
 def test_refusals(job, tiny_data, tmp_path):
