@@ -42,6 +42,8 @@ def _solutions(row: PromptRow) -> list[str]:
         for each in (solution if isinstance(solution, list) else [solution])
         if each is not None
     ]
+    if not any(texts) and row.reference and row.reference.get("tool_calls"):
+        raise InputError("its answer is only a tool call", "use --reward tool_calls")
     if not any(texts):
         raise InputError(
             "it has no solution",

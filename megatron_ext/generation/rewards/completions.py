@@ -11,6 +11,7 @@ from megatron_ext.util.files import JsonObject
 # Every call has these keywords, so a column of such a name is not passed.
 KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", *LOGGERS)
 _NOT_PASSED = ("prompt", "completion", *KEYWORDS)
+Completion = str | list[JsonObject]  # plain text, or a list of one turn
 
 
 def columns_of(row: PromptRow) -> JsonObject:
@@ -24,7 +25,7 @@ def written_texts(answered: Answered, tokenizer: Tokenizer) -> list[str]:
     return [tokenizer.decode(answer.token_ids, skip_special_tokens=True) for answer in answered.answers]
 
 
-def completions_of(answered: Answered, tokenizer: Tokenizer) -> list[str] | list[list[JsonObject]]:
+def completions_of(answered: Answered, tokenizer: Tokenizer) -> Sequence[Completion]:
     """Return a row's completions: texts after a plain prompt, and lists of one turn after a conversation.
 
     TRL takes reasoning and calls out of a turn's content only if there are tools, or if the tokenizer says how.

@@ -30,7 +30,7 @@ _HARMLESS = re.compile(r"[\d\s.,+\-*/()]*|[A-Za-z]\w*")  # arithmetic, or one na
 
 def check_installed() -> None:
     if find_spec("math_verify") is None:
-        raise InputError("--reward math needs math-verify", "pip install 'megatron-ext[math]'")
+        raise InputError("--reward math needs math-verify", "run `pip install math-verify` (the math extra)")
 
 
 def _start() -> None:

@@ -1,27 +1,22 @@
-"""Open a reward model before any rank starts, and turn answers into the tokens that it scores."""
+"""Open a reward model before any rank starts, and check that it can score every prompt's answers."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from megatron_ext.data.media.modalities import Ints
-from megatron_ext.data.prompts.rows import Answered, PromptRow, Prompts
-from megatron_ext.data.records.parts import Message, media_in
-from megatron_ext.data.report import InvalidRow
+from megatron_ext.data.prompts.rows import Answered, Prompts
 from megatron_ext.data.samples import Sample
-from megatron_ext.data.tokenize.chat.turn_format import TurnFormat
-from megatron_ext.data.tokenize.model import TargetModel
-from megatron_ext.data.tokenize.tokenizer import Tokenizer, encode, vocabulary_fingerprint
-from megatron_ext.families import read_media_format, read_model
+from megatron_ext.data.tokenize.tokenizer import Tokenizer
+from megatron_ext.families import read_model
 from megatron_ext.generation.rewards.completions import completions_of, written_texts
+from megatron_ext.generation.rewards.model_inputs import RewardEncoder
 from megatron_ext.hub.models import model_folder
 from megatron_ext.job.datasets import FullLength
 from megatron_ext.job.job import Job
 from megatron_ext.job.model_plan import ModelPlan
-from megatron_ext.objectives.reward import Reward, with_stand_in
-from megatron_ext.options.media import MediaOptions
+from megatron_ext.objectives.reward import Reward
 from megatron_ext.planning.cache import context_length
 from megatron_ext.planning.scoring import in_best_layout, scoring_layouts
 from megatron_ext.planning.state import held_bytes
@@ -34,76 +29,6 @@ from megatron_ext.weights.opening import open_described_model, open_model
 
 SAMPLES_PER_RANK = 32  # in one batch
 _PROBE = "Yes"
-
-
-def _padding_id(model: ModelPlan) -> int | None:
-    config = model.spec.config
-    return (config.get("text_config") or config).get("pad_token_id", config.get("pad_token_id"))
-
-
-class RewardEncoder:
-    """A reward encoder tokenizes whole conversations with a reward model's own tokenizer and chat template."""
-
-    def __init__(self, model: ModelPlan) -> None:
-        self._rows = model.spec.decoder.vocab_size
-        self._padding = _padding_id(model)
-        media_format = read_media_format(model.folder, MediaOptions())
-        self._tokenizer = TargetModel(model.folder, media_format, self._rows, None).tokenizer
-        self._turns = None
-        if self._tokenizer.chat_template:
-            self._turns = TurnFormat(self._probe, self._tokenizer.get_chat_template())
-
-    @property
-    def fingerprint(self) -> str:
-        return digest([vocabulary_fingerprint(self._tokenizer), self._tokenizer.chat_template])
-
-    def _probe(self, messages: list[Message]) -> str:
-        try:
-            return self._tokenizer.apply_chat_template(messages, tokenize=False)
-        except Exception:  # a template can raise anything
-            return ""
-
-    def _render(self, row: PromptRow, answer: Message) -> str:
-        assert isinstance(row.prompt, list)
-        if self._turns is None:
-            raise InputError(
-                "it is a conversation, and this model has no chat template", "give plain prompts"
-            )
-        if media := media_in(row.prompt):
-            raise InputError(f"it has {media[0]['type']} input, and a reward model is given text only")
-        messages = [*row.prompt, answer]
-        with suppress(InvalidRow):  # unlike a row of data, an answer may stop in the middle of its reasoning
-            messages = self._turns.settled(messages)
-        try:
-            messages = self._turns.for_template(messages)
-            return self._tokenizer.apply_chat_template(messages, tools=row.tools, tokenize=False)
-        except Exception as error:  # a template can raise anything
-            cause = f"{type(error).__name__}: {error}"
-            raise InputError(f"this model's chat template fails on it ({cause})") from None
-
-    def _text(self, row: PromptRow, completion: str | list[Message], written: str) -> str:
-        if isinstance(completion, str):
-            return f"{row.prompt}{completion}"
-        (answer,) = completion
-        text = self._render(row, answer)
-        for part in answer.keys() & {"tool_calls", "reasoning_content"}:
-            # A template that has no place for it would have the model judge an answer that it cannot see.
-            if answer[part] and text == self._render(
-                row, {key: answer[key] for key in answer if key != part}
-            ):
-                return self._render(row, {"role": "assistant", "content": written})
-        return text
-
-    def ids(self, row: PromptRow, completion: str | list[Message], written: str) -> list[int]:
-        """Return a conversation's ids up to its last that is not padding, where Transformers reads the reward."""
-        ids = encode(self._tokenizer, self._text(row, completion, written)).ids
-        while len(ids) > 1 and ids[-1] == self._padding:
-            ids.pop()
-        if not ids:
-            raise InputError("it has no text to score")
-        if max(ids) >= self._rows:
-            raise InputError(f"it has the token id {max(ids)}, and this model has only {self._rows:,}")
-        return ids
 
 
 @dataclass(frozen=True)
@@ -166,15 +91,15 @@ class RewardModel:
             for number, (completion, written) in enumerate(texts, 1):
                 places.append(f"answer {number} to {each.row.place}")
                 try:
-                    ids = encoder.ids(each.row, completion, written)
-                    if self.limit and len(ids) > self.limit:
+                    samples.append(encoder.sample(each.row, completion, written))
+                    tokens = samples[-1].length - 1
+                    if self.limit and tokens > self.limit:
                         problem = (
-                            f"it has {len(ids):,} tokens with its prompt, and this model reads {self.limit:,}"
+                            f"it has {tokens:,} tokens with its prompt, and this model reads {self.limit:,}"
                         )
                         raise InputError(problem, "lower --max-new-tokens")
                 except InputError as error:
                     raise InputError(f"--reward {self.name} cannot score {places[-1]}: {error}") from None
-                samples.append(with_stand_in(Sample(np.array(ids, np.int64), np.zeros(len(ids), np.bool_))))
         return Conversations(samples, places)
 
 
@@ -182,10 +107,13 @@ def _longest_prompt(encoder: RewardEncoder, prompts: Prompts) -> tuple[int, str]
     """Check that a reward model can read every prompt, and return the most tokens in one, and its place."""
     longest = 0, ""
     with progress.track("Checking prompts for the reward model", len(prompts)) as advance:
-        for row in map(prompts.row, range(len(prompts))):
+        for index in range(len(prompts)):
+            row = prompts.row(index)
             completion = _PROBE if isinstance(row.prompt, str) else [{"role": "assistant", "content": _PROBE}]
             try:
-                longest = max(longest, (len(encoder.ids(row, completion, _PROBE)), row.place))
+                if row.is_continued and prompts[index].media:
+                    raise InputError("it is plain text with media", "give it as a conversation")
+                longest = max(longest, (encoder.sample(row, completion, _PROBE).length - 1, row.place))
             except InputError as error:
                 raise InputError(f"it cannot score {row.place}: {error}") from None
             advance(1)

@@ -11,13 +11,15 @@ from megatron_ext.data.prompts.rows import Answered
 from megatron_ext.data.tokenize.tokenizer import Tokenizer
 from megatron_ext.engine.building import load_scorer
 from megatron_ext.engine.engine import Scorer
-from megatron_ext.generation.rewards.model import SAMPLES_PER_RANK, RewardEncoder, RewardModel
+from megatron_ext.generation.rewards.model import SAMPLES_PER_RANK, Conversations, RewardModel
+from megatron_ext.generation.rewards.model_inputs import RewardEncoder
 from megatron_ext.job.job import Job
 from megatron_ext.parallel import status
 from megatron_ext.parallel.groups import Groups, regrouped
+from megatron_ext.parallel.together import together
 from megatron_ext.scores.run_inputs import in_rank_zeros_layout
 from megatron_ext.util import progress
-from megatron_ext.util.errors import InputError
+from megatron_ext.util.errors import InputError, RunError
 
 
 class ModelScorer:
@@ -70,15 +72,27 @@ class ModelScorer:
             self._loaded[model.name] = load_scorer(replace(model, plan=plan).job(self._job), plan, groups)
         return self._loaded[model.name]
 
+    def _conversations(
+        self, model: RewardModel, answered: Sequence[Answered], tokenizer: Tokenizer
+    ) -> Conversations:
+        """Tokenize all the answers on each rank. A media file may be unreadable on only one."""
+        found = []
+
+        def tokenize() -> None:
+            try:
+                if model.name not in self._encoders:
+                    self._encoders[model.name] = RewardEncoder(model.plan)
+                found.append(model.conversations(answered, self._encoders[model.name], tokenizer))
+            except InputError as error:  # the run has begun, so it fails and is not refused
+                raise RunError(str(error)) from None
+
+        together(tokenize)
+        return found[0]
+
     def score(self, model: RewardModel, answered: Sequence[Answered], tokenizer: Tokenizer) -> list[float]:
         """Return a model's reward for each answer, in order. Call this within `keeping`."""
         is_first = model.name not in self._encoders
-        if is_first:
-            self._encoders[model.name] = RewardEncoder(model.plan)
-        try:
-            dataset = model.conversations(answered, self._encoders[model.name], tokenizer)
-        except InputError as error:  # every rank has the same answers
-            raise status.AgreedStop(str(error)) from None
+        dataset = self._conversations(model, answered, tokenizer)
         scorer = self._scorer(model, announces=is_first)
         size = SAMPLES_PER_RANK * self._groups.layout.ranks
         batches = np.split(np.arange(len(dataset)), range(size, len(dataset), size))

@@ -94,10 +94,12 @@ def open_rewards(
     columns = _check_rows(prompts, set(built_ins.values()))
 
     if codes:
-        with closing(Functions(codes, options.reward_timeout, job.options.timeout)) as functions:
-            for name, signature in functions.load().items():
-                if prompts is not None:
-                    check_signature(codes[name], signature, columns)
+        functions = Functions(codes, options.reward_timeout, job.options.timeout)
+        with closing(functions), progress.waiting_for("the reward functions to load"):
+            signatures = functions.load()
+        if prompts is not None:
+            for name, signature in signatures.items():
+                check_signature(codes[name], signature, columns)
 
     models = {}
     for name in (name for name in texts if name not in built_ins):

@@ -75,7 +75,7 @@ def serve() -> None:
         except EOFError:
             return
         try:
-            reply = function(*arguments), None
+            reply: tuple[object, str | None] = function(*arguments), None
         except (InputError, RunError) as error:
             reply = None, str(error)
         except BaseException as error:  # such as KeyboardInterrupt, or asyncio's CancelledError

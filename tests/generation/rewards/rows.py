@@ -1,6 +1,7 @@
 """Rows and answers that are written out, so that rewards can be tested without a sampler."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 from megatron_ext.data.prompts.rows import Answer, Answered, PromptRow
 from tests import tiny
@@ -18,9 +19,9 @@ def answered(*replies, number=1, prompt=None, tools=None, reference=None, finish
         ids += [tokenizer.eos_token_id] * (finish == "stop")
         answers.append(Answer(ids, [0.0] * len(ids), finish))
     prompt = prompt or [{"role": "user", "content": "the river"}]
-    return Answered(
-        PromptRow(number, f"data.jsonl:{number}", prompt, tools, reference, columns), answers, turns
-    )
+    place = f"data.jsonl:{number}"
+    row = PromptRow(number, place, prompt, tools, reference, columns, is_continued=isinstance(prompt, str))
+    return Answered(row, answers, turns)
 
 
 def call(name, **arguments):
@@ -35,6 +36,9 @@ class Rows:
 
     def __len__(self):
         return len(self.answered)
+
+    def __getitem__(self, index):
+        return SimpleNamespace(media=())
 
     def row(self, index):
         return self.answered[index].row

@@ -153,6 +153,7 @@ def test_a_reward_model_that_cannot_serve_is_refused(job, tiny_model, tmp_path):
     image = [{"role": "user", "content": [{"type": "image", "path": "a.png"}]}]
     refusals = [
         (rows, tiny_model(), None, "it is a language model"),
+        ([replace(rows[0], row=replace(rows[0].row, prompt="from shards"))], usable, None, "it has no turns"),
         (rows, usable, "tp=2", "cannot score with --scoring-layout tp=2 on 1 rank"),
         ([answered("a", prompt=image)], usable, None, "data.jsonl:1: it has image input"),
         (rows, reward_model(tmp_path, "mistral", None), None, "has no chat template"),
