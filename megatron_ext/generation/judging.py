@@ -19,6 +19,7 @@ from megatron_ext.job.job import Job
 from megatron_ext.options.metrics import ONE_REWARD
 from megatron_ext.parallel.groups import Groups
 from megatron_ext.util import progress
+from megatron_ext.util.files import JsonObject
 
 _ROUND = 4096  # answers that are held at once; a reward model is loaded for each round
 
@@ -100,7 +101,7 @@ class Judge:
         options = self.job.options
         prompts = self.judged.prompts
         sampler = Sampler(scorer, options.sampling, options.seed, self.job.stop_ids)
-        when = {}
+        when: JsonObject = {}
         if options.trains:
             schedule = self.job.schedule
             when = {"step": step, "max_steps": schedule.steps, "epoch": schedule.epoch(step) if step else 0.0}

@@ -26,7 +26,7 @@ from megatron_ext.options.tuning import ComponentOptions, TuningOptions
 from megatron_ext.options.yaml_file import read_options_file
 
 
-class JobOptions(
+class JobOptions(  # type: ignore[misc]  # the loss's `top_k` and `temperature` stand for the sampler's too
     DataOptions,
     SavingOptions,
     OptimizerOptions,
