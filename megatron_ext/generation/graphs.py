@@ -18,6 +18,7 @@ from torch import Tensor
 
 from megatron_ext.kernel_checks.comparison import LIMITS
 from megatron_ext.kernels.cache import Step
+from megatron_ext.kernels.cuda.tiles import power_of_two
 from megatron_ext.models.model import Model
 from megatron_ext.models.stage import Caches, Stage
 from megatron_ext.parallel import status
@@ -52,7 +53,7 @@ def may_use_graphs(model: Model) -> bool:
 
 def padded_rows(count: int) -> int:
     """Round a number of rows up to one of 1, 2, 4, ..., 32, 48, 64, 96, 128, 192, ..."""
-    power = 1 << (count - 1).bit_length()
+    power = power_of_two(count)
     if power > _FEW_ROWS and count <= power * 3 // 4:
         return power * 3 // 4
     return power

@@ -42,6 +42,7 @@ class Sizes:
     values_per_key: int = 2
     value_dim: int = 48
     conv_width: int = 4
+    first_id: int = 0  # of the rank's share of the vocabulary
 
     @classmethod
     def of(cls, decoder: DecoderSpec, layout: Layout, rank: int, lora: LoraSpec | None) -> "Sizes":
@@ -51,6 +52,7 @@ class Sizes:
             **widths,
             hidden=decoder.hidden,
             vocab_size=len(decoder.scored_ids(layout, rank)),
+            first_id=decoder.scored_ids(layout, rank).start,
             lora_rank=lora.rank if lora else cls.lora_rank,
             eps=decoder.norm_eps,
             centred_norms=decoder.centred_norms,

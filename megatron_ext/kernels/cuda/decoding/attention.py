@@ -14,7 +14,7 @@ from megatron_ext.kernels.cuda import tiles
 _TILE_BYTES = 16 << 10  # of keys, so that they and the values fit in shared memory
 
 
-@triton.jit(do_not_specialize=["table_stride"])
+@triton.jit(do_not_specialize=["table_stride", "window"])
 def paged_attention_kernel(
     query: tl.tensor,
     keys: tl.tensor,
@@ -23,8 +23,8 @@ def paged_attention_kernel(
     lengths: tl.tensor,
     y: tl.tensor,
     table_stride: tl.tensor,
-    SCALE: tl.constexpr,
-    WINDOW: tl.constexpr,
+    scale: tl.tensor,
+    window: tl.tensor,
     PAGE: tl.constexpr,
     GROUPS: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -43,20 +43,17 @@ def paged_attention_kernel(
     queries = tl.load(query + in_query, mask=is_query, other=0.0)
 
     length = tl.load(lengths + row)
-    first = 0
-    if WINDOW is not None:
-        first = tl.maximum(length - WINDOW, 0)
     highest = tl.full([HEADS], float("-inf"), tl.float32)
     mass = tl.zeros([HEADS], tl.float32)
     total = tl.zeros([HEADS, COLUMNS], tl.float32)
-    for start in range(first, length, TOKENS):
+    for start in range(tl.maximum(length - window, 0), length, TOKENS):
         tokens = start + tl.arange(0, TOKENS)
         is_seen = tokens < length
         pages = tl.load(table + row * table_stride + tokens // PAGE, mask=is_seen, other=0).to(tl.int64)
         in_pool = ((pages * PAGE + tokens % PAGE)[:, None] * GROUPS + group) * WIDTH + columns
         is_read = is_seen[:, None] & (columns < WIDTH)
         key = tl.load(keys + in_pool, mask=is_read, other=0.0)
-        scores = tl.dot(queries, tl.trans(key), input_precision="ieee") * SCALE
+        scores = tl.dot(queries, tl.trans(key), input_precision="ieee") * scale
         scores = tl.where(is_seen[None, :], scores, float("-inf"))
         raised = tl.maximum(highest, tl.max(scores, 1))
         kept = tl.exp(highest - raised)
@@ -79,6 +76,7 @@ def attend(
     query = query.contiguous()
     y = torch.empty_like(query)
     tensors = query, *pages, table, lengths, y
+    window = window or table.shape[1] * page_size
     sizes = page_size, groups, queries, width, heads, tokens, columns
     paged_attention_kernel[len(query), groups](*tensors, table.stride(0), scale, window, *sizes, num_stages=2)
     return y
