@@ -5,6 +5,8 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from megatron_ext.data.loading import TrainingData
 from megatron_ext.data.prompts.answers import AnswerParser
 from megatron_ext.data.prompts.loading import PromptData, prepare_prompts
@@ -18,6 +20,7 @@ from megatron_ext.generation.rewards.plan import open_rewards
 from megatron_ext.job.datasets import target_model
 from megatron_ext.job.job import prepare_job
 from megatron_ext.job.model_plan import ModelPlan
+from megatron_ext.job.prompt_format import warn_of_other_prompts
 from megatron_ext.objectives.base import Objective
 from megatron_ext.options.commands.generate import GenerateOptions
 from megatron_ext.options.job import JobOptions
@@ -29,7 +32,7 @@ from megatron_ext.parallel.launch.rendezvous import (
     refuse_unjoined_copies,
     restarts_own_run,
 )
-from megatron_ext.planning.cache import context_length
+from megatron_ext.planning.cache import check_cache_tokens, context_length
 from megatron_ext.util import progress
 from megatron_ext.util.errors import InputError
 from megatron_ext.util.files import JsonObject
@@ -56,6 +59,7 @@ def _read_prompts(output: Path, options: JobOptions, _: Objective, policy: Model
 
 def _check_work(settings: GenerateOptions, options: JobOptions, output: AnswersOutput) -> Work:
     job = prepare_job(options, read_data=partial(_read_prompts, output.path))
+    warn_of_other_prompts(job.options)
     assert isinstance(job.data, PromptData)
     if settings.keep != "all" and not job.data.has_only_turns:
         raise InputError(
@@ -63,6 +67,8 @@ def _check_work(settings: GenerateOptions, options: JobOptions, output: AnswersO
             "give the rows as conversations, or use --keep all",
         )
     prompts = job.data.train
+    lengths = prompts.lengths(np.arange(len(prompts)))
+    check_cache_tokens(settings.sampling, lengths, context_length(job.policy), job.hardware.page_size)
     rewards = open_rewards(settings, job, prompts, settings.max_new_tokens)
     return Work(
         job=job,

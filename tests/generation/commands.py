@@ -6,28 +6,31 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import torch
 import transformers
 
 from megatron_ext.options.base import flags
-from tests import tiny
+from megatron_ext.training.answerer import generate_rank
+from tests import ranks, tiny
 
 END = "<|im_end|>"
+planted_rank = partial(ranks._entry, generate_rank)
 
 
 @torch.no_grad()
 def write_speaker(folder, texts, **overrides):
-    """A random model that draws only the tokens of `texts`: a large first channel turns the head from the others."""
+    """A random model that draws only the tokens of `texts`: a fixed first channel turns the head from the others."""
     model = transformers.AutoModelForCausalLM.from_pretrained(
         tiny.write_model(folder, num_hidden_layers=2, **overrides)
     )
     allowed = sorted({token for text in texts for token in tiny.tokenizer()(text)["input_ids"]})
-    model.model.embed_tokens.weight[:, 0] = 2.0
+    model.model.embed_tokens.weight[:, 0] = 0.25
     for layer in model.model.layers:
         layer.self_attn.o_proj.weight[0] = 0
         layer.mlp.down_proj.weight[0] = 0
-    model.lm_head.weight[:, 0] = -30.0
+    model.lm_head.weight[:, 0] = -1000.0
     model.lm_head.weight[allowed, 0] = 0
     model.save_pretrained(folder)
     return folder

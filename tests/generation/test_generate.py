@@ -9,7 +9,7 @@ import torch
 import transformers
 import yaml
 
-from megatron_ext import InputError, generate, inspect, train
+from megatron_ext import InputError, generate, preprocess, train
 from megatron_ext.cli.main import main
 from megatron_ext.generation.answering.keeping import Choice, choose
 from megatron_ext.options.base import flags
@@ -35,8 +35,16 @@ def options(speaker, tiny_data, fork_server, tmp_path):
     }
 
 
-def length(completions, **_):
-    return [len(completion[0]["content"]) for completion in completions]
+@pytest.fixture
+def length(tmp_path):
+    """Return a reward in a file of its own, so that its process need not import this one."""
+    code = tmp_path / "reward.py"
+    code.write_text("def length(completions, **_):\n    return [len(c[0]['content']) for c in completions]\n")
+    return f"{code}:length"
+
+
+def trained_samples(path, task, model, **options):
+    return preprocess(path, task=task, tokenizer=model, output=path.with_suffix(""), **options)["samples"]
 
 
 def test_the_lines_hold_what_transformers_gives(options, capsys):
@@ -69,7 +77,7 @@ def test_the_lines_hold_what_transformers_gives(options, capsys):
     assert_same_answers(read_lines(alone["output"]), lines)
 
 
-def test_best_rows_and_pairs_are_what_train_reads(options, tmp_path):
+def test_best_rows_and_pairs_are_what_train_reads(options, length, tmp_path):
     options |= {"answers": 3, "reward": [length, "exact_match"], "reward_weights": [0.5, 1]}
     summary = generate(**options)
     lines = read_lines(options["output"])
@@ -91,14 +99,33 @@ def test_best_rows_and_pairs_are_what_train_reads(options, tmp_path):
     summary = generate(**options | {"keep": "pairs", "output": output})
     assert [(row["prompt"], row["chosen"], row["rejected"]) for row in read_lines(output)] == pairs
     assert 0 < summary["written"] == len(pairs) == 19 - sum(summary["left_out"].values()) < 19
-    assert len(list(inspect(output, task="dpo", tokenizer=options["model"]))) == len(pairs)
+    assert trained_samples(output, "dpo", options["model"]) == len(pairs)
 
     output = tmp_path / "best.jsonl"
     summary = generate(**options | {"keep": "best", "output": output})
-    assert (
-        len(list(inspect(output, task="sft", tokenizer=options["model"]))) == summary["written"] >= len(pairs)
-    )
+    assert trained_samples(output, "sft", options["model"]) == summary["written"] >= len(pairs)
     assert sorted(path.name for path in (tmp_path / ".best.jsonl.generate").iterdir()) == ["record.json"]
+
+
+def test_an_answer_that_train_would_refuse_is_left_out(options, length, tmp_path):
+    model = write_speaker(tmp_path / "model", [" river", END])
+    template = tmp_path / "picky.jinja"
+    rule = "{% if messages[-1].role == 'assistant' and 'river river' in messages[-1].content %}"
+    template.write_text(
+        rule + "{{ raise_exception('a stammer') }}{% endif %}" + tiny.tokenizer().chat_template
+    )
+    options |= {"model": model, "chat_template": template, "data": [{"prompt": "stone"}] * 40}
+    summary = generate(**options, reward=length, keep="best")
+    assert summary["written"] and summary["left_out"]["untrainable"]
+    assert trained_samples(options["output"], "sft", model, chat_template=template) == summary["written"]
+
+
+def test_only_right_answers_are_the_best_under_a_built_in_reward(options):
+    rows = [{"prompt": "the lamp", "solution": solution} for solution in ("river", "never said")]
+    options |= {"data": rows, "answers": 200, "max_new_tokens": 2, "reward": "exact_match", "keep": "best"}
+    assert generate(**options)["left_out"] == {"no_right_answer": 1}
+    assert [row["messages"][-1]["content"].strip() for row in read_lines(options["output"])] == ["river"]
+    assert generate(**options, min_reward=0, overwrite=True)["written"] == 2
 
 
 def answer(reward, finish="stop", text=None):
@@ -122,7 +149,7 @@ def test_the_choice_of_a_pair(answers, least, expected):
     assert choose(answers, least, is_pair=True) == expected
 
 
-def test_an_adapter_and_a_checkpoint_answer_with_the_runs_file(job, tmp_path):
+def test_an_adapter_and_a_checkpoint_answer_with_the_runs_file(job, tmp_path, capsys):
     peft = pytest.importorskip("peft")
     run = job(lora_rank=4, lr=0.02, steps=2, system="Be brief.", output=tmp_path / "run")
     config = tmp_path / "run.yaml"
@@ -150,6 +177,10 @@ def test_an_adapter_and_a_checkpoint_answer_with_the_runs_file(job, tmp_path):
             assert line["prompt_ids"] == asked
             expected = greedy(model, asked, 5, tiny.tokenizer().convert_tokens_to_ids(END))
             assert line["answers"][0]["token_ids"] == expected
+    assert "warning" not in capsys.readouterr().err
+    with pytest.raises(InputError, match="--cache-tokens"):
+        generate(**options, model=tmp_path / "run/adapter", cache_tokens=1)
+    assert "was trained with --system 'Be brief.'" in capsys.readouterr().err
 
 
 def test_a_runs_file_gives_neither_the_output_nor_its_losss_settings(tmp_path):
@@ -189,6 +220,7 @@ def test_another_tools_file_gives_its_prompt_format(options, tmp_path):
         ("--sequence-parallel", "--sequence-parallel has no effect"),
         ("--temprature 1", "did you mean 'temperature'"),
         ("--max-length 12", r"data.jsonl:\d+.* tokens"),
+        ("--cache-tokens 16", "--cache-tokens"),
         ("--reward exact", "no built-in reward"),
         ("--output {data}", "already exists"),
         ("--output {data} --overwrite", "is part of --data"),

@@ -24,6 +24,9 @@ class ChosenRows:
     def __init__(self, work: Work) -> None:
         self.work = work
         self.is_pairs = work.keep == "pairs"
+        rewards = work.rewards
+        are_built_in = rewards is not None and not (rewards.functions or rewards.models)
+        self.zero_is_wrong = are_built_in and work.min_reward is None and not self.is_pairs
         kind = PAIR if self.is_pairs else CONVERSATION
         options = work.job.options.without(*_ABOUT_THE_INPUT)
         self._reader = kind.reader(options)
@@ -40,7 +43,9 @@ class ChosenRows:
         """Yield the row of each line that gives one, and count all the lines."""
         for index, line in enumerate(lines):
             tally.add(line)
-            choice = choose(line["answers"], self.work.min_reward, is_pair=self.is_pairs)
+            choice = choose(
+                line["answers"], self.work.min_reward, is_pair=self.is_pairs, zero_is_wrong=self.zero_is_wrong
+            )
             if choice.left_out:
                 tally.left_out[choice.left_out] += 1
                 continue

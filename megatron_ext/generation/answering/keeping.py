@@ -11,6 +11,7 @@ from megatron_ext.util.files import JsonObject
 # Why a prompt gives no row: the key in the summary, and the words in the message.
 LEFT_OUT = {
     "no_finished_answer": "with no answer that is finished and rewarded",
+    "no_right_answer": "with no right answer",
     "below_min_reward": "below --min-reward",
     "no_preference": "with no answer worse than the best",
     "untrainable": "with answers that `train` would refuse",
@@ -26,12 +27,16 @@ class Choice(NamedTuple):
     left_out: str | None = None  # a key of `LEFT_OUT`
 
 
-def choose(answers: list[JsonObject], min_reward: float | None, *, is_pair: bool) -> Choice:
+def choose(
+    answers: list[JsonObject], min_reward: float | None, *, is_pair: bool, zero_is_wrong: bool = False
+) -> Choice:
     """Choose among one line's answers. An answer that is empty or was cut short may be the worst, but not the best.
 
-    The first answer wins a tie. Of equally bad ones, a finished answer comes first.
+    The first answer wins a tie. Of equally bad ones, a finished answer comes first. If `zero_is_wrong`, an answer
+    to which every reward gave 0 is not worth training on.
     """
-    rewards = {place: each["reward"] for place, each in enumerate(answers) if each["reward"] is not None}
+    totals = [answer["reward"] for answer in answers]
+    rewards = {place: total for place, total in enumerate(totals) if total is not None}
     finished = [place for place in rewards if answers[place]["finish"] == "stop"]
     candidates = [place for place in finished if not is_blank(answers[place]["message"])]
     if not candidates:
@@ -39,6 +44,8 @@ def choose(answers: list[JsonObject], min_reward: float | None, *, is_pair: bool
     best = max(candidates, key=rewards.__getitem__)
     if min_reward is not None and rewards[best] < min_reward:
         return Choice(left_out="below_min_reward")
+    if zero_is_wrong and not any(answers[best]["rewards"].values()):
+        return Choice(left_out="no_right_answer")
     if not is_pair:
         return Choice(best)
     others = (place for place in rewards if answers[place]["message"] != answers[best]["message"])
@@ -61,7 +68,7 @@ class Tally:
         self.counts["prompts"] += 1
         for answer in line["answers"]:
             self.counts.update(answers=1, tokens=len(answer["token_ids"]), cut=answer["finish"] == "length")
-            if "reward" in answer:
+            if "rewards" in answer:
                 each = {f"reward_{name}": value for name, value in answer["rewards"].items()}
                 self._add_rewards({"reward": answer["reward"]} | each)
 
@@ -102,8 +109,8 @@ def describe(summary: JsonObject) -> list[str]:
         f"{count_of(summary['answers'], 'answer')} to {count_of(summary['prompts'], 'prompt')}: "
         f"{count_of(summary['tokens'], 'token')}{rate}; {cut:,} ({summary['cut_short']:.1%}) cut short"
     ]
-    if "reward" in summary:
-        names = [key for key in summary if key.startswith("reward_")]
+    names = [key for key in summary if key.startswith("reward_")]
+    if names:
         each = ", ".join(f"{key.removeprefix('reward_')} {_mean(summary[key])}" for key in names)
         lines.append(f"Mean reward {_mean(summary['reward'])} ({each})")
     wrote = f"Wrote {count_of(summary['written'], _WRITTEN[summary['keep']])} to {summary['output']}"

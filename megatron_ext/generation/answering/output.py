@@ -133,6 +133,7 @@ class AnswersOutput:
         record.check_continues(earlier, self.path)
         if earlier.summary and self.path.exists():
             if self.path.stat().st_size == earlier.output_bytes:
+                self.clear_work()
                 return Start(len(prompts), len(prompts), is_finished=True)
             if not earlier.keeps_all:
                 raise InputError(f"{self.path} was finished, and has been changed since", START_AGAIN)

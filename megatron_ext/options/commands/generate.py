@@ -16,7 +16,7 @@ from megatron_ext.options.rewards import RewardOptions
 Keep = Literal["all", "best", "pairs"]
 
 _FINDING = ("dataset_info", "max_samples", "media_folder", "shard_layout", "skip_invalid", "workers")
-_READING = ("columns", "ignore_keys", "alpaca_join", "sep_token", "model_name", "model_author")
+_READING = ("columns", "ignore_keys", "alpaca_join", "model_name", "model_author")
 PromptRows = borrowed("PromptRows", "Reading rows", JobOptions, (*_FINDING, *_READING))
 RewardLayout = borrowed("RewardLayout", "Reward models", JobOptions, ("scoring_layout",))
 
@@ -41,7 +41,8 @@ class GenerateOptions(
     """all: every answer, with its tokens and log-probs. best: an SFT row of each prompt's best answer. pairs: a DPO
     row of its best and its worst."""
     min_reward: float | None = None
-    """For --keep best or pairs: leave out a prompt whose best answer has a lower reward than this."""
+    """For --keep best or pairs: leave out a prompt whose best answer has a lower reward than this (default: none,
+    but --keep best leaves out an answer that got 0, if all rewards are built in)."""
     overlong: Literal["error", "drop"] = "error"
     """What happens to a prompt that --max-length or the context has no room for: stop, or leave it out."""
     resume: bool = False

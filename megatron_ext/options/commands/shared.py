@@ -53,7 +53,7 @@ ModelLayout = borrowed(
     (*_SPLITS, "micro_batch_tokens", "kernels", "threads", "timeout"),
 )
 PromptFormat = borrowed(
-    "PromptFormat", "Prompts", JobOptions, ("chat_template", "chat_template_kwargs", "system")
+    "PromptFormat", "Prompts", JobOptions, ("chat_template", "chat_template_kwargs", "system", "sep_token")
 )
 
 
