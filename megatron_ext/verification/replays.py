@@ -15,7 +15,7 @@ from megatron_ext.training.kernel_choice import select_kernels
 from megatron_ext.util.files import write_json
 
 # The third prompt waits for the others' slots. So its steps have fewer rows, and two graphs share the pool.
-_SAMPLING = SamplingOptions(answers=2, max_sequences=4, max_new_tokens=6)
+_SAMPLING = SamplingOptions.parse({"answers": 2, "max_sequences": 4, "max_new_tokens": 6})
 _PROMPTS = 3
 
 

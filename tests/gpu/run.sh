@@ -57,7 +57,10 @@ run_part() {
             ;;
         nvidia) tests tests/nvidia ;;
         families) tests tests/families/test_cuda.py tests/training/test_resume.py tests/optim/test_offload.py -m parity ;;
-        nccl) MEGATRON_EXT_SHARE_GPUS=nccl tests tests/cuda/test_parity.py -m "not slow" ;;
+        nccl)
+            export MEGATRON_EXT_SHARE_GPUS=nccl
+            tests tests/cuda/test_parity.py -m "not slow" && tests tests/cuda/test_graphs.py -k have_parity
+            ;;
         expert-layer) "$python" benchmarks/expert_layer.py "${size[@]}" ;;
         sample-7b) "$python" benchmarks/gpu_sampling.py "${size[@]}" ;;
         *) "$python" benchmarks/gpu.py "$1" "${size[@]}" ;;
