@@ -129,7 +129,8 @@ class Passes:
         positions[real] = [draft.request.next_position + len(draft.token_ids) - 1 for draft in drafts]
         width = None if self.graphs else pages_for(lengths.max(), self.pages.page_size)  # a graph's is fixed
         table = self.pages.table[slots, :width]
-        arrays = tokens, positions, table, lengths, self.pages.places(slots, lengths - 1), slots
+        places = self.pages.places(slots, lengths.astype(np.int64) - 1)
+        arrays = tokens, positions, table, lengths, places, slots
         return Decoding(drafts, Step(*(to_device(array, self.device) for array in arrays)))
 
     def input_shape(self, work: Pass, stage: int) -> tuple[int, int, int]:
