@@ -10,7 +10,7 @@ from megatron_ext.util.files import JsonObject
 
 # Why a prompt gives no row: the key in the summary, and the words in the message.
 LEFT_OUT = {
-    "no_finished_answer": "with no answer that is finished and rewarded",
+    "no_finished_answer": "whose answers are all cut short, empty or unrewarded",
     "no_right_answer": "with no right answer",
     "below_min_reward": "below --min-reward",
     "no_preference": "with no answer worse than the best",
