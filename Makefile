@@ -72,6 +72,7 @@ benchmark: $(VENV)/.peers
 	$(BIN)/python benchmarks/image_dpo.py
 	for suite in dpo memory lora experts hybrid; do $(BIN)/python benchmarks/training.py $$suite --data $(DATA)/dpo_en_demo.json || exit; done
 	for suite in sft traces distill scaling; do $(BIN)/python benchmarks/training.py $$suite --data $(DATA)/alpaca_en_demo.json || exit; done
+	for suite in groups single scaling; do $(BIN)/python benchmarks/sampling.py $$suite --data $(DATA)/alpaca_en_demo.json || exit; done
 	for suite in cp ep length; do $(BIN)/python benchmarks/layout_memory.py $$suite || exit; done
 
 $(VENV)/.peers: $(VENV)/.tools

@@ -7,7 +7,7 @@ from importlib import import_module
 
 from megatron_ext.util.errors import InputError, RunError
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Callback",

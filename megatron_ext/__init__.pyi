@@ -19,10 +19,12 @@ __all__ = [
     "Run",
     "RunError",
     "assemble",
+    "chat",
     "check",
     "convert",
     "demo",
     "evaluate",
+    "generate",
     "inspect",
     "plan",
     "preprocess",
@@ -87,6 +89,7 @@ class _DataOptions(_EncodingOptions, total=False):
 
 class _SavingOptions(TypedDict, total=False):
     eval_every: int | None
+    best_by: str | Path
     keep_best: bool
     early_stop: int | None
     save_every: int | Literal["epoch"]
@@ -176,6 +179,30 @@ class _LossOptions(TypedDict, total=False):
     temperature: float
     loss_average: Literal["token", "sample"]
 
+class _RewardOptions(TypedDict, total=False):
+    reward: (
+        str
+        | str
+        | Callable[..., object]
+        | Callback
+        | Sequence[str | str | Callable[..., object] | Callback]
+        | None
+    )
+    reward_weights: float | Sequence[float] | None
+    reward_timeout: float
+
+class _SamplingOptions(TypedDict, total=False):
+    answers: int
+    max_new_tokens: int
+    temperature: float
+    top_p: float
+    top_k: int | None
+    max_sequences: int
+    cache_tokens: int | None
+
+class _AnsweringOptions(_RewardOptions, _SamplingOptions, total=False):
+    sample_prompts: str | Path | Mapping[str, Any] | Sequence[str | Path | Mapping[str, Any]] | None
+
 class _LayoutOptions(TypedDict, total=False):
     nproc: int | None
     tp: int
@@ -232,6 +259,7 @@ class _JobOptions(
     _BatchOptions,
     _PrecisionOptions,
     _LossOptions,
+    _AnsweringOptions,
     _LayoutOptions,
     _TuningOptions,
     _ConventionOptions,
@@ -246,7 +274,6 @@ class _JobOptions(
     profile: bool
     wandb: str | Path | None
     callback: str | Callable[..., object] | Callback | Sequence[str | Callable[..., object] | Callback] | None
-    sample_prompts: str | Path | Sequence[str | Path] | None
 
 class _PlanOptions(_JobOptions, total=False):
     gpus: int | None
@@ -271,7 +298,85 @@ class _InspectOptions(_EncodingOptions, total=False):
     task: Literal["sft", "dpo", "pretrain", "kto"] | None
     tokenizer: str | Path | None
 
-class _EvaluateOptions(_JobOptions, total=False): ...
+class _EvaluateOptions(_JobOptions, total=False):
+    rows: str | Path | None
+
+class _RewardLayout(TypedDict, total=False):
+    scoring_layout: str | Path | Sequence[str | Path] | None
+
+class _ModelWeights(TypedDict, total=False):
+    quantize: Literal["nf4", "int8", "none"] | None
+    double_quantize: bool
+    rope_scaling: str | Mapping[str, Any] | None
+    dtype: Literal["fp32", "bf16", "fp16"] | None
+
+class _ModelLayout(TypedDict, total=False):
+    nproc: int | None
+    tp: int
+    pp: int
+    cp: int
+    ep: int
+    virtual_stages: int
+    pipeline_cuts: str | Path | Sequence[str | Path] | None
+    sequence_parallel: bool
+    micro_batch_tokens: int | None
+    kernels: Literal["auto", "torch"]
+    threads: int | None
+    timeout: float
+
+class _PromptFormat(TypedDict, total=False):
+    chat_template: str | Path | None
+    chat_template_kwargs: str | Path | Sequence[str | Path] | None
+    system: str | Path | None
+    sep_token: str | Path | None
+
+class _ModelOptions(_ModelWeights, _ModelLayout, _PromptFormat, _MediaOptions, total=False):
+    model: str | Path
+    adapter: str | Path | None
+    max_length: int | None
+    seed: int
+
+class _PromptRows(TypedDict, total=False):
+    dataset_info: str | Path | None
+    max_samples: int | None
+    media_folder: str | Path | None
+    shard_layout: Literal["sep", "concat", "marked", "text"] | None
+    skip_invalid: bool
+    workers: int | None
+    columns: str | Path | Sequence[str | Path] | None
+    ignore_keys: str | Path | Sequence[str | Path] | None
+    alpaca_join: str | None
+    model_name: str | Path | Sequence[str | Path] | None
+    model_author: str | Path | Sequence[str | Path] | None
+
+class _GenerateOptions(
+    _SamplingOptions,
+    _RewardOptions,
+    _RewardLayout,
+    _ModelOptions,
+    _PromptRows,
+    _GroundingOptions,
+    total=False,
+):
+    data: str | Path | Iterable[Mapping[str, Any]] | Sequence[str | Path | Iterable[Mapping[str, Any]]]
+    output: str | Path
+    keep: Literal["all", "best", "pairs"]
+    min_reward: float | None
+    overlong: Literal["error", "drop"]
+    resume: bool
+    overwrite: bool
+
+class _ChatSampling(TypedDict, total=False):
+    max_new_tokens: int
+    temperature: float
+    top_p: float
+    top_k: int | None
+    cache_tokens: int | None
+
+class _ChatOptions(_ModelOptions, _ChatSampling, total=False): ...
+
+class _ReportOptions(TypedDict, total=False):
+    output: str | Path | None
 
 class _ConvertOptions(TypedDict, total=False):
     to: Literal["hf", "adapter", "mcore"]
@@ -325,10 +430,25 @@ def evaluate(config: str | Path | None = None, **options: Unpack[_EvaluateOption
     """Score `data` with a model, adapter or checkpoint, and train nothing. The options are those of `train`.
 
     Return "loss" and the objective's other metrics. With several data entries, each adds "METRIC/NAME" keys.
+    `reward` adds the metrics of generated answers, and `rows` names a file for each sample's figures.
     """
 
-def report(run: str | Path) -> Path:
-    """Write `report.html` in the output folder of a live or finished run, and return the page's path."""
+def generate(config: str | Path | None = None, **options: Unpack[_GenerateOptions]) -> dict[str, Any]:
+    """Answer the prompts in `data` with a model, adapter or checkpoint, and write the answers to `output`.
+
+    Return the counts that the command prints, and the mean of each reward. Under torchrun, only rank 0 gets them.
+    """
+
+def chat(config: str | Path | None = None, **options: Unpack[_ChatOptions]) -> list[dict[str, Any]]:
+    """Talk to a model, adapter or checkpoint through standard input and output, and return the conversation's turns.
+
+    Keywords are the command's flags, over a YAML file.
+    """
+
+def report(
+    run: str | Path | Sequence[str | Path], *others: str | Path, **options: Unpack[_ReportOptions]
+) -> Path:
+    """Write the page of a live or finished run, or one that compares several runs, and return the page's path."""
 
 def convert(source: str | Path, destination: str | Path, **options: Unpack[_ConvertOptions]) -> Conversion:
     """Rewrite a model, checkpoint or adapter in another format, on the CPU.

@@ -81,6 +81,7 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
         for name in (name for name in names if name not in _POSITIONAL):
             field = model.model_fields[name]
             text = " ".join((field.description or "").split()).replace("%", "%%")
-            if not field.is_required() and field.default not in (None, False, (), [], {}):
+            has_default = not field.is_required() and field.default not in (None, False, (), [], {})
+            if has_default and "(default: " not in text:
                 text += f" (default: {field.default})"
             group.add_argument(flag(name), default=argparse.SUPPRESS, help=text, **flag_form(name, field))

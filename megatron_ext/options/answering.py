@@ -25,7 +25,7 @@ SamplePrompts = Annotated[
 class AnsweringOptions(RewardOptions, SamplingOptions):
     title = "Generated answers"
 
-    sample_prompts: SamplePrompts | None = Field(None, title="TEXT|FILE")
+    sample_prompts: SamplePrompts | None = Field(None, title="PROMPT")
     """Prompts to answer before and after training, for the report: texts, or data files whose rows may have tools,
     history and media."""
 

@@ -21,7 +21,7 @@ class SamplingOptions(Options):
     top_k: PositiveInt | None = None
     """Draw only from this many of the likeliest tokens. It applies before --top-p."""
     max_sequences: PositiveInt = 256
-    """The most answers that one replica writes at a time. It does not change the answers."""
+    """The most answers that one replica writes at a time. It changes them only by rounding."""
     cache_tokens: PositiveInt | None = None
     """Tokens that one replica's cache holds (default: what the answers need, or what the free memory holds)."""
 

@@ -81,11 +81,11 @@ class LossOptions(Options):
     teacher: Text | None = None
     """The model to distil from: a model, adapter or checkpoint with the same tokenizer."""
     top_k: PositiveInt = 64
-    """In distillation, how many of the teacher's likeliest tokens are stored for each target, in 8 bytes each. In other
-    tasks, if it is given, generated answers draw only from this many tokens."""
+    """In distillation, how many of the teacher's likeliest tokens are stored for each target, in 8 bytes each
+    (default: 64). In other tasks, generated answers draw only from this many tokens (default: all)."""
     temperature: NonNegativeFloat = 1.0
-    """In distillation, divides the teacher's and the student's logits. In other tasks, generated answers are drawn at
-    this temperature if it is given, and are greedy if not."""
+    """In distillation, divides the teacher's and the student's logits (default: 1). In other tasks, generated answers
+    are drawn at this temperature (default: 0, which is greedy)."""
     loss_average: Literal["token", "sample"] = "token"
     """For SFT, distillation and the SFT term of a pair: weigh every token alike, or every sample as
     Pai-Megatron-Patch does."""

@@ -4,8 +4,8 @@ These definitions are each operation's contract. A faster backend overrides some
 its results with these.
 """
 
-from megatron_ext.kernels.plain.drawing import PlainDrawing
 from megatron_ext.kernels.plain.decoding import PlainDecoding
+from megatron_ext.kernels.plain.drawing import PlainDrawing
 from megatron_ext.kernels.plain.experts import PlainExperts
 from megatron_ext.kernels.plain.recurrence import PlainRecurrence
 
