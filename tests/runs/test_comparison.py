@@ -127,7 +127,7 @@ def test_answers_are_matched_by_their_prompts(tmp_path):
     page = report(runs).read_text()
     assert section(page, "samples") == "Sample answers Prompt Hi Before training ? a hello3 b hello5 c hey"
     opening, *exchanges = section(page, "judged").split(" Prompt v:1 ")
-    assert "From step 3 of a, step 5 of b." in opening
+    assert "kept of step 3 of a, step 5 of b." in opening
     assert exchanges == [
         "twice a · reward 0 t2 b · reward 1 T2",
         "same a · reward 1 s b · reward 1 s",

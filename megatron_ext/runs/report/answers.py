@@ -107,7 +107,7 @@ def answers_of_one(stored: StoredAnswers) -> dict[str, Section]:
     ]
     worst_first = sorted(stored.validation.answers, key=lambda row: (row.reward is None, row.reward))
     judged = [_judged(row, [Cell("Answer", row.answer, row.reward)]) for row in worst_first]
-    note = f"From step {stored.validation.step:,}, with the lowest reward first."
+    note = f"The answers that were kept of step {stored.validation.step:,}, with the lowest reward first."
     return {
         "samples": _section("Sample answers", "", samples),
         "judged": _section("Answers in validation", note, judged),
@@ -138,7 +138,7 @@ def answers_of_several(stored: Mapping[str, StoredAnswers]) -> dict[str, Section
         judged.append(_judged(row, cells))
     judged.sort(key=_disagreement, reverse=True)
     steps = ", ".join(f"step {run.step:,} of {name}" for name, run in validations.items())
-    note = f"From {steps}. Prompts on which the runs disagree come first."
+    note = f"The answers that were kept of {steps}. Prompts on which the runs disagree come first."
     return {
         "samples": _section("Sample answers", "", samples),
         "judged": _section("Answers in validation", note, judged),

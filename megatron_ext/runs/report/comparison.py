@@ -170,6 +170,8 @@ class Comparison:
         lengths = [run.step for run in runs if run.step] or [1]
         can_stretch = max(lengths) >= _UNEQUAL_LENGTHS * min(lengths)
         forms = (False, True) if can_stretch else (False,)
+        # The charts that compare something come before those that only one run has.
+        charted = sorted(self.titles, key=lambda metric: sum(metric in run.curves for run in runs) < 2)
         write_page(
             path,
             "comparison",
@@ -181,8 +183,8 @@ class Comparison:
             can_stretch=can_stretch,
             opens_stretched=max(lengths) >= _VERY_UNEQUAL_LENGTHS * min(lengths),
             charts={
-                title: [self._chart(metric, stretched=form) for form in forms]
-                for metric, title in self.titles.items()
+                self.titles[metric]: [self._chart(metric, stretched=form) for form in forms]
+                for metric in charted
             },
             differences=self.options | differing_facts([run.record for run in runs]),
             answers=answers_of_several({name: run.answers for name, run in self.runs.items()}),

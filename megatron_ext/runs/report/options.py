@@ -13,7 +13,17 @@ _RESOLVED_BY_ADAPTER = {"lora_rank", "lora_alpha", "lora_targets"}  # the record
 _OFF_AT = {"cp": 1, "ep": 1, "label_smoothing": 0, "sft_weight": 0, "balance_loss": 0}
 _DATA_WORDS = {"held_out": "validation", "cut": "truncated", "_": " "}
 _NOT_RECORDED = "not recorded"  # by a release that did not have the option yet
-_LISTED_FIRST = ("task", "model", "adapter", "data", "lr")
+_LISTED_FIRST = (
+    "task",
+    "model",
+    "adapter",
+    "data",
+    "lr",
+    "global_batch_size",
+    "epochs",
+    "steps",
+    "lora_rank",
+)
 
 Differences = dict[str, list[object]]  # each run's value by name, or None where it does not apply
 
