@@ -3,6 +3,7 @@
 The launch scripts that the pages show are run in tests/scripts.
 """
 
+import json
 import re
 import runpy
 import shlex
@@ -19,6 +20,7 @@ from tests.conftest import slow_unless
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SAMPLES = "megatron_ext/demonstration"
+TOOL_CALLS = "examples/tool_calls"
 FILES = {"chats.jsonl": "sft", "domain.jsonl": "sft", "general/chats.jsonl": "sft", "pairs.jsonl": "dpo"}
 FILES |= {"alpaca_en_demo.json": "sft", "dpo_en_demo.json": "dpo"}
 
@@ -32,6 +34,15 @@ def runnable(page):
         re.search(r"^(megatron-ext|import megatron_ext|from megatron_ext)", text, re.M)
         for _, text in blocks(page)
     )
+
+
+def prepare_tool_calls():
+    """Copy a few of the tutorial's rows, and make room for them, since a tiny tokenizer spells their tools out."""
+    Path(TOOL_CALLS).mkdir(parents=True)
+    for path in (ROOT / TOOL_CALLS).glob("*.jsonl"):
+        Path(TOOL_CALLS, path.name).write_text("".join(path.read_text().splitlines(keepends=True)[:4]))
+    for config in Path().glob("HuggingFaceTB/*/config.json"):
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": 1024}))
 
 
 RUNNABLE = {page.stem: page for page in PAGES if runnable(page)}
@@ -51,6 +62,8 @@ def test_commands(stem, job, tiny_model, tiny_data, tmp_path, monkeypatch):
         Path(name).parent.mkdir(exist_ok=True)
         shutil.copy(tiny_data(task), name)
     shutil.copytree(ROOT / SAMPLES, SAMPLES)
+    if TOOL_CALLS in page.read_text():
+        prepare_tool_calls()
     if "run/checkpoints" in page.read_text():
         train(**job(steps=1), output="run")
 
@@ -62,6 +75,8 @@ def test_commands(stem, job, tiny_model, tiny_data, tmp_path, monkeypatch):
         elif language == "bash":
             for line in re.findall(r"^megatron-ext (.*)", text, re.M):
                 assert main(shlex.split(line, comments=True)) == 0, line
+                if "--output own-pairs.jsonl" in line:  # a random model makes no right call, and so no pair
+                    shutil.copy(f"{TOOL_CALLS}/validation.jsonl", "own-pairs.jsonl")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
@@ -80,6 +95,14 @@ def test_the_manual_lists_every_model_type():
     table = (ROOT / "docs" / "models.md").read_text().partition("## Families")[2].partition("\n#")[0]
     cells = [line.split("|")[2] for line in table.splitlines() if line.startswith("|")][2:]
     assert sorted(re.findall(r"`(\w+)`", " ".join(cells))) == sorted(FAMILIES)
+
+
+def test_the_tutorials_rows_are_those_that_its_script_writes_and_no_request_repeats(tmp_path):
+    runpy.run_path(shutil.copy(ROOT / TOOL_CALLS / "make_data.py", tmp_path), run_name="__main__")
+    written = {path.name: path.read_text() for path in tmp_path.glob("*.jsonl")}
+    assert written == {path.name: path.read_text() for path in (ROOT / TOOL_CALLS).glob("*.jsonl")}
+    rows = [json.loads(line) for text in written.values() for line in text.splitlines()]
+    assert len({row["messages"][0]["content"] for row in rows}) == len(rows) == 378
 
 
 def test_generated_files_are_current():
