@@ -77,7 +77,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dtype", default="bf16" if HAS_BF16 else "fp32")
     parser.add_argument("--new-tokens", type=int, nargs="+", default=[32, 256])
-    parser.add_argument("--peers", nargs="+", default=["generate-32", "generate-64", "continuous-32"])
+    parser.add_argument("--peers", nargs="+", default=["generate-32", "generate-64", "continuous-16"])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--contender", choices=CONTENDERS, help=argparse.SUPPRESS)
     parser.add_argument("--prompts", type=int, help=argparse.SUPPRESS)

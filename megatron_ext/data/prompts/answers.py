@@ -151,6 +151,10 @@ class AnswerParser(Recipe):
             text = text.replace(marker, "")
         return text
 
+    def load(self) -> None:
+        """Load the tokenizer and learn the template's form now, which the first answer would otherwise wait for."""
+        _ = self._format, self._hidden
+
     def stream(self, prompt_ids: Sequence[int] = ()) -> TextStream:
         """Return a stream of an answer's text, with its reasoning and calls as the model writes them.
 

@@ -77,6 +77,7 @@ class _Run:
         )
         stored = work.output.drawn(work.record)
         functions = None if work.has_reward_models else self.rewards
+        on_rank_zero(work.parser.load)
         tokens = 0
         began = time.perf_counter()
         with progress.track("Answering", self.total, done=self.drawn) as advance:

@@ -17,12 +17,23 @@ _WEIGHT_GRADIENT_PARTS = 32  # fixed, so that the sum does not depend on the thr
 _NORM_BLOCK = 1 << 16  # a CPU sums fp32 squares in order, which loses digits over a whole embedding
 
 
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    y = torch.empty_like(x)
+    scales = torch.empty(x.shape[:-1])
+    native.call(_cpu.rms_norm, x, weight.float(), y, scales, eps)
+    return y, scales
+
+
+def _swiglu(gate_up: Tensor) -> Tensor:
+    y = gate_up.new_empty(*gate_up.shape[:-1], gate_up.shape[-1] // 2)
+    native.call(_cpu.swiglu, gate_up, y.flatten(0, -2))
+    return y
+
+
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: AutogradContext, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        y = torch.empty_like(x)
-        scales = torch.empty(x.shape[:-1])
-        native.call(_cpu.rms_norm, x, weight.float(), y, scales, eps)
+        y, scales = _rms_norm(x, weight, eps)
         ctx.save_for_backward(x, weight, scales)
         return y
 
@@ -39,9 +50,7 @@ class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: AutogradContext, gate_up: Tensor) -> Tensor:
         ctx.save_for_backward(gate_up)
-        y = gate_up.new_empty(*gate_up.shape[:-1], gate_up.shape[-1] // 2)
-        native.call(_cpu.swiglu, gate_up, y.flatten(0, -2))
-        return y
+        return _swiglu(gate_up)
 
     @staticmethod
     def backward(ctx: AutogradContext, dy: Tensor) -> Tensor:
@@ -118,11 +127,15 @@ class CpuBackend(CpuDrawing, PlainBackend):
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         if not native.supports(x):
             return super().rms_norm(x, weight, eps)
+        if not torch.is_grad_enabled():
+            return _rms_norm(x.contiguous(), weight, eps)[0]
         return _RMSNorm.apply(x.contiguous(), weight, eps)
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         if not (native.supports(gate_up) and len(gate_up)):
             return super().swiglu(gate_up)
+        if not torch.is_grad_enabled():
+            return _swiglu(gate_up.contiguous())
         return _SwiGLU.apply(gate_up.contiguous())
 
     def weighted_swiglu(self, gate_up: Tensor, weights: Tensor) -> Tensor:
@@ -137,6 +150,11 @@ class CpuBackend(CpuDrawing, PlainBackend):
         dgate_up = torch.empty_like(gate_up)
         native.call(_cpu.swiglu_backward, dy, gate_up, dgate_up)
         return dgate_up.mul_(weights[:, None]), dweights
+
+    def split_rotated(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        if torch.is_grad_enabled():
+            return super().split_rotated(qkv, cos, sin)
+        return decoding.split_rotated(qkv, cos, sin)
 
     def paged_attention(
         self, query: Tensor, pages: KeyPages, step: Step, scale: float, window: int | None

@@ -12,8 +12,6 @@ from megatron_ext.kernels.cpu import native
 
 Library = Literal["torch", "onednn", "ours", "widened"]
 _TEMPORARY_ELEMENTS = 1 << 23  # where a library cannot add into its result, it works this much at a time
-_FEW_ROWS = range(16, 65)
-_WIDEST_TURNED = 8192  # columns of a result that is still quick to transpose
 _FEW_THREADS = 4  # beyond this, our matmul's threads repeat too much of each other's packing
 
 
@@ -55,13 +53,6 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     match _library(a):
         case "onednn":
             return torch.ops.mkldnn._linear_pointwise(a, b.t(), None, "none", [], "")
-        case "ours" if (
-            len(a) in _FEW_ROWS and b.stride(0) == 1 and _FEW_ROWS.stop < b.shape[1] <= _WIDEST_TURNED
-        ):
-            # Our kernel packs its second operand, which for a few rows had better be those than the weight.
-            result = a.new_empty(b.shape[1], len(a))
-            native.call(_cpu.product, b.t(), a.t(), result, False)
-            return result.t().contiguous()
         case "ours":
             result = a.new_empty(len(a), b.shape[1])
             native.call(_cpu.product, a, b, result, False)
