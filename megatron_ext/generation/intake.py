@@ -1,5 +1,6 @@
 """Read one replica's prompts and decode their media, a little ahead of the scheduler."""
 
+import random
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
@@ -11,6 +12,20 @@ from megatron_ext.engine.batches import Batcher, decode_media
 from megatron_ext.generation.scheduler import Draft, Request, Scheduler, Start
 
 _MEDIA_PASSES = 2  # decoded media are large, so only this many passes' worth of them wait
+
+
+def share_of(count: int, replica: int, replicas: int) -> Iterator[int]:
+    """Yield the places of a replica's prompts: one of every `replicas` in a row. The first prompt is replica 0's.
+
+    Each round of dealing starts at a random replica, or data whose long rows recur would give them all to one.
+    """
+    shifts = random.Random(0)
+    shift = 0
+    for first in range(0, count, replicas):
+        place = first + (replica + shift) % replicas
+        if place < count:
+            yield place
+        shift = shifts.randrange(replicas)
 
 
 class Intake:

@@ -18,7 +18,7 @@ from megatron_ext.data.prompts.rows import Answer
 from megatron_ext.data.samples import Dataset
 from megatron_ext.engine.engine import Scorer
 from megatron_ext.generation.graphs import GraphRecord
-from megatron_ext.generation.intake import Intake
+from megatron_ext.generation.intake import Intake, share_of
 from megatron_ext.generation.pages import PageTable
 from megatron_ext.generation.passes import Passes
 from megatron_ext.generation.ring import Ring
@@ -157,7 +157,7 @@ class Sampler:
         return CacheSize(pages, least.page_size, slots)
 
     def _requests(self, indices: Ints, keys: Sequence[int], lengths: Ints) -> Iterator[Request]:
-        for order in range(self.groups.dp.rank(), len(indices), self.groups.layout.dp):
+        for order in share_of(len(indices), self.groups.dp.rank(), self.groups.layout.dp):
             length = int(lengths[order])
             limit = min(self.options.max_new_tokens, self.context - length)
             yield Request(

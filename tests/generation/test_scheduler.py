@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from megatron_ext.data.samples import Sample
+from megatron_ext.generation.intake import share_of
 from megatron_ext.generation.pages import PageTable
 from megatron_ext.generation.scheduler import Draft, Request, Scheduler, Start
 from megatron_ext.models.blocks.base import CacheSize
@@ -128,3 +129,12 @@ def test_answers_share_their_prompts_full_pages():
     for slot in slots[1:]:
         pages.release(slot)
     assert len(pages.free_pages) == 19 - 3
+
+
+@pytest.mark.parametrize("replicas", [1, 2, 3, 4])
+def test_replicas_get_every_prompt_once_and_a_like_share_of_rows_that_recur(replicas):
+    shares = [list(share_of(1001, replica, replicas)) for replica in range(replicas)]
+    assert sorted(place for share in shares for place in share) == list(range(1001))
+    assert shares[0][0] == 0
+    for share in shares:
+        assert np.mean(np.array(share) % replicas == 0) == pytest.approx(1 / replicas, abs=0.1)
