@@ -9,9 +9,10 @@ from pathlib import Path
 
 import megatron_ext
 from megatron_ext.cli.main import COMMANDS, make_parser
-from megatron_ext.options.answering import SHARED_WITH_LOSS, AnsweringOptions
+from megatron_ext.options.answering import SHARED_WITH_LOSS
 from megatron_ext.options.base import Options
 from megatron_ext.options.commands.signatures import COMMAND_OPTIONS, keyword
+from megatron_ext.options.loss import LossOptions
 
 ROOT = Path(__file__).parents[1]
 ORDER = ("train", "plan", "verify", *(name for name in COMMANDS if name not in ("train", "plan", "verify")))
@@ -82,7 +83,7 @@ def _keyword_classes(model: type[Options], named: set[str], classes: dict[str, s
 
     `named` are the options that the command's function takes as ordinary parameters.
     """
-    if model is AnsweringOptions:  # the loss's section has them, and a TypedDict cannot inherit a key twice
+    if model is LossOptions:  # the sampler's section has them too, and a TypedDict cannot inherit a key twice
         named = named | set(SHARED_WITH_LOSS)
     parents = [base for base in model.__bases__ if base is not Options]
     bases = [_keyword_classes(base, named, classes) for base in parents] or ["TypedDict"]

@@ -175,8 +175,6 @@ class _LossOptions(TypedDict, total=False):
     reward_margin: float
     center_rewards: float
     teacher: str | Path | None
-    top_k: int
-    temperature: float
     loss_average: Literal["token", "sample"]
 
 class _RewardOptions(TypedDict, total=False):
