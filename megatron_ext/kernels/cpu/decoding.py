@@ -1,7 +1,7 @@
 """Attend to a paged cache with torch's batched matmuls, which on a CPU are several times as fast as its attention.
 
-Rows of about the same length are gathered together, so that little is padding and the copies stay in the processor's
-cache. The indices are made once for all the layers of a step.
+Rows of about the same length form a chunk, so that little is padding and its copy of the keys stays in the processor's
+cache. Values are summed where they lie. The indices are made once for all the layers of a step.
 """
 
 from typing import NamedTuple
@@ -9,53 +9,59 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_ext.kernels.cache import KeyPages, Step
 
-_CHUNK_BYTES = 1 << 21  # of a chunk's keys, for each thread
-_LARGE_SCORE = 16.0
-_ALIGNMENT = 16  # of a chunk's tokens, so that the matmul library meets few shapes
+_CHUNK_BYTES = 1 << 20  # of a chunk's keys, for each thread
+_LARGE_SCORE = 16.0  # below it, bf16 is off by at most 1/32
 
 
 class _Chunk(NamedTuple):
-    heads: Tensor  # [rows * KV heads]: which of the step's it has
-    places: Tensor  # [rows * KV heads * tokens], in a pool that is flattened to [places * KV heads, head_dim]
-    mask: Tensor  # [rows * KV heads, 1, tokens]: 0 at a token that is seen, and otherwise -inf
+    rows: Tensor  # [rows]: which of the step's it has
+    pages: Tensor  # [rows * width]
+    mask: Tensor  # [rows, 1, tokens]: 0 at a token that is seen, and otherwise -inf
+    # For each row and query head, its tokens' places in a pool that is flattened to [places * KV heads, head_dim].
+    places: Tensor
+    starts: Tensor  # [rows * heads]: where each one's places begin
 
 
 class _Division(NamedTuple):
     chunks: list[_Chunk]
-    original_order: Tensor  # where each of the step's heads lies among the chunks'
+    original_order: Tensor  # where each of the step's rows lies among the chunks'
+    diagonal: Tensor  # [KV heads, 1, KV heads, 1]: an identity matrix
 
 
 _divisions: WeakKeyDictionary[Step, dict[object, _Division]] = WeakKeyDictionary()
 
 
-def _divide(step: Step, keys: Tensor, window: int | None) -> _Division:
-    _, page_size, kv_heads, head_dim = keys.shape
+def _divide(step: Step, keys: Tensor, heads: int, window: int | None) -> _Division:
+    _, page_size, kv_heads, _ = keys.shape
     lengths = step.lengths.numpy()
-    table = step.table.numpy()
-    seen = np.minimum(lengths, window or lengths)
-    left = np.argsort(-seen, kind="stable")
-    heads = np.arange(kv_heads)
-    chunk_tokens = _CHUNK_BYTES * torch.get_num_threads() // (kv_heads * head_dim * keys.itemsize)
+    first_seen = np.maximum(lengths - (window or lengths), 0)
+    first_page = first_seen // page_size
+    last_page = (lengths - 1) // page_size
+    widths = last_page - first_page + 1
+    chunk_pages = _CHUNK_BYTES * torch.get_num_threads() // keys[0].nbytes
+    index_type = torch.int32 if keys[..., 0].numel() < 2**31 else torch.int64
+    kv_head_of = torch.arange(heads, dtype=index_type)[:, None] // (heads // kv_heads)
+    left = np.argsort(-widths, kind="stable")
     chunks = []
     while len(left):
-        width = int(seen[left[0]] + -seen[left[0]] % _ALIGNMENT)
-        rows, left = np.split(left, [max(1, chunk_tokens // width)])
-        back = np.minimum(np.arange(width), seen[rows, None] - 1)  # padding repeats the last token
-        pages, offsets = np.divmod((lengths - seen)[rows, None] + back, page_size)
-        places = table[rows[:, None], pages].astype(np.int64) * page_size + offsets
-        mask = np.where(np.arange(width) < seen[rows, None], 0, -np.inf).repeat(kv_heads, 0)
-        chunks.append(
-            _Chunk(
-                torch.from_numpy((rows[:, None] * kv_heads + heads).ravel()),
-                torch.from_numpy((places[:, None] * kv_heads + heads[:, None]).ravel()),
-                torch.from_numpy(mask[:, None]).to(keys.dtype),
-            )
-        )
-    return _Division(chunks, torch.cat([chunk.heads for chunk in chunks]).argsort())
+        width = int(widths[left[0]])
+        rows, left = np.split(left, [max(1, chunk_pages // width)])
+        columns = np.minimum(first_page[rows, None] + np.arange(width), last_page[rows, None])
+        pages = torch.from_numpy(step.table.numpy()[rows[:, None], columns]).to(index_type)
+        tokens = first_page[rows, None] * page_size + np.arange(width * page_size)
+        is_seen = (tokens >= first_seen[rows, None]) & (tokens < lengths[rows, None])
+        mask = torch.from_numpy(np.where(is_seen, 0, -np.inf)[:, None]).to(keys.dtype)
+        by_token = pages[..., None] * page_size + torch.arange(page_size, dtype=index_type)
+        places = (by_token.view(len(rows), 1, -1) * kv_heads + kv_head_of).flatten()
+        starts = torch.arange(0, len(places), width * page_size, dtype=index_type)
+        chunks.append(_Chunk(torch.from_numpy(rows), pages.flatten(), mask, places, starts))
+    original_order = torch.cat([chunk.rows for chunk in chunks]).argsort()
+    return _Division(chunks, original_order, torch.eye(kv_heads, dtype=keys.dtype)[:, None, :, None])
 
 
 def _scores(query: Tensor, key: Tensor, mask: Tensor, scale: float) -> Tensor:
@@ -74,24 +80,23 @@ def _scores(query: Tensor, key: Tensor, mask: Tensor, scale: float) -> Tensor:
 
 def paged_attention(query: Tensor, pages: KeyPages, step: Step, scale: float, window: int | None) -> Tensor:
     """Compute `PlainBackend.paged_attention`."""
-    rows, _, head_dim = query.shape
-    kind = pages.keys.shape[1:], window
+    rows, heads, head_dim = query.shape
+    kind = pages.keys.shape, heads, window
     known = _divisions.setdefault(step, {})
     if kind not in known:
-        known[kind] = _divide(step, pages.keys, window)
-    queries = query.reshape(rows * pages.keys.shape[2], -1, head_dim)
-    keys = pages.keys.view(-1, head_dim)
+        known[kind] = _divide(step, pages.keys, heads, window)
+    chunks, original_order, diagonal = known[kind]
+    # With zeros in the other KV heads' channels, a query can meet whole pages, which are quick to copy.
+    spread = (query.reshape(rows, len(diagonal), -1, 1, head_dim) * diagonal).view(rows, heads, -1)
     values = pages.values.view(-1, head_dim)
-    chunks, original_order = known[kind]
     mixed = []
-    for heads, places, mask in chunks:
-        grouped = queries.index_select(0, heads)
-        key = keys.index_select(0, places).view(len(heads), -1, head_dim).mT
-        scores = _scores(grouped, key, mask, scale)
-        del key
-        value = values.index_select(0, places).view(len(heads), -1, head_dim)
-        mixed.append(torch.bmm(scores.softmax(2), value))
-    return torch.cat(mixed).index_select(0, original_order).view(query.shape)
+    for chunk in chunks:
+        key = pages.keys.index_select(0, chunk.pages).view(len(chunk.rows), -1, spread.shape[2]).mT
+        weights = _scores(spread.index_select(0, chunk.rows), key, chunk.mask, scale).softmax(2).view(-1)
+        mixed.append(
+            F.embedding_bag(chunk.places, values, chunk.starts, mode="sum", per_sample_weights=weights)
+        )
+    return torch.cat(mixed).view(query.shape).index_select(0, original_order)
 
 
 def split_rotated(qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
