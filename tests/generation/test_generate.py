@@ -15,6 +15,7 @@ from megatron_ext.generation.answering.keeping import Choice, choose
 from megatron_ext.options.base import flags
 from megatron_ext.options.commands.generate import GenerateOptions
 from tests import tiny
+from tests.conftest import ON_CUDA
 from tests.generation.commands import END, assert_same_answers, greedy, prompt_ids, read_lines, write_speaker
 
 WORDS = [f" {word}" for word in tiny.WORDS[:4]]
@@ -47,7 +48,9 @@ def trained_samples(path, task, model, **options):
     return preprocess(path, task=task, tokenizer=model, output=path.with_suffix(""), **options)["samples"]
 
 
-def test_the_lines_hold_what_transformers_gives(options, capsys):
+@ON_CUDA
+def test_the_lines_hold_what_transformers_gives(options, backend_options, capsys):
+    options |= backend_options | {"dtype": "fp32"}
     options |= {"answers": 3, "temperature": 0.7, "nproc": 4, "pp": 2, "max_sequences": 7}
     assert main(["generate", *flags(options), "--json"]) == 0
     summary = json.loads(capsys.readouterr().out)
