@@ -74,6 +74,7 @@ def test_a_wrong_cpu_kernel_and_a_run_that_dies_are_reported_with_the_timings(
         "residual and norm",
         "query and key norm",
         "gated norm",
+        "DeltaNet's step",
     }
     assert len(report["training"]) == 2
     assert all(
