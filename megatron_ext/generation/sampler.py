@@ -30,6 +30,7 @@ from megatron_ext.parallel import status
 from megatron_ext.parallel.together import together
 from megatron_ext.planning.cache import (
     CacheCost,
+    check_cache_tokens,
     context_length,
     least_size,
     longest_sequence,
@@ -142,16 +143,15 @@ class Sampler:
         layers = [layer for stage in model.stages for layer in stage.layers]
         cost = CacheCost.of(model.spec.decoder, self.groups.layout, layers, model.dtype.itemsize)
         wanted = wanted_size(options, lengths, self.context, least.page_size)
-        tokens = longest_sequence(options, lengths, self.context)
-        need = f"the longest prompt and its answer can have {tokens:,} tokens"
-        if wanted.pages < least.pages:
-            raise status.AgreedRefusal(f"--cache-tokens is {options.cache_tokens:,}, and {need}", "raise it")
+        together(lambda: check_cache_tokens(options, lengths, self.context, least.page_size))
         fitted = cost.fitted(wanted, least, self._room(int(lengths.max()), wanted.slots))
         pages, slots = (int(self.groups.least(count)) for count in (fitted.pages, fitted.slots))
         if pages < least.pages or slots < least.slots:
             held = max(0, pages - 1) * least.page_size if slots >= least.slots else 0
+            needed = longest_sequence(options, lengths, self.context)
             raise status.AgreedRefusal(
-                f"the free memory holds a cache of {held:,} tokens, and {need}",
+                f"the free memory holds a cache of {held:,} tokens, and the longest prompt and its answer can have "
+                f"{needed:,} tokens",
                 "lower --max-new-tokens or --max-length, or raise --tp or --pp",
             )
         return CacheSize(pages, least.page_size, slots)

@@ -31,9 +31,8 @@ class Request:
     length: int
     limit: int  # on the tokens of each answer
     answers: list[Answer | None]
-    next_position: float = (
-        0.0  # for RoPE, of its answers' first token. Media take fewer positions than tokens
-    )
+    # For RoPE, that of its answers' first token. Media take fewer positions than tokens.
+    next_position: float = 0.0
 
 
 @dataclass(eq=False)
@@ -62,9 +61,8 @@ class Start:
 
     drafts: list[Draft]
     sample: Sample | None = None  # their tokens and media, once they have been read
-    inputs: dict[Tower, list[NDArray[np.number]]] = field(
-        default_factory=dict
-    )  # the decoded media that this rank needs
+    # The decoded media that this rank needs.
+    inputs: dict[Tower, list[NDArray[np.number]]] = field(default_factory=dict)
 
     @property
     def length(self) -> int:
