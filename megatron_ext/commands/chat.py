@@ -14,7 +14,7 @@ from megatron_ext.generation.chatting.terminal import Terminal
 from megatron_ext.job.datasets import target_model
 from megatron_ext.job.job import Job, prepare_job
 from megatron_ext.job.model_plan import ModelPlan
-from megatron_ext.job.prompt_format import warn_of_other_prompts
+from megatron_ext.job.prompt_format import with_runs_prompt_format
 from megatron_ext.objectives.base import Objective
 from megatron_ext.options.commands.chat import ChatOptions
 from megatron_ext.options.generation import SamplingOptions
@@ -54,8 +54,7 @@ class _Chat:
         self.turns: list[JsonObject] = []
 
     def prepare(self) -> tuple[int, tuple[Job, SamplingOptions, Connection]]:
-        self.job = job = prepare_job(self.options, read_data=_greeting)
-        warn_of_other_prompts(job.options)
+        self.job = job = prepare_job(with_runs_prompt_format(self.options), read_data=_greeting)
         progress.say(f"Loading {self.title} in {job.dtype} at {job.layout}")
         return job.layout.ranks, (job, self.sampling, self.to_terminal)
 

@@ -20,7 +20,7 @@ from megatron_ext.generation.rewards.plan import open_rewards
 from megatron_ext.job.datasets import target_model
 from megatron_ext.job.job import prepare_job
 from megatron_ext.job.model_plan import ModelPlan
-from megatron_ext.job.prompt_format import warn_of_other_prompts
+from megatron_ext.job.prompt_format import with_runs_prompt_format
 from megatron_ext.objectives.base import Objective
 from megatron_ext.options.commands.generate import GenerateOptions
 from megatron_ext.options.job import JobOptions
@@ -58,8 +58,7 @@ def _read_prompts(output: Path, options: JobOptions, _: Objective, policy: Model
 
 
 def _check_work(settings: GenerateOptions, options: JobOptions, output: AnswersOutput) -> Work:
-    job = prepare_job(options, read_data=partial(_read_prompts, output.path))
-    warn_of_other_prompts(job.options)
+    job = prepare_job(with_runs_prompt_format(options), read_data=partial(_read_prompts, output.path))
     assert isinstance(job.data, PromptData)
     if settings.keep != "all" and not job.data.has_only_turns:
         raise InputError(

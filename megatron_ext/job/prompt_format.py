@@ -1,4 +1,4 @@
-"""Tell a user who generates with a run's result that the run built its prompts in another way."""
+"""Build prompts for a run's result in the way that the run built them."""
 
 import shlex
 from pathlib import Path
@@ -12,15 +12,18 @@ from megatron_ext.util.run_files import RUN_RECORD, run_that_wrote
 _NOT_EXPORTED = ("system", "chat_template_kwargs", "sep_token")
 
 
-def warn_of_other_prompts(options: JobOptions) -> None:
-    """Warn of a run's options that shaped its prompts, but that neither its export nor these options hold."""
+def with_runs_prompt_format(options: JobOptions) -> JobOptions:
+    """Add the options that shaped a run's prompts, but that neither its export nor these options hold."""
     name = options.adapter or options.model
     run = run_that_wrote(Path(name).expanduser())
     trained = read_json(run / RUN_RECORD)["options"] if run else None
-    if not isinstance(trained, dict):
-        return
+    if not isinstance(trained, dict) or options.given("sep_token"):
+        return options
     missing = {key: trained[key] for key in _NOT_EXPORTED if trained.get(key) and not options.given(key)}
-    if missing:
-        progress.warn(
-            f"{name} was trained with {shlex.join(flags(missing))}; add that to get the same prompts"
-        )
+    if options.given("chat_template"):  # a separator would set that template aside
+        missing.pop("sep_token", None)
+    if not missing:
+        return options
+    checked = JobOptions.parse({"task": "sft", "model": name, "data": name, **missing})
+    progress.say(f"Prompts get {shlex.join(flags(missing))}, which {name} was trained with")
+    return options.changed(**{key: getattr(checked, key) for key in missing})

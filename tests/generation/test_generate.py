@@ -183,7 +183,10 @@ def test_an_adapter_and_a_checkpoint_answer_with_the_runs_file(job, tmp_path, ca
     assert "warning" not in capsys.readouterr().err
     with pytest.raises(InputError, match="--cache-tokens"):
         generate(**options, model=tmp_path / "run/adapter", cache_tokens=1)
-    assert "was trained with --system 'Be brief.'" in capsys.readouterr().err
+    assert "Prompts get --system 'Be brief.'" in capsys.readouterr().err
+    with_the_file = [line["prompt_ids"] for line in read_lines(options["output"])]
+    generate(**options, model=tmp_path / "run/adapter")
+    assert [line["prompt_ids"] for line in read_lines(options["output"])] == with_the_file
 
 
 def test_a_runs_file_gives_neither_the_output_nor_its_losss_settings(tmp_path):
