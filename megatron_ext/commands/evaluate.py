@@ -11,6 +11,8 @@ from megatron_ext.data.read.entries import find_entries
 from megatron_ext.data.read.stored_rows import with_rows_stored
 from megatron_ext.generation.preparing import GenerationPlan, plan_generation
 from megatron_ext.job.job import Job, prepare_job
+from megatron_ext.job.prompt_format import with_runs_prompt_format
+from megatron_ext.objectives import objective_for
 from megatron_ext.options.commands.evaluate import EvaluateOptions
 from megatron_ext.parallel.launch.ranks import run_ranks
 from megatron_ext.parallel.launch.rendezvous import is_first_process, refuse_unjoined_copies
@@ -68,7 +70,8 @@ def _prepare(
     options: EvaluateOptions, folder: Path
 ) -> tuple[int, tuple[Job, GenerationPlan, Path | None, Path]]:
     rows = _rows_path(options)
-    job = prepare_job(options)
+    has_prompts = not objective_for(options).record_kind.windowed
+    job = prepare_job(with_runs_prompt_format(options) if has_prompts else options)
     if job.objective.needs_reference and not options.reference_model:
         job = _with_default_reference(job)
     else:

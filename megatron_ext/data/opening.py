@@ -86,7 +86,8 @@ class EntryLoader:
         tokenizer = self.model.tokenizer
         rules = tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map
         settings = self.options.model_dump_json(include=names)
-        return self.kind.reader.__name__, settings, digest(rules)
+        # Plain text is refused under the user's own --system, but not under one that comes from a run.
+        return self.kind.reader.__name__, settings, self.options.given("system"), digest(rules)
 
     def _build(self, entry: DataEntry, prefix: Path, inputs: Stamps) -> Manifest:
         rows = check_rows([entry], self.kind, self.uncut, keep=not self.builder.reads_media)

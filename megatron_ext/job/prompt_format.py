@@ -13,13 +13,17 @@ _NOT_EXPORTED = ("system", "chat_template_kwargs", "sep_token")
 
 
 def with_runs_prompt_format(options: JobOptions) -> JobOptions:
-    """Add the options that shaped a run's prompts, but that neither its export nor these options hold."""
+    """Add the options that shaped a run's prompts, but that neither its export nor these options hold.
+
+    An option that the user set to None stays off.
+    """
     name = options.adapter or options.model
     run = run_that_wrote(Path(name).expanduser())
     trained = read_json(run / RUN_RECORD)["options"] if run else None
     if not isinstance(trained, dict) or options.given("sep_token"):
         return options
-    missing = {key: trained[key] for key in _NOT_EXPORTED if trained.get(key) and not options.given(key)}
+    unset = [key for key in _NOT_EXPORTED if key not in options.model_fields_set]
+    missing = {key: trained[key] for key in unset if trained.get(key)}
     if options.given("chat_template"):  # a separator would set that template aside
         missing.pop("sep_token", None)
     if not missing:

@@ -140,7 +140,7 @@ class PromptReader(PairReader, TextReader):
         if _is_pair(fields):
             return self._completed(self._pair(fields), fields, folder, note)
         if _is_document(fields):
-            if self.options.system:
+            if self.options.given("system"):
                 raise InvalidRow("--system has no effect on a row of plain text; remove the option")
             record = TextReader._read(self, fields, folder, note)
             column = _answer_column(fields, note) if "text" in fields else None

@@ -89,7 +89,7 @@ class ConversationReader(RecordReader):
                 "the answer is labelled as undesirable; --task kto learns from it, and --columns label= trains it"
             )
         if record is None:
-            if self.options.system:
+            if self.options.given("system"):
                 raise InvalidRow("--system has no effect on a row of plain text; remove the option")
             if listed_media(fields):
                 raise InvalidRow(
