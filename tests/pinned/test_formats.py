@@ -1,4 +1,4 @@
-"""Today's code against what 7941038 stored, which `record_formats.py` wrote down."""
+"""Today's code against what 7941038 and later versions stored: see `record_formats.py` and `record_later.py`."""
 
 import json
 import shutil
@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from megatron_ext import InputError, convert, evaluate, report, train
 from megatron_ext.scores.reference import read_table
 from tests.conftest import PINNED, read_metrics, slow_unless
-from tests.pinned import record, record_formats
+from tests.pinned import record, record_formats, record_later
 from tests.pinned.comparing import SAME_FOR_STEPS, assert_as_released, assert_resumed_as_unbroken
 
 FORMATS = PINNED / "formats"
@@ -36,6 +36,16 @@ def test_a_half_finished_run_resumes_with_its_stored_scores(name, tmp_path):
     assert set(teacher_scores.glob("*/*")) == stored
     if name in SAME_FOR_STEPS:
         assert_resumed_as_unbroken(output, record_formats.keywords(name, FORMATS))
+
+
+@pytest.mark.parametrize(("commit", "version"), [("fe864c5", 5), ("bba2e0f", 6)])
+def test_a_run_of_a_later_version_resumes(commit, version, tmp_path):
+    stored = PINNED / "later" / commit
+    assert json.loads(next(stored.glob("checkpoints/*/training.json")).read_text())["format"] == version
+    output = shutil.copytree(stored, tmp_path / "run")
+    train(**record_formats.keywords(record_later.JOB, FORMATS), output=output, resume=True)
+    assert read_metrics(output)[: record.STOPPED_AFTER] == read_metrics(stored)
+    assert_as_released(record_later.JOB, output, EXPECTED[record_later.JOB])
 
 
 def test_the_stored_reference_scores_of_kto_open():
