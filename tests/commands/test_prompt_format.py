@@ -53,19 +53,16 @@ def loss_after(model, opening):
 
 @BOTH_WAYS
 def test_evaluate_scores_under_the_runs_system_prompt(model, data, words, opening, capfd):
-    assert (
-        main(["evaluate", *words, *flags(COMMON | {"task": "sft", "model": model, "data": data}), "--json"])
-        == 0
-    )
+    options = COMMON | {"task": "sft", "model": model, "data": data}
+    assert main(["evaluate", *words, *flags(options), "--json"]) == 0
     assert json.loads(capfd.readouterr().out)["loss"] == loss_after(model, opening)
     assert loss_after(model, SYSTEM).expected != loss_after(model, [])
 
 
 def test_shards_and_documents_stay_as_they_are(model, data, tmp_path, capfd):
     preprocess(data, task="sft", tokenizer=model, output=tmp_path / "shards")
-    assert evaluate(**COMMON, task="sft", model=model, data=tmp_path / "shards")["loss"] == loss_after(
-        model, []
-    )
+    found = evaluate(**COMMON, task="sft", model=model, data=tmp_path / "shards")
+    assert found["loss"] == loss_after(model, [])
     capfd.readouterr()
     evaluate(**COMMON, task="pretrain", model=model, data=[{"text": "the river " * 8}], max_length=8)
     assert "Prompts get" not in capfd.readouterr().err
@@ -78,9 +75,8 @@ def test_generate_asks_under_it_and_leaves_plain_text_alone(model, tmp_path, wor
     assert main(["generate", *words, *flags(options), "--output", str(tmp_path / "answers.jsonl")]) == 0
     asked = [line["prompt_ids"] for line in read_lines(tmp_path / "answers.jsonl")]
     assert asked == [prompt_ids(opening + QUESTION), tiny.tokenizer().encode("the river")]
-    with pytest.raises(
-        InputError, match="--system has no effect on a row of plain text"
-    ):  # though it is cached
+    # The cache now holds these rows under the same system prompt, which must not hide the refusal.
+    with pytest.raises(InputError, match="--system has no effect on a row of plain text"):
         generate(**options, system="Be brief.", output=tmp_path / "refused.jsonl")
 
 

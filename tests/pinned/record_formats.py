@@ -89,22 +89,31 @@ def record_over_adapter():
     return exported
 
 
+def run_job(name):
+    return train(**keywords(name, Path(".")), output="run", save_every=3, keep_checkpoints="all")
+
+
+def keep_half_finished(output, kept):
+    """Keep the first half of a run, with only its middle checkpoint and without its log."""
+    for checkpoint in (output / "checkpoints").iterdir():
+        if int(checkpoint.name.removeprefix("iter_")) != record.STOPPED_AFTER:
+            shutil.rmtree(checkpoint)
+    (output / "train.log").unlink()
+    record.keep_first_half(output, kept)
+
+
 def main():
     folder = Path(".")
     os.environ["MEGATRON_EXT_CACHE"] = "cache"
     write_inputs()
     expected = {"shards": {name: samples_digest(f"shards/{name}") for name in SHARDS}}
     for name in JOBS:
-        output = train(**keywords(name, folder), output="run", save_every=3, keep_checkpoints="all")
+        output = run_job(name)
         expected[name] = record.outcome(output)
         if name in WITH_ADAPTER:
             shutil.copytree(output / "adapter", f"{name}_adapter")
             expected[name]["logits"] = logits(output / "model")
-        for checkpoint in (output / "checkpoints").iterdir():
-            if int(checkpoint.name.removeprefix("iter_")) != record.STOPPED_AFTER:
-                shutil.rmtree(checkpoint)
-        (output / "train.log").unlink()
-        record.keep_first_half(output, folder / name)
+        keep_half_finished(output, folder / name)
         shutil.rmtree(output)
     expected["over_adapter"] = record_over_adapter()
     shutil.move("cache/teacher", "teacher_scores")
